@@ -1,0 +1,27 @@
+target_sources(linrec PRIVATE cpu.c sequences.c threads.c reference/reference.c
+                              reference/gated_delta.c)
+target_link_libraries(linrec PRIVATE OpenMP::OpenMP_C)
+
+# Compiles the vector code for one instruction set, with simd/HEADER.h and the flags that follow.
+function(linrec_add_isa isa header)
+  add_library(linrec_${isa} OBJECT kernels.c ops/gated_delta.c ops/gated_delta_chunked.c
+                                   ops/gated_delta_recurrent.c)
+  target_link_libraries(linrec_${isa} PRIVATE linrec_internal)
+  target_compile_definitions(linrec_${isa} PRIVATE ISA=${isa}
+                                                   SIMD_HEADER="backend_cpu/simd/${header}.h")
+  target_compile_options(linrec_${isa} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_sources(linrec PRIVATE $<TARGET_OBJECTS:linrec_${isa}>)
+endfunction()
+
+linrec_add_isa(generic generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  linrec_add_isa(avx2 avx2 -mavx2 -mfma -mf16c)
+  if(LINREC_AVX512_ON_AVX2)
+    linrec_add_isa(avx512 generic -mavx2 -mfma -Wno-psabi -DLINREC_SIXTEEN_LANES)
+    target_compile_definitions(linrec PRIVATE LINREC_AVX512_ON_AVX2)
+  else()
+    linrec_add_isa(avx512 avx512 -mavx512f -mfma -mf16c)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  linrec_add_isa(neon neon)
+endif()

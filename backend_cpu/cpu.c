@@ -1,0 +1,114 @@
+/* The cpu backend: picks the widest vector code that the processor runs. */
+#include "backend_cpu/cpu.h"
+
+#include "core/host.h"
+#include "core/settings.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    const char *name;
+    int vector_bits;
+    const kernel *forward;
+} isa;
+
+/* kernels.c makes one table for each. Narrowest first; a processor that runs one runs the rest. */
+#if defined(__x86_64__)
+extern const kernel cpu_forward_generic[], cpu_forward_avx2[], cpu_forward_avx512[];
+static const isa isas[] = {{"generic", 128, cpu_forward_generic},
+                           {"avx2", 256, cpu_forward_avx2},
+                           {"avx512", 512, cpu_forward_avx512}};
+
+static int widest_isa(void) {
+    /* Every processor with AVX2 and FMA has F16C too. */
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
+        return 0;
+#ifdef LINREC_AVX512_ON_AVX2
+    return 2;
+#else
+    return __builtin_cpu_supports("avx512f") ? 2 : 1;
+#endif
+}
+#elif defined(__aarch64__)
+extern const kernel cpu_forward_generic[], cpu_forward_neon[];
+static const isa isas[] = {{"generic", 128, cpu_forward_generic}, {"neon", 128, cpu_forward_neon}};
+
+static int widest_isa(void) {
+    return 1;
+}
+#else
+extern const kernel cpu_forward_generic[];
+static const isa isas[] = {{"generic", 128, cpu_forward_generic}};
+
+static int widest_isa(void) {
+    return 0;
+}
+#endif
+
+typedef struct {
+    device base;
+    const isa *isa;
+} cpu_device;
+
+static lr_status configure(int thread_cap, cpu_device *d) {
+    const char *names[COUNT_OF(isas) + 1] = {NULL};
+    for (int i = 0; i < COUNT_OF(isas); i++)
+        names[i] = isas[i].name;
+    int cap = COUNT_OF(isas);
+    TRY(setting_choice("LINREC_CPU_ISA", names, &cap));
+
+    d->isa = &isas[least(cap, widest_isa())];
+    d->base.vector_bits = d->isa->vector_bits;
+    d->base.threads = (int)least(default_threads(), thread_cap ? thread_cap : INT32_MAX);
+    append_text(d->base.description, sizeof d->base.description, "%s, %d thread%s", d->isa->name,
+                d->base.threads, d->base.threads == 1 ? "" : "s");
+    return LR_OK;
+}
+
+static lr_status count(int *devices) {
+    *devices = 1;
+    return LR_OK;
+}
+
+/* A bad LINREC_CPU_ISA leaves the device usable, so that opening it reports the setting. */
+static void summarize(int index, device_summary *summary) {
+    (void)index;
+    cpu_device d = {0};
+    summary->usable = true;
+    summary->preferred = true;
+    append_text(summary->text, sizeof summary->text, "%s",
+                configure(0, &d) == LR_OK ? d.base.description : lr_last_error());
+}
+
+static lr_status open_device(int index, const lr_context_options *options, device **opened) {
+    (void)index;
+    cpu_device configured = {0};
+    TRY(configure(options->threads, &configured));
+    cpu_device *d = malloc(sizeof *d);
+    if (!d)
+        return FAIL(LR_ERROR_MEMORY, "no memory for a device");
+    *d = configured;
+    *opened = &d->base;
+    return LR_OK;
+}
+
+static void close_device(device *d) {
+    free(d);
+}
+
+static const kernel *forward(const device *d) {
+    return ((const cpu_device *)d)->isa->forward;
+}
+
+const backend cpu_backend = {
+    .name = "cpu",
+    .memory = LR_MEMORY_HOST,
+    .count = count,
+    .summarize = summarize,
+    .open = open_device,
+    .close = close_device,
+    .forward = forward,
+    .allocate = host_allocate,
+    .release = host_release,
+    .copy = host_copy,
+};

@@ -1,0 +1,42 @@
+/* The cpu backend's services to its kernels: threads, and the sequences of a job. */
+#ifndef BACKEND_CPU_CPU_H
+#define BACKEND_CPU_CPU_H
+
+#include "core/backend.h"
+
+/* ---- threads.c ---- */
+
+int default_threads(void);
+
+/* Runs task(shared, index, thread) for each index below `count`, with denormals flushed to zero.
+ * `thread` is below both `threads` and `count`. When tasks are `even` in cost, each keeps its
+ * thread from call to call, and so its cache. */
+typedef void task_function(const void *shared, int64_t index, int thread);
+void parallel_for(int threads, int64_t count, bool even, task_function *task, const void *shared);
+
+/* ---- sequences.c ---- */
+
+typedef struct {
+    int64_t row; /* in the batch */
+    int64_t begin;
+    int64_t end;
+} span;
+
+/* Reserves the room that resolve_offsets needs, and returns its offset. */
+int64_t plan_offsets(const job *j, plan *p);
+
+/* Writes the job's offsets, bounded, to `bounds`, and zeroes `out` outside every sequence. */
+void resolve_offsets(const job *j, int64_t *bounds, const lr_tensor *out);
+
+span sequence_span(const job *j, const int64_t *bounds, int64_t sequence);
+
+/* The first element of a sequence's row of a pool, or NULL if it has none. */
+void *sequence_state(const lr_tensor *pool, const lr_tensor *slots, int64_t sequence);
+
+/* Element [a, b, c, 0, ...] of a view. */
+static inline void *element_at(const lr_tensor *view, int64_t a, int64_t b, int64_t c) {
+    const int64_t index = a * view->strides[0] + b * view->strides[1] + c * view->strides[2];
+    return (char *)view_start(view) + index * float_size(view->dtype);
+}
+
+#endif

@@ -1,0 +1,66 @@
+/* What the two forms of the gated delta rule share on the CPU. */
+#ifndef BACKEND_CPU_OPS_GATED_DELTA_H
+#define BACKEND_CPU_OPS_GATED_DELTA_H
+
+#include "backend_cpu/kernels.h"
+#include "backend_cpu/panel.h"
+
+#include <math.h>
+
+enum {
+    /* The products among a chunk's tokens cost CHUNK / 128 of the rest at head size 128, and a
+     * shorter chunk would pass over the state too often. */
+    CHUNK = 16,
+    MAX_COLUMNS = 128, /* a task's state stays in the second-level cache */
+    KEY_MULTIPLE = LANES > TILE_ROWS ? LANES : TILE_ROWS,
+};
+
+/* One task: some value columns of one head of one sequence. Columns do not depend on each other,
+ * so how they are shared out changes no bits. */
+typedef struct {
+    const lr_gated_delta_args *args;
+    span tokens;
+    int64_t head;
+    int64_t key_head;
+    int64_t first_column;
+    int64_t columns;
+    int64_t keys; /* key_dim, padded to KEY_MULTIPLE */
+    matrix state_in;
+    matrix state_out;
+    float *state;   /* scratch: panels of [keys, columns] */
+    float *k_and_q; /* scratch: [2 * CHUNK, keys] */
+    float *k_t;     /* scratch: [keys, CHUNK] */
+} delta_task;
+
+void FOR_ISA(gated_delta_recurrent)(const delta_task *task);
+void FOR_ISA(gated_delta_chunked)(const delta_task *task);
+
+/* A token's q or k, as f32: normalised if the call asks for it, then multiplied by `factor`. */
+static inline void load_key(const delta_task *task, const lr_tensor *view, int64_t t, float factor,
+                            float *row) {
+    load_row(row, element_at(view, task->tokens.row, t, task->key_head), view->dtype,
+             view->shape[3], task->keys);
+    if (task->args->qk_l2norm) {
+        vec squares = {0};
+        for (int64_t i = 0; i < task->keys; i += LANES)
+            squares = vec_fma(vec_load(row + i), vec_load(row + i), squares);
+        factor /= sqrtf(vec_sum(squares) + 1e-6F);
+    }
+    for (int64_t i = 0; i < task->keys; i += LANES)
+        vec_store(row + i, vec_load(row + i) * factor);
+}
+
+/* A token's log_decay or beta; 0 if the tensor is absent. */
+INLINE float load_gate(const delta_task *task, const lr_tensor *view, int64_t t) {
+    if (!view->dtype)
+        return 0;
+    return load_float(element_at(view, task->tokens.row, t, task->head), view->dtype, 0);
+}
+
+/* The task's columns of a token's v or out. */
+INLINE void *columns_at(const delta_task *task, const lr_tensor *view, int64_t t) {
+    return (char *)element_at(view, task->tokens.row, t, task->head) +
+           task->first_column * float_size(view->dtype);
+}
+
+#endif

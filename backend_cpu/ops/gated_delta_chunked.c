@@ -1,0 +1,174 @@
+/* The gated delta rule, CHUNK tokens at a time, as matrix products. With a_i the decay from the
+ * chunk's start through token i, and g_ij the decay from after token j through token i:
+ *
+ *     u_i = beta_i (v_i - a_i S^T k_i - sum_{j<i} g_ij (k_i . k_j) u_j)
+ *     out_i = a_i S^T q_i + sum_{j<=i} g_ij (q_i . k_j) u_j
+ *     S <- a_last S + sum_j g_last,j k_j u_j^T
+ *
+ * Decays are products of steps, never quotients, so any strength is exact. A task keeps its state
+ * in panels, and finishes a chunk on one panel before it touches the next. Inputs are read and
+ * outputs written once; the next chunk's are prefetched meanwhile. */
+#include "backend_cpu/ops/gated_delta.h"
+
+enum { CACHE_LINE = 64 };
+
+typedef struct {
+    int64_t begin;
+    int64_t tokens;
+    float beta[CHUNK];
+    float from_start[CHUNK]; /* a_i */
+    float to_end[CHUNK];     /* g_last,j */
+    /* Rows of k, then of q, against k; weighted by g_ij on and below the diagonal. */
+    _Alignas(vec) float overlap[2 * CHUNK][CHUNK];
+    /* For one panel: */
+    _Alignas(vec) float recalled[2 * CHUNK][PANEL]; /* rows of k, then of q, times S */
+    _Alignas(vec) float u[CHUNK][PANEL];
+} chunk;
+
+/* Tokens past the sequence's end get zero keys, no decay and beta 0, and so change nothing. */
+static void load_keys(const delta_task *task, const chunk *c) {
+    const int64_t keys = task->keys;
+    for (int64_t i = 0; i < CHUNK; i++) {
+        float *k = task->k_and_q + i * keys;
+        float *q = k + CHUNK * keys;
+        if (i < c->tokens) {
+            load_key(task, &task->args->k, c->begin + i, 1, k);
+            load_key(task, &task->args->q, c->begin + i, task->args->scale, q);
+        } else {
+            memset(k, 0, (size_t)keys * sizeof *k);
+            memset(q, 0, (size_t)keys * sizeof *q);
+        }
+    }
+    for (int64_t key = 0; key < keys; key += LANES)
+        for (int64_t i = 0; i < CHUNK; i += LANES) {
+            vec block[LANES];
+            UNROLLED (row, LANES)
+                block[row] = vec_load(task->k_and_q + (i + row) * keys + key);
+            vec_transpose(block);
+            UNROLLED (row, LANES)
+                vec_store(task->k_t + (key + row) * CHUNK + i, block[row]);
+        }
+}
+
+static void multiply_keys(const delta_task *task, chunk *c) {
+    enum { VECTORS = LANES == CHUNK ? 1 : PANEL_VECTORS };
+    for (int row = 0; row < 2 * CHUNK; row += TILE_ROWS)
+        for (int column = 0; column < CHUNK; column += VECTORS * LANES) {
+            tile sum = {0};
+            if (column < row % CHUNK + TILE_ROWS)
+                tile_multiply(&sum, task->k_and_q + row * task->keys, task->keys,
+                              task->k_t + column, CHUNK, task->keys, VECTORS);
+            tile_store(&c->overlap[row][column], CHUNK, &sum, VECTORS);
+        }
+}
+
+static void apply_gates(const delta_task *task, chunk *c) {
+    float from_start = 1;
+    memset(c->to_end, 0, sizeof c->to_end);
+    for (int i = 0; i < CHUNK; i++) {
+        const bool real = i < c->tokens;
+        const float decay = real ? expf(load_gate(task, &task->args->log_decay, c->begin + i)) : 1;
+        c->beta[i] = real ? load_gate(task, &task->args->beta, c->begin + i) : 0;
+        from_start *= decay;
+        c->from_start[i] = from_start;
+        for (int j = 0; j < CHUNK; j++) { /* to_end holds row i of g for now */
+            c->to_end[j] = j == i ? 1 : c->to_end[j] * decay;
+            c->overlap[i][j] *= c->to_end[j];
+            c->overlap[CHUNK + i][j] *= c->to_end[j];
+        }
+    }
+}
+
+static void recall(const delta_task *task, const float *panel, chunk *c) {
+    for (int row = 0; row < 2 * CHUNK; row += TILE_ROWS) {
+        tile sum = {0};
+        if (row % CHUNK < c->tokens)
+            tile_multiply(&sum, task->k_and_q + row * task->keys, task->keys, panel, PANEL,
+                          task->keys, PANEL_VECTORS);
+        tile_store(c->recalled[row], PANEL, &sum, PANEL_VECTORS);
+    }
+}
+
+/* Forward substitution for u, which leaves out in place of the recalled q rows. */
+static void solve(chunk *c) {
+    for (int v = 0; v < PANEL; v += LANES) {
+        vec u[CHUNK];
+        UNROLLED (i, CHUNK) {
+            vec known = vec_load(&c->recalled[i][v]) * c->from_start[i];
+            vec out = vec_load(&c->recalled[CHUNK + i][v]) * c->from_start[i];
+            UNROLLED (j, i) {
+                known = vec_fma(vec_splat(c->overlap[i][j]), u[j], known);
+                out = vec_fma(vec_splat(c->overlap[CHUNK + i][j]), u[j], out);
+            }
+            u[i] = (vec_load(&c->u[i][v]) - known) * c->beta[i];
+            vec_store(&c->recalled[CHUNK + i][v],
+                      vec_fma(vec_splat(c->overlap[CHUNK + i][i]), u[i], out));
+            vec_store(&c->u[i][v], u[i] * c->to_end[i]);
+        }
+    }
+}
+
+static void update(const delta_task *task, const chunk *c, float *panel) {
+    for (int64_t key = 0; key < task->keys; key += TILE_ROWS) {
+        tile sum;
+        tile_load(&sum, panel + key * PANEL, PANEL, c->from_start[CHUNK - 1]);
+        tile_multiply(&sum, task->k_t + key * CHUNK, CHUNK, c->u[0], PANEL, CHUNK, PANEL_VECTORS);
+        tile_store(panel + key * PANEL, PANEL, &sum, PANEL_VECTORS);
+    }
+}
+
+INLINE void prefetch_row(const void *row, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += CACHE_LINE)
+        __builtin_prefetch((const char *)row + at, 0, 2);
+}
+
+/* Rows of one head are far apart, which the processor's own prefetcher does not follow. */
+INLINE void prefetch_tokens(const delta_task *task, int64_t begin, int64_t end) {
+    const lr_gated_delta_args *a = task->args;
+    const int64_t key_bytes = a->k.shape[3] * float_size(a->k.dtype);
+    for (int64_t t = begin; t < least(end, task->tokens.end); t++) {
+        prefetch_row(element_at(&a->k, task->tokens.row, t, task->key_head), key_bytes);
+        prefetch_row(element_at(&a->q, task->tokens.row, t, task->key_head), key_bytes);
+        prefetch_row(columns_at(task, &a->v, t), task->columns * float_size(a->v.dtype));
+        prefetch_row(columns_at(task, &a->out, t), task->columns * float_size(a->out.dtype));
+    }
+}
+
+static void run_panel(const delta_task *task, chunk *c, int64_t column) {
+    const lr_tensor *v = &task->args->v;
+    const lr_tensor *out = &task->args->out;
+    const int64_t width = least(PANEL, task->columns - column);
+    const char *v_row = (char *)columns_at(task, v, c->begin) + column * float_size(v->dtype);
+    char *out_row = (char *)columns_at(task, out, c->begin) + column * float_size(out->dtype);
+    const int64_t v_pitch = v->strides[1] * float_size(v->dtype);
+    const int64_t out_pitch = out->strides[1] * float_size(out->dtype);
+    float *panel = task->state + column * task->keys;
+
+    for (int64_t i = 0; i < CHUNK; i++)
+        load_row(c->u[i], v_row + least(i, c->tokens - 1) * v_pitch, v->dtype,
+                 i < c->tokens ? width : 0, PANEL);
+    recall(task, panel, c);
+    solve(c);
+    for (int64_t i = 0; i < c->tokens; i++)
+        store_row(out_row + i * out_pitch, out->dtype, c->recalled[CHUNK + i], width);
+    update(task, c, panel);
+}
+
+void FOR_ISA(gated_delta_chunked)(const delta_task *task) {
+    const int64_t panels = divide_up(task->columns, PANEL);
+    chunk c;
+    load_panels(task->state, task->keys, &task->state_in);
+    for (c.begin = task->tokens.begin; c.begin < task->tokens.end; c.begin += CHUNK) {
+        c.tokens = least(CHUNK, task->tokens.end - c.begin);
+        load_keys(task, &c);
+        multiply_keys(task, &c);
+        apply_gates(task, &c);
+        for (int64_t panel = 0; panel < panels; panel++) {
+            const int64_t next = c.begin + CHUNK;
+            prefetch_tokens(task, next + CHUNK * panel / panels,
+                            next + CHUNK * (panel + 1) / panels);
+            run_panel(task, &c, panel * PANEL);
+        }
+    }
+    store_panels(&task->state_out, task->state, task->keys);
+}

@@ -1,0 +1,99 @@
+/* Panels: f32 matrices cut into strips of PANEL columns, so that one strip of a state stays in the
+ * first-level cache while a chunk is applied to it, and the register tile that multiplies them. */
+#ifndef BACKEND_CPU_PANEL_H
+#define BACKEND_CPU_PANEL_H
+
+#include "backend_cpu/simd/simd.h"
+#include "core/arithmetic.h"
+
+#include <stdbool.h>
+
+enum {
+    PANEL_VECTORS = 2, /* with TILE_ROWS, enough sums in flight to hide the latency of an FMA */
+    PANEL = PANEL_VECTORS * LANES,
+};
+
+typedef struct {
+    vec at[TILE_ROWS][PANEL_VECTORS];
+} tile;
+
+/* sum += a b, for a [TILE_ROWS, depth] and b [depth, vectors * LANES]. Pitches are in floats. */
+INLINE void tile_multiply(tile *sum, const float *a, int64_t a_pitch, const float *b,
+                          int64_t b_pitch, int64_t depth, int vectors) {
+#pragma GCC unroll 4
+    for (int64_t d = 0; d < depth; d++) {
+        vec right[PANEL_VECTORS];
+        UNROLLED (v, vectors)
+            right[v] = vec_load(b + d * b_pitch + v * LANES);
+        UNROLLED (row, TILE_ROWS) {
+            const vec left = vec_splat(a[row * a_pitch + d]);
+            UNROLLED (v, vectors)
+                sum->at[row][v] = vec_fma(left, right[v], sum->at[row][v]);
+        }
+    }
+}
+
+INLINE void tile_load(tile *t, const float *from, int64_t pitch, float factor) {
+    UNROLLED (row, TILE_ROWS)
+        UNROLLED (v, PANEL_VECTORS)
+            t->at[row][v] = vec_load(from + row * pitch + v * LANES) * factor;
+}
+
+INLINE void tile_store(float *to, int64_t pitch, const tile *t, int vectors) {
+    UNROLLED (row, TILE_ROWS)
+        UNROLLED (v, vectors)
+            vec_store(to + row * pitch + v * LANES, t->at[row][v]);
+}
+
+/* A caller's matrix, of any float type and any strides. */
+typedef struct {
+    void *data; /* NULL: all zeros */
+    int32_t dtype;
+    int64_t rows;
+    int64_t columns;
+    int64_t row_step;
+    int64_t column_step;
+} matrix;
+
+/* Moves the LANES x LANES block at (row, column) between a matrix and a panel, along whichever axis
+ * the matrix has adjacent. */
+INLINE void move_block(const matrix *m, int64_t row, int64_t column, float *block, bool store) {
+    const bool by_columns = m->row_step == 1 && m->column_step != 1;
+    const int64_t corner = row * m->row_step + column * m->column_step;
+    const int64_t lines = by_columns ? m->columns - column : m->rows - row;
+    const int64_t length = by_columns ? m->rows - row : m->columns - column;
+    const int64_t line_step = by_columns ? m->column_step : m->row_step;
+    const int64_t step = by_columns ? 1 : m->column_step;
+    vec v[LANES];
+    for (int i = 0; i < LANES; i++)
+        v[i] = store ? vec_load(block + i * PANEL)
+                     : vec_gather(m->data, m->dtype, corner + i * line_step, step,
+                                  m->data && i < lines ? length : 0);
+    if (by_columns)
+        vec_transpose(v);
+    for (int i = 0; i < LANES; i++)
+        if (!store)
+            vec_store(block + i * PANEL, v[i]);
+        else if (i < lines)
+            vec_scatter(m->data, m->dtype, corner + i * line_step, step, length, v[i]);
+}
+
+/* Panels are [columns / PANEL, padded_rows, PANEL], with zeros in their padding. */
+INLINE void move_panels(const matrix *m, float *panels, int64_t padded_rows, bool store) {
+    for (int64_t column = 0; column < round_up(m->columns, PANEL); column += LANES) {
+        float *strip = panels + column / PANEL * padded_rows * PANEL + column % PANEL;
+        for (int64_t row = 0; row < padded_rows; row += LANES)
+            move_block(m, row, column, strip + row * PANEL, store);
+    }
+}
+
+static inline void load_panels(float *panels, int64_t padded_rows, const matrix *m) {
+    move_panels(m, panels, padded_rows, false);
+}
+
+static inline void store_panels(const matrix *m, float *panels, int64_t padded_rows) {
+    if (m->data)
+        move_panels(m, panels, padded_rows, true);
+}
+
+#endif

@@ -1,0 +1,31 @@
+/* The reference backend: each op as plain float64 loops, to judge the others by. */
+#ifndef BACKEND_CPU_REFERENCE_REFERENCE_H
+#define BACKEND_CPU_REFERENCE_REFERENCE_H
+
+#include "core/backend.h"
+
+#define REFERENCE_KERNEL(name)                                                                     \
+    lr_status reference_##name##_plan(const job *, plan *);                                        \
+    lr_status reference_##name##_run(const job *, const plan *);
+OPS(REFERENCE_KERNEL)
+
+/* An element of a tensor of rank 4 or less. An absent tensor reads as 0. */
+double get(const lr_tensor *view, int64_t a, int64_t b, int64_t c, int64_t d);
+void put(const lr_tensor *view, int64_t a, int64_t b, int64_t c, int64_t d, double value);
+
+/* A sequence is tokens [begin, end) of one batch row. */
+typedef struct {
+    int64_t index;
+    int64_t row;
+    int64_t begin;
+    int64_t end;
+} sequence;
+
+/* Visit them in order: `for (sequence s = BEFORE_FIRST; next_sequence(j, &s);)`. */
+#define BEFORE_FIRST ((sequence){.index = -1})
+bool next_sequence(const job *j, sequence *s);
+
+/* The sequence's row of a pool, or -1 if it has none. */
+int64_t pool_row(const lr_tensor *pool, const lr_tensor *slots, const sequence *s);
+
+#endif

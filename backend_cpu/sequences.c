@@ -1,0 +1,47 @@
+/* Turns offsets and slots into work, for every op. */
+#include "backend_cpu/cpu.h"
+
+#include "core/element.h"
+#include "core/host.h"
+
+static int64_t index_at(const lr_tensor *view, int64_t at) {
+    return load_index(view_start(view), view->dtype, at * view->strides[0]);
+}
+
+int64_t plan_offsets(const job *j, plan *p) {
+    return plan_reserve(p, j->sequences.offsets->shape[0], sizeof(int64_t));
+}
+
+static void clear_tokens(const lr_tensor *out, int64_t begin, int64_t end) {
+    if (begin == end)
+        return;
+    lr_tensor tokens = *out;
+    tokens.data = element_at(out, 0, begin, 0);
+    tokens.offset = 0;
+    tokens.shape[1] = end - begin;
+    host_clear(&tokens);
+}
+
+void resolve_offsets(const job *j, int64_t *bounds, const lr_tensor *out) {
+    const lr_tensor *offsets = j->sequences.offsets;
+    if (!offsets->dtype)
+        return;
+    int64_t reached = 0;
+    for (int64_t i = 0; i < offsets->shape[0]; i++) {
+        reached = least(greatest(reached, index_at(offsets, i)), j->size.of[TIME]);
+        bounds[i] = reached;
+    }
+    clear_tokens(out, 0, bounds[0]);
+    clear_tokens(out, reached, j->size.of[TIME]);
+}
+
+span sequence_span(const job *j, const int64_t *bounds, int64_t sequence) {
+    if (j->sequences.offsets->dtype)
+        return (span){0, bounds[sequence], bounds[sequence + 1]};
+    return (span){sequence, 0, j->size.of[TIME]};
+}
+
+void *sequence_state(const lr_tensor *pool, const lr_tensor *slots, int64_t sequence) {
+    const int64_t slot = slots->dtype ? index_at(slots, sequence) : sequence;
+    return slot >= 0 && slot < pool->shape[0] ? element_at(pool, slot, 0, 0) : NULL;
+}

@@ -1,0 +1,18 @@
+/* AVX-512: 32 registers of 16 floats. */
+#include <immintrin.h>
+
+#define LANES 16
+#define TILE_ROWS 8
+#include "backend_cpu/simd/types.h"
+
+INLINE vec vec_fma(vec a, vec b, vec c) {
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+INLINE vec vec_from_f16(vec_u16 halves) {
+    return _mm512_cvtph_ps((__m256i)halves);
+}
+
+INLINE vec_u16 vec_to_f16(vec v) {
+    return (vec_u16)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+}

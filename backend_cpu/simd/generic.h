@@ -1,0 +1,37 @@
+/* Any processor: whatever the compiler makes of vectors of 4 floats. With the shape of AVX-512, it
+ * also lets a machine that lacks those instructions test the 16-lane source. */
+#include "core/element.h"
+
+#ifdef LINREC_SIXTEEN_LANES
+#define LANES 16
+#define TILE_ROWS 8
+#else
+#define LANES 4
+#define TILE_ROWS 4
+#endif
+#include "backend_cpu/simd/types.h"
+
+INLINE vec vec_fma(vec a, vec b, vec c) {
+#if defined(__FP_FAST_FMAF) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+    /* Left to itself, the compiler might fuse the product that made `c`. */
+    for (int lane = 0; lane < LANES; lane++)
+        c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+    return c;
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE vec vec_from_f16(vec_u16 halves) {
+    vec v = {0};
+    for (int lane = 0; lane < LANES; lane++)
+        v[lane] = from_f16(halves[lane]);
+    return v;
+}
+
+INLINE vec_u16 vec_to_f16(vec v) {
+    vec_u16 halves = {0};
+    for (int lane = 0; lane < LANES; lane++)
+        halves[lane] = to_f16(v[lane]);
+    return halves;
+}

@@ -1,0 +1,18 @@
+/* NEON on AArch64: 32 registers of 4 floats. */
+#include <arm_neon.h>
+
+#define LANES 4
+#define TILE_ROWS 8
+#include "backend_cpu/simd/types.h"
+
+INLINE vec vec_fma(vec a, vec b, vec c) {
+    return vfmaq_f32(c, a, b);
+}
+
+INLINE vec vec_from_f16(vec_u16 halves) {
+    return vcvt_f32_f16((float16x4_t)halves);
+}
+
+INLINE vec_u16 vec_to_f16(vec v) {
+    return (vec_u16)vcvt_f16_f32(v);
+}

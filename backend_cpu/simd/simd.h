@@ -1,0 +1,121 @@
+/* Vectors of LANES floats, and rows and blocks of them.
+ *
+ * An instruction set's header gives LANES, TILE_ROWS (the rows of a product that its registers
+ * hold), a fused multiply-add and the f16 conversions. Everything else is written once, here. */
+#ifndef BACKEND_CPU_SIMD_SIMD_H
+#define BACKEND_CPU_SIMD_SIMD_H
+
+#include "core/element.h"
+
+#include SIMD_HEADER
+
+#define UNROLLED(index, count)                                                                     \
+    _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
+
+/* Elements need only their own alignment. */
+typedef vec unaligned_vec __attribute__((aligned(4), may_alias));
+typedef vec_u16 unaligned_u16 __attribute__((aligned(2), may_alias));
+
+INLINE vec vec_load(const float *from) {
+    return *(const unaligned_vec *)from;
+}
+
+INLINE void vec_store(float *to, vec v) {
+    *(unaligned_vec *)to = v;
+}
+
+INLINE vec vec_splat(float x) {
+    return x - (vec){0};
+}
+
+INLINE float vec_sum(vec v) {
+    float sum = 0;
+    UNROLLED (lane, LANES)
+        sum += v[lane];
+    return sum;
+}
+
+INLINE vec vec_from_bf16(vec_u16 halves) {
+    return (vec)(__builtin_convertvector(halves, vec_u32) << 16);
+}
+
+INLINE vec_u16 vec_to_bf16(vec v) {
+    const vec_u32 bits = (vec_u32)v;
+    const vec_u32 nan = (vec_u32)((bits & 0x7fffffff) > 0x7f800000);
+    const vec_u32 rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return __builtin_convertvector(((rounded & ~nan) | ((bits | 0x400000) & nan)) >> 16, vec_u16);
+}
+
+/* LANES elements of any float type, from `index` on. */
+INLINE vec vec_load_as(const void *base, int32_t dtype, int64_t index) {
+    if (dtype == LR_F32)
+        return vec_load((const float *)base + index);
+    const vec_u16 halves = *(const unaligned_u16 *)((const uint16_t *)base + index);
+    return dtype == LR_F16 ? vec_from_f16(halves) : vec_from_bf16(halves);
+}
+
+INLINE void vec_store_as(void *base, int32_t dtype, int64_t index, vec v) {
+    if (dtype == LR_F32)
+        vec_store((float *)base + index, v);
+    else
+        *(unaligned_u16 *)((uint16_t *)base + index) =
+            dtype == LR_F16 ? vec_to_f16(v) : vec_to_bf16(v);
+}
+
+/* The same for `count` elements that are `step` apart. Lanes past `count` load as 0. */
+INLINE vec vec_gather(const void *base, int32_t dtype, int64_t index, int64_t step, int64_t count) {
+    if (step == 1 && count >= LANES)
+        return vec_load_as(base, dtype, index);
+    float lanes[LANES] = {0};
+    for (int lane = 0; lane < count && lane < LANES; lane++)
+        lanes[lane] = load_float(base, dtype, index + lane * step);
+    return vec_load(lanes);
+}
+
+INLINE void vec_scatter(void *base, int32_t dtype, int64_t index, int64_t step, int64_t count,
+                        vec v) {
+    if (step == 1 && count >= LANES) {
+        vec_store_as(base, dtype, index, v);
+        return;
+    }
+    float lanes[LANES];
+    vec_store(lanes, v);
+    for (int lane = 0; lane < count && lane < LANES; lane++)
+        store_float(base, dtype, index + lane * step, lanes[lane]);
+}
+
+#if LANES == 4
+#define ZIP(at) at, (at) + 4, (at) + 1, (at) + 5
+#elif LANES == 8
+#define ZIP(at) at, (at) + 8, (at) + 1, (at) + 9, (at) + 2, (at) + 10, (at) + 3, (at) + 11
+#else
+#define ZIP_FOUR(at) at, (at) + 16, (at) + 1, (at) + 17, (at) + 2, (at) + 18, (at) + 3, (at) + 19
+#define ZIP(at) ZIP_FOUR(at), ZIP_FOUR((at) + 4)
+#endif
+
+/* Each perfect shuffle rotates the bits of (row, lane) by one, so log2(LANES) of them swap both. */
+INLINE void vec_transpose(vec rows[LANES]) {
+    UNROLLED (round, __builtin_ctz(LANES)) {
+        vec zipped[LANES];
+        UNROLLED (i, LANES / 2) {
+            zipped[2 * i] = __builtin_shufflevector(rows[i], rows[i + LANES / 2], ZIP(0));
+            zipped[2 * i + 1] =
+                __builtin_shufflevector(rows[i], rows[i + LANES / 2], ZIP(LANES / 2));
+        }
+        UNROLLED (i, LANES)
+            rows[i] = zipped[i];
+    }
+}
+
+/* Converts a row of `count` elements to f32, with zeros after it up to `padded`. */
+INLINE void load_row(float *to, const void *from, int32_t dtype, int64_t count, int64_t padded) {
+    for (int64_t i = 0; i < padded; i += LANES)
+        vec_store(to + i, vec_gather(from, dtype, i, 1, count - i));
+}
+
+INLINE void store_row(void *to, int32_t dtype, const float *from, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES)
+        vec_scatter(to, dtype, i, 1, count - i, vec_load(from + i));
+}
+
+#endif

@@ -1,0 +1,47 @@
+/* Integer helpers for sizes, none of which is negative. */
+#ifndef CORE_ARITHMETIC_H
+#define CORE_ARITHMETIC_H
+
+#include <stdint.h>
+
+#ifdef __CUDACC__
+#define ANYWHERE __host__ __device__ static inline
+#else
+#define ANYWHERE static inline
+#endif
+
+#define COUNT_OF(array) ((int)(sizeof(array) / sizeof((array)[0])))
+
+/* No tensor or workspace may reach this many bytes, which leaves room to add a few of them. */
+#define MAX_BYTES ((int64_t)1 << 56)
+
+ANYWHERE int64_t least(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+ANYWHERE int64_t greatest(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
+
+ANYWHERE int64_t divide_up(int64_t a, int64_t b) {
+    return (a + b - 1) / b;
+}
+
+ANYWHERE int64_t round_up(int64_t a, int64_t multiple) {
+    return divide_up(a, multiple) * multiple;
+}
+
+/* The first of `from`, 2 `from`, 4 `from`, ... that holds `size`. */
+ANYWHERE int64_t double_up(int64_t size, int64_t from) {
+    while (from < size)
+        from *= 2;
+    return from;
+}
+
+/* a * b, which sticks at MAX_BYTES where it would pass it. */
+static inline int64_t capped_product(int64_t a, int64_t b) {
+    int64_t product;
+    return __builtin_mul_overflow(a, b, &product) ? MAX_BYTES : least(product, MAX_BYTES);
+}
+
+#endif

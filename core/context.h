@@ -1,0 +1,59 @@
+/* The steps of a call, as core's files offer them to one another. */
+#ifndef CORE_CONTEXT_H
+#define CORE_CONTEXT_H
+
+#include "core/backend.h"
+
+/* Workspaces at least double, so this many reach MAX_BYTES. */
+enum { MAX_WORKSPACES = 64 };
+
+struct lr_context {
+    const backend *backend;
+    device *device;
+    char selector[32];
+    bool log;
+    bool check_indices;
+    /* The last is in use. Earlier ones stay where a captured graph may point at them. */
+    lr_tensor workspaces[MAX_WORKSPACES];
+    int workspace_count;
+};
+
+/* registry.c: the backends in the order that `auto` tries them, then NULL. */
+extern const backend *const backends[];
+
+/* select.c: finds the backend and device that the options or LINREC_BACKEND name. */
+lr_status select_device(const lr_context_options *options, const backend **chosen, int *index);
+void write_selector(const backend *b, int index, char selector[32]);
+
+/* context.c: reads a caller's lr_call, or NULL, and fills in the queue. */
+lr_status accept_call(lr_context *context, const lr_call *theirs, lr_call *call);
+
+/* context.c: check that an accepted view is in the context's kind of memory, and is readable. */
+lr_status accept_memory(const lr_context *context, const char *name, const lr_tensor *view);
+lr_status accept_data(lr_context *context, const char *name, const lr_tensor *view);
+
+/* validate.c: checks the descriptor in `j` against its schema and derives the rest of the job. A
+ * query's outputs may be absent, and its data null. */
+lr_status validate(lr_context *context, job *j, bool query);
+
+/* validate.c: the dense view, without data, that an output field should have. */
+lr_tensor output_view(const job *j, int32_t memory, int index);
+
+/* check_indices.c: reads offsets and slots back, and names the first bad one. */
+lr_status check_indices(lr_context *context, const job *j, const lr_call *call);
+
+/* workspace.c: finds the job `bytes` of the call's workspace, or else of the context's. */
+lr_status workspace_acquire(lr_context *context, const lr_call *call, int64_t bytes, job *j);
+int64_t workspace_needed(const plan *p);
+
+/* stage.c: dense stand-ins, in the workspace, for the fields that a plan stages. */
+typedef struct {
+    lr_tensor original[MAX_FIELDS];
+    int64_t offset[MAX_FIELDS];
+} staging;
+
+void stage_reserve(const job *j, plan *p, staging *s);
+lr_status stage_inputs(const lr_context *context, job *j, const plan *p, staging *s);
+lr_status stage_outputs(const lr_context *context, const job *j, const plan *p, const staging *s);
+
+#endif

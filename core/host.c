@@ -1,0 +1,71 @@
+#include "core/host.h"
+
+#include "core/element.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+lr_status host_allocate(device *d, int64_t bytes, void **data) {
+    (void)d;
+    if (posix_memalign(data, WORKSPACE_ALIGNMENT, (size_t)bytes))
+        return FAIL(LR_ERROR_MEMORY, "cannot allocate %" PRId64 " bytes of host memory", bytes);
+    return LR_OK;
+}
+
+void host_release(device *d, void *data) {
+    (void)d;
+    free(data);
+}
+
+/* `count` elements along one axis. */
+static void copy_run(char *to, int32_t to_type, int64_t to_step, const char *from,
+                     int32_t from_type, int64_t from_step, int64_t count) {
+    if (to_type == from_type && to_step == 1 && from_step == 1) {
+        memcpy(to, from, (size_t)(count * lr_dtype_size(to_type)));
+    } else if (to_type == from_type && lr_dtype_size(to_type) == 2) {
+        for (int64_t i = 0; i < count; i++)
+            ((uint16_t *)to)[i * to_step] = ((const uint16_t *)from)[i * from_step];
+    } else if (is_float(to_type)) {
+        for (int64_t i = 0; i < count; i++)
+            store_float(to, to_type, i * to_step, load_float(from, from_type, i * from_step));
+    } else if (to_type == LR_I32) {
+        for (int64_t i = 0; i < count; i++) /* saturating, so that a bad slot stays bad */
+            ((int32_t *)to)[i * to_step] = (int32_t)greatest(
+                least(load_index(from, from_type, i * from_step), INT32_MAX), INT32_MIN);
+    } else if (to_type == LR_I64) {
+        for (int64_t i = 0; i < count; i++)
+            ((int64_t *)to)[i * to_step] = load_index(from, from_type, i * from_step);
+    } else {
+        for (int64_t i = 0; i < count; i++)
+            to[i * to_step] = from[i * from_step];
+    }
+}
+
+lr_status host_copy(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
+    (void)d;
+    (void)queue;
+    const int last = (int)greatest(to->rank - 1, 0);
+    const int64_t count = greatest(to->shape[last], 1);
+    const int64_t runs = lr_tensor_elements(to) / count;
+    for (int64_t run = 0; run < runs; run++) {
+        int64_t to_at = 0;
+        int64_t from_at = 0;
+        int64_t rest = run;
+        for (int axis = last - 1; axis >= 0; axis--) {
+            to_at += rest % to->shape[axis] * to->strides[axis];
+            from_at += rest % to->shape[axis] * from->strides[axis];
+            rest /= to->shape[axis];
+        }
+        copy_run((char *)view_start(to) + to_at * lr_dtype_size(to->dtype), to->dtype,
+                 to->strides[last],
+                 (const char *)view_start(from) + from_at * lr_dtype_size(from->dtype), from->dtype,
+                 from->strides[last], count);
+    }
+    return LR_OK;
+}
+
+void host_clear(const lr_tensor *view) {
+    float zero = 0;
+    const lr_tensor zeros = {.data = &zero, .dtype = view->dtype}; /* every stride is 0 */
+    host_copy(NULL, NULL, view, &zeros);
+}

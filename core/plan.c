@@ -1,0 +1,35 @@
+/* What every backend's `plan` needs: workspace regions, and bounds on work it cannot see. */
+#include "core/backend.h"
+
+int64_t plan_reserve(plan *p, int64_t count, int64_t bytes) {
+    const int64_t offset = p->workspace_bytes;
+    const int64_t added = round_up(capped_product(count, bytes), WORKSPACE_ALIGNMENT);
+    p->workspace_bytes = least(offset + added, MAX_BYTES);
+    return offset;
+}
+
+void plan_dense_rows(const job *j, plan *p) {
+    for (int i = 0; i < j->op->field_count; i++) {
+        const int32_t type = j->op->fields[i].type;
+        if ((type == LR_TYPE_ACT || type == LR_TYPE_ACT_OR_F32) &&
+            lr_tensor_elements(job_tensor(j, i)) && !view_has_dense_rows(job_tensor(j, i)))
+            p->staged |= 1U << i;
+    }
+}
+
+int64_t job_sequence_bound(const job *j, int64_t shortest) {
+    return least(j->size.of[SEQUENCES], j->size.of[BATCH] * (j->size.of[TIME] / shortest));
+}
+
+int64_t job_chunk_bound(const job *j, int64_t chunk_tokens, int64_t shortest) {
+    const int64_t sequences = job_sequence_bound(j, shortest);
+    if (j->sequences.offsets->dtype && sequences)
+        return j->size.of[TIME] / chunk_tokens + sequences;
+    return sequences * divide_up(j->size.of[TIME], chunk_tokens);
+}
+
+int64_t shortest_chunked(int32_t algorithm, int64_t break_even) {
+    if (algorithm == LR_ALGORITHM_AUTO)
+        return break_even;
+    return algorithm == LR_ALGORITHM_CHUNKED ? 1 : INT64_MAX;
+}

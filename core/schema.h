@@ -1,0 +1,99 @@
+/* How an op is described: one table of fields, which validation and reflection both read. */
+#ifndef CORE_SCHEMA_H
+#define CORE_SCHEMA_H
+
+#include <linrec/ops.h>
+#include <linrec/reflect.h>
+#include <stddef.h>
+
+/* Every op. Each has a descriptor lr_NAME_args and a schema NAME_op in core/ops/NAME.c. */
+#define OPS(X) X(gated_delta)
+
+#define OP_ID(name) OP_##name,
+typedef enum { OPS(OP_ID) OP_COUNT } op_id;
+
+#define OP_ARGS(name) lr_##name##_args name;
+typedef union {
+    OPS(OP_ARGS)
+} any_args;
+
+/* The named sizes that axes share. core/validate.c has their names and limits. */
+typedef enum {
+    NO_AXIS,
+    BATCH,
+    TIME,
+    SEQUENCES,
+    BOUNDARIES, /* sequences + 1 */
+    SLOTS,      /* each pool has its own number */
+    HEADS,
+    KEY_HEADS,
+    KEY_DIM,
+    VALUE_DIM,
+    SIZE_COUNT
+} size_id;
+
+typedef struct {
+    int64_t of[SIZE_COUNT];
+    const char *source[SIZE_COUNT]; /* the field that gave each; NULL until one has */
+} sizes;
+
+enum { MAX_FIELDS = 32 };
+
+typedef struct {
+    const char *name;
+    size_t offset;
+    int32_t role;
+    int32_t type;
+    size_id axes[LR_MAX_RANK];
+    int32_t values;
+    const char *const *choices;
+} field;
+
+struct lr_op {
+    op_id id;
+    const char *name;
+    size_t args_size;
+    size_t first_args_size; /* when it was first released */
+    const field *fields;
+    int field_count;
+    /* What a table cannot say. It may also replace options of 0 by what they stand for. */
+    lr_status (*relate)(sizes *, void *args);
+    /* The operations for one token. */
+    int64_t (*token_operations)(const sizes *);
+};
+
+#define OP_SCHEMA(name) extern const lr_op name##_op;
+OPS(OP_SCHEMA)
+
+enum { IN = LR_FIELD_IN, OUT = LR_FIELD_OUT, OPTIONAL = LR_FIELD_OPTIONAL, POOL = LR_FIELD_STATE };
+
+#define FIELD(args, member, role_, type_, ...)                                                     \
+    {                                                                                              \
+        .name = #member, .offset = offsetof(args, member), .role = (role_),                        \
+        .type = LR_TYPE_##type_, .axes = __VA_ARGS__                                               \
+    }
+#define OPTION(args, member, type_, choices_)                                                      \
+    FIELD(args, member, LR_FIELD_OPTION, type_, {NO_AXIS}, .choices = (choices_))
+#define STATE_FIELDS(args, stem, ...)                                                              \
+    FIELD(args, stem##_in, IN | OPTIONAL | POOL, FLOAT, {SLOTS, __VA_ARGS__}),                     \
+        FIELD(args, stem##_out, OUT | OPTIONAL | POOL, FLOAT, {SLOTS, __VA_ARGS__})
+#define SEQUENCE_FIELDS(args)                                                                      \
+    FIELD(args, seq_offsets, IN | OPTIONAL, INDEX, {BOUNDARIES}),                                  \
+        FIELD(args, slots_in, IN | OPTIONAL, INDEX, {SEQUENCES}),                                  \
+        FIELD(args, slots_out, IN | OPTIONAL, INDEX, {SEQUENCES})
+
+extern const char *const algorithm_names[];
+
+const char *size_name(size_id size);
+
+/* For `relate`: fails unless one size divides another. */
+lr_status divides(const sizes *s, size_id part, size_id whole);
+
+static inline int field_rank(const field *f) {
+    int rank = 0;
+    while (rank < LR_MAX_RANK && f->axes[rank] != NO_AXIS)
+        rank++;
+    return rank;
+}
+
+#endif

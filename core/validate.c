@@ -1,0 +1,233 @@
+/* Checks a descriptor against its op's schema. */
+#include "core/context.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+/* clang-format off */
+static const struct {
+    const char *name;
+    int64_t least;
+    int64_t most; /* 0: no limit */
+} size_table[SIZE_COUNT] = {
+    [BATCH]      = {"batch",         0, 0},
+    [TIME]       = {"time",          0, 0},
+    [SEQUENCES]  = {"sequences",     0, 0},
+    [BOUNDARIES] = {"sequences + 1", 1, 0},
+    [SLOTS]      = {"slots",         0, 0},
+    [HEADS]      = {"heads",         1, 1 << 20}, /* heads times tiles stays an int */
+    [KEY_HEADS]  = {"key_heads",     1, 1 << 20},
+    [KEY_DIM]    = {"key_dim",       1, 512},     /* a state's column stays in registers */
+    [VALUE_DIM]  = {"value_dim",     1, 4096},
+};
+/* clang-format on */
+
+const char *const algorithm_names[] = {"auto", "recurrent", "chunked", NULL};
+
+const char *size_name(size_id size) {
+    return size_table[size].name;
+}
+
+lr_status divides(const sizes *s, size_id part, size_id whole) {
+    if (s->of[whole] % s->of[part] == 0)
+        return LR_OK;
+    return FAIL(LR_ERROR_INVALID,
+                "%s is %" PRId64 " (from %s), which is not a multiple of %s, %" PRId64 " (from %s)",
+                size_name(whole), s->of[whole], s->source[whole], size_name(part), s->of[part],
+                s->source[part]);
+}
+
+static lr_status check_option(const field *f, const void *value) {
+    if (f->type == LR_TYPE_NUMBER) {
+        const float number = *(const float *)value;
+        return isfinite(number)
+                   ? LR_OK
+                   : FAIL(LR_ERROR_INVALID, "%s is %g, but must be finite", f->name, number);
+    }
+    int count = f->type == LR_TYPE_FLAG ? 2 : 0;
+    while (f->choices && f->choices[count])
+        count++;
+    const int32_t choice = *(const int32_t *)value;
+    if (choice < 0 || choice >= count)
+        return FAIL(LR_ERROR_INVALID, "%s is %d, but must be from 0 to %d", f->name, choice,
+                    count - 1);
+    return LR_OK;
+}
+
+/* The first activation sets the call's type, and `act_source` to its name. */
+static lr_status check_type(job *j, const field *f, int32_t dtype, const char **act_source) {
+    const char *name = lr_dtype_name(dtype);
+    if (f->type == LR_TYPE_INDEX)
+        return is_index(dtype)
+                   ? LR_OK
+                   : FAIL(LR_ERROR_INVALID, "%s is %s, but must be i32 or i64", f->name, name);
+    if (!is_float(dtype))
+        return FAIL(LR_ERROR_INVALID, "%s is %s, but must be f32, f16 or bf16", f->name, name);
+    if (f->type == LR_TYPE_ACT && !j->act) {
+        j->act = dtype;
+        *act_source = f->name;
+    }
+    const bool may_be_f32 = f->type == LR_TYPE_ACT_OR_F32;
+    if (f->type == LR_TYPE_FLOAT || dtype == j->act || (may_be_f32 && dtype == LR_F32))
+        return LR_OK;
+    return FAIL(LR_ERROR_INVALID, "%s is %s, but must be %sthe activation type, %s (from %s)",
+                f->name, name, may_be_f32 ? "f32 or " : "", lr_dtype_name(j->act), *act_source);
+}
+
+static lr_status bind_size(sizes *s, const field *f, int axis, int64_t extent) {
+    const size_id size = f->axes[axis];
+    if (size == SLOTS)
+        return LR_OK;
+    if (s->source[size] && s->of[size] != extent)
+        return FAIL(LR_ERROR_INVALID,
+                    "%s.shape[%d] is %" PRId64 ", but %s is %" PRId64 " (from %s)", f->name, axis,
+                    extent, size_name(size), s->of[size], s->source[size]);
+    if (extent < size_table[size].least)
+        return FAIL(LR_ERROR_INVALID, "%s.shape[%d] is %" PRId64 ", but %s must be positive",
+                    f->name, axis, extent, size_name(size));
+    if (size_table[size].most && extent > size_table[size].most)
+        return FAIL(LR_ERROR_UNSUPPORTED,
+                    "%s.shape[%d] is %" PRId64 ", but the limit of %s is %" PRId64, f->name, axis,
+                    extent, size_name(size), size_table[size].most);
+    if (!s->source[size])
+        s->source[size] = f->name;
+    s->of[size] = extent;
+    return LR_OK;
+}
+
+static lr_status check_shape(sizes *s, const field *f, const lr_tensor *view) {
+    const int rank = field_rank(f);
+    if (view->rank != rank) {
+        char axes[128] = "";
+        for (int axis = 0; axis < rank; axis++)
+            append_text(axes, sizeof axes, "%s%s", axis ? ", " : "", size_name(f->axes[axis]));
+        return FAIL(LR_ERROR_INVALID, "%s has rank %d, but must be [%s]", f->name, view->rank,
+                    axes);
+    }
+    for (int axis = 0; axis < rank; axis++)
+        TRY(bind_size(s, f, axis, view->shape[axis]));
+    return LR_OK;
+}
+
+/* seq_offsets comes before the slot fields, so that they meet a known number of sequences. */
+static lr_status count_sequences(sizes *s, const lr_tensor *offsets) {
+    const size_id from = offsets->dtype ? BOUNDARIES : BATCH;
+    s->of[SEQUENCES] = s->of[from] - (from == BOUNDARIES);
+    s->source[SEQUENCES] = s->source[from];
+    if (offsets->dtype && s->of[BATCH] != 1)
+        return FAIL(LR_ERROR_INVALID,
+                    "seq_offsets needs a batch of 1, but batch is %" PRId64 " (from %s)",
+                    s->of[BATCH], s->source[BATCH]);
+    return LR_OK;
+}
+
+lr_tensor output_view(const job *j, int32_t memory, int index) {
+    const field *f = &j->op->fields[index];
+    const lr_tensor *given = job_tensor(j, index);
+    if (given->dtype)
+        return view_dense(memory, given->dtype, given->rank, given->shape);
+    int64_t shape[LR_MAX_RANK];
+    for (int axis = 0; axis < field_rank(f); axis++)
+        shape[axis] = j->size.of[f->axes[axis] == SLOTS ? SEQUENCES : f->axes[axis]];
+    const lr_tensor *pool = f->role & POOL ? job_tensor(j, index - 1) : NULL;
+    if (pool && pool->dtype && j->sequences.slots_out->dtype)
+        shape[0] = pool->shape[0];
+    return view_dense(memory, pool ? LR_F32 : j->act, field_rank(f), shape);
+}
+
+static lr_status check_tensor(lr_context *context, job *j, int index, bool query,
+                              const char **act_source) {
+    const field *f = &j->op->fields[index];
+    lr_tensor *view = (lr_tensor *)job_tensor(j, index);
+    const bool required = !(f->role & OPTIONAL);
+    if (!view->dtype && required && query && f->role & OUT)
+        *view = output_view(j, context->backend->memory, index);
+    TRY(view_accept(f->name, view));
+    if (!view->dtype)
+        return required ? FAIL(LR_ERROR_INVALID, "%s is required, but absent", f->name) : LR_OK;
+    TRY(check_type(j, f, view->dtype, act_source));
+    TRY(check_shape(&j->size, f, view));
+    if (query)
+        return LR_OK;
+    TRY(accept_memory(context, f->name, view));
+    return accept_data(context, f->name, view);
+}
+
+static lr_status check_fields(lr_context *context, job *j, bool query) {
+    const char *act_source = "";
+    size_t end = 0;
+    for (int i = 0; i < j->op->field_count; i++) {
+        const field *f = &j->op->fields[i];
+        const bool option = f->role & LR_FIELD_OPTION;
+        end =
+            (size_t)greatest((int64_t)end, (int64_t)(f->offset + (option ? 4 : sizeof(lr_tensor))));
+        if (option) {
+            TRY(check_option(f, (const char *)&j->args + f->offset));
+            continue;
+        }
+        TRY(check_tensor(context, j, i, query, &act_source));
+        if (f->axes[0] == BOUNDARIES) {
+            j->sequences =
+                (sequence_fields){job_tensor(j, i), job_tensor(j, i + 1), job_tensor(j, i + 2)};
+            TRY(count_sequences(&j->size, j->sequences.offsets));
+        }
+    }
+    for (; end < j->op->args_size; end++)
+        if (((const char *)&j->args)[end])
+            return FAIL(LR_ERROR_INVALID, "args.reserved is not zero");
+    return LR_OK;
+}
+
+static bool updates_in_place(const job *j, int index) {
+    const int32_t role = j->op->fields[index].role;
+    return role & POOL && role & OUT && views_equal(job_tensor(j, index), job_tensor(j, index - 1));
+}
+
+static lr_status check_pool(const job *j, int index) {
+    const field *f = &j->op->fields[index];
+    const lr_tensor *pool = job_tensor(j, index);
+    const bool has_in = j->sequences.slots_in->dtype != 0;
+    const bool has_out = j->sequences.slots_out->dtype != 0;
+    if (updates_in_place(j, index) && has_in != has_out)
+        return FAIL(LR_ERROR_INVALID,
+                    "%s is updated in place, so give both slots_in and slots_out, or neither",
+                    f->name);
+    if (pool->dtype && !(f->role & OUT ? has_out : has_in) &&
+        pool->shape[0] < j->size.of[SEQUENCES])
+        return FAIL(LR_ERROR_INVALID,
+                    "%s.shape[0] is %" PRId64 ", but without %s it needs a row for each of %" PRId64
+                    " sequences",
+                    f->name, pool->shape[0], f->role & OUT ? "slots_out" : "slots_in",
+                    j->size.of[SEQUENCES]);
+    return LR_OK;
+}
+
+static lr_status check_overlap(const job *j, int index) {
+    const field *fields = j->op->fields;
+    const lr_tensor *output = job_tensor(j, index);
+    if (view_overlaps_itself(output))
+        return FAIL(LR_ERROR_INVALID, "%s overlaps itself", fields[index].name);
+    for (int other = 0; other < j->op->field_count; other++) {
+        const bool own_pool = fields[index].role & POOL && other == index - 1;
+        if (other == index || fields[other].role & LR_FIELD_OPTION ||
+            (own_pool && updates_in_place(j, index)))
+            continue;
+        if (views_overlap(output, job_tensor(j, other)))
+            return FAIL(LR_ERROR_INVALID, "%s overlaps %s%s", fields[index].name,
+                        fields[other].name, own_pool ? " without being the same view" : "");
+    }
+    return LR_OK;
+}
+
+lr_status validate(lr_context *context, job *j, bool query) {
+    TRY(check_fields(context, j, query));
+    TRY(j->op->relate(&j->size, &j->args));
+    for (int i = 0; i < j->op->field_count; i++) {
+        if (j->op->fields[i].role & POOL)
+            TRY(check_pool(j, i));
+        if (j->op->fields[i].role & OUT && !query)
+            TRY(check_overlap(j, i));
+    }
+    return LR_OK;
+}

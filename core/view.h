@@ -1,0 +1,50 @@
+/* The geometry of tensor views. Nothing here touches their data. */
+#ifndef CORE_VIEW_H
+#define CORE_VIEW_H
+
+#include <linrec/linrec.h>
+#include <stdbool.h>
+
+static inline bool is_float(int32_t dtype) {
+    return dtype == LR_F32 || dtype == LR_F16 || dtype == LR_BF16;
+}
+
+static inline bool is_index(int32_t dtype) {
+    return dtype == LR_I32 || dtype == LR_I64;
+}
+
+static inline int64_t float_size(int32_t dtype) {
+    return dtype == LR_F32 ? 4 : 2;
+}
+
+/* Element [0, ..., 0] of a host or CUDA view. Null for an absent one. */
+static inline void *view_start(const lr_tensor *view) {
+    return view->data ? (char *)view->data + view->offset : (void *)0;
+}
+
+/* Checks a handle on its own and puts it in the form that the rest of the library assumes: zero in
+ * everything that is unused, the strides of axes of extent 1 included. */
+lr_status view_accept(const char *name, lr_tensor *view);
+
+/* A dense row-major view, without data. */
+lr_tensor view_dense(int32_t memory, int32_t dtype, int32_t rank, const int64_t *shape);
+
+int64_t view_bytes(const lr_tensor *view);
+bool view_is_dense(const lr_tensor *view);
+
+/* The bytes that a view with elements reaches, as [low, high) from its element [0, ..., 0]. */
+void view_reach(const lr_tensor *view, int64_t *low, int64_t *high);
+
+/* Whether elements along the last axis are adjacent. */
+bool view_has_dense_rows(const lr_tensor *view);
+
+/* The largest power of two, up to 16, that divides the address of every run along `axis`. */
+int view_alignment(const lr_tensor *view, int axis);
+
+bool views_equal(const lr_tensor *a, const lr_tensor *b);
+
+/* These say true only with proof, so interleaved slices of one buffer pass. */
+bool view_overlaps_itself(const lr_tensor *view);
+bool views_overlap(const lr_tensor *a, const lr_tensor *b);
+
+#endif

@@ -1,0 +1,2 @@
+add_executable(example_delta_rule examples/delta_rule.c)
+target_link_libraries(example_delta_rule PRIVATE linrec)
