@@ -41,7 +41,7 @@ typedef struct {
     lr_tensor workspace; /* set for `run`; aligned to WORKSPACE_ALIGNMENT */
 } job;
 
-enum { WORKSPACE_ALIGNMENT = 256, MAX_REGIONS = 8 };
+enum { WORKSPACE_ALIGNMENT = 256, MAX_REGIONS = 16 };
 
 /* What a kernel needs for a job. Its size must not shrink as batch, time or sequences grow. */
 typedef struct {

@@ -18,8 +18,8 @@ static inline int64_t float_size(int32_t dtype) {
 }
 
 /* Element [0, ..., 0] of a host or CUDA view. Null for an absent one. */
-static inline void *view_start(const lr_tensor *view) {
-    return view->data ? (char *)view->data + view->offset : (void *)0;
+static inline void *view_start(const lr_tensor *tensor) {
+    return tensor->data ? (char *)tensor->data + tensor->offset : (void *)0;
 }
 
 /* Checks a handle on its own and puts it in the form that the rest of the library assumes: zero in

@@ -1,0 +1,19 @@
+set(kernels layout.h prelude.cl copy.cl schedule.cl sequences.cl
+            gated_delta.cl gated_delta_chunked.cl gated_delta_recurrent.cl)
+list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/)
+add_custom_command(
+  OUTPUT kernels.c
+  COMMAND ${CMAKE_COMMAND} -DOUTPUT=kernels.c "-DSOURCES=${kernels}" -P
+          ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake
+  DEPENDS embed.cmake ${kernels}
+  VERBATIM)
+
+add_library(linrec_opencl OBJECT cache.c launch.c loader.c program.c runtime.c sequences.c
+                                 ops/gated_delta.c ${CMAKE_CURRENT_BINARY_DIR}/kernels.c)
+target_include_directories(linrec_opencl SYSTEM PRIVATE ${LINREC_OPENCL_HEADERS})
+target_link_libraries(linrec_opencl PRIVATE linrec_internal)
+
+find_package(Threads REQUIRED)
+target_sources(linrec PRIVATE $<TARGET_OBJECTS:linrec_opencl>)
+target_link_libraries(linrec PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_definitions(linrec PRIVATE LINREC_WITH_OPENCL)

@@ -1,0 +1,133 @@
+// What every program starts with: elements of any type, and the steps that cross lanes.
+// OpenCL C 1.2, with no double and no arithmetic on half.
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
+
+// Intel's compiler unrolls a short loop whatever the pragma says, unless it cannot see the count.
+#define ROLLED(index, count)                                                                       \
+    _Pragma("unroll 1") for (int index = 0; index < (count) * (int)get_work_dim(); index++)
+
+// ---- Elements ----
+
+enum { F32 = 1, F16 = 2, BF16 = 3, I32 = 4, I64 = 5, BYTE = 6 };
+
+// Loading and converting are separate, so that a load can be issued long before it is waited for.
+INLINE uint load_bits(const global void *data, int dtype, long at) {
+    return dtype == F32 ? ((const global uint *)data)[at] : ((const global ushort *)data)[at];
+}
+
+INLINE float bits_to_float(uint bits, int dtype) {
+    const ushort narrow = (ushort)bits;
+    if (dtype == F16)
+        return vload_half(0, (const half *)&narrow);
+    return as_float(dtype == F32 ? bits : bits << 16);
+}
+
+INLINE float load_float(const global void *data, int dtype, long at) {
+    return bits_to_float(load_bits(data, dtype, at), dtype);
+}
+
+INLINE void store_float(global void *data, int dtype, long at, float value) {
+    const uint bits = as_uint(value);
+    if (dtype == F32)
+        ((global float *)data)[at] = value;
+    else if (dtype == F16)
+        vstore_half_rte(value, 0, (global half *)data + at);
+    else
+        ((global ushort *)data)[at] =
+            (ushort)((isnan(value) ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+INLINE long load_index(const global void *data, int dtype, long at) {
+    return dtype == I32 ? ((const global int *)data)[at] : ((const global long *)data)[at];
+}
+
+// Entry i of an index tensor.
+INLINE long index_at(const global void *data, layout l, long i) {
+    return load_index(data, (int)l.dtype, l.offset + i * l.strides[0]);
+}
+
+// Where element [a, b, c, 0] is.
+INLINE long position(layout l, long a, long b, long c) {
+    return l.offset + a * l.strides[0] + b * l.strides[1] + c * l.strides[2];
+}
+
+// exp(log_decay). Near 1 the error of exp would add up over a long memory, and a cubic has none.
+INLINE float decay_factor(float log_decay) {
+    const float series = fma(log_decay, fma(log_decay, 1.0f / 6, 0.5f), 1.0f);
+    return fabs(log_decay) < 1.0f / 64 ? fma(log_decay, series, 1.0f) : exp(log_decay);
+}
+
+// ---- Teams of LANES work-items ----
+//
+// A "row" is LANES floats in local memory that every lane of a team wants whole. With sub-groups
+// each lane reads one, and the others' come from its neighbours' registers at no cost. All lanes of
+// a team must take these steps together.
+
+#define ROWS __attribute__((aligned(64))) // for local arrays that hold rows
+
+INLINE float sum4(float4 x) {
+    return (x.s0 + x.s1) + (x.s2 + x.s3);
+}
+
+INLINE float dot16(float16 a, float16 b) {
+    float2 sum = a.s01 * b.s01;
+    sum = fma(a.s23, b.s23, sum);
+    sum = fma(a.s45, b.s45, sum);
+    sum = fma(a.s67, b.s67, sum);
+    sum = fma(a.s89, b.s89, sum);
+    sum = fma(a.sab, b.sab, sum);
+    sum = fma(a.scd, b.scd, sum);
+    sum = fma(a.sef, b.sef, sum);
+    return sum.x + sum.y;
+}
+
+#if SUB_GROUPS
+#pragma OPENCL EXTENSION cl_intel_subgroups : enable
+
+#define TEAM_KERNEL(items)                                                                         \
+    kernel __attribute__((reqd_work_group_size(items, 1, 1), intel_reqd_sub_group_size(LANES)))
+#define LANE ((int)get_sub_group_local_id())
+#define TEAM ((int)get_sub_group_id())
+
+// Intel's GPUs add no constant to a local address for free, so an unrolled loop would keep a
+// register for each step's, and spill.
+#define STEPPED ROLLED
+
+INLINE float16 team_row(const local float *row) {
+    const float own = row[LANE];
+#define FROM_LANE(i) intel_sub_group_shuffle(own, i)
+#define FROM_FOUR(i) FROM_LANE(i), FROM_LANE((i) + 1), FROM_LANE((i) + 2), FROM_LANE((i) + 3)
+    return (float16)(FROM_FOUR(0), FROM_FOUR(4), FROM_FOUR(8), FROM_FOUR(12));
+}
+
+INLINE float team_dot(const local float *a, const local float *b) {
+    return sub_group_reduce_add(a[LANE] * b[LANE]);
+}
+
+// This lane's float of LANES adjacent ones that are aligned to 16 bytes, in one block read.
+INLINE float team_read(const global float *row) {
+    return as_float(intel_sub_group_block_read((const global uint *)row));
+}
+#else
+#define TEAM_KERNEL(items) kernel __attribute__((reqd_work_group_size(items, 1, 1)))
+#define LANE ((int)get_local_id(0) % LANES)
+#define TEAM ((int)get_local_id(0) / LANES)
+#define STEPPED UNROLLED
+
+INLINE float16 team_row(const local float *row) {
+    return *(const local float16 *)row;
+}
+
+INLINE float team_dot(const local float *a, const local float *b) {
+    return dot16(team_row(a), team_row(b));
+}
+#endif
+
+#define ITEM (TEAM * LANES + LANE)
+#define PLAIN_KERNEL kernel __attribute__((reqd_work_group_size(PLAIN_ITEMS, 1, 1)))
+
+INLINE void meet(void) {
+    barrier(CLK_LOCAL_MEM_FENCE);
+}

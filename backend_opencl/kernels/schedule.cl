@@ -1,0 +1,41 @@
+// Bounds the offsets of packed sequences, and zeroes the output's tokens outside all of them.
+//
+// Each work-item takes a stretch of the offsets. Every work-group finds their maximum and clears
+// its share of the tokens, and the first also writes the running maximum to the workspace.
+
+PLAIN_KERNEL void schedule(const schedule_call c, const global void *offsets, global void *out,
+                           global long *workspace, long first_group) {
+    local long largest[PLAIN_ITEMS];
+    const sequences_layout s = c.sequences;
+    const int item = (int)get_local_id(0);
+    const long stretch = s.count / PLAIN_ITEMS + 1;
+    const long first = item * stretch;
+    const long end = min(first + stretch, s.count + 1);
+
+    long own = 0;
+    for (long i = first; i < end; i++)
+        own = max(own, index_at(offsets, s.offsets, i));
+    largest[item] = own;
+    meet();
+
+    long before = 0;
+    long all = 0;
+    for (int other = 0; other * stretch <= s.count; other++) {
+        before = other == item ? all : before;
+        all = max(all, largest[other]);
+    }
+    for (long i = first; i < end && get_group_id(0) == 0; i++) {
+        before = max(before, index_at(offsets, s.offsets, i));
+        workspace[s.bounds + i] = min(before, s.time);
+    }
+
+    const long begin = clamp(index_at(offsets, s.offsets, 0), 0L, s.time);
+    const long inside = min(all, s.time) - begin;
+    const long elements = (s.time - inside) * c.rows * c.columns;
+    for (long i = (long)get_global_id(0); i < elements; i += (long)get_global_size(0)) {
+        const long outsider = i / c.columns / c.rows;
+        const long token = outsider < begin ? outsider : outsider + inside;
+        const long at = position(c.out, 0, token, i / c.columns % c.rows);
+        store_float(out, (int)c.out.dtype, at + i % c.columns * c.out.strides[3], 0);
+    }
+}

@@ -1,0 +1,160 @@
+// Turns offsets and slots into work, for every op.
+//
+// Tokens are numbered through the whole batch. To bound the work of one launch, the host cuts those
+// numbers into windows and launches once for each. At most one sequence crosses from a window into
+// the next, and its state waits in the workspace's carry.
+
+typedef struct {
+    long row;   // in the batch
+    long begin; // within the row
+    long length;
+    long number; // of its first token
+} span;
+
+INLINE long first_number(sequences_layout s, const global void *workspace, long sequence) {
+    return s.offsets.dtype ? ((const global long *)workspace)[s.bounds + sequence]
+                           : sequence * s.time;
+}
+
+INLINE span sequence_span(sequences_layout s, const global void *workspace, long sequence) {
+    const long number = first_number(s, workspace, sequence);
+    const long length = first_number(s, workspace, sequence + 1) - number;
+    const span tokens = {s.offsets.dtype ? 0 : sequence, s.offsets.dtype ? number : 0, length,
+                         number};
+    return tokens;
+}
+
+// Chunks get distinct ids without a prefix sum, at the price of a gap after some sequences.
+INLINE long first_chunk_id(long number, long sequence, int chunk) {
+    return number / chunk + sequence;
+}
+
+// The last sequence whose first chunk has this id or a smaller one; 0 if there is none.
+INLINE long sequence_of_chunk(sequences_layout s, const global void *workspace, long id,
+                              int chunk) {
+    long low = 0;
+    for (long high = s.count - 1; low < high;) {
+        const long middle = (low + high + 1) / 2;
+        if (first_chunk_id(first_number(s, workspace, middle), middle, chunk) <= id)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return low;
+}
+
+// The steps [first, end) of a sequence that start in this launch's window.
+typedef struct {
+    long first;
+    long end;
+    bool is_due; // the launch has work for the sequence, if only to pass its state through
+    bool opens;
+    bool closes;
+} stint;
+
+INLINE stint window_stint(sequences_layout s, span tokens, int step_tokens) {
+    const long steps = (tokens.length + step_tokens - 1) / step_tokens;
+    const long from = s.window * s.window_tokens - tokens.number;
+    const long to = s.window + 1 == s.windows ? LONG_MAX / 2 : from + s.window_tokens;
+    stint work;
+    work.first = (max(from, 0L) + step_tokens - 1) / step_tokens;
+    work.end = min((max(to, 0L) + step_tokens - 1) / step_tokens, steps);
+    work.is_due = steps ? work.first < work.end : from <= 0 && to > 0;
+    work.opens = work.first == 0;
+    work.closes = work.end == steps;
+    return work;
+}
+
+// One head's state, [keys, columns], wherever it is stored.
+typedef struct {
+    global void *data;
+    long at;
+    long key_stride;
+    long column_stride;
+    int dtype; // 0: it loads as zeros, and is not stored
+} state_view;
+
+INLINE state_view in_pool(global void *data, layout pool, const global void *slots,
+                          layout slots_layout, long sequence, int head) {
+    const long row = slots_layout.dtype ? index_at(slots, slots_layout, sequence) : sequence;
+    const bool exists = row >= 0 && row < pool.rows;
+    const state_view view = {data, position(pool, exists ? row : 0, head, 0), pool.strides[2],
+                             pool.strides[3], exists ? (int)pool.dtype : 0};
+    return view;
+}
+
+// What `window` leaves for the next one.
+INLINE state_view in_carry(sequences_layout s, global void *workspace, long window, int head,
+                           int keys, int columns) {
+    const long at = s.carry + (window & 1) * s.state_floats + (long)head * keys * columns;
+    const state_view view = {workspace, at, columns, 1, F32};
+    return view;
+}
+
+// A team holds a 16x16 square of a state: each lane has one column, with keys from 16 TEAM on. In
+// memory its lanes go along whichever axis is adjacent, so the square passes through local memory,
+// SQUARE_PITCH floats for each item. The odd pitch spreads both directions over the banks.
+#define SQUARE_PITCH (LANES + 1)
+
+INLINE int square_cell(int key, int column) {
+    return (TEAM * LANES + column) * SQUARE_PITCH + key;
+}
+
+// The elements that one lane moves.
+typedef struct {
+    long at;
+    long step;
+    int count;
+    bool by_keys; // the lanes differ in their key
+} square_run;
+
+INLINE square_run lane_run(state_view s, int keys, int first_column, int columns) {
+    const bool by_keys = s.key_stride == 1;
+    const int key = TEAM * LANES + (by_keys ? LANE : 0);
+    const int column = first_column + (by_keys ? 0 : LANE);
+    const int count = min(by_keys ? columns - column : keys - key, LANES);
+    const square_run run = {s.at + key * s.key_stride + column * s.column_stride,
+                            by_keys ? s.column_stride : s.key_stride,
+                            (s.dtype != 0) & (key < keys) & (column < columns) ? count : 0,
+                            by_keys};
+    return run;
+}
+
+INLINE int run_cell(square_run run, int i) {
+    return (run.by_keys ? square_cell(LANE, 0) : square_cell(0, LANE)) +
+           i * (run.by_keys ? SQUARE_PITCH : 1);
+}
+
+INLINE bool is_whole_f32(state_view s, square_run run) {
+    return (s.dtype == F32) & (run.count == LANES);
+}
+
+INLINE float16 load_square(state_view s, int keys, int first_column, int columns,
+                           local float *scratch) {
+    const square_run run = lane_run(s, keys, first_column, columns);
+    if (is_whole_f32(s, run)) {
+        STEPPED (i, LANES)
+            scratch[run_cell(run, i)] = load_float(s.data, F32, run.at + i * run.step);
+    } else {
+        ROLLED (i, LANES)
+            scratch[run_cell(run, i)] =
+                i < run.count ? load_float(s.data, s.dtype, run.at + i * run.step) : 0.0f;
+    }
+    meet();
+    return vload16(0, scratch + square_cell(0, LANE));
+}
+
+INLINE void store_square(float16 x, state_view s, int keys, int first_column, int columns,
+                         local float *scratch) {
+    meet();
+    vstore16(x, 0, scratch + square_cell(0, LANE));
+    meet();
+    const square_run run = lane_run(s, keys, first_column, columns);
+    if (is_whole_f32(s, run)) {
+        STEPPED (i, LANES)
+            store_float(s.data, F32, run.at + i * run.step, scratch[run_cell(run, i)]);
+    } else {
+        ROLLED (i, run.count)
+            store_float(s.data, s.dtype, run.at + i * run.step, scratch[run_cell(run, i)]);
+    }
+}

@@ -1,0 +1,38 @@
+/* OpenCL's functions and devices, found at run time so that the library loads without them. */
+#ifndef BACKEND_OPENCL_LOADER_H
+#define BACKEND_OPENCL_LOADER_H
+
+#define CL_TARGET_OPENCL_VERSION 120
+#include <CL/cl.h>
+#include <linrec/linrec.h>
+
+/* clang-format off */
+#define OPENCL_FUNCTIONS(X)                                                                        \
+    X(GetPlatformIDs) X(GetPlatformInfo) X(GetDeviceIDs) X(GetDeviceInfo)                          \
+    X(CreateContext) X(RetainContext) X(ReleaseContext)                                            \
+    X(CreateCommandQueue) X(RetainCommandQueue) X(ReleaseCommandQueue) X(GetCommandQueueInfo)      \
+    X(CreateBuffer) X(ReleaseMemObject) X(GetMemObjectInfo)                                        \
+    X(EnqueueReadBuffer) X(EnqueueWriteBuffer) X(EnqueueNDRangeKernel) X(Flush) X(Finish)          \
+    X(CreateProgramWithSource) X(CreateProgramWithBinary) X(BuildProgram)                          \
+    X(RetainProgram) X(ReleaseProgram)                                                             \
+    X(GetProgramInfo) X(GetProgramBuildInfo) X(CreateKernel) X(ReleaseKernel) X(SetKernelArg)
+/* clang-format on */
+
+#define OPENCL_POINTER(name) __typeof__(cl##name) *(name);
+typedef struct {
+    OPENCL_FUNCTIONS(OPENCL_POINTER)
+} opencl_functions;
+
+/* Valid once opencl_devices has succeeded. */
+extern opencl_functions cl;
+
+/* Every device of every platform, GPUs first. Fails with what to install if there is none. */
+lr_status opencl_devices(const cl_device_id **devices, int *count);
+
+/* LR_OK, or a failure that says what was being done. */
+lr_status opencl_checked(cl_int error, const char *doing);
+
+/* A text property of a device, which the caller frees. NULL if it cannot be read. */
+char *opencl_device_text(cl_device_id id, cl_device_info name);
+
+#endif

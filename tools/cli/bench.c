@@ -1,0 +1,158 @@
+/* linrec bench: picks the cases, and prints a table or lines of JSON. */
+#include "commands.h"
+#include "measure.h"
+#include "presets.h"
+#include "shape.h"
+
+#include <cjson/cJSON.h>
+#include <getopt.h>
+#include <math.h>
+#include <stdio.h>
+#include <unistd.h>
+
+enum { MAX_CASES = 256, WORDS_BYTES = 4096, MAX_THREADS = 4096 };
+
+typedef struct {
+    bench_case cases[MAX_CASES];
+    int count;
+    char words[WORDS_BYTES]; /* the user's, which follow each case's own */
+    bool json;
+    bool check;
+    int64_t threads;
+} request;
+
+static bool add_case(request *r, const char *name) {
+    char known[1024] = "";
+    for (const bench_case *c = bench_cases; c->name; c++) {
+        if (is_word(name, c->name) && r->count < MAX_CASES) {
+            r->cases[r->count++] = *c;
+            return true;
+        }
+        append(known, sizeof known, "%s%s", *known ? ", " : "", c->name);
+    }
+    return COMPLAIN("there is no case \"%s\"; the cases are: %s", name, known);
+}
+
+static void print_heading(const bench *b, bool check) {
+    printf("%s: %s\nceilings: %.0f GB/s, %.0f GFLOP/s in f32\n\n", b->info.selector,
+           b->info.description, b->ceilings.bytes_per_us / 1e3,
+           b->ceilings.f32_operations_per_us / 1e3);
+    printf("%-16s %-8s %11s %11s %8s %14s%s\n", "case", "pass", "time (us)", "floor (us)",
+           "/ floor", "workspace (MB)", check ? "  error against the reference" : "");
+}
+
+static void print_row(const char *name, const timing *t, const verdict *v) {
+    printf("%-16s %-8s %11.1f %11.1f %8.2f %14.1f", name, "forward", t->us, t->floor_us,
+           t->us / t->floor_us, (double)t->workspace_bytes / 1e6);
+    if (v)
+        printf("  %.1e, bound %.1e: %s", v->error, v->bound,
+               v->error <= v->bound ? "ok" : "FAILED");
+    putchar('\n');
+}
+
+static void print_json(const bench *b, const char *name, const timing *t, const verdict *v) {
+    cJSON *line = cJSON_CreateObject();
+    cJSON_AddStringToObject(line, "case", name);
+    cJSON_AddStringToObject(line, "pass", "forward");
+    cJSON_AddStringToObject(line, "backend", b->info.backend);
+    cJSON_AddNumberToObject(line, "us", round(t->us * 1e3) / 1e3);
+    cJSON_AddNumberToObject(line, "floor_us", round(t->floor_us * 1e3) / 1e3);
+    cJSON_AddNumberToObject(line, "workspace_bytes", (double)t->workspace_bytes);
+    cJSON_AddStringToObject(line, "device", b->info.description);
+    if (v) {
+        cJSON_AddNumberToObject(line, "error", v->error);
+        cJSON_AddNumberToObject(line, "bound", v->bound);
+    }
+    char *text = cJSON_PrintUnformatted(line);
+    puts(text);
+    cJSON_free(text);
+    cJSON_Delete(line);
+}
+
+/* NULL clears the line. */
+static void show_progress(const request *r, int index, const char *name) {
+    if (r->json || !isatty(STDERR_FILENO))
+        return;
+    fputs("\r\033[K", stderr);
+    if (name)
+        fprintf(stderr, "[%d/%d] %s ...", index + 1, r->count, name);
+}
+
+static bool run_case(const bench *b, const request *r, int index) {
+    const bench_case *c = &r->cases[index];
+    char words[2 * WORDS_BYTES] = "";
+    append(words, sizeof words, "%s %s", c->words, r->words);
+    problem p;
+    timing t = {0};
+    results got = {0};
+    results want = {0};
+    show_progress(r, index, c->name ? c->name : "timing");
+    bool done = problem_from_words(&p, words) &&
+                measure(b, &p, c->decoding, &t, r->check ? &got : NULL) &&
+                (!r->check || solve_by_reference(&p, &want));
+    show_progress(r, index, NULL);
+    if (done) {
+        const char *name = c->name ? c->name : p.info.name;
+        const verdict v = r->check ? judge(&p, &got, &want) : (verdict){0};
+        if (!r->json && index == 0)
+            print_heading(b, r->check);
+        if (r->json)
+            print_json(b, name, &t, r->check ? &v : NULL);
+        else
+            print_row(name, &t, r->check ? &v : NULL);
+        fflush(stdout);
+        done =
+            v.error <= v.bound || COMPLAIN("%s: the error is past its bound in %s", name, v.name);
+    }
+    results_free(&got);
+    results_free(&want);
+    problem_free(&p);
+    return done;
+}
+
+static bool run_cases(request *r) {
+    bench b;
+    bool done = bench_open((int)r->threads, &b);
+    if (!r->count && *r->words)
+        r->cases[r->count++] = (bench_case){.words = ""};
+    const bool standard = !r->count;
+    for (const bench_case *c = bench_cases; standard && c->name; c++)
+        if (c->for_cpu == (b.info.memory == LR_MEMORY_HOST))
+            r->cases[r->count++] = *c;
+    for (int i = 0; done && i < r->count; i++)
+        done = run_case(&b, r, i);
+    bench_close(&b);
+    return done;
+}
+
+int command_bench(int argc, char **argv) {
+    static const struct option flags[] = {
+        {"case", required_argument, NULL, 'c'}, {"threads", required_argument, NULL, 't'},
+        {"json", no_argument, NULL, 'j'},       {"check", no_argument, NULL, 'k'},
+        {"help", no_argument, NULL, 'h'},       {0}};
+    static request r;
+    for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
+        bool accepted = true;
+        if (flag == 'c')
+            accepted = add_case(&r, optarg);
+        else if (flag == 't')
+            accepted =
+                (parse_integer(optarg, &r.threads) && r.threads > 0 && r.threads <= MAX_THREADS) ||
+                COMPLAIN("--threads is \"%s\", but must be from 1 to %d", optarg, MAX_THREADS);
+        else if (flag == 'j')
+            r.json = true;
+        else if (flag == 'k')
+            r.check = true;
+        else
+            return other_flag(flag, argv);
+        if (!accepted)
+            return give_up(EXIT_USAGE);
+    }
+    for (int i = optind; i < argc; i++)
+        append(r.words, sizeof r.words, "%s ", argv[i]);
+    if (r.words[WORDS_BYTES - 2]) {
+        set_complaint("the words are longer than the limit of %d bytes", WORDS_BYTES - 2);
+        return give_up(EXIT_USAGE);
+    }
+    return run_cases(&r) ? 0 : give_up(EXIT_FAILED);
+}

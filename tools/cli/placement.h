@@ -1,0 +1,48 @@
+/* A problem's tensors on a device, and its descriptor. */
+#ifndef TOOLS_CLI_PLACEMENT_H
+#define TOOLS_CLI_PLACEMENT_H
+
+#include "problem.h"
+
+/* How tensors lie in their buffers. Whatever a view does not cover is NaN. */
+typedef struct {
+    int64_t margin;  /* elements before and after each tensor */
+    int64_t padding; /* elements after each run along the fastest axis */
+    bool reversed;   /* the first axis is the fastest */
+    bool backwards;  /* every stride is negative */
+    bool widened;    /* every float is f32, so that results are not rounded */
+} arrangement;
+
+typedef struct {
+    lr_context *context;
+    const problem *problem;
+    void *args;
+    lr_tensor buffers[MAX_OPERANDS];
+} placement;
+
+/* Uploads a problem. Call `unplace` whether or not it succeeds. */
+bool place(lr_context *context, const problem *p, arrangement how, placement *placed);
+void unplace(placement *placed);
+
+/* An operand's tensor in the descriptor. */
+lr_tensor *placed_view(const placement *placed, const operand *x);
+
+bool fetch_results(const placement *placed, results *r);
+
+/* Places a problem densely, runs it and fetches its results. */
+bool solve(lr_context *context, const problem *p, results *r);
+bool solve_by_reference(const problem *p, results *r);
+
+/* The output that comes closest to its bound, or passes it furthest. */
+typedef struct {
+    const char *name;
+    double error;
+    double bound;
+} verdict;
+
+verdict judge(const problem *p, const results *got, const results *want);
+
+/* Gives each output that is wanted (dtype set) the shape that the library expects of it. */
+bool shape_outputs(problem *p);
+
+#endif

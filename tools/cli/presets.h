@@ -1,0 +1,18 @@
+/* The command's standard problems, in the words of shape.h. This is all that it knows of any op. */
+#ifndef TOOLS_CLI_PRESETS_H
+#define TOOLS_CLI_PRESETS_H
+
+#include <stdbool.h>
+
+typedef struct {
+    const char *name;
+    const char *words;
+    bool for_cpu;  /* a plain `linrec bench` runs the cases of its kind of backend */
+    bool decoding; /* a GPU takes turns on many pools; a CPU keeps one in its cache */
+} bench_case;
+
+/* Both end with a NULL. */
+extern const bench_case bench_cases[];
+extern const char *const selftest_cases[];
+
+#endif

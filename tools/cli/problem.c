@@ -1,0 +1,124 @@
+#include "problem.h"
+
+#include <linrec/ops.h>
+#include <math.h>
+#include <stdlib.h>
+
+bool problem_start(problem *p, const char *op_name) {
+    char known[512] = "";
+    *p = (problem){.info.size = sizeof p->info, .act = LR_F32, .slack = 1};
+    for (int i = 0; (p->op = lr_op_at(i)); i++) {
+        lr_op_describe(p->op, &p->info);
+        if (is_word(op_name, p->info.name))
+            break;
+        append(known, sizeof known, "%s%s", i ? ", " : "", p->info.name);
+    }
+    if (!p->op)
+        return COMPLAIN("there is no op \"%s\"; the ops are: %s", op_name, known);
+    EACH_OPERAND (x, p) {
+        x->info.size = sizeof x->info;
+        lr_op_field(p->op, (int32_t)(x - p->operands), &x->info);
+    }
+    return true;
+}
+
+void problem_free(problem *p) {
+    EACH_OPERAND (x, p) {
+        free(x->values);
+        x->values = NULL;
+    }
+}
+
+void results_free(results *r) {
+    for (int i = 0; i < MAX_OPERANDS; i++)
+        free(r->of[i]);
+    *r = (results){0};
+}
+
+operand *find_operand(const problem *p, const char *name) {
+    EACH_OPERAND (x, p)
+        if (is_word(name, x->info.name))
+            return (operand *)x;
+    return NULL;
+}
+
+lr_tensor operand_view(const operand *x, void *values) {
+    lr_tensor view = {0};
+    lr_tensor_wrap(values, LR_MEMORY_HOST, x->info.type == LR_TYPE_INDEX ? LR_I64 : LR_F32,
+                   x->info.rank, x->shape, &view);
+    return view;
+}
+
+int64_t operand_elements(const operand *x) {
+    const lr_tensor view = operand_view(x, NULL);
+    return lr_tensor_elements(&view);
+}
+
+static lr_context *reference;
+
+static void destroy_reference(void) {
+    lr_context_destroy(reference);
+}
+
+lr_context *reference_context(void) {
+    const lr_context_options options = {.size = sizeof options, .backend = "reference"};
+    if (!reference && ok(lr_context_create(&options, &reference)))
+        atexit(destroy_reference);
+    return reference;
+}
+
+bool round_values(operand *x) {
+    if (x->dtype != LR_F16 && x->dtype != LR_BF16)
+        return true;
+    lr_context *host = reference_context();
+    const lr_tensor wide = operand_view(x, x->values);
+    lr_tensor narrow = {0};
+    const bool done = host && ok(lr_tensor_alloc(host, x->dtype, wide.rank, wide.shape, &narrow)) &&
+                      ok(lr_tensor_copy(host, &narrow, &wide, NULL)) &&
+                      ok(lr_tensor_copy(host, &wide, &narrow, NULL));
+    lr_tensor_free(host, &narrow);
+    return done;
+}
+
+bool set_option(operand *x, const char *text) {
+    static const char *const flag_names[] = {"0", "1", "false", "true", NULL};
+    double number;
+    if (x->info.type == LR_TYPE_NUMBER) {
+        if (!parse_number(text, &number))
+            return COMPLAIN("%s is \"%s\", but must be a number", x->info.name, text);
+        x->option.number = (float)number;
+        return true;
+    }
+    const char *const *names = x->info.choices ? x->info.choices : flag_names;
+    char known[256] = "";
+    for (int i = 0; names[i]; i++) {
+        if (is_word(text, names[i])) {
+            x->option.choice = x->info.choices ? i : i % 2;
+            return true;
+        }
+        append(known, sizeof known, "%s%s", i ? ", " : "", names[i]);
+    }
+    return COMPLAIN("%s is \"%s\", but must be one of %s", x->info.name, text, known);
+}
+
+double relative_error(const float *got, const float *want, int64_t count) {
+    double wrong = 0;
+    double size = 0;
+    for (int64_t i = 0; i < count; i++) {
+        if (!isfinite(want[i]) && (got[i] == want[i] || (isnan(got[i]) && isnan(want[i]))))
+            continue;
+        wrong += ((double)got[i] - want[i]) * ((double)got[i] - want[i]);
+        size += (double)want[i] * want[i];
+    }
+    if (!isfinite(wrong))
+        return INFINITY;
+    return wrong > 0 ? sqrt(wrong / size) : 0;
+}
+
+double error_bound(const problem *p, const operand *x) {
+    const operand *algorithm = find_operand(p, "algorithm");
+    const bool recurrent = algorithm && algorithm->option.choice == LR_ALGORITHM_RECURRENT;
+    const double of_type[] = {
+        [LR_F32] = 2e-5, [LR_F16] = recurrent ? 0.002 : 0.005, [LR_BF16] = 0.01};
+    return p->slack * fmax(of_type[p->act], of_type[x->dtype]);
+}

@@ -1,0 +1,297 @@
+#include "shape.h"
+
+#include "placement.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_SIZES = 16, MAX_LISTED = 1 << 24, TYPE_UNDECIDED = -1 };
+
+typedef struct {
+    double low;
+    double high;
+} range;
+
+typedef struct {
+    problem *p;
+    struct {
+        const char *name; /* as reflection has it */
+        int64_t value;
+    } sizes[MAX_SIZES];
+    range ranges[MAX_OPERANDS];
+    bool shuffled;
+    uint64_t random;
+} draft;
+
+/* Slow decay, because a fast one hides what is carried wrongly. Unit rows have their length here.
+ */
+static const range usual_ranges[] = {
+    [LR_VALUES_ANY] = {-1.5, 1.5},
+    [LR_VALUES_LOG_DECAY] = {-0.002, 0},
+    [LR_VALUES_FRACTION] = {0, 1},
+    [LR_VALUES_UNIT_ROWS] = {0.5, 1},
+};
+
+/* The place of a size's value, which is negative until it is given. NULL if no axis has the name.
+ */
+static int64_t *size_named(draft *d, const char *name) {
+    for (int i = 0; i < MAX_SIZES && d->sizes[i].name; i++)
+        if (is_word(name, d->sizes[i].name))
+            return &d->sizes[i].value;
+    return NULL;
+}
+
+static void start_draft(draft *d) {
+    int count = 0;
+    EACH_OPERAND (x, d->p) {
+        d->ranges[x - d->p->operands] = usual_ranges[x->info.values];
+        if (!(x->info.role & (LR_FIELD_OPTION | LR_FIELD_OPTIONAL)) ||
+            x->info.values == LR_VALUES_LOG_DECAY)
+            x->dtype = TYPE_UNDECIDED;
+        for (int axis = 0; axis < x->info.rank && x->info.type != LR_TYPE_INDEX; axis++)
+            if (!size_named(d, x->info.axes[axis])) {
+                d->sizes[count].name = x->info.axes[axis];
+                d->sizes[count++].value = strcmp(x->info.axes[axis], "batch") ? -1 : 1;
+            }
+    }
+}
+
+static void want(operand *x) {
+    x->dtype = x->dtype ? x->dtype : TYPE_UNDECIDED;
+}
+
+static void push_index(operand *x, int64_t value) {
+    const int64_t count = x->shape[0]++;
+    if (!(count & (count - 1))) { /* full at each power of two */
+        int64_t *grown = allocate(2 * count + 1, sizeof *grown);
+        if (count)
+            memcpy(grown, x->values, (size_t)count * sizeof *grown);
+        free(x->values);
+        x->values = grown;
+    }
+    ((int64_t *)x->values)[count] = value;
+}
+
+static void restart_list(operand *x) {
+    want(x);
+    x->shape[0] = 0;
+}
+
+static bool read_list(operand *x, char *text) {
+    restart_list(x);
+    char *rest;
+    for (char *item = strtok_r(text, ",", &rest); item; item = strtok_r(NULL, ",", &rest)) {
+        int64_t value;
+        if (!parse_integer(item, &value))
+            return COMPLAIN("\"%s\" is not a whole number", item);
+        push_index(x, value);
+    }
+    return true;
+}
+
+static bool read_packing(draft *d, char *text) {
+    operand *offsets = find_operand(d->p, "seq_offsets");
+    if (!offsets)
+        return COMPLAIN("%s has no sequences", d->p->info.name);
+    int64_t time = 0;
+    restart_list(offsets);
+    push_index(offsets, 0);
+    char *rest;
+    for (char *item = strtok_r(text, "+", &rest); item; item = strtok_r(NULL, "+", &rest)) {
+        char *times = strpbrk(item, "xX");
+        int64_t count = 1;
+        int64_t length;
+        if (times)
+            *times = 0;
+        if ((times && !parse_integer(item, &count)) ||
+            !parse_integer(times ? times + 1 : item, &length) || count < 0 || count > MAX_LISTED ||
+            length < 0 || length > INT32_MAX)
+            return COMPLAIN("each part must be LENGTH or COUNTxLENGTH");
+        for (int64_t i = 0; i < count; i++)
+            push_index(offsets, time += length);
+    }
+    *size_named(d, "time") = time;
+    return true;
+}
+
+static bool read_tensor_word(draft *d, operand *x, char *value) {
+    const bool index = x->info.type == LR_TYPE_INDEX;
+    char *colon = value ? strchr(value, ':') : NULL;
+    range *r = &d->ranges[x - d->p->operands];
+    want(x);
+    if (!value)
+        return true;
+    if (is_word(value, "none"))
+        x->dtype = 0;
+    else if (index && (is_word(value, "i32") || is_word(value, "i64")))
+        x->dtype = is_word(value, "i32") ? LR_I32 : LR_I64;
+    else if (index)
+        return read_list(x, value);
+    else if (parse_float_type(value))
+        x->dtype = parse_float_type(value);
+    else if (!colon || (*colon = 0, !parse_number(value, &r->low)) ||
+             !parse_number(colon + 1, &r->high))
+        return COMPLAIN("the value must be none, f32, f16, bf16 or LOW:HIGH");
+    return true;
+}
+
+static bool read_pool_word(draft *d, const char *name, const char *value) {
+    problem *p = d->p;
+    const int32_t dtype = value && is_word(name, "state") ? parse_float_type(value) : 0;
+    if (!value && is_word(name, "transposed")) {
+        p->transposed = true;
+        return true;
+    }
+    if (!value && (is_word(name, "in_place") || is_word(name, "shuffled"))) {
+        p->in_place = true;
+        d->shuffled |= is_word(name, "shuffled");
+    } else if (!dtype) {
+        char known[512] = "";
+        for (int i = 0; i < MAX_SIZES && d->sizes[i].name; i++)
+            append(known, sizeof known, " %s=N", d->sizes[i].name);
+        EACH_OPERAND (x, p)
+            append(known, sizeof known, " %s", x->info.name);
+        return COMPLAIN("%s has no such size or field; it has:%s", p->info.name, known);
+    }
+    EACH_OPERAND (x, p)
+        if (has_role(x, LR_FIELD_STATE)) {
+            want(x);
+            x->dtype = dtype ? dtype : x->dtype;
+        }
+    return true;
+}
+
+static bool read_word(draft *d, char *name) {
+    char *value = strchr(name, '=');
+    if (value)
+        *value++ = 0;
+    operand *x = find_operand(d->p, name);
+    int64_t *size = size_named(d, name);
+    if (!value && parse_float_type(name)) {
+        d->p->act = parse_float_type(name);
+        return true;
+    }
+    if (size)
+        return (value && parse_integer(value, size) && *size >= 0) ||
+               COMPLAIN("a size needs a whole number that is not negative");
+    if (x && has_role(x, LR_FIELD_OPTION))
+        return set_option(x, value ? value : x->info.type == LR_TYPE_FLAG ? "1" : "");
+    if (x)
+        return read_tensor_word(d, x, value);
+    return value && is_word(name, "packed") ? read_packing(d, value)
+                                            : read_pool_word(d, name, value);
+}
+
+/* In [0, 1), by splitmix64. */
+static double next_random(draft *d) {
+    uint64_t z = d->random += UINT64_C(0x9e3779b97f4a7c15);
+    z = (z ^ z >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+    z = (z ^ z >> 27) * UINT64_C(0x94d049bb133111eb);
+    return (double)(int64_t)((z ^ z >> 31) >> 11) * 0x1p-53;
+}
+
+static double draw(draft *d, range r) {
+    return r.low == r.high ? r.low : r.low + (r.high - r.low) * next_random(d);
+}
+
+static void shuffle_slots(draft *d, int64_t sequences) {
+    operand *in = find_operand(d->p, "slots_in");
+    operand *out = find_operand(d->p, "slots_out");
+    restart_list(in);
+    restart_list(out);
+    for (int64_t i = 0; i < sequences; i++) {
+        push_index(in, i);
+        int64_t *slots = in->values;
+        const int64_t other = (int64_t)(next_random(d) * (double)(i + 1));
+        slots[i] = slots[other];
+        slots[other] = i;
+    }
+    for (int64_t i = 0; i < sequences; i++)
+        push_index(out, ((int64_t *)in->values)[i]);
+}
+
+static bool settle_shapes(draft *d) {
+    problem *p = d->p;
+    const operand *offsets = find_operand(p, "seq_offsets");
+    if (offsets) {
+        const int64_t sequences = offsets->dtype ? offsets->shape[0] - 1 : *size_named(d, "batch");
+        int64_t *slots = size_named(d, "slots");
+        *slots = *slots < 0 && sequences >= 0 ? sequences : *slots;
+        if (d->shuffled && sequences > MAX_LISTED)
+            return COMPLAIN("cannot shuffle more than %d sequences", MAX_LISTED);
+        if (d->shuffled)
+            shuffle_slots(d, sequences);
+    }
+    EACH_OPERAND (x, p) {
+        const bool index = x->info.type == LR_TYPE_INDEX;
+        if (x->dtype == TYPE_UNDECIDED)
+            x->dtype = index ? LR_I32 : x->info.type == LR_TYPE_FLOAT ? LR_F32 : p->act;
+        if (index && x->dtype && !x->values && !d->shuffled)
+            return COMPLAIN("%s needs its values, as in %s=0,1", x->info.name, x->info.name);
+        for (int axis = 0; axis < x->info.rank && x->dtype && !index; axis++) {
+            x->shape[axis] = *size_named(d, x->info.axes[axis]);
+            if (x->shape[axis] < 0)
+                return COMPLAIN("%s needs %s=N", p->info.name, x->info.axes[axis]);
+        }
+    }
+    problem trial = *p; /* so that bad sizes are refused before memory is spent on them */
+    return shape_outputs(&trial);
+}
+
+static bool draw_values(draft *d, operand *x) {
+    const range r = d->ranges[x - d->p->operands];
+    const bool unit_rows = x->info.values == LR_VALUES_UNIT_ROWS;
+    const int64_t count = operand_elements(x);
+    const int64_t width = x->shape[x->info.rank - 1];
+    float *values = allocate(count, sizeof *values);
+    x->values = values;
+    for (float *row = values; row < values + count; row += width) {
+        double squares = 1e-30;
+        for (int64_t i = 0; i < width; i++) {
+            row[i] = (float)draw(d, unit_rows ? (range){-1, 1} : r);
+            squares += (double)row[i] * row[i];
+        }
+        const double factor = unit_rows ? draw(d, r) / sqrt(squares) : 1;
+        for (int64_t i = 0; unit_rows && i < width; i++)
+            row[i] = (float)(row[i] * factor);
+    }
+    return round_values(x);
+}
+
+/* A separate state_out gets values too, to show that the slots which no sequence uses keep them. */
+static bool needs_values(const problem *p, const operand *x) {
+    if (!x->dtype || x->info.type == LR_TYPE_INDEX)
+        return false;
+    return has_role(x, LR_FIELD_IN) || (has_role(x, LR_FIELD_STATE) && !p->in_place);
+}
+
+static bool read_words(problem *p, char *words) {
+    char *rest;
+    const char *op_name = strtok_r(words, " \t\n", &rest);
+    if (!problem_start(p, op_name ? op_name : ""))
+        return false;
+    draft d = {.p = p};
+    start_draft(&d);
+    for (char *word; (word = strtok_r(NULL, " \t\n", &rest));) {
+        char typed[64] = "";
+        append(typed, sizeof typed, "%s", word);
+        if (!read_word(&d, word))
+            return COMPLAIN("\"%s\": %s", typed, complaint());
+    }
+    if (!settle_shapes(&d))
+        return false;
+    EACH_OPERAND (x, p)
+        if (needs_values(p, x) && !draw_values(&d, x))
+            return false;
+    return true;
+}
+
+bool problem_from_words(problem *p, const char *words) {
+    const size_t size = strlen(words) + 1;
+    char *copy = memcpy(allocate(1, size), words, size);
+    const bool done = read_words(p, copy);
+    free(copy);
+    return done;
+}

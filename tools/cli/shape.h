@@ -1,0 +1,28 @@
+/* Problems from a line of words, with seeded random inputs:
+ *
+ *     gated_delta bf16 time=512 key_heads=2 heads=4 key_dim=64 value_dim=64 qk_l2norm state_out
+ *
+ * SHAPE_HELP lists the words. A later one overrides an earlier one. */
+#ifndef TOOLS_CLI_SHAPE_H
+#define TOOLS_CLI_SHAPE_H
+
+#include "problem.h"
+
+#define SHAPE_HELP                                                                                 \
+    "  f32 | f16 | bf16    the activation type (f32)\n"                                            \
+    "  SIZE=N              an axis: time=512 (batch is 1 unless given)\n"                          \
+    "  packed=2048+63x1    packed sequences of these lengths\n"                                    \
+    "  OPTION[=VALUE]      qk_l2norm, scale=0.5, algorithm=recurrent\n"                            \
+    "  FIELD               adds an optional tensor: state_in\n"                                    \
+    "  FIELD=none          leaves one out: log_decay=none\n"                                       \
+    "  FIELD=TYPE          out=f32, slots_in=i64; state=bf16 sets every pool\n"                    \
+    "  FIELD=LOW:HIGH      the range of its values: beta=0:2\n"                                    \
+    "  FIELD=A,B,...       an index tensor's values: slots_in=3,-1\n"                              \
+    "  in_place            updates the pools where they are\n"                                     \
+    "  shuffled            the same, through slots in random order\n"                              \
+    "  transposed          pools in their other memory order\n"
+
+/* Call problem_free whether or not it succeeds. */
+bool problem_from_words(problem *p, const char *words);
+
+#endif
