@@ -62,6 +62,11 @@ static void step(const lr_gated_delta_args *a, const head *w, int64_t row, int64
     read_state(w, w->q);
     for (int64_t c = 0; c < w->value_dim; c++)
         put(&a->out, row, t, h, c, a->scale * w->read[c]);
+
+    /* Asked for by name, the recurrence must give the same bits wherever a call ends. */
+    if (a->algorithm == LR_ALGORITHM_RECURRENT)
+        for (int64_t i = 0; i < w->key_dim * w->value_dim; i++)
+            w->state[i] = (float)w->state[i];
 }
 
 static void run_head(const lr_gated_delta_args *a, const head *w, const sequence *s, int64_t h) {

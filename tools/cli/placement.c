@@ -1,5 +1,6 @@
 #include "placement.h"
 
+#include <linrec/ops.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -115,7 +116,11 @@ bool solve(lr_context *context, const problem *p, results *r) {
 }
 
 bool solve_by_reference(const problem *p, results *r) {
-    return solve_arranged(reference_context(), p, (arrangement){.widened = true}, r);
+    problem exact = *p;
+    operand *algorithm = find_operand(&exact, "algorithm");
+    if (algorithm) /* or the recurrence would round its state at every token */
+        algorithm->option.choice = LR_ALGORITHM_AUTO;
+    return solve_arranged(reference_context(), &exact, (arrangement){.widened = true}, r);
 }
 
 verdict judge(const problem *p, const results *got, const results *want) {

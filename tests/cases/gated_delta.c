@@ -1,0 +1,83 @@
+#include "../harness.h"
+
+/* Slow decay, key_dim unlike value_dim and four heads, or carries and transposes could hide. */
+#define SMALL "key_heads=2 heads=4 key_dim=20 value_dim=12 "
+#define NARROW "key_heads=1 heads=2 key_dim=16 value_dim=8 "
+#define QWEN "key_heads=2 heads=4 key_dim=128 value_dim=128 qk_l2norm "
+#define STATES "state_in state_out "
+#define RAGGED "packed=1+150+0+3+64+17 "
+
+/* clang-format off */
+static const test_case cases[] = {
+    {"plain",           TINY, SMALL "batch=2 time=35", 0},
+    {"two-chunks",      TINY, NARROW STATES "time=133 qk_l2norm k=2:5", 0},
+    {"decode",          TINY, SMALL "batch=3 time=1 qk_l2norm shuffled", 0},
+    {"decode-vectors",  TINY, NARROW "batch=2 time=2 key_dim=32 value_dim=32 in_place", 0},
+    {"decode-by-keys",  TINY, NARROW "batch=2 time=2 key_dim=32 value_dim=16 in_place transposed", 0},
+    {"decode-packed",   TINY, NARROW "packed=3x1+0+0+3 shuffled", 0},
+    {"recurrent",       TINY, NARROW STATES "packed=19+0+2 algorithm=recurrent", 0},
+    {"chunked",         TINY, NARROW STATES "packed=1+0+18 algorithm=chunked transposed", 0},
+    {"sizes-of-one",    TINY, STATES "time=21 key_heads=1 heads=1 key_dim=1 value_dim=1", 0},
+    {"odd-sizes",       TINY, STATES "packed=21+2 key_heads=1 heads=3 key_dim=7 value_dim=19", 0},
+    {"no-decay",        TINY, NARROW "time=20 log_decay=none scale=0.5 state_out", 0},
+    {"narrow-gates",    TINY, NARROW "packed=20+1 log_decay=bf16 beta=f16 out=f32 seq_offsets=i64", 0},
+    {"narrow-states",   TINY, NARROW "packed=20+1+0 state_in=f16 state_out=bf16", 0},
+    {"strong-decay",    TINY, NARROW STATES "packed=40+2 log_decay=-60:0", 0},
+    {"total-decay",     TINY, NARROW STATES "packed=20+2 log_decay=-inf:-inf", 0},
+    {"zero-keys",       TINY, NARROW STATES "packed=20+2 k=0:0 qk_l2norm", 0},
+    {"no-tokens",       TINY, NARROW STATES "batch=2 time=0", 0},
+    {"no-batch",        TINY, NARROW STATES "batch=0 time=20 slots=2", 0},
+    {"no-sequences",    TINY, NARROW STATES "time=20 seq_offsets=7 slots=1", 0},
+    {"outside",         TINY, NARROW STATES "time=30 seq_offsets=3,5,22", 0},
+    {"bad-offsets",     TINY, NARROW STATES "time=30 seq_offsets=-4,17,2,19,2147483647,8", 0},
+    {"forks",           TINY, NARROW "packed=18+1+0+2+20 in_place slots=7 slots_in=-1,4,0,0,0 "
+                              "slots_out=2,4,5,-1,6", 0},
+    {"bad-slots",       TINY, NARROW STATES "packed=18+1+18+2 slots=4 slots_in=4,4294967297,-9,1 "
+                              "slots_out=4294967296,3,0,4 slots_in=i64 slots_out=i64", 0},
+
+    {"qwen",            FULL, QWEN STATES "batch=2 time=200", 0},
+    {"qwen-pool",       FULL, QWEN RAGGED "shuffled", 0},
+    {"qwen-by-keys",    FULL, QWEN RAGGED "shuffled transposed", 0},
+    {"qwen-bf16-pool",  FULL, QWEN RAGGED "shuffled state=bf16", 0},
+    {"qwen-f16-pool",   FULL, QWEN RAGGED "shuffled state=f16 transposed out=f32", 0},
+    {"qwen-recurrent",  FULL, QWEN RAGGED "shuffled algorithm=recurrent", 0},
+    {"every-length",    FULL, SMALL STATES "packed=7+8+11+12+15+16+17+31+33+63+64+65+127+128+129", 0},
+    {"head-60",         FULL, STATES RAGGED "key_heads=4 heads=4 key_dim=60 value_dim=100", 0},
+    {"head-100",        FULL, STATES RAGGED "key_heads=2 heads=6 key_dim=100 value_dim=60 transposed", 0},
+    {"head-odd",        FULL, STATES RAGGED "key_heads=1 heads=5 key_dim=67 value_dim=131", 0},
+    {"head-256",        FULL, STATES RAGGED "key_heads=1 heads=4 key_dim=256 value_dim=80 qk_l2norm", 0},
+    {"head-512",        FULL, STATES "packed=2+70 key_heads=1 heads=2 key_dim=512 value_dim=40", 0},
+    {"value-512",       FULL, STATES "packed=2+70 key_heads=1 heads=2 key_dim=64 value_dim=512", 0},
+    {"beta-to-two",     FULL, "f32 " SMALL STATES "time=200 beta=0:2", 0},
+    {"beta-to-two",     FULL, "bf16 " SMALL STATES "time=200 beta=0:2", 3},
+    {"sudden-decay",    FULL, QWEN STATES "time=200 log_decay=-8:0", 0},
+    {"long",            FULL, QWEN "packed=1500+5+700 shuffled beta=0:0.1 value_dim=72", 0},
+    {"long-64",         FULL, STATES "batch=2 time=1100 key_heads=2 heads=2 key_dim=64 value_dim=48 "
+                              "beta=0:0.1", 0},
+    {"long-256",        FULL, STATES "time=1400 key_heads=1 heads=1 key_dim=200 value_dim=24 "
+                              "beta=0:0.1 transposed", 0},
+    {"many-sequences",  FULL, NARROW "packed=300x1+200x13+100x0+70 shuffled", 0},
+
+    /* Enough heads that a GPU takes its widest blocks, and each block several of them. */
+    {"wide-128",        HUGE, "bf16 " QWEN "packed=20x70+9x1+200 key_heads=8 heads=16 shuffled", 0},
+    {"wide-64",         HUGE, "f16 " STATES "batch=40 time=70 key_heads=8 heads=8 key_dim=64 "
+                              "value_dim=64 transposed", 0},
+    {"wide-256",        HUGE, "bf16 " STATES "batch=10 time=130 key_heads=4 heads=8 key_dim=256 "
+                              "value_dim=100", 0},
+    {"wide-split",      HUGE, "bf16 " QWEN STATES "time=6000 key_heads=2 heads=8 beta=0:0.1", 0},
+    /* More tokens than OpenCL takes in one launch, and more sequences than a CUDA grid's axis. */
+    {"windows",         HUGE, "f32 " NARROW "packed=65530+20+65522+0+3+70000 shuffled", 0},
+    {"windows-batch",   HUGE, "bf16 " NARROW STATES "batch=3 time=50001", 0},
+    {"windows-steps",   HUGE, "f32 " NARROW STATES "heads=1 batch=2 time=40000 algorithm=recurrent", 0},
+    {"grid",            HUGE, "f32 " NARROW STATES "heads=1 batch=66000 time=1", 0},
+    {NULL, TINY, NULL, 0},
+};
+
+static const test_case samples[] = {
+    {"small",           TINY, NARROW STATES "packed=2+18+1 key_dim=12 qk_l2norm", 0},
+    {"model",           FULL, QWEN STATES "packed=3+140+1+0+70 value_dim=80", 0},
+    {NULL, TINY, NULL, 0},
+};
+/* clang-format on */
+
+const case_table gated_delta_cases = {"gated_delta", cases, samples};

@@ -1,0 +1,116 @@
+/* What the test files share: the backends under test, the case tables, and checked runs.
+ *
+ *   LINREC_TEST_BACKENDS  only these: cpu,opencl
+ *   LINREC_TEST_REQUIRE   these must be present, where a missing one is otherwise skipped
+ *   LINREC_TEST_TIER      the largest cases to run: tiny, full or huge (the default)
+ *   LINREC_TEST_DATA      a folder whose golden/model has more case files */
+#ifndef TESTS_HARNESS_H
+#define TESTS_HARNESS_H
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "placement.h"
+#include "shape.h"
+
+#include <linrec/ops.h>
+
+/* ---- Cases: sizes and value ranges only ---- */
+
+typedef enum {
+    TINY, /* heads to 32, two chunks and a tail: quick under sanitizers, qemu and Oclgrind */
+    FULL, /* natively */
+    HUGE  /* once a backend */
+} tier;
+
+typedef struct {
+    const char *name;
+    tier tier;
+    const char *words; /* as in shape.h; run in every activation type unless they start with one */
+    double slack;      /* on the bounds, where the contract gives it; 0 means none */
+} test_case;
+
+typedef struct {
+    const char *op;
+    const test_case *cases;
+    /* At least three packed sequences with every field but the slots, for the generic properties
+     * and refusals. The first is tiny. */
+    const test_case *samples;
+} case_table; /* each list ends with a NULL name */
+
+extern const case_table *const case_tables[];
+
+/* ---- Targets: a backend under one setting ---- */
+
+typedef struct {
+    const char *name;
+    const char *backend;
+    const char *setting; /* an environment variable for its context, or NULL */
+    const char *value;
+    bool takes_huge;
+} target;
+
+extern const target targets[]; /* ends with a NULL name */
+
+/* Skips the test if the target is missing. The first is shared; the caller destroys the second. */
+lr_context *target_context(const target *t);
+lr_context *new_context(const target *t, int threads);
+
+/* ---- Tests ---- */
+
+typedef struct {
+    const target *target;
+    const case_table *table;
+    const test_case *test_case;
+    int32_t act;
+    char path[512];
+} trial;
+
+/* Adds a test unless the environment or the command line leaves it out. */
+void add_test(CMUnitTestFunction function, trial t, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+/* Adds `function` for each case of a list, activation type and target. */
+void add_cases(CMUnitTestFunction function, const char *what, const case_table *table,
+               const test_case *list);
+
+tier largest_tier(void);
+
+void add_op_tests(void);
+void add_property_tests(void);
+void add_refusal_tests(void);
+void add_golden_tests(void);
+void add_api_tests(void);
+void add_tensor_tests(void);
+void add_cuda_tests(void);
+void add_opencl_tests(void);
+
+/* ---- checks.c ---- */
+
+/* Ends the test with the complaint. */
+void give_up_test(const char *file, int line) __attribute__((noreturn));
+#define require(condition) ((condition) ? (void)0 : give_up_test(__FILE__, __LINE__))
+#define require_ok(call) require(ok(call))
+
+/* The call must fail with this status and a message that contains `text`. */
+#define require_refusal(call, status, text) require(refused((call), (status), (text)))
+bool refused(lr_status got, lr_status want, const char *text);
+
+/* The trial's problem, with more words after its own. */
+void make_problem(const trial *t, const char *more_words, problem *p);
+
+/* Runs a problem between guards, on a workspace of NaN of the size that the query gives, and checks
+ * that it wrote nothing but its outputs. */
+void run_checked(lr_context *context, const problem *p, arrangement how, results *r);
+
+/* Whether the inputs hold their values, and everything around the tensors is still NaN. */
+bool is_undisturbed(const placement *placed);
+
+bool within_bounds(const problem *p, const results *got, const results *want);
+bool same_bits(const problem *p, const results *a, const results *b);
+
+#endif

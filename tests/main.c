@@ -1,0 +1,155 @@
+/* linrec_tests [PATTERN]: runs the tests, or those whose names match a shell pattern. */
+#include "harness.h"
+
+#include <fnmatch.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_TESTS = 16384 };
+
+extern const case_table gated_delta_cases;
+const case_table *const case_tables[] = {&gated_delta_cases, NULL};
+
+const target targets[] = {
+    {"reference", "reference", NULL, NULL, false},
+    {"cpu", "cpu", NULL, NULL, true},
+#if defined(__x86_64__)
+    {"cpu-avx2", "cpu", "LINREC_CPU_ISA", "avx2", false},
+#endif
+    {"cpu-generic", "cpu", "LINREC_CPU_ISA", "generic", false},
+    {"cuda", "cuda", NULL, NULL, true},
+    {"cuda-99k", "cuda", "LINREC_CUDA_SHARED_KIB", "99", true},
+    {"opencl", "opencl", NULL, NULL, true},
+    {NULL, NULL, NULL, NULL, false},
+};
+
+static lr_context *contexts[COUNT_OF(targets)];
+static const char *pattern = "*";
+static int test_count;
+static struct CMUnitTest tests[MAX_TESTS];
+static struct {
+    trial trial;
+    char name[128];
+} entries[MAX_TESTS];
+
+static bool lists(const char *variable, const char *backend) {
+    char list[256] = "";
+    char *rest;
+    append(list, sizeof list, "%s", getenv(variable) ? getenv(variable) : "");
+    for (char *item = strtok_r(list, ",", &rest); item; item = strtok_r(NULL, ",", &rest))
+        if (is_word(item, backend))
+            return true;
+    return false;
+}
+
+static bool is_wanted(const target *t) {
+    return !getenv("LINREC_TEST_BACKENDS") || lists("LINREC_TEST_BACKENDS", t->backend);
+}
+
+tier largest_tier(void) {
+    const char *name = getenv("LINREC_TEST_TIER");
+    return name && is_word(name, "tiny") ? TINY : name && is_word(name, "full") ? FULL : HUGE;
+}
+
+static bool open_target(const target *t, int threads, lr_context **context) {
+    const lr_context_options options = {
+        .size = sizeof options, .backend = t->backend, .threads = threads};
+    if (t->setting)
+        setenv(t->setting, t->value, 1);
+    const bool opened = ok(lr_context_create(&options, context));
+    if (t->setting)
+        unsetenv(t->setting);
+    return opened;
+}
+
+lr_context *new_context(const target *t, int threads) {
+    lr_context *context;
+    require(open_target(t, threads, &context));
+    return context;
+}
+
+lr_context *target_context(const target *t) {
+    if (!contexts[t - targets])
+        skip();
+    return contexts[t - targets];
+}
+
+/* One test that shows each target, and is skipped or fails if that is missing. */
+static void is_present(void **state) {
+    const target *t = ((const trial *)*state)->target;
+    lr_context *context;
+    const bool opened = open_target(t, 0, &context);
+    require(opened || !lists("LINREC_TEST_REQUIRE", t->backend));
+    if (!opened) {
+        print_message("%s\n", complaint());
+        skip();
+    }
+    lr_context_info info = {.size = sizeof info};
+    require_ok(lr_context_describe(context, &info));
+    assert_string_equal(info.backend, t->backend);
+    print_message("%s\n", info.description);
+    lr_context_destroy(context);
+}
+
+void add_test(CMUnitTestFunction function, trial t, const char *format, ...) {
+    if (t.target &&
+        (!is_wanted(t.target) || (!contexts[t.target - targets] && function != is_present)))
+        return;
+    if (test_count == MAX_TESTS)
+        abort();
+    char *name = entries[test_count].name;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(name, sizeof entries->name, format, arguments);
+    va_end(arguments);
+    if (t.target)
+        append(name, sizeof entries->name, "/%s", t.target->name);
+    if (function != is_present && fnmatch(pattern, name, 0))
+        return;
+    entries[test_count].trial = t;
+    tests[test_count] = (struct CMUnitTest){name, function, NULL, NULL, &entries[test_count].trial};
+    test_count++;
+}
+
+static int32_t named_type(const char *words) {
+    char first[8] = "";
+    append(first, sizeof first, "%.*s", (int)strcspn(words, " "), words);
+    return parse_float_type(first);
+}
+
+void add_cases(CMUnitTestFunction function, const char *what, const case_table *table,
+               const test_case *list) {
+    for (const test_case *c = list; c->name; c++)
+        for (int32_t act = LR_F32; act <= LR_BF16 && c->tier <= largest_tier(); act++)
+            for (const target *t = targets; t->name; t++)
+                if ((!named_type(c->words) || named_type(c->words) == act) &&
+                    (c->tier < HUGE || t->takes_huge) && (c->tier == TINY || t != targets))
+                    add_test(function, (trial){t, table, c, act, ""}, "%s/%s/%s/%s", table->op,
+                             what, c->name, lr_dtype_name(act));
+}
+
+int main(int argc, char **argv) {
+    pattern = argc > 1 ? argv[1] : pattern;
+    for (const target *t = targets; t->name; t++) {
+        if (is_wanted(t))
+            open_target(t, 0, &contexts[t - targets]);
+        add_test(is_present, (trial){.target = t}, "present");
+    }
+    add_api_tests();
+    add_tensor_tests();
+    add_golden_tests();
+    add_op_tests();
+    add_property_tests();
+    add_refusal_tests();
+#ifdef LINREC_WITH_OPENCL
+    add_opencl_tests();
+#endif
+#ifdef LINREC_WITH_CUDA
+    add_cuda_tests();
+#endif
+    const int failed = _cmocka_run_group_tests("linrec", tests, (size_t)test_count, NULL, NULL);
+    for (int i = 0; i < COUNT_OF(contexts); i++)
+        lr_context_destroy(contexts[i]);
+    return failed != 0;
+}

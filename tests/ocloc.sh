@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# Compiles every OpenCL program with Intel's GPU compiler, for Iris Xe and Arc, in the sub-group form
+# that those run. ocloc itself accepts a kernel that spills or is too large, so read its report.
+set -euo pipefail
+kernels=$(cd "$(dirname "$0")/../backend_opencl/kernels" && pwd)
+readonly LOCAL_BYTES=49152 # NVIDIA's limit; Intel's GPUs have 64 KiB
+
+# compile DEVICE OPTIONS SOURCE...
+compile() {
+    local device=$1 options=$2 work report
+    shift 2
+    work=$(mktemp -d)
+    (cd "$kernels" && cat layout.h prelude.cl "$@") >"$work/program.cl"
+    if ! (cd "$work" && ocloc compile -q -file program.cl -device "$device" --format zebin \
+        -output_no_suffix -output program -options "-cl-std=CL1.2 -DSUB_GROUPS=1 $options"); then
+        report="does not compile"
+    else
+        report=$(readelf -p .ze_info "$work/program" | awk -v most=$LOCAL_BYTES '
+            /- name: / { name = $NF }
+            /simd_size:/ { seen = 1 }
+            /simd_size:/ && name ~ /recurrent|walk/ && $NF + 0 != 16 { print name " is not SIMD16" }
+            /slm_size:/ && $NF + 0 > most { print name " has " $NF " bytes of local memory" }
+            /per_thread_memory_buffers/ { print name " spills or keeps an array in memory" }
+            END { if (!seen) print "has no kernel" }')
+    fi
+    rm -rf "$work"
+    echo "$device ${*: -1} $options: ${report:-ok}"
+    [ -z "$report" ]
+}
+
+# Neither device has fp64, so a double does not compile.
+compile_all() {
+    local device=$1 status=0 act keys form
+    compile "$device" "" copy.cl || status=1
+    compile "$device" "" schedule.cl || status=1
+    for act in 1 2 3; do
+        for keys in 32 64 128 256 512; do
+            for form in recurrent chunked; do
+                compile "$device" "-DACT=$act -DKEYS=$keys -DCHUNK=$((keys > 128 ? 2048 / keys : 16))" \
+                    sequences.cl gated_delta.cl "gated_delta_$form.cl" || status=1
+            done
+        done
+    done
+    return $status
+}
+
+compile_all tgllp &
+iris=$!
+compile_all dg2 &
+status=0
+wait $! || status=1
+wait $iris || status=1
+exit $status

@@ -1,0 +1,240 @@
+/* A good call, spoiled one field at a time, must be refused by name and write nothing. */
+#include "harness.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { ARGS_BYTES = 8192 };
+
+typedef struct {
+    lr_context *context;
+    problem problem;
+    placement placed;
+    results before;
+    lr_call call;
+    _Alignas(8) char args[ARGS_BYTES]; /* the copy that gets spoiled */
+} victim;
+
+static void restore(victim *v) {
+    memset(v->args, 0, sizeof v->args);
+    memcpy(v->args, v->placed.args, v->problem.info.args_size);
+    v->call = (lr_call){.size = sizeof v->call};
+}
+
+static void set_up(void **state, const char *words, victim *v) {
+    const trial *t = *state;
+    v->context = target_context(t->target);
+    make_problem(t, words, &v->problem);
+    require(place(v->context, &v->problem, (arrangement){.margin = 64}, &v->placed) &&
+            fetch_results(&v->placed, &v->before));
+    restore(v);
+}
+
+/* After all the refusals nothing has changed, and the unspoiled call still works. */
+static void tear_down(victim *v) {
+    results after;
+    require(fetch_results(&v->placed, &after) && same_bits(&v->problem, &after, &v->before) &&
+            is_undisturbed(&v->placed));
+    require_ok(lr_op_forward(v->context, v->problem.op, v->args, &v->call));
+    require_ok(lr_synchronize(v->context, NULL));
+    results_free(&after);
+    results_free(&v->before);
+    unplace(&v->placed);
+    problem_free(&v->problem);
+}
+
+static lr_tensor *spoiled(victim *v, const operand *x) {
+    return (lr_tensor *)(v->args + x->info.offset);
+}
+
+static void expect(victim *v, lr_status status, const char *text) {
+    require_refusal(lr_op_forward(v->context, v->problem.op, v->args, &v->call), status, text);
+    assert_memory_equal(lr_last_error(), v->problem.info.name, strlen(v->problem.info.name));
+    restore(v);
+}
+
+static void spoil_handle(victim *v, const operand *x) {
+    lr_tensor *view = spoiled(v, x);
+    const char *name = x->info.name;
+    if (!has_role(x, LR_FIELD_OPTIONAL)) {
+        view->dtype = 0;
+        expect(v, LR_ERROR_INVALID, name);
+    }
+    view->dtype = 99;
+    expect(v, LR_ERROR_INVALID, name);
+    view->dtype = x->info.type == LR_TYPE_INDEX ? LR_F32 : LR_I32;
+    expect(v, LR_ERROR_INVALID, name);
+    if (x->info.type == LR_TYPE_ACT || x->info.type == LR_TYPE_ACT_OR_F32) {
+        view->dtype = view->dtype == LR_F16 ? LR_BF16 : LR_F16;
+        expect(v, LR_ERROR_INVALID, name);
+    }
+    view->data = NULL;
+    expect(v, LR_ERROR_INVALID, name);
+    view->offset++;
+    expect(v, LR_ERROR_INVALID, name);
+    view->memory = (view->memory + 1) % 3;
+    expect(v, LR_ERROR_INVALID, name);
+    view->reserved[1] = 1;
+    expect(v, LR_ERROR_INVALID, name);
+    view->rank--;
+    expect(v, LR_ERROR_INVALID, name);
+    view->rank = LR_MAX_RANK + 1;
+    expect(v, LR_ERROR_INVALID, name);
+}
+
+static void spoil_axes(victim *v, const operand *x) {
+    lr_tensor *view = spoiled(v, x);
+    for (int axis = 0; axis < x->info.rank; axis++) {
+        view->shape[axis] = -1;
+        expect(v, LR_ERROR_INVALID, x->info.name);
+        view->shape[axis] = INT64_MAX;
+        expect(v, LR_ERROR_UNSUPPORTED, "limit");
+        view->shape[axis] = x->info.type == LR_TYPE_INDEX ? 0 : view->shape[axis] - 1;
+        expect(v, LR_ERROR_INVALID, x->info.name);
+        if (view->shape[axis] == 1)
+            continue;
+        view->strides[axis] = INT64_MIN;
+        expect(v, LR_ERROR_UNSUPPORTED, "limit");
+        if (is_output(x)) {
+            view->strides[axis] = 0;
+            expect(v, LR_ERROR_INVALID, "overlaps itself");
+        }
+    }
+}
+
+static void spoil_option(victim *v, const operand *x) {
+    const float not_finite[] = {NAN, INFINITY};
+    const int32_t not_chosen[] = {-1, 99};
+    for (int i = 0; i < 2; i++) {
+        memcpy(v->args + x->info.offset,
+               x->info.type == LR_TYPE_NUMBER ? (const void *)&not_finite[i] : &not_chosen[i], 4);
+        expect(v, LR_ERROR_INVALID, x->info.name);
+    }
+}
+
+static void each_field(void **state) {
+    victim v;
+    set_up(state, "", &v);
+    EACH_OPERAND (x, &v.problem) {
+        if (has_role(x, LR_FIELD_OPTION))
+            spoil_option(&v, x);
+        if (x->dtype) {
+            spoil_handle(&v, x);
+            spoil_axes(&v, x);
+        }
+    }
+    tear_down(&v);
+}
+
+static void overlaps(void **state) {
+    victim v;
+    set_up(state, "", &v);
+    EACH_OPERAND (output, &v.problem)
+        EACH_OPERAND (input, &v.problem) {
+            if (!is_output(output) || !input->dtype || input == output ||
+                operand_elements(input) > operand_elements(output))
+                continue;
+            /* One element along, so that a pool is not its own view. */
+            spoiled(&v, input)->data = spoiled(&v, output)->data;
+            spoiled(&v, input)->offset = spoiled(&v, output)->offset + 4;
+            if (lr_dtype_size(input->dtype) <= lr_dtype_size(output->dtype))
+                expect(&v, LR_ERROR_INVALID, "overlaps");
+            restore(&v);
+        }
+    tear_down(&v);
+}
+
+static void struct_sizes(void **state) {
+    victim v;
+    set_up(state, "", &v);
+    const uint64_t size = v.problem.info.args_size;
+    const uint64_t longer = size + 64;
+    memset(v.args, 0, sizeof size);
+    expect(&v, LR_ERROR_INVALID, "args.size");
+    v.args[size - 1] = 0x7f;
+    expect(&v, LR_ERROR_INVALID, "");
+    memcpy(v.args, &longer, sizeof longer);
+    v.args[size + 9] = 1;
+    expect(&v, LR_ERROR_UNSUPPORTED, "does not know");
+    v.call.size = 8;
+    expect(&v, LR_ERROR_INVALID, "call.size");
+    v.call.flags = 1U << 30;
+    expect(&v, LR_ERROR_UNSUPPORTED, "call.flags");
+    v.call.queue = &v;
+    expect(&v, LR_ERROR_INVALID, "LR_USE_QUEUE");
+    memcpy(v.args, &longer, sizeof longer); /* a newer caller who leaves the new fields zero */
+    tear_down(&v);
+}
+
+static void workspaces(void **state) {
+    victim v;
+    set_up(state, "", &v);
+    lr_query query = {.size = sizeof query};
+    require_ok(lr_op_query(v.context, v.problem.op, v.args, &query));
+    const int64_t bytes = (int64_t)query.workspace_bytes;
+    char needed[32];
+    lr_tensor workspace;
+    snprintf(needed, sizeof needed, "needs %ld", (long)bytes);
+    require_ok(lr_tensor_alloc(v.context, LR_BYTE, 1, &bytes, &workspace));
+    require_ok(lr_tensor_slice(&workspace, 0, 1, bytes, &v.call.workspace));
+    expect(&v, LR_ERROR_INVALID, needed);
+    v.call.workspace = workspace;
+    v.call.workspace.strides[0] = 0;
+    expect(&v, LR_ERROR_INVALID, "dense");
+    v.call.workspace = workspace;
+    v.call.workspace.memory = (workspace.memory + 1) % 3;
+    expect(&v, LR_ERROR_INVALID, "call.workspace");
+    lr_tensor_free(v.context, &workspace);
+    tear_down(&v);
+}
+
+static void expect_of_index(victim *v, const char *name, int64_t at, int64_t value,
+                            const char *text) {
+    operand *x = find_operand(&v->problem, name);
+    int64_t *values = x->values;
+    const int64_t good = values[at];
+    const lr_tensor host = operand_view(x, values);
+    values[at] = value;
+    require_ok(lr_tensor_copy(v->context, placed_view(&v->placed, x), &host, NULL));
+    v->call.flags = LR_CHECK_INDICES;
+    expect(v, LR_ERROR_INVALID, text);
+    values[at] = good;
+    require_ok(lr_tensor_copy(v->context, placed_view(&v->placed, x), &host, NULL));
+}
+
+static void offsets_and_slots(void **state) {
+    victim v;
+    set_up(state, "packed=2+3+1 in_place slots=4 slots_in=0,-1,2 slots_out=0,1,3", &v);
+    spoiled(&v, find_operand(&v.problem, "slots_in"))->dtype = 0;
+    expect(&v, LR_ERROR_INVALID, "both slots_in and slots_out");
+    spoiled(&v, find_operand(&v.problem, "slots_out"))->shape[0] = 2;
+    expect(&v, LR_ERROR_INVALID, "slots_out.shape[0] is 2, but sequences is 3 (from seq_offsets)");
+    expect_of_index(&v, "seq_offsets", 0, -1, "seq_offsets[0] is -1");
+    expect_of_index(&v, "seq_offsets", 2, 1, "seq_offsets[2] is 1");
+    expect_of_index(&v, "seq_offsets", 3, 7, "seq_offsets[3] is 7");
+    expect_of_index(&v, "slots_in", 1, 4, "slots_in[1] is 4");
+    expect_of_index(&v, "slots_out", 2, 9, "slots_out[2] is 9");
+    expect_of_index(&v, "slots_out", 2, 1, "slots_out[1] and slots_out[2] are both 1");
+    expect_of_index(&v, "slots_in", 2, 1, "slots_in[2] is 1, which slots_out[1] overwrites");
+    v.call.flags = LR_CHECK_INDICES;
+    tear_down(&v);
+}
+
+void add_refusal_tests(void) {
+#define ADD(function)                                                                              \
+    add_test(function, (trial){t, *table, (*table)->samples, LR_F32, ""}, "%s/refuses/" #function, \
+             (*table)->op)
+    for (const case_table *const *table = case_tables; *table; table++)
+        for (const target *t = targets; t->name; t++) {
+            problem p;
+            problem_start(&p, (*table)->op);
+            ADD(each_field);
+            ADD(overlaps);
+            ADD(struct_sizes);
+            ADD(workspaces);
+            if (find_operand(&p, "seq_offsets"))
+                ADD(offsets_and_slots);
+        }
+}
