@@ -228,10 +228,20 @@ INLINE void publish(const fetched *x, delta_call c, local shared_chunk *s) {
 }
 #endif
 
+// A store to local memory holds back the loads after it, so take several tokens between stores.
+#define RECALLED_AT_ONCE (SUB_GROUPS ? 1 : 4)
+
 INLINE void recall(float16 state, local shared_chunk *s) {
-    STEPPED (i, CHUNK) {
-        s->by_k[i][ITEM] = dot16(team_row(s->k[i] + TEAM * LANES), state);
-        s->by_q[i][ITEM] = dot16(team_row(s->q[i] + TEAM * LANES), state);
+    STEPPED (part, CHUNK / RECALLED_AT_ONCE) {
+        const int first = part * RECALLED_AT_ONCE;
+        float2 sums[RECALLED_AT_ONCE];
+        UNROLLED (i, RECALLED_AT_ONCE)
+            sums[i] = (float2)(dot16(team_row(s->k[first + i] + TEAM * LANES), state),
+                               dot16(team_row(s->q[first + i] + TEAM * LANES), state));
+        UNROLLED (i, RECALLED_AT_ONCE) {
+            s->by_k[first + i][ITEM] = sums[i].x;
+            s->by_q[first + i][ITEM] = sums[i].y;
+        }
     }
 }
 

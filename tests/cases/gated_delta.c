@@ -17,7 +17,10 @@ static const test_case cases[] = {
     {"decode-packed",   TINY, NARROW "packed=3x1+0+0+3 shuffled", 0},
     {"recurrent",       TINY, NARROW STATES "packed=19+0+2 algorithm=recurrent", 0},
     {"chunked",         TINY, NARROW STATES "packed=1+0+18 algorithm=chunked transposed", 0},
-    {"sizes-of-one",    TINY, STATES "time=21 key_heads=1 heads=1 key_dim=1 value_dim=1", 0},
+    {"sizes-of-one",    TINY, "f32 " STATES "time=21 key_heads=1 heads=1 key_dim=1 value_dim=1", 0},
+    {"one-value",       TINY, STATES "time=21 key_heads=1 heads=1 key_dim=16 value_dim=1", 0},
+    /* Keys of one element are all parallel, for which the contract gives ten times the bound. */
+    {"one-key",         TINY, "bf16 " STATES "time=21 key_heads=1 heads=1 key_dim=1 value_dim=16", 10},
     {"odd-sizes",       TINY, STATES "packed=21+2 key_heads=1 heads=3 key_dim=7 value_dim=19", 0},
     {"no-decay",        TINY, NARROW "time=20 log_decay=none scale=0.5 state_out", 0},
     {"narrow-gates",    TINY, NARROW "packed=20+1 log_decay=bf16 beta=f16 out=f32 seq_offsets=i64", 0},

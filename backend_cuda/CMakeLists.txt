@@ -1,0 +1,14 @@
+add_library(
+  linrec_cuda OBJECT
+  copy.cu operands.c runtime.c schedule.cu
+  ops/gated_delta.c ops/gated_delta_chain.cu ops/gated_delta_precise.cu
+  ops/gated_delta_prepare.cu ops/gated_delta_recurrent.cu
+  ops/gated_delta_summarise.cu ops/gated_delta_walk.cu)
+target_link_libraries(linrec_cuda PRIVATE linrec_internal CUDA::cudart_static)
+target_compile_options(
+  linrec_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all;-Xptxas=-warn-spills>")
+set_target_properties(linrec_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+
+target_sources(linrec PRIVATE $<TARGET_OBJECTS:linrec_cuda>)
+target_link_libraries(linrec PRIVATE CUDA::cudart_static)
+target_compile_definitions(linrec PRIVATE LINREC_WITH_CUDA)

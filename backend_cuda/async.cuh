@@ -1,0 +1,138 @@
+// Asynchronous copies from global to shared memory.
+#ifndef BACKEND_CUDA_ASYNC_CUH
+#define BACKEND_CUDA_ASYNC_CUH
+
+#include "backend_cuda/element.cuh"
+
+constexpr int PIECE = 16; // bytes in the widest copy, and in one row of an 8x8 matrix
+
+DEVICE uint32_t shared_address(const void *pointer) {
+    return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// Copies `present` bytes and fills the rest of BYTES with zeros.
+template <int BYTES>
+DEVICE void copy_async(uint32_t to, const char *from, int present = BYTES) {
+    if constexpr (BYTES == PIECE)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(present));
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
+                     "n"(BYTES), "r"(present));
+}
+
+DEVICE void prefetch_to_l2(const void *at) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
+// Closes a group of this thread's copies.
+DEVICE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all but this thread's last PENDING groups.
+template <int PENDING>
+DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// A barrier of the whole block, which warps in different roles reach from different code.
+DEVICE void meet() {
+    asm volatile("barrier.sync 0;" ::: "memory");
+}
+
+// Another, of only so many threads.
+template <int THREADS>
+DEVICE void meet_some() {
+    asm volatile("barrier.sync 1, %0;" ::"n"(THREADS) : "memory");
+}
+
+// Rows of adjacent elements in global memory.
+struct Rows {
+    const char *first;
+    int64_t pitch; // in bytes
+    int count;
+    int bytes; // of each
+    int alignment;
+};
+
+// Columns from `column` on, of one head of an activation [batch, time, heads, columns].
+template <class T>
+DEVICE Rows token_rows(const view &v, const span &tokens, int head, int column, int columns) {
+    constexpr int SIZE = sizeof(T);
+    const T *first = element_at<T>(v, tokens.row, tokens.begin, head) + column;
+    return {reinterpret_cast<const char *>(first), v.strides[1] * SIZE,
+            int(tokens.end - tokens.begin), (columns - column) * SIZE, v.alignment};
+}
+
+// A thread's part in copying whole, aligned tiles of rows, one after another down a tensor. It is
+// copy_rows with everything that does not change worked out once.
+template <int ROWS, int PIECES, int THREADS>
+struct RowStream {
+    static constexpr int ROWS_AT_ONCE = THREADS / PIECES;
+    const char *from;
+    int64_t step;
+    int present;
+
+    DEVICE RowStream(const Rows &rows, int thread)
+        : from(rows.first + thread / PIECES * rows.pitch + thread % PIECES * PIECE),
+          step(ROWS_AT_ONCE * rows.pitch),
+          present(min(max(rows.bytes - thread % PIECES * PIECE, 0), PIECE)) {}
+
+    template <class Tile>
+    DEVICE void copy_next(Tile &to, int thread) {
+        UNROLLED (pass, ROWS / ROWS_AT_ONCE) {
+            copy_async<PIECE>(to.place(thread / PIECES + pass * ROWS_AT_ONCE, thread % PIECES),
+                              from, present);
+            from += step;
+        }
+    }
+};
+
+// One piece of a row, in the widest moves that its alignment allows.
+DEVICE void copy_piece(uint32_t to, const char *from, int present, int alignment) {
+    if (alignment == PIECE) {
+        copy_async<PIECE>(to, from, present);
+    } else if (alignment == 8) {
+        UNROLLED (i, 2)
+            copy_async<8>(to + 8 * i, from + 8 * i, min(max(present - 8 * i, 0), 8));
+    } else if (alignment == 4) {
+        UNROLLED (i, 4)
+            copy_async<4>(to + 4 * i, from + 4 * i, min(max(present - 4 * i, 0), 4));
+    } else {
+        uint16_t halves[PIECE / 2];
+        UNROLLED (i, PIECE / 2)
+            halves[i] = 2 * i < present ? reinterpret_cast<const uint16_t *>(from)[i] : 0;
+        UNROLLED (i, PIECE / 2)
+            asm volatile("st.shared.u16 [%0], %1;" ::"r"(to + 2 * i), "h"(halves[i]) : "memory");
+    }
+}
+
+// THREADS threads fill ROWS rows of PIECES pieces, with zeros where `rows` has nothing.
+// `place(row, piece)` gives the shared address of each.
+template <int ROWS, int PIECES, int THREADS, class Place>
+DEVICE void copy_rows(const Rows &rows, int thread, Place place) {
+    constexpr int ROWS_AT_ONCE = THREADS / PIECES;
+    static_assert(THREADS % PIECES == 0 && ROWS % ROWS_AT_ONCE == 0);
+    const int first_row = thread / PIECES;
+    const int piece = thread % PIECES;
+    const int present = min(max(rows.bytes - piece * PIECE, 0), PIECE);
+    const char *from = rows.first + first_row * rows.pitch + piece * PIECE;
+#pragma unroll 1
+    for (int row = first_row; row < ROWS; row += ROWS_AT_ONCE) {
+        copy_piece(place(row, piece), from, row < rows.count ? present : 0, rows.alignment);
+        from += ROWS_AT_ONCE * rows.pitch;
+    }
+}
+
+// THREADS threads copy BYTES bytes that are aligned to PIECE.
+template <int BYTES, int THREADS>
+DEVICE void copy_bytes(void *to, const void *from, int thread) {
+    UNROLLED (pass, (BYTES - 1) / (THREADS * PIECE) + 1) {
+        const int at = (pass * THREADS + thread) * PIECE;
+        if (at < BYTES)
+            copy_async<PIECE>(shared_address(to) + at, static_cast<const char *>(from) + at);
+    }
+}
+
+#endif

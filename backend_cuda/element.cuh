@@ -1,0 +1,194 @@
+// Elements of tensors whose type is known at run time, and runs of four whose type is not.
+#ifndef BACKEND_CUDA_ELEMENT_CUH
+#define BACKEND_CUDA_ELEMENT_CUH
+
+#include "backend_cuda/launch.h"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#define DEVICE __device__ __forceinline__
+#define UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
+
+using f16 = __half;
+using bf16 = __nv_bfloat16;
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffff;
+
+DEVICE int lane_index() {
+    return int(threadIdx.x % WARP);
+}
+
+// A value that every lane has, in a form that lets the compiler keep one copy for the warp.
+DEVICE int uniform(int value) {
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
+DEVICE int warp_index() {
+    return uniform(int(threadIdx.x / WARP));
+}
+
+// Calls `action` with a value of the float type that `dtype` names.
+#pragma nv_exec_check_disable
+template <class Action>
+__host__ DEVICE auto with_float_type(int32_t dtype, Action action) {
+    if (dtype == LR_F32)
+        return action(float());
+    return dtype == LR_F16 ? action(f16()) : action(bf16());
+}
+
+DEVICE int float_bytes(int32_t dtype) {
+    return dtype == LR_F32 ? 4 : 2;
+}
+
+// The address of element [a, b, c, d] of a float view.
+DEVICE char *element_at(const view &v, int64_t a, int64_t b, int64_t c, int64_t d = 0) {
+    const int64_t index = a * v.strides[0] + b * v.strides[1] + c * v.strides[2] + d * v.strides[3];
+    return v.data + index * float_bytes(v.dtype);
+}
+
+// The same, where the type is known.
+template <class T>
+DEVICE T *element_at(const view &v, int64_t a, int64_t b, int c) {
+    return reinterpret_cast<T *>(v.data) + (a * v.strides[0] + b * v.strides[1] + c * v.strides[2]);
+}
+
+// Loads and stores that are predicated by hand. With no branch, many loads can be issued before any
+// is waited for, and a hundred in a row compile in seconds. A load that is not wanted gives 0.
+template <int BYTES>
+DEVICE uint32_t load_if(bool wanted, const char *at) {
+    uint32_t bits = 0;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u%3 %0, [%1]; }"
+                 : "+r"(bits)
+                 : "l"(at), "r"(int(wanted)), "n"(8 * BYTES));
+    return bits;
+}
+
+template <int BYTES>
+DEVICE void store_if(bool wanted, char *at, uint32_t bits) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.u%3 [%1], %0; }"
+                 :
+                 : "r"(bits), "l"(at), "r"(int(wanted)), "n"(8 * BYTES));
+}
+
+DEVICE void store_bits_if(bool wanted, char *at, int32_t dtype, uint32_t bits) {
+    store_if<4>(wanted & (dtype == LR_F32), at, bits);
+    store_if<2>(wanted & (dtype != LR_F32), at, bits);
+}
+
+DEVICE float widen(uint32_t bits, int32_t dtype) {
+    return dtype == LR_F16 ? __half2float(__ushort_as_half(uint16_t(bits)))
+                           : __uint_as_float(bits << 16);
+}
+
+// An element on its way from memory; 0 if it is not wanted or its tensor is absent. Each width has
+// a register of its own, as the second load into one would wait for the first.
+struct Arriving {
+    uint32_t wide;
+    uint32_t narrow;
+
+    DEVICE float value(int32_t dtype) const {
+        return dtype == LR_F32 ? __uint_as_float(wide) : widen(narrow, dtype);
+    }
+};
+
+DEVICE Arriving request_if(bool wanted, const char *at, int32_t dtype) {
+    return {load_if<4>(wanted & (dtype == LR_F32), at), load_if<2>(wanted & (dtype > LR_F32), at)};
+}
+
+DEVICE float load_float(const char *at, int32_t dtype) {
+    return request_if(true, at, dtype).value(dtype);
+}
+
+DEVICE void store_float(char *at, int32_t dtype, float value) {
+    with_float_type(dtype, [&](auto type) {
+        using T = decltype(type);
+        *reinterpret_cast<T *>(at) = T(value);
+    });
+}
+
+DEVICE int64_t load_index(const view &v, int64_t at) {
+    if (v.dtype == LR_I32)
+        return reinterpret_cast<const int32_t *>(v.data)[at * v.strides[0]];
+    return reinterpret_cast<const int64_t *>(v.data)[at * v.strides[0]];
+}
+
+// Four adjacent elements, which move in one instruction.
+template <class T>
+struct alignas(4 * sizeof(T)) Quad {
+    T x[4];
+};
+
+// An aligned quad, or zeros. Like load_if, it has no branch.
+template <class T>
+DEVICE Quad<T> load_quad_if(bool wanted, const T *from) {
+    uint32_t w[4] = {};
+    if constexpr (sizeof(T) == 4)
+        asm volatile(
+            "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+            : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+            : "l"(from), "r"(int(wanted)));
+    else
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2]; }"
+                     : "+r"(w[0]), "+r"(w[1])
+                     : "l"(from), "r"(int(wanted)));
+    Quad<T> quad;
+    memcpy(static_cast<void *>(&quad), w, sizeof quad);
+    return quad;
+}
+
+// Only the first `count` exist; the rest load as 0. `alignment` is the view's.
+template <class T>
+DEVICE Quad<T> load_quad(const T *from, int count, int alignment) {
+    if (count >= 4 && alignment >= int(sizeof(Quad<T>)))
+        return *reinterpret_cast<const Quad<T> *>(from);
+    Quad<T> quad = {};
+    UNROLLED (i, 4)
+        if (i < count)
+            quad.x[i] = from[i];
+    return quad;
+}
+
+template <class T>
+DEVICE void store_quad(T *to, int count, int alignment, const float (&values)[4]) {
+    Quad<T> quad;
+    UNROLLED (i, 4)
+        quad.x[i] = T(values[i]);
+    if (count >= 4 && alignment >= int(sizeof(Quad<T>))) {
+        *reinterpret_cast<Quad<T> *>(to) = quad;
+        return;
+    }
+    UNROLLED (i, 4)
+        if (i < count)
+            to[i] = quad.x[i];
+}
+
+// exp(log_decay). Near 1 the error of expf would add up over a long memory, and a cubic has none.
+DEVICE float decay_factor(float log_decay) {
+    const float series = fmaf(log_decay, fmaf(log_decay, 1.0F / 6, 0.5F), 1);
+    return fabsf(log_decay) < 1.0F / 64 ? fmaf(log_decay, series, 1) : expf(log_decay);
+}
+
+// Launches a kernel, first allowing it more than the default of shared memory.
+template <class... Parameters, class... Arguments>
+cudaError_t launch(void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
+                   cudaStream_t stream, const Arguments &...arguments) {
+    constexpr int ALWAYS_ALLOWED = 40 * 1024; // 48 KiB, less a kernel's static arrays
+    if (shared_bytes > ALWAYS_ALLOWED) {
+        // All that there is: the setting is shared with other threads, which may need more.
+        int device = 0;
+        int most = 0;
+        cudaFuncAttributes attributes = {};
+        cudaGetDevice(&device);
+        cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+        cudaFuncGetAttributes(&attributes, kernel);
+        most -= int(attributes.sharedSizeBytes);
+        if (attributes.maxDynamicSharedSizeBytes < most)
+            cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
+    }
+    kernel<<<grid, threads, shared_bytes, stream>>>(arguments...);
+    return cudaGetLastError();
+}
+
+#endif

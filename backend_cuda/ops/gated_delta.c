@@ -1,0 +1,153 @@
+/* The gated delta rule on CUDA: chooses the forms, sizes the workspace and launches. */
+#include "backend_cuda/ops/gated_delta.h"
+
+#include "backend_cuda/runtime.h"
+
+enum { RECORDS = SCHEDULE_REGIONS, SUMMARIES };
+
+/* A recurrent step costs about a tenth of what even one chunk does. */
+enum { BREAK_EVEN = 12 };
+
+enum { SUMMARY_MULTIPLE = 16, STATIC_SHARED_BYTES = 512 };
+
+typedef struct {
+    delta_call call; /* its sizes; no addresses yet */
+    bool precise;
+    int walk_shared_bytes;
+} layout;
+
+static int stages_that_fit(const cuda_device *d, block_needs needs) {
+    return (d->block_shared_bytes - STATIC_SHARED_BYTES - needs.other_bytes) / needs.stage_bytes;
+}
+
+/* Gives each shape as many stages as fit, and drops the wide one if it could not overlap loads. */
+static void fit_walk(const cuda_device *d, layout *l) {
+    delta_call *c = &l->call;
+    for (int shape = 0; shape < SHAPES; shape++) {
+        const block_needs needs = delta_walk_needs(c->keys, shape);
+        const int stages = (int)least(stages_that_fit(d, needs), DELTA_MAX_STAGES);
+        if (shape == WIDE && stages < 2)
+            break;
+        c->stages[shape] = stages;
+        c->work.pacing.walks[shape] =
+            (block_cost){(int32_t)divide_up(c->value_dim, needs.columns), needs.chunk_us};
+        l->walk_shared_bytes =
+            (int)greatest(l->walk_shared_bytes, needs.other_bytes + stages * needs.stage_bytes);
+    }
+}
+
+/* Splitting pays only while its segments have multiprocessors to themselves. */
+static void fit_summaries(const job *j, delta_call *c) {
+    const block_needs needs = delta_summary_needs(c->keys);
+    pacing *p = &c->work.pacing;
+    const int64_t slices = p->walks[p->walks[WIDE].slices ? WIDE : NARROW].slices;
+    const int64_t side_by_side = p->multiprocessors / (p->heads * slices);
+    if (side_by_side < 2 || j->size.of[TIME] <= (int64_t)2 * MIN_SEGMENT_CHUNKS * DELTA_CHUNK ||
+        stages_that_fit((const cuda_device *)j->device, needs) < DELTA_SUMMARY_STAGES)
+        return;
+    p->summary = (block_cost){(int32_t)divide_up(c->summary_columns + c->keys, needs.columns),
+                              needs.chunk_us};
+    p->most_summaries = least(side_by_side * 3 / 2, c->work.chunk_bound / MIN_SEGMENT_CHUNKS);
+}
+
+static layout lay_out(const job *j) {
+    const lr_gated_delta_args *a = &j->args.gated_delta;
+    const int64_t *size = j->size.of;
+    layout l = {
+        .precise = j->act == LR_F32 || size[KEY_DIM] > DELTA_MAX_KEYS,
+        .call = {
+            .heads = (int32_t)size[HEADS],
+            .group = (int32_t)(size[HEADS] / size[KEY_HEADS]),
+            .key_dim = (int32_t)size[KEY_DIM],
+            .value_dim = (int32_t)size[VALUE_DIM],
+            .keys = (int32_t)double_up(size[KEY_DIM], DELTA_MIN_KEYS),
+            .summary_columns = (int32_t)round_up(size[VALUE_DIM], SUMMARY_MULTIPLE),
+            .scale = a->scale,
+            .l2norm = a->qk_l2norm,
+            .work.shortest = shortest_chunked(a->algorithm, BREAK_EVEN),
+            .work.pacing.heads = size[HEADS],
+            .work.pacing.multiprocessors = ((const cuda_device *)j->device)->multiprocessors,
+        }};
+    if (!job_sequence_bound(j, l.call.work.shortest))
+        return l;
+    l.call.work.chunk_tokens = l.precise ? PRECISE_CHUNK : DELTA_CHUNK;
+    l.call.work.chunk_bound = job_chunk_bound(j, l.call.work.chunk_tokens, l.call.work.shortest);
+    if (!l.precise) {
+        fit_walk((const cuda_device *)j->device, &l);
+        fit_summaries(j, &l.call);
+    }
+    return l;
+}
+
+/* A packed call with no more tokens than sequences is a decode step. The recurrent kernel takes all
+ * of it, whatever its lengths, which saves the launches of a chunked form with nothing to do. */
+static bool is_decode_step(const job *j) {
+    return j->args.gated_delta.algorithm == LR_ALGORITHM_AUTO && j->sequences.offsets->dtype &&
+           j->size.of[TIME] <= j->size.of[SEQUENCES];
+}
+
+static view summaries_view(const delta_call *c) {
+    const int64_t head =
+        (int64_t)c->keys * (c->summary_columns + greatest(c->keys, c->summary_columns));
+    return (view){.strides = {c->heads * head, head, 1, c->keys},
+                  .rows = c->work.pacing.most_summaries,
+                  .dtype = LR_F32,
+                  .alignment = 16};
+}
+
+lr_status cuda_gated_delta_plan(const job *j, plan *p) {
+    const layout l = lay_out(j);
+    const schedule *work = &l.call.work;
+    plan_dense_rows(j, p);
+    plan_schedule(j, work, p);
+    p->name = "recurrent";
+    if (!work->chunk_tokens)
+        return LR_OK;
+    if (!is_decode_step(j))
+        p->name = l.precise ? "chunked, at f32 accuracy" : "chunked";
+    const view summaries = summaries_view(&l.call);
+    const int64_t record_bytes = l.precise ? PRECISE_RECORD_BYTES : DELTA_RECORD_BYTES;
+    p->region[RECORDS] = plan_reserve(p, work->chunk_bound, l.call.heads * record_bytes);
+    p->region[SUMMARIES] =
+        plan_reserve(p, summaries.rows, summaries.strides[0] * (int64_t)sizeof(float));
+    return LR_OK;
+}
+
+static cudaError_t enqueue_chunked(const job *j, const layout *l, cudaStream_t stream) {
+    const delta_call *c = &l->call;
+    if (l->precise)
+        return launch_delta_precise(c, job_sequence_bound(j, c->work.shortest), stream);
+    CUDA_TRY(launch_delta_prepare(c, stream));
+    if (c->work.pacing.most_summaries) {
+        CUDA_TRY(launch_delta_summarise(c, stream));
+        CUDA_TRY(launch_delta_chain(c, stream));
+    }
+    return launch_delta_walk(c, l->walk_shared_bytes, stream);
+}
+
+cudaError_t cuda_gated_delta_enqueue(const job *j, const plan *p) {
+    const lr_gated_delta_args *a = &j->args.gated_delta;
+    layout l = lay_out(j);
+    delta_call *c = &l.call;
+    if (is_decode_step(j))
+        c->work = (schedule){.shortest = INT64_MAX};
+    c->q = make_view(&a->q);
+    c->k = make_view(&a->k);
+    c->v = make_view(&a->v);
+    c->log_decay = make_view(&a->log_decay);
+    c->beta = make_view(&a->beta);
+    c->out = make_view(&a->out);
+    c->state_in = make_view(&a->state_in);
+    c->state_out = make_view(&a->state_out);
+    c->sequences = place_schedule(j, p, &c->work);
+
+    CUDA_TRY(launch_schedule(&c->sequences, &c->work, &c->out, c->heads, c->value_dim, j->queue));
+    if (c->sequences.count && (a->seq_offsets.dtype || !c->work.chunk_tokens))
+        CUDA_TRY(launch_delta_recurrent(c, j->queue));
+    if (!c->work.chunk_tokens)
+        return cudaSuccess;
+    c->records = job_region(j, p, RECORDS);
+    c->summaries = summaries_view(c);
+    c->summaries.data = job_region(j, p, SUMMARIES);
+    return enqueue_chunked(j, &l, j->queue);
+}

@@ -1,0 +1,94 @@
+// Products of 16x16 blocks at f32 accuracy on tensor cores. Each operand is split into a TF32 part
+// and the remainder, and three TF32 products give all but the last few bits of the f32 one.
+#ifndef BACKEND_CUDA_PRECISE_CUH
+#define BACKEND_CUDA_PRECISE_CUH
+
+#include "backend_cuda/tile.cuh"
+
+// In the places of an Accumulator.
+struct Split {
+    uint32_t high[8];
+    uint32_t low[8];
+};
+
+DEVICE Split split(const Accumulator &a) {
+    constexpr uint32_t TF32_BITS = 0xffffe000;
+    Split s;
+    UNROLLED (e, 8) {
+        s.high[e] = __float_as_uint(a.x[e]) & TF32_BITS;
+        s.low[e] = __float_as_uint(a.x[e] - __uint_as_float(s.high[e]));
+    }
+    return s;
+}
+
+// The instruction numbers the summed axis in another order than an Accumulator, which does not
+// matter as long as both sides agree.
+DEVICE void multiply_tf32(Accumulator &c, const uint32_t (&a)[8], const uint32_t (&b)[8]) {
+    UNROLLED (depth, 2)
+        UNROLLED (half, 2) {
+            float *x = c.x + 4 * half;
+            const uint32_t *left = a + 4 * depth;
+            const uint32_t *right = b + 4 * depth + 2 * half;
+            asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, "
+                "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                : "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
+                : "r"(left[0]), "r"(left[2]), "r"(left[1]), "r"(left[3]), "r"(right[0]),
+                  "r"(right[1]));
+        }
+}
+
+// a b^T. Tensor cores truncate as they accumulate, so long sums are left to ordinary additions.
+DEVICE Accumulator product(const Split &a, const Split &b) {
+    Accumulator c = {};
+    multiply_tf32(c, a.low, b.high);
+    multiply_tf32(c, a.high, b.low);
+    multiply_tf32(c, a.high, b.high);
+    return c;
+}
+
+DEVICE void add(Accumulator &to, const Accumulator &a) {
+    UNROLLED (e, 8)
+        to.x[e] += a.x[e];
+}
+
+// A block of a row-major matrix in shared memory, whose rows are aligned to pairs.
+template <class T>
+DEVICE Accumulator load_block(const T *corner, int pitch) {
+    struct alignas(2 * sizeof(T)) Pair {
+        T x[2];
+    };
+    Accumulator a;
+    UNROLLED (i, 4) {
+        const Pair pair =
+            *reinterpret_cast<const Pair *>(corner + row_of(2 * i) * pitch + column_of(2 * i));
+        a.x[2 * i] = float(pair.x[0]);
+        a.x[2 * i + 1] = float(pair.x[1]);
+    }
+    return a;
+}
+
+template <class T>
+DEVICE Accumulator load_block_transposed(const T *corner, int pitch) {
+    Accumulator a;
+    UNROLLED (e, 8)
+        a.x[e] = float(corner[column_of(e) * pitch + row_of(e)]);
+    return a;
+}
+
+// An accumulator in shared memory, in the order of its lanes.
+struct ParkedSum {
+    float4 of_lane[2][WARP];
+
+    DEVICE void store(const Accumulator &a) {
+        UNROLLED (i, 2)
+            of_lane[i][lane_index()] = {a.x[4 * i], a.x[4 * i + 1], a.x[4 * i + 2], a.x[4 * i + 3]};
+    }
+
+    DEVICE Accumulator load() const {
+        const float4 a = of_lane[0][lane_index()];
+        const float4 b = of_lane[1][lane_index()];
+        return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+    }
+};
+
+#endif

@@ -1,0 +1,211 @@
+/* The cuda backend: devices, streams and memory. Each entry leaves the current device as it was. */
+#include "backend_cuda/runtime.h"
+
+#include "core/settings.h"
+
+#include <stdlib.h>
+
+enum {
+    OLDEST_MAJOR = 8,
+    SMALLEST_SHARED_KIB = 99, /* sm_86 and sm_89; every kernel fits it */
+};
+
+typedef struct {
+    cuda_device cuda;
+    bool owns_stream;
+} owned_device;
+
+static lr_status checked(cudaError_t error, const char *doing) {
+    if (error == cudaSuccess)
+        return LR_OK;
+    cudaGetLastError(); /* or the next launch would be blamed for it */
+    return FAIL(error == cudaErrorMemoryAllocation ? LR_ERROR_MEMORY : LR_ERROR_DEVICE,
+                "CUDA failed to %s: %s", doing, cudaGetErrorString(error));
+}
+
+/* Makes the device current, and lets this thread allocate while a graph is being captured. */
+typedef struct {
+    int previous;
+    enum cudaStreamCaptureMode mode;
+} visit;
+
+static lr_status enter(const device *d, visit *v) {
+    TRY(checked(cudaGetDevice(&v->previous), "read the current device"));
+    if (v->previous != d->index)
+        TRY(checked(cudaSetDevice(d->index), "select the device"));
+    v->mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&v->mode);
+    return LR_OK;
+}
+
+static lr_status leave(const device *d, visit *v, cudaError_t error, const char *doing) {
+    cudaThreadExchangeStreamCaptureMode(&v->mode);
+    if (v->previous != d->index)
+        cudaSetDevice(v->previous);
+    return checked(error, doing);
+}
+
+static lr_status count(int *devices) {
+    const cudaError_t error = cudaGetDeviceCount(devices);
+    if (error == cudaSuccess && *devices > 0)
+        return LR_OK;
+    cudaGetLastError();
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (!driver)
+        return FAIL(LR_ERROR_UNAVAILABLE,
+                    "no NVIDIA driver is installed; install one for CUDA %d or later",
+                    CUDART_VERSION / 1000);
+    if (error == cudaErrorInsufficientDriver)
+        return FAIL(LR_ERROR_UNAVAILABLE,
+                    "the NVIDIA driver is for CUDA %d.%d; install one for CUDA %d or later",
+                    driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    return FAIL(LR_ERROR_UNAVAILABLE, "the NVIDIA driver offers no GPU (%s)",
+                cudaGetErrorString(error));
+}
+
+static void summarize(int index, device_summary *summary) {
+    struct cudaDeviceProp properties;
+    if (checked(cudaGetDeviceProperties(&properties, index), "describe the device") != LR_OK) {
+        append_text(summary->text, sizeof summary->text, "%s", lr_last_error());
+        return;
+    }
+    summary->usable = properties.major >= OLDEST_MAJOR;
+    summary->preferred = true;
+    append_text(summary->text, sizeof summary->text, "%s, sm_%d%d%s", properties.name,
+                properties.major, properties.minor,
+                summary->usable ? "" : ", but linrec needs sm_80 or later");
+}
+
+static lr_status read_limits(cuda_device *d) {
+    const int index = d->base.index;
+    device_summary summary = {0};
+    summarize(index, &summary);
+    if (!summary.usable)
+        return FAIL(LR_ERROR_UNAVAILABLE, "%s", summary.text);
+    append_text(d->base.description, sizeof d->base.description, "%s", summary.text);
+
+    cudaDeviceGetAttribute(&d->multiprocessors, cudaDevAttrMultiProcessorCount, index);
+    cudaDeviceGetAttribute(&d->block_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
+    TRY(checked(cudaGetLastError(), "read the device's limits"));
+    int cap_kib = 1024;
+    TRY(setting_count("LINREC_CUDA_SHARED_KIB", cap_kib, &cap_kib));
+    if (cap_kib < SMALLEST_SHARED_KIB)
+        return FAIL(LR_ERROR_INVALID, "LINREC_CUDA_SHARED_KIB is %d, but must be at least %d",
+                    cap_kib, SMALLEST_SHARED_KIB);
+    d->block_shared_bytes = (int)least(d->block_shared_bytes, (int64_t)cap_kib * 1024);
+    return LR_OK;
+}
+
+static lr_status configure(int index, const lr_context_options *options, owned_device *d) {
+    device *base = &d->cuda.base;
+    base->index = index;
+    if (index < 0)
+        TRY(checked(cudaGetDevice(&base->index), "read the current device"));
+    TRY(read_limits(&d->cuda));
+    base->queue = options->queue;
+    if (options->flags & LR_USE_QUEUE)
+        return LR_OK;
+    /* A blocking stream, so that it keeps order with a caller's plain cudaMemcpy. */
+    visit v;
+    TRY(enter(base, &v));
+    d->owns_stream = true;
+    return leave(base, &v, cudaStreamCreate((cudaStream_t *)&base->queue), "create a stream");
+}
+
+static lr_status open_device(int index, const lr_context_options *options, device **opened) {
+    owned_device *d = calloc(1, sizeof *d);
+    if (!d)
+        return FAIL(LR_ERROR_MEMORY, "no memory for a device");
+    const lr_status status = configure(index, options, d);
+    if (status == LR_OK)
+        *opened = &d->cuda.base;
+    else
+        free(d);
+    return status;
+}
+
+static void close_device(device *d) {
+    visit v;
+    if (((owned_device *)d)->owns_stream && enter(d, &v) == LR_OK)
+        leave(d, &v, cudaStreamDestroy(d->queue), "destroy a stream");
+    free(d);
+}
+
+static lr_status allocate(device *d, int64_t bytes, void **data) {
+    visit v;
+    TRY(enter(d, &v));
+    return leave(d, &v, cudaMalloc(data, (size_t)bytes), "allocate device memory");
+}
+
+static void release(device *d, void *data) {
+    visit v;
+    if (enter(d, &v) == LR_OK)
+        leave(d, &v, cudaFree(data), "free device memory");
+}
+
+static lr_status copy(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
+    visit v;
+    TRY(enter(d, &v));
+    return leave(d, &v, launch_copy(to, from, queue), "launch a copy");
+}
+
+static bool capturing(device *d, void *queue) {
+    enum cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    visit v;
+    if (enter(d, &v) == LR_OK)
+        leave(d, &v, cudaStreamIsCapturing(queue, &status), "inspect a stream");
+    return status != cudaStreamCaptureStatusNone;
+}
+
+static lr_status synchronize(device *d, void *queue) {
+    if (capturing(d, queue))
+        return FAIL(LR_ERROR_INVALID, "cannot wait for a stream while it is being captured");
+    visit v;
+    TRY(enter(d, &v));
+    return leave(d, &v, cudaStreamSynchronize(queue), "finish the stream's work");
+}
+
+static lr_status transfer(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
+    if (capturing(d, queue))
+        return FAIL(LR_ERROR_INVALID, "a copy with the host waits, so it cannot be captured");
+    const enum cudaMemcpyKind kind =
+        to->memory == LR_MEMORY_HOST ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice;
+    visit v;
+    TRY(enter(d, &v));
+    const cudaError_t error =
+        cudaMemcpyAsync(view_start(to), view_start(from), (size_t)view_bytes(to), kind, queue);
+    TRY(leave(d, &v, error, "copy with the host"));
+    return synchronize(d, queue);
+}
+
+#define RUN(name)                                                                                  \
+    static lr_status run_##name(const job *j, const plan *p) {                                     \
+        visit v;                                                                                   \
+        TRY(enter(j->device, &v));                                                                 \
+        return leave(j->device, &v, cuda_##name##_enqueue(j, p), "launch a kernel");               \
+    }
+OPS(RUN)
+
+static const kernel *forward(const device *d) {
+    (void)d;
+#define ENTRY(name) {cuda_##name##_plan, run_##name},
+    static const kernel table[OP_COUNT] = {OPS(ENTRY)};
+    return table;
+}
+
+const backend cuda_backend = {
+    .name = "cuda",
+    .memory = LR_MEMORY_CUDA,
+    .count = count,
+    .summarize = summarize,
+    .open = open_device,
+    .close = close_device,
+    .forward = forward,
+    .allocate = allocate,
+    .release = release,
+    .copy = copy,
+    .transfer = transfer,
+    .synchronize = synchronize,
+    .capturing = capturing,
+};

@@ -1,0 +1,159 @@
+// Turns offsets into work, for every op.
+//
+// Block 0 bounds the offsets and lays out chunks and segments, by prefix scans over the sequences.
+// The other blocks zero the output's tokens before and after the sequences.
+#include "backend_cuda/schedule.cuh"
+
+namespace {
+
+constexpr int THREADS = 256;
+constexpr int MAX_CLEARING_BLOCKS = 128;
+constexpr int CLEARED_BY_A_BLOCK = 16384; // elements, at least, if all were to be cleared
+
+// A prefix scan of values that are not negative, which the block feeds THREADS at a time.
+template <bool MAXIMUM>
+struct Scan {
+    int64_t total = 0;
+
+    static DEVICE int64_t combine(int64_t a, int64_t b) {
+        return MAXIMUM ? greatest(a, b) : a + b;
+    }
+
+    // The result for everything up to and including this thread's value.
+    DEVICE int64_t add(int64_t value) {
+        __shared__ int64_t of_warp[THREADS / WARP];
+        for (int step = 1; step < WARP; step *= 2) {
+            const int64_t below = __shfl_up_sync(ALL_LANES, value, step);
+            value = combine(value, lane_index() >= step ? below : 0);
+        }
+        const int warp = warp_index();
+        __syncthreads();
+        if (lane_index() == WARP - 1)
+            of_warp[warp] = value;
+        __syncthreads();
+        UNROLLED (other, THREADS / WARP) {
+            if (other == warp)
+                value = combine(value, total);
+            total = combine(total, of_warp[other]);
+        }
+        return value;
+    }
+};
+using Sum = Scan<false>;
+using Maximum = Scan<true>;
+
+DEVICE int64_t clamped_offset(const sequences &s, int64_t i) {
+    return i > s.count ? 0 : least(greatest(load_index(s.offsets, i), 0), s.time);
+}
+
+DEVICE void clear_outside(const sequences &s, const view &out, int64_t rows, int64_t columns) {
+    int64_t reached = 0;
+    for (int64_t i = threadIdx.x; i <= s.count; i += THREADS)
+        reached = greatest(reached, clamped_offset(s, i));
+    Maximum end;
+    end.add(reached);
+    const int64_t begin = clamped_offset(s, 0);
+    const int64_t inside = end.total - begin;
+
+    const int64_t stride = int64_t(gridDim.x - 1) * THREADS;
+    const int64_t elements = (s.time - inside) * rows * columns;
+    for (int64_t i = int64_t(blockIdx.x - 1) * THREADS + threadIdx.x; i < elements; i += stride) {
+        const int64_t outsider = i / columns / rows;
+        const int64_t token = outsider < begin ? outsider : outsider + inside;
+        store_float(element_at(out, 0, token, i / columns % rows, i % columns), out.dtype, 0);
+    }
+}
+
+DEVICE void bound_offsets(const sequences &s) {
+    Maximum reached;
+    for (int64_t i = threadIdx.x; i - threadIdx.x <= s.count; i += THREADS) {
+        const int64_t bound = reached.add(clamped_offset(s, i));
+        if (i <= s.count)
+            s.bounds[i] = bound;
+    }
+    __syncthreads();
+}
+
+DEVICE int64_t chunks_of(const sequences &s, const schedule &work, int64_t sequence) {
+    if (sequence >= s.count)
+        return 0;
+    const span tokens = sequence_span(s, sequence);
+    const int64_t length = tokens.end - tokens.begin;
+    return length < work.shortest ? 0 : divide_up(length, work.chunk_tokens);
+}
+
+// Numbers the chunks, and returns the pace that suits them.
+DEVICE pace list_chunks(const sequences &s, const schedule &work) {
+    Sum chunks;
+    Maximum longest;
+    for (int64_t i = threadIdx.x; i - threadIdx.x < s.count; i += THREADS) {
+        const int64_t own = chunks_of(s, work, i);
+        const int64_t through = chunks.add(own);
+        longest.add(own);
+        if (i < s.count)
+            work.first_chunk[i] = through - own;
+    }
+    __syncthreads();
+
+    for (int64_t chunk = threadIdx.x; chunk < work.chunk_bound; chunk += THREADS) {
+        int64_t sequence = 0; // the last that starts at or before the chunk
+        for (int64_t step = double_up(s.count, 1) / 2; step; step /= 2)
+            if (sequence + step < s.count && work.first_chunk[sequence + step] <= chunk)
+                sequence += step;
+        const span tokens =
+            cut(sequence_span(s, sequence), chunk - work.first_chunk[sequence], work.chunk_tokens);
+        work.chunks[chunk] = chunk < chunks.total ? tokens : span{};
+    }
+    return choose_pace(&work.pacing, chunks.total, longest.total);
+}
+
+DEVICE void list_segments(const sequences &s, const schedule &work, const pace &chosen) {
+    Sum segments;
+    Sum summaries;
+    Sum chains;
+    for (int64_t i = threadIdx.x; i - threadIdx.x < s.count; i += THREADS) {
+        const int64_t parts = divide_up(chunks_of(s, work, i), chosen.segment_chunks);
+        const int64_t splits = greatest(parts - 1, 0);
+        const int64_t first_segment = segments.add(parts) - parts;
+        const bool may_split = work.pacing.most_summaries;
+        const int64_t first_summary = may_split ? summaries.add(splits) - splits : 0;
+        const int64_t chains_through = may_split ? chains.add(splits > 0) : 0;
+
+        if (splits)
+            work.chains[chains_through - 1] = {int32_t(first_summary), int32_t(splits)};
+        for (int part = 0; part < parts; part++) {
+            const segment piece =
+                make_segment(sequence_span(s, i), i, work.first_chunk[i], first_summary, part,
+                             int(parts), chosen.segment_chunks, work.chunk_tokens);
+            work.segments[first_segment + part] = piece;
+            if (!piece.last)
+                work.summarised[piece.summary] = piece;
+        }
+    }
+    if (threadIdx.x == 0)
+        *work.counts = {segments.total, summaries.total, chains.total, chosen.shape, 0};
+}
+
+__global__ void __launch_bounds__(THREADS)
+    schedule_kernel(const __grid_constant__ sequences s, const __grid_constant__ schedule work,
+                    const __grid_constant__ view out, int64_t rows, int64_t columns) {
+    if (blockIdx.x > 0) {
+        clear_outside(s, out, rows, columns);
+        return;
+    }
+    bound_offsets(s);
+    if (work.chunk_tokens)
+        list_segments(s, work, list_chunks(s, work));
+}
+
+} // namespace
+
+cudaError_t launch_schedule(const sequences *s, const schedule *work, const view *out, int64_t rows,
+                            int64_t columns, cudaStream_t stream) {
+    if (!s->bounds)
+        return cudaSuccess;
+    const int64_t elements = s->time * rows * columns;
+    const int64_t clearing = least(divide_up(elements, CLEARED_BY_A_BLOCK), MAX_CLEARING_BLOCKS);
+    return launch(schedule_kernel, unsigned(1 + clearing), THREADS, 0, stream, *s, *work, *out,
+                  rows, columns);
+}

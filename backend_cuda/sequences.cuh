@@ -1,0 +1,52 @@
+// Where a sequence lies, and which row of a pool it uses.
+#ifndef BACKEND_CUDA_SEQUENCES_CUH
+#define BACKEND_CUDA_SEQUENCES_CUH
+
+#include "backend_cuda/element.cuh"
+
+DEVICE span sequence_span(const sequences &s, int64_t sequence) {
+    if (s.bounds)
+        return {0, s.bounds[sequence], s.bounds[sequence + 1]};
+    return {sequence, 0, s.time};
+}
+
+// Piece `index` of a span that is cut every `length` tokens.
+DEVICE span cut(const span &tokens, int64_t index, int64_t length) {
+    const int64_t begin = tokens.begin + index * length;
+    return {tokens.row, begin, least(begin + length, tokens.end)};
+}
+
+// The row that a sequence uses, or -1 if it has none.
+DEVICE int64_t pool_row(const view &pool, const view &slots, int64_t sequence) {
+    const int64_t row = slots.data ? load_index(slots, sequence) : sequence;
+    return row >= 0 && row < pool.rows ? row : -1;
+}
+
+// Some columns of one head's state, [keys, columns], wherever it is stored.
+struct StateView {
+    char *data; // null: it loads as zeros, and is not stored
+    int64_t key_stride;
+    int64_t column_stride;
+    int keys;
+    int columns;
+    int32_t dtype;
+    int32_t alignment;
+
+    DEVICE char *at(int key, int column) const {
+        return data + (key * key_stride + column * column_stride) * float_bytes(dtype);
+    }
+
+    DEVICE bool holds(int key, int column) const {
+        return data && key < keys && column < columns;
+    }
+};
+
+// Columns from `first_column` on, in a pool of [rows, heads, keys, columns].
+DEVICE StateView state_view(const view &pool, int64_t row, int head, int keys, int first_column,
+                            int columns) {
+    char *data = row < 0 ? nullptr : element_at(pool, row, head, 0, first_column);
+    return {data,       pool.strides[2], pool.strides[3], keys, columns - first_column,
+            pool.dtype, pool.alignment};
+}
+
+#endif
