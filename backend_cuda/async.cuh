@@ -41,12 +41,6 @@ DEVICE void meet() {
     asm volatile("barrier.sync 0;" ::: "memory");
 }
 
-// Another, of only so many threads.
-template <int THREADS>
-DEVICE void meet_some() {
-    asm volatile("barrier.sync 1, %0;" ::"n"(THREADS) : "memory");
-}
-
 // Rows of adjacent elements in global memory.
 struct Rows {
     const char *first;

@@ -38,7 +38,7 @@ ANYWHERE float waves_us(const pacing *p, block_cost cost, int64_t segments, int6
 /* The time of `sequences` that are each in `parts` segments of `chunks` chunks. */
 ANYWHERE float total_us(const pacing *p, int shape, int64_t sequences, int64_t parts,
                         int64_t chunks) {
-    const float link_us = 2.2F; /* one step of the chain */
+    const float link_us = 1.5F; /* one step of the chain */
     return waves_us(p, p->summary, sequences * (parts - 1), chunks) + (float)(parts - 1) * link_us +
            waves_us(p, p->walks[shape], sequences * parts, chunks);
 }

@@ -51,7 +51,7 @@ DEVICE void add(Accumulator &to, const Accumulator &a) {
         to.x[e] += a.x[e];
 }
 
-// A block of a row-major matrix in shared memory, whose rows are aligned to pairs.
+// A block of a row-major matrix whose rows are aligned to pairs.
 template <class T>
 DEVICE Accumulator load_block(const T *corner, int pitch) {
     struct alignas(2 * sizeof(T)) Pair {

@@ -68,10 +68,11 @@ OPS(OP_SCHEMA)
 enum { IN = LR_FIELD_IN, OUT = LR_FIELD_OUT, OPTIONAL = LR_FIELD_OPTIONAL, POOL = LR_FIELD_STATE };
 
 #define FIELD(args, member, role_, type_, ...)                                                     \
-    {                                                                                              \
-        .name = #member, .offset = offsetof(args, member), .role = (role_),                        \
-        .type = LR_TYPE_##type_, .axes = __VA_ARGS__                                               \
-    }
+    {.name = #member,                                                                              \
+     .offset = offsetof(args, member),                                                             \
+     .role = (role_),                                                                              \
+     .type = LR_TYPE_##type_,                                                                      \
+     .axes = __VA_ARGS__}
 #define OPTION(args, member, type_, choices_)                                                      \
     FIELD(args, member, LR_FIELD_OPTION, type_, {NO_AXIS}, .choices = (choices_))
 #define STATE_FIELDS(args, stem, ...)                                                              \

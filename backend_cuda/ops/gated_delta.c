@@ -8,7 +8,7 @@ enum { RECORDS = SCHEDULE_REGIONS, SUMMARIES };
 /* A recurrent step costs about a tenth of what even one chunk does. */
 enum { BREAK_EVEN = 12 };
 
-enum { SUMMARY_MULTIPLE = 16, STATIC_SHARED_BYTES = 512 };
+enum { SUMMARY_MULTIPLE = 32, STATIC_SHARED_BYTES = 512 };
 
 typedef struct {
     delta_call call; /* its sizes; no addresses yet */
@@ -130,7 +130,7 @@ cudaError_t cuda_gated_delta_enqueue(const job *j, const plan *p) {
     layout l = lay_out(j);
     delta_call *c = &l.call;
     if (is_decode_step(j))
-        c->work = (schedule){.shortest = INT64_MAX};
+        c->work = (schedule){.shortest = INT64_MAX, .pacing = c->work.pacing};
     c->q = make_view(&a->q);
     c->k = make_view(&a->k);
     c->v = make_view(&a->v);

@@ -1,91 +1,109 @@
-// Chain: joins the segments of a split sequence, exactly and in f32.
+// Chain: joins the segments of a split sequence, at f32 accuracy.
 //
-// Summarise has left the first segment's end state, and M and N for each middle one. This
-// replaces each N by that segment's end state, S <- M S + N, where the walk picks it up.
+// Summarise has left the first segment's end state, and M and N for each middle one. This replaces
+// each N by that segment's end state, S <- M S + N, where the walk picks it up.
 //
-// A block owns COLUMNS value columns of one head. Its threads are PARTS groups, each of which sums
-// over a share of the old keys; a thread makes one new key. Every block reads each M of its head,
-// from the L2 cache.
+// A block owns 16 value columns of one head, and a warp makes 16 of their new keys. Every block
+// reads each M of its head from the L2 cache, straight into registers and well before it is needed.
 #include "backend_cuda/ops/gated_delta_chunked.cuh"
+#include "backend_cuda/precise.cuh"
 
 namespace {
 
-constexpr int COLUMNS = 8;
-constexpr int THREADS = 512;
-constexpr int AHEAD = 32; // rows of M that a thread has in registers
+// The order of the keys within a block is ours to choose. Here place n holds key 2 (n % 8) + n / 8,
+// so that a lane's elements are neighbours in memory both along a block's rows and down them.
+DEVICE int first_key() {
+    return lane_index() % 4 * 4;
+}
+
+DEVICE Accumulator load_state_block(const float *corner, int pitch) {
+    const auto *upper = reinterpret_cast<const float4 *>(corner + row_of(0) * pitch + first_key());
+    const float4 a = upper[0];
+    const float4 b = upper[8 * pitch / 4];
+    return {{a.x, a.z, b.x, b.z, a.y, a.w, b.y, b.w}};
+}
+
+DEVICE void store_state_block(float *corner, int pitch, const Accumulator &s) {
+    auto *upper = reinterpret_cast<float4 *>(corner + row_of(0) * pitch + first_key());
+    upper[0] = {s.x[0], s.x[4], s.x[1], s.x[5]};
+    upper[8 * pitch / 4] = {s.x[2], s.x[6], s.x[3], s.x[7]};
+}
+
+// New keys as rows, from memory that has old ones as rows.
+DEVICE Accumulator load_transfer_block(const float *corner, int pitch) {
+    Accumulator m;
+    UNROLLED (old, 4) {
+        const float2 pair =
+            *reinterpret_cast<const float2 *>(corner + (first_key() + old) * pitch + 2 * row_of(0));
+        m.x[old / 2 + old % 2 * 4] = pair.x;
+        m.x[old / 2 + old % 2 * 4 + 2] = pair.y;
+    }
+    return m;
+}
 
 template <int KEYS>
-__global__ void __launch_bounds__(THREADS) chain_kernel(const __grid_constant__ delta_call c) {
-    constexpr int PARTS = THREADS / KEYS;
-    constexpr int SHARE = KEYS / PARTS;
-    constexpr int BATCH = SHARE < AHEAD ? SHARE : AHEAD;
-    constexpr int OWNED = COLUMNS / PARTS; // elements of the state that a thread finishes
-    __shared__ __align__(16) float state[COLUMNS][KEYS];
-    __shared__ float partial[PARTS][COLUMNS][KEYS];
-    const int key = int(threadIdx.x) % KEYS;
-    const int part = int(threadIdx.x) / KEYS;
+DEVICE void join(const delta_call &c, chain links, int head, int column) {
+    constexpr int KEY_BLOCKS = KEYS / BLOCK;
+    constexpr int BATCH =
+        KEYS == 256 ? 2 : KEY_BLOCKS;           // blocks of M; two batches fit the registers
+    __shared__ ParkedSum shared[2][KEY_BLOCKS]; // S^T, before this link and before the next
+    const int warp = warp_index();
 
-    const int slices = c.summary_columns / COLUMNS;
-    const int items = int(counts_of(c.sequences, c.work).chains) * c.heads * slices;
-    for (int item = int(blockIdx.x); item < items; item += int(gridDim.x)) {
-        const chain links = chain_at(c.sequences, c.work, item / slices / c.heads);
-        auto *summary = reinterpret_cast<float *>(
-            element_at(c.summaries, links.first, item / slices % c.heads, key));
-        const int own = (item % slices * COLUMNS + part * OWNED) * KEYS;
-        const int transfer = (c.summary_columns + part * SHARE) * KEYS;
+    // This warp's keys of a link's summary, from one column on. It stays within the last link.
+    const auto columns_from = [&](int link, int first_column) {
+        return element_at<float>(c.summaries, links.first + min(link, links.count - 1), head,
+                                 warp * BLOCK) +
+               first_column * KEYS;
+    };
+    // Loads are waited for in the order of their issue, so they go in batches, one batch ahead.
+    const auto load_batch = [&](Accumulator(&m)[BATCH], int link, int first) {
+        UNROLLED (d, BATCH)
+            m[d] = load_transfer_block(columns_from(link, c.summary_columns + (first + d) * BLOCK),
+                                       KEYS);
+    };
 
-        // Each link's loads are issued during the one before.
-        float ours[OWNED];
-        float next_n[OWNED];
-        float m[BATCH];
-        const auto request_next = [&](bool exists) {
-            const float *next = summary + c.summaries.strides[0];
-            UNROLLED (i, OWNED)
-                next_n[i] = exists ? next[own + i * KEYS] : 0;
-            UNROLLED (i, BATCH)
-                m[i] = exists ? next[transfer + i * KEYS] : 0;
-        };
-        UNROLLED (i, OWNED)
-            ours[i] = summary[own + i * KEYS];
-        request_next(links.count > 1);
-        for (int link = 1; link < links.count; link++) {
-            summary += c.summaries.strides[0];
-            UNROLLED (i, OWNED) {
-                state[part * OWNED + i][key] = ours[i];
-                ours[i] = next_n[i];
-            }
-            __syncthreads();
-
-            float sum[COLUMNS] = {};
+    Accumulator state = load_state_block(columns_from(0, column), KEYS);
+    Accumulator next_n = load_state_block(columns_from(1, column), KEYS);
+    Accumulator next_m[BATCH];
+    load_batch(next_m, 1, 0);
+    for (int link = 1; link < links.count; link++) {
+        shared[link % 2][warp].store(state);
+        state = next_n;
 #pragma unroll 1
-            for (int done = 0; done < SHARE; done += BATCH) {
-                UNROLLED (i, BATCH) {
-                    UNROLLED (column, COLUMNS)
-                        sum[column] =
-                            fmaf(state[column][part * SHARE + done + i], m[i], sum[column]);
-                    if (done + BATCH < SHARE)
-                        m[i] = summary[transfer + (done + BATCH + i) * KEYS];
-                }
-            }
-            request_next(link + 1 < links.count);
-            UNROLLED (column, COLUMNS)
-                partial[part][column][key] = sum[column];
+        for (int first = 0; first < KEY_BLOCKS; first += BATCH) {
+            Accumulator m[BATCH];
+            UNROLLED (d, BATCH)
+                m[d] = next_m[d];
+            const int next = first + BATCH;
+            load_batch(next_m, link + next / KEY_BLOCKS, next % KEY_BLOCKS);
+            next_n = load_state_block(columns_from(link + 1, column), KEYS);
             __syncthreads();
-
-            UNROLLED (i, OWNED) {
-                UNROLLED (other, PARTS)
-                    ours[i] += partial[other][part * OWNED + i][key];
-                summary[own + i * KEYS] = ours[i];
-            }
+            UNROLLED (d, BATCH)
+                add(state, product(split(shared[link % 2][first + d].load()), split(m[d])));
         }
+        store_state_block(columns_from(link, column), KEYS, state);
     }
+}
+
+template <int KEYS>
+__global__ void __launch_bounds__(KEYS / BLOCK * WARP)
+    chain_kernel(const __grid_constant__ delta_call c) {
+    if (blockIdx.z >= counts_of(c.sequences, c.work).chains)
+        return;
+    const chain links = chain_at(c.sequences, c.work, int(blockIdx.z));
+    if (links.count > 1)
+        join<KEYS>(c, links, int(blockIdx.y), int(blockIdx.x) * BLOCK);
 }
 
 } // namespace
 
 cudaError_t launch_delta_chain(const delta_call *call, cudaStream_t stream) {
+    const schedule &work = call->work;
+    const int64_t chains = call->sequences.bounds
+                               ? least(work.pacing.most_summaries, call->sequences.count)
+                               : work.known.chains;
+    const dim3 grid(call->summary_columns / BLOCK, call->heads, unsigned(chains));
     return with_keys(call->keys, [&](auto keys) {
-        return launch(chain_kernel<keys>, unsigned(call->work.pacing.multiprocessors), THREADS, 0,
-                      stream, *call);
+        return launch(chain_kernel<keys>, grid, keys / BLOCK * WARP, 0, stream, *call);
     });
 }

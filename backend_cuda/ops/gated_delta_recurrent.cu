@@ -13,8 +13,11 @@
 
 namespace {
 
-constexpr int WARPS = 2;    // small blocks spread one sequence's heads over the whole chip
-constexpr int RESIDENT = 8; // blocks, for 128 KiB of state in flight on each multiprocessor
+// Two warps together use whole cache lines of either memory order. Eight such blocks keep 128 KiB
+// of state in flight on a multiprocessor. Until those are full, single warps spread the work
+// better.
+constexpr int WARPS = 2;
+constexpr int RESIDENT = 8;
 constexpr int SQUARES = 4;
 constexpr int LANE_KEYS = 4 * SQUARES;
 
@@ -232,7 +235,7 @@ template <Runs RUNS, class T>
 __global__ void __launch_bounds__(WARPS *WARP, RUNS == IRREGULAR || sizeof(T) == 4 ? 1 : RESIDENT)
     recurrent_kernel(const __grid_constant__ delta_call c, int log2_key_lanes,
                      unsigned head_warps) {
-    const unsigned warp = blockIdx.x * WARPS + warp_index();
+    const unsigned warp = blockIdx.x * (blockDim.x / WARP) + warp_index();
     const int head = int(warp / head_warps);
     const int64_t sequence = int64_t(blockIdx.z) * gridDim.y + blockIdx.y;
     if (head >= c.heads || sequence >= c.sequences.count)
@@ -270,7 +273,9 @@ cudaError_t launch_delta_recurrent(const delta_call *call, cudaStream_t stream) 
     constexpr int MAX_GRID_Y = 65535;
     const int key_lanes = int(double_up(call->key_dim, LANE_KEYS)) / LANE_KEYS;
     const int64_t head_warps = divide_up(call->value_dim, 4 * WARP / key_lanes);
-    const dim3 grid(unsigned(divide_up(call->heads * head_warps, WARPS)),
+    const int64_t all_warps = call->sequences.count * call->heads * head_warps;
+    const int warps = all_warps < call->work.pacing.multiprocessors * RESIDENT ? 1 : WARPS;
+    const dim3 grid(unsigned(divide_up(call->heads * head_warps, warps)),
                     unsigned(least(call->sequences.count, MAX_GRID_Y)),
                     unsigned(divide_up(call->sequences.count, MAX_GRID_Y)));
     const Runs runs = runs_of(*call);
@@ -279,7 +284,7 @@ cudaError_t launch_delta_recurrent(const delta_call *call, cudaStream_t stream) 
         const auto kernel = runs == ALONG_COLUMNS ? recurrent_kernel<ALONG_COLUMNS, T>
                             : runs == ALONG_KEYS  ? recurrent_kernel<ALONG_KEYS, T>
                                                   : recurrent_kernel<IRREGULAR, T>;
-        return launch(kernel, grid, WARPS * WARP, 0, stream, *call, __builtin_ctz(key_lanes),
+        return launch(kernel, grid, warps * WARP, 0, stream, *call, __builtin_ctz(key_lanes),
                       unsigned(head_warps));
     });
 }

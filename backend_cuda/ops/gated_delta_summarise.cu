@@ -5,7 +5,7 @@
 // start, so it gives its end state and needs no M. In that place it keeps a copy of the start, as
 // the walk of the last segment may overwrite the pool before that of the first has read it.
 //
-// A block takes COLUMNS columns of [N | M] of one head, 16 to a warp, and every thread loads. It
+// A block takes COLUMNS columns of [N | M] of one head, in strips of 16, and every thread loads. It
 // reads k, its columns of v and the coefficients once.
 #include "backend_cuda/ops/gated_delta_steps.cuh"
 
@@ -13,8 +13,15 @@ namespace {
 
 constexpr int WARPS = 8; // two to a scheduler, so that one converts while the other multiplies
 constexpr int THREADS = WARPS * WARP;
-constexpr int COLUMNS = WARPS * BLOCK;
 constexpr int STAGES = DELTA_SUMMARY_STAGES;
+
+// Two strips share each fragment of K where the registers allow, which halves the shared loads.
+__host__ __device__ constexpr int strips_for(int keys) {
+    return keys == 128 ? 2 : 1;
+}
+
+template <int KEYS>
+using Stage = StateStage<KEYS, WARPS * strips_for(KEYS) * BLOCK>;
 
 // The identity's rows from `first_row` on.
 template <int KEY_BLOCKS>
@@ -28,8 +35,10 @@ DEVICE void set_identity(Accumulator (&strip)[KEY_BLOCKS], int first_row) {
 template <class T, int KEYS>
 __global__ void __launch_bounds__(THREADS, 1)
     summarise_kernel(const __grid_constant__ delta_call c) {
+    constexpr int STRIPS = strips_for(KEYS);
+    constexpr int COLUMNS = WARPS * STRIPS * BLOCK;
     extern __shared__ __align__(128) char memory[];
-    auto *stages = reinterpret_cast<StateStage<KEYS, COLUMNS> *>(memory);
+    auto *stages = reinterpret_cast<Stage<KEYS> *>(memory);
     if (blockIdx.z >= counts_of(c.sequences, c.work).summaries)
         return;
     const segment piece = segment_at(c.sequences, c.work, true, blockIdx.z);
@@ -40,14 +49,15 @@ __global__ void __launch_bounds__(THREADS, 1)
     Loader<T, KEYS, COLUMNS, THREADS, false> loader(c, leg, int(threadIdx.x));
     loader.start(0, stages[0]);
 
-    const int strip = warp_index();
-    StateWarp<T, KEYS, 1> warp;
+    const int strip = warp_index() * STRIPS;
+    StateWarp<T, KEYS, STRIPS> warp;
     if (piece.first) {
         load_state(warp.state, in_pool(c, leg, c.state_in, c.sequences.slots_in, piece.sequence), 0,
                    strip * BLOCK);
         move_whole<true>(warp.state, in_summary(c, leg, piece.summary, true), 0, strip * BLOCK);
     } else {
-        set_identity(warp.state[0], leg.first_column + strip * BLOCK - c.summary_columns);
+        UNROLLED (m, STRIPS)
+            set_identity(warp.state[m], leg.first_column + (strip + m) * BLOCK - c.summary_columns);
     }
 
     const auto keep = [](int, int, const auto &) {};
@@ -55,7 +65,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         await_copies<0>();
         __syncthreads();
         loader.start(chunk + 1, stages[(chunk + 1) % STAGES]);
-        Accumulator recalled[1][CHUNK_BLOCKS] = {};
+        Accumulator recalled[STRIPS][CHUNK_BLOCKS] = {};
         warp.recall(stages[chunk % STAGES], recalled, keep);
         warp.advance(stages[chunk % STAGES], strip, recalled, keep);
     }
@@ -69,7 +79,8 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 block_needs delta_summary_needs(int keys) {
     return with_keys(keys, [](auto padded) {
-        return block_needs{COLUMNS, sizeof(StateStage<padded, COLUMNS>), 0, 0.5F + 0.011F * padded};
+        return block_needs{WARPS * strips_for(padded) * BLOCK, sizeof(Stage<padded>), 0,
+                           0.6F + 0.011F * padded * strips_for(padded)};
     });
 }
 
@@ -81,6 +92,6 @@ cudaError_t launch_delta_summarise(const delta_call *call, cudaStream_t stream) 
     const dim3 grid(work.pacing.summary.slices, call->heads, unsigned(summaries));
     return with_instance(*call, [&](auto type, auto keys) {
         return launch(summarise_kernel<decltype(type), keys>, grid, THREADS,
-                      STAGES * sizeof(StateStage<keys, COLUMNS>), stream, *call);
+                      STAGES * sizeof(Stage<keys>), stream, *call);
     });
 }

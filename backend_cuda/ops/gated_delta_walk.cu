@@ -49,10 +49,6 @@ struct Shape {
     static DEVICE Stage &stage(int index) {
         return reinterpret_cast<Stage *>(&handover(PAIRS))[index];
     }
-
-    static DEVICE void meet_halfway() {
-        meet_some<2 * PAIRS * WARP>();
-    }
 };
 
 // What the block is doing now. It lives in shared memory, to leave the registers to the state.
@@ -88,9 +84,10 @@ DEVICE void carry_state(const Errand &errand, int stages, int pair) {
     using T = typename S::T;
     auto &handover = S::handover(pair);
     StateWarp<T, S::KEYS, S::STRIPS> warp;
-    load_state(warp.state, errand.from, 0, pair * S::STRIPS * BLOCK);
+    // Each `uniform` is a new value to the compiler, which so keeps no addresses through the loop.
+    load_state(warp.state, errand.from, uniform(0), uniform(pair) * S::STRIPS * BLOCK);
     int at = 0;
-    for (int left = uniform(errand.leg.chunks); left > 0; left--) {
+    for (int left = errand.leg.chunks; left > 0; left--) {
         const auto &stage = S::stage(at);
         at = next_stage(at, stages);
         meet();
@@ -99,13 +96,13 @@ DEVICE void carry_state(const Errand &errand, int stages, int pair) {
         Accumulator recalled[S::STRIPS][CHUNK_BLOCKS] = {};
         warp.recall(stage, recalled,
                     [&](int m, int d, const Fragment &s) { handover.state[m][d].store(s); });
-        S::meet_halfway();
+        meet();
         warp.advance(stage, pair * S::STRIPS, recalled, [&](int m, int i, const Accumulator &u) {
             handover.u[m][i].store(pack<T>(u));
         });
     }
     meet();
-    store_state(warp.state, errand.to, 0, pair * S::STRIPS * BLOCK);
+    store_state(warp.state, errand.to, uniform(0), uniform(pair) * S::STRIPS * BLOCK);
 }
 
 // Its blocks have tokens as rows.
@@ -190,8 +187,8 @@ DEVICE void support(const delta_call &c, const Leg &leg, int stages, int pair) {
             await_copies<0>();
             meet();
         }
-        if (OUTPUTS && walking)
-            S::meet_halfway();
+        if (walking)
+            meet();
         if (OUTPUTS && chunk > 0)
             writer.store_next(output.out);
         if (OUTPUTS && walking) {
@@ -210,7 +207,7 @@ DEVICE void for_each_errand(const delta_call &c, Errand &errand, Role role) {
         if (finds)
             find_errand(c, S::SHAPE, S::COLUMNS, item, errand);
         meet();
-        if (!uniform(errand.leg.chunks))
+        if (!errand.leg.chunks)
             return;
         role();
         if (finds)
@@ -248,7 +245,7 @@ template <class S>
 block_needs needs_of() {
     const float strip_us = 0.4F + 0.006F * S::KEYS;
     return {S::COLUMNS, sizeof(typename S::Stage), S::PAIRS * sizeof(typename S::Handover),
-            S::SHAPE == WIDE ? 1.3F * S::STRIPS * strip_us : strip_us};
+            S::SHAPE == WIDE ? 1.45F * S::STRIPS * strip_us : strip_us};
 }
 
 } // namespace

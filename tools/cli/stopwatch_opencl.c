@@ -15,7 +15,9 @@
     X(EnqueueMarkerWithWaitList) X(WaitForEvents) X(GetEventProfilingInfo) X(ReleaseEvent)
 /* clang-format on */
 #define POINTER(name) __typeof__(cl##name) *(name);
-static struct { FUNCTIONS(POINTER) } cl;
+static struct {
+    FUNCTIONS(POINTER)
+} cl;
 
 enum { FILL, STREAM, SPIN, PROBES };
 enum { SPIN_OPERATIONS = 2 * 16 * 4096, SPIN_ITEMS_PER_UNIT = 8192, TRIALS = 5 };
