@@ -77,7 +77,9 @@ template <int STRIPS, int KEY_BLOCKS>
 DEVICE void load_state(Accumulator (&state)[STRIPS][KEY_BLOCKS], const StateView s, int first_key,
                        int first_column) {
     if (!s.data) {
-        convert_state(state, [](float) { return 0.0F; });
+        UNROLLED (m, STRIPS)
+            UNROLLED (d, KEY_BLOCKS)
+                state[m][d] = {};
         return;
     }
     if (move_whole<false>(state, s, first_key, first_column))

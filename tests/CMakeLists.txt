@@ -20,4 +20,16 @@ if(LINREC_WITH_OPENCL AND LINREC_OPENCL_LIBRARY)
   target_link_libraries(linrec_tests PRIVATE ${LINREC_OPENCL_LIBRARY})
 endif()
 
-add_test(NAME harness COMMAND linrec_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+foreach(backend reference cpu cuda opencl)
+  add_test(NAME ${backend} COMMAND tests/summary.sh $<TARGET_FILE:linrec_tests>
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${backend} PROPERTIES ENVIRONMENT LINREC_TEST_BACKENDS=${backend}
+                                             SKIP_RETURN_CODE 77)
+endforeach()
+add_test(NAME command COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/python/test_command.py)
+set_tests_properties(command PROPERTIES ENVIRONMENT LINREC_BUILD=${PROJECT_BINARY_DIR})
+
+# PoCL builds a kernel four times as fast if it neither vectorises nor specialises it. Idle OpenMP
+# threads must not spin while other tests want their cores.
+set_property(TEST reference cpu cuda opencl command APPEND PROPERTY ENVIRONMENT
+             POCL_WORK_GROUP_METHOD=loops POCL_WORK_GROUP_SPECIALIZATION=0 OMP_WAIT_POLICY=passive)

@@ -1,4 +1,5 @@
-/* linrec_tests [PATTERN]: runs the tests, or those whose names match a shell pattern. */
+/* linrec_tests [PATTERN [--list]]: runs or lists the tests, or those whose names match a shell
+ * pattern. */
 #include "harness.h"
 
 #include <fnmatch.h>
@@ -6,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_TESTS = 16384 };
+enum { MAX_TESTS = 16384, EXIT_SKIPPED = 77 };
 
 extern const case_table gated_delta_cases;
 const case_table *const case_tables[] = {&gated_delta_cases, NULL};
@@ -148,8 +149,15 @@ int main(int argc, char **argv) {
 #ifdef LINREC_WITH_CUDA
     add_cuda_tests();
 #endif
-    const int failed = _cmocka_run_group_tests("linrec", tests, (size_t)test_count, NULL, NULL);
-    for (int i = 0; i < COUNT_OF(contexts); i++)
+    const bool listing = argc > 2 && !strcmp(argv[2], "--list");
+    for (int i = 0; listing && i < test_count; i++)
+        puts(tests[i].name);
+    const int failed =
+        listing ? 0 : _cmocka_run_group_tests("linrec", tests, (size_t)test_count, NULL, NULL);
+    bool any_present = false;
+    for (int i = 0; i < COUNT_OF(contexts); i++) {
+        any_present |= contexts[i] != NULL;
         lr_context_destroy(contexts[i]);
-    return failed != 0;
+    }
+    return failed ? 1 : any_present ? 0 : EXIT_SKIPPED;
 }

@@ -10,9 +10,9 @@ PLAIN_KERNEL void copy(const copy_call c, global void *to, const global void *fr
     UNROLLED (back, 6) {
         const int axis = 5 - back;
         if (axis < c.rank) {
-            to_at += rest % c.shape[axis] * c.to_strides[axis];
-            from_at += rest % c.shape[axis] * c.from_strides[axis];
-            rest /= c.shape[axis];
+            const long index = take_digit(&rest, c.shape[axis]);
+            to_at += index * c.to_strides[axis];
+            from_at += index * c.from_strides[axis];
         }
     }
 

@@ -21,19 +21,16 @@ typedef struct {
 } task;
 
 INLINE task find_task(delta_call c, const global void *workspace, long first_group) {
-    const long group = first_group + (long)get_group_id(0);
-    const int slices = (c.value_dim + LANES - 1) / LANES;
-    const long index = group / (c.heads * slices);
-    const int rest = (int)(group - index * (c.heads * slices));
+    long group = first_group + (long)get_group_id(0);
     task t;
-    t.sequence = c.sequences.first + index;
-    t.head = rest / slices;
-    t.first_column = rest % slices * LANES;
+    t.first_column = (int)take_digit(&group, (c.value_dim + LANES - 1) / LANES) * LANES;
+    t.head = (int)take_digit(&group, c.heads);
+    t.sequence = c.sequences.first + group;
     t.tokens = sequence_span(c.sequences, workspace, t.sequence);
     return t;
 }
 
-INLINE float16 open_state(delta_call c, task t, stint work, global void *pool,
+INLINE sixteen open_state(delta_call c, task t, stint work, global void *pool,
                           const global void *slots, global void *workspace, local float *scratch) {
     state_view from = in_pool(pool, c.state_in, slots, c.sequences.slots_in, t.sequence, t.head);
     if (!work.opens)
@@ -42,7 +39,7 @@ INLINE float16 open_state(delta_call c, task t, stint work, global void *pool,
     return load_square(from, c.key_dim, t.first_column, c.value_dim, scratch);
 }
 
-INLINE void close_state(float16 state, delta_call c, task t, stint work, global void *pool,
+INLINE void close_state(sixteen state, delta_call c, task t, stint work, global void *pool,
                         const global void *slots, global void *workspace, local float *scratch) {
     state_view to = in_pool(pool, c.state_out, slots, c.sequences.slots_out, t.sequence, t.head);
     if (!work.closes)

@@ -26,27 +26,31 @@ INLINE void load_tile(local float4 *tile, const global void *data, layout l, spa
     const int rows = (int)min(tokens.length - first, (long)CHUNK);
     const long corner = token_at(l, tokens, first, key_head);
     UNROLLED (pass, CHUNK * KEYS / PLAIN_ITEMS) {
-        const int i = (pass * PLAIN_ITEMS + (int)get_local_id(0)) / KEYS;
-        const int key = (pass * PLAIN_ITEMS + (int)get_local_id(0)) % KEYS;
+        const int i = (int)((pass * PLAIN_ITEMS + (uint)get_local_id(0)) / KEYS);
+        const int key = (int)((pass * PLAIN_ITEMS + (uint)get_local_id(0)) % KEYS);
         const float x =
             load_float(data, ACT, corner + min(i, rows - 1) * l.strides[1] + min(key, key_dim - 1));
         ((local float *)(tile + i * PITCH))[key] = (i < rows) & (key < key_dim) ? x : 0.0f;
     }
 }
 
-// k_i . k_j, q_i . k_j and q_i . q_i
-INLINE float3 find_overlaps(const local float4 *k_tile, const local float4 *q_tile, int i, int j) {
-    float4 kk = 0;
-    float4 qk = 0;
-    float4 qq = 0;
+typedef struct {
+    float kk; // k_i . k_j
+    float qk; // q_i . k_j
+    float qq; // q_i . q_i
+} overlaps;
+
+INLINE overlaps find_overlaps(const local float4 *k_tile, const local float4 *q_tile, int i,
+                              int j) {
+    overlaps sums = {0, 0, 0};
     for (int at = 0; at < KEYS / 4; at++) {
         const float4 q_i = q_tile[i * PITCH + at];
         const float4 k_j = k_tile[j * PITCH + at];
-        kk = fma(k_tile[i * PITCH + at], k_j, kk);
-        qk = fma(q_i, k_j, qk);
-        qq = fma(q_i, q_i, qq);
+        sums.kk = dot4(k_tile[i * PITCH + at], k_j, sums.kk);
+        sums.qk = dot4(q_i, k_j, sums.qk);
+        sums.qq = dot4(q_i, q_i, sums.qq);
     }
-    return (float3)(sum4(kk), sum4(qk), sum4(qq));
+    return sums;
 }
 
 // The product of the steps after token j, through token i.
@@ -76,9 +80,9 @@ PLAIN_KERNEL void delta_prepare(DELTA_PARAMETERS) {
     local float k_norm[LANES], q_norm[LANES], steps[LANES], betas[LANES];
     local float l[CHUNK][LANES], p[CHUNK][LANES], t[CHUNK][LANES];
 
-    const long group = first_group + (long)get_group_id(0);
-    const long id = c.first_chunk + group / (c.heads / c.group);
-    const int key_head = (int)(group % (c.heads / c.group));
+    long group = first_group + (long)get_group_id(0);
+    const int key_head = (int)take_digit(&group, c.heads / c.group);
+    const long id = c.first_chunk + group;
     const long sequence = sequence_of_chunk(c.sequences, workspace, id, CHUNK);
     const span tokens = sequence_span(c.sequences, workspace, sequence);
     const long first = (id - first_chunk_id(tokens.number, sequence, CHUNK)) * CHUNK;
@@ -88,15 +92,15 @@ PLAIN_KERNEL void delta_prepare(DELTA_PARAMETERS) {
     load_tile(q_tile, q, c.q, tokens, first, key_head, c.key_dim);
     meet();
 
-    const int i = (int)get_local_id(0) / LANES;
-    const int j = (int)get_local_id(0) % LANES;
+    const int i = (int)(get_local_id(0) / LANES);
+    const int j = (int)(get_local_id(0) % LANES);
     const bool in_triangle = i < CHUNK && j <= i;
-    float3 overlap = 0;
+    overlaps overlap = {0, 0, 0};
     if (in_triangle)
         overlap = find_overlaps(k_tile, q_tile, i, j);
     if (i == j) {
-        k_norm[i] = norm_factor(c, overlap.x);
-        q_norm[i] = c.scale * norm_factor(c, overlap.z);
+        k_norm[i] = norm_factor(c, overlap.kk);
+        q_norm[i] = c.scale * norm_factor(c, overlap.qq);
     }
 
     for (int head = key_head * c.group; head < (key_head + 1) * c.group; head++) {
@@ -111,8 +115,8 @@ PLAIN_KERNEL void delta_prepare(DELTA_PARAMETERS) {
 
         if (i < CHUNK) {
             const float weight = k_norm[j] * decay_between(steps, j, i);
-            l[i][j] = in_triangle ? overlap.x * weight * k_norm[i] * betas[i] : 0.0f;
-            p[i][j] = in_triangle ? overlap.y * weight * q_norm[i] : 0.0f;
+            l[i][j] = in_triangle ? overlap.kk * weight * k_norm[i] * betas[i] : 0.0f;
+            p[i][j] = in_triangle ? overlap.qk * weight * q_norm[i] : 0.0f;
         }
         meet();
 
@@ -231,16 +235,18 @@ INLINE void publish(const fetched *x, delta_call c, local shared_chunk *s) {
 // A store to local memory holds back the loads after it, so take several tokens between stores.
 #define RECALLED_AT_ONCE (SUB_GROUPS ? 1 : 4)
 
-INLINE void recall(float16 state, local shared_chunk *s) {
+INLINE void recall(sixteen state, local shared_chunk *s) {
     STEPPED (part, CHUNK / RECALLED_AT_ONCE) {
         const int first = part * RECALLED_AT_ONCE;
-        float2 sums[RECALLED_AT_ONCE];
-        UNROLLED (i, RECALLED_AT_ONCE)
-            sums[i] = (float2)(dot16(team_row(s->k[first + i] + TEAM * LANES), state),
-                               dot16(team_row(s->q[first + i] + TEAM * LANES), state));
+        float by_k[RECALLED_AT_ONCE];
+        float by_q[RECALLED_AT_ONCE];
         UNROLLED (i, RECALLED_AT_ONCE) {
-            s->by_k[first + i][ITEM] = sums[i].x;
-            s->by_q[first + i][ITEM] = sums[i].y;
+            by_k[i] = dot16(team_row(s->k[first + i] + TEAM * LANES), state);
+            by_q[i] = dot16(team_row(s->q[first + i] + TEAM * LANES), state);
+        }
+        UNROLLED (i, RECALLED_AT_ONCE) {
+            s->by_k[first + i][ITEM] = by_k[i];
+            s->by_q[first + i][ITEM] = by_q[i];
         }
     }
 }
@@ -271,38 +277,38 @@ INLINE void solve(delta_call c, task t, long first, local shared_chunk *s, globa
         const int i = n * TEAMS + TEAM;
         if (i >= CHUNK)
             continue;
-        float4 carried = 0;
-        float4 added = 0;
+        float carried = 0;
+        float added = 0;
         STEPPED (four, CHUNK / 4) {
             const float4 r = four_of(s->r[LANE], four);
-            carried = fma(four_of(s->record + (CARRY_ROWS + i) * LANES, four), r, carried);
-            added = fma(four_of(s->record + (OUTPUT_ROWS + i) * LANES, four), r, added);
+            carried = dot4(four_of(s->record + (CARRY_ROWS + i) * LANES, four), r, carried);
+            added = dot4(four_of(s->record + (OUTPUT_ROWS + i) * LANES, four), r, added);
         }
-        s->carried[i][LANE] = sum4(carried);
+        s->carried[i][LANE] = carried;
         const float result =
-            fma(s->record[QUERY_ROW * LANES + i], sum_over_teams(s->by_q[i]), sum4(added));
+            fma(s->record[QUERY_ROW * LANES + i], sum_over_teams(s->by_q[i]), added);
         if (first + i < t.tokens.length && column < c.value_dim)
             store_float(out, c.out.dtype == F32 ? F32 : ACT,
                         token_at(c.out, t.tokens, first + i, t.head) + column, result);
     }
 }
 
-INLINE float16 update(float16 state, const local shared_chunk *s) {
-    state *= s->record[DECAY_ROW * LANES + CHUNK - 1];
+INLINE sixteen update(sixteen state, const local shared_chunk *s) {
+    state = scale16(state, s->record[DECAY_ROW * LANES + CHUNK - 1]);
     STEPPED (i, CHUNK)
-        state = fma(team_row(s->k[i] + TEAM * LANES), (float16)s->carried[i][LANE], state);
+        state = add16(state, s->carried[i][LANE], team_row(s->k[i] + TEAM * LANES));
     return state;
 }
 
 TEAM_KERNEL(KEYS) void delta_walk(DELTA_PARAMETERS) {
-    local shared_chunk shared ROWS;
-    local float *scratch = (local float *)&shared;
+    local float scratch[sizeof(shared_chunk) / sizeof(float)] ROWS;
+    local shared_chunk *shared = (local shared_chunk *)scratch;
 
     const task t = find_task(c, workspace, first_group);
     const stint work = window_stint(c.sequences, t.tokens, CHUNK);
     if (!work.is_due || t.tokens.length < c.shortest)
         return;
-    float16 state = open_state(c, t, work, state_in, slots_in, workspace, scratch);
+    sixteen state = open_state(c, t, work, state_in, slots_in, workspace, scratch);
 #if !SUB_GROUPS
     fetched x;
     fetch(&x, c, find_chunk(c, t, work.first), q, k, v, workspace);
@@ -312,19 +318,19 @@ TEAM_KERNEL(KEYS) void delta_walk(DELTA_PARAMETERS) {
     do {
         meet();
 #if SUB_GROUPS
-        load_chunk(&shared, c, find_chunk(c, t, chunk), q, k, v, workspace);
+        load_chunk(shared, c, find_chunk(c, t, chunk), q, k, v, workspace);
 #else
-        publish(&x, c, &shared);
+        publish(&x, c, shared);
         fetch(&x, c, find_chunk(c, t, min(chunk + 1, work.end - 1)), q, k, v, workspace);
 #endif
         meet();
-        recall(state, &shared);
+        recall(state, shared);
         meet();
-        subtract(&shared);
+        subtract(shared);
         meet();
-        solve(c, t, chunk * CHUNK, &shared, out);
+        solve(c, t, chunk * CHUNK, shared, out);
         meet();
-        state = update(state, &shared);
+        state = update(state, shared);
     } while (++chunk < work.end);
     close_state(state, c, t, work, state_out, slots_out, workspace, scratch);
 }

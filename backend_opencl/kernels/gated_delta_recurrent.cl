@@ -50,7 +50,7 @@ TEAM_KERNEL(KEYS) void delta_recurrent(DELTA_PARAMETERS) {
     if (!work.is_due || t.tokens.length >= c.shortest)
         return;
     token next = load_token(c, t, work.first, q, k, v, log_decay, beta);
-    float16 state = open_state(c, t, work, state_in, slots_in, workspace, scratch);
+    sixteen state = open_state(c, t, work, state_in, slots_in, workspace, scratch);
 
     for (long i = work.first; i < work.end; i++) {
         const token x = next;
@@ -75,7 +75,7 @@ TEAM_KERNEL(KEYS) void delta_recurrent(DELTA_PARAMETERS) {
         const float residual =
             fma(-decay * k_norm, sum_over_teams(by_k + LANE, LANES), bits_to_float(x.v, ACT));
         const float u = bits_to_float(x.beta, (int)c.beta.dtype) * k_norm * residual;
-        state = fma(team_row(k_row), (float16)u, decay * state);
+        state = add16(scale16(state, decay), u, team_row(k_row));
 
         const int column = t.first_column + LANE;
         if (TEAM == 0 && column < c.value_dim) {

@@ -8,6 +8,14 @@
 #define ROLLED(index, count)                                                                       \
     _Pragma("unroll 1") for (int index = 0; index < (count) * (int)get_work_dim(); index++)
 
+// Takes the last digit off a number in mixed radix. The compiler would pair a plain / and % by an
+// instruction that Oclgrind does not know; `abs` hides the pair.
+INLINE long take_digit(long *number, long radix) {
+    const long whole = *number;
+    *number = whole / radix;
+    return whole - (long)abs(*number * radix);
+}
+
 // ---- Elements ----
 
 enum { F32 = 1, F16 = 2, BF16 = 3, I32 = 4, I64 = 5, BYTE = 6 };
@@ -67,20 +75,34 @@ INLINE float decay_factor(float log_decay) {
 
 #define ROWS __attribute__((aligned(64))) // for local arrays that hold rows
 
-INLINE float sum4(float4 x) {
-    return (x.s0 + x.s1) + (x.s2 + x.s3);
+// sum + a . b
+INLINE float dot4(float4 a, float4 b, float sum) {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
 
-INLINE float dot16(float16 a, float16 b) {
-    float2 sum = a.s01 * b.s01;
-    sum = fma(a.s23, b.s23, sum);
-    sum = fma(a.s45, b.s45, sum);
-    sum = fma(a.s67, b.s67, sum);
-    sum = fma(a.s89, b.s89, sum);
-    sum = fma(a.sab, b.sab, sum);
-    sum = fma(a.scd, b.scd, sum);
-    sum = fma(a.sef, b.sef, sum);
-    return sum.x + sum.y;
+// Not a float16: Intel's compiler keeps second copies of those, and Oclgrind crashes on shuffles.
+typedef struct {
+    float at[LANES];
+} sixteen;
+
+INLINE float dot16(sixteen a, sixteen b) {
+    float sums[2] = {a.at[0] * b.at[0], a.at[1] * b.at[1]};
+    UNROLLED (i, LANES - 2)
+        sums[i % 2] = fma(a.at[i + 2], b.at[i + 2], sums[i % 2]);
+    return sums[0] + sums[1];
+}
+
+INLINE sixteen scale16(sixteen x, float factor) {
+    UNROLLED (i, LANES)
+        x.at[i] *= factor;
+    return x;
+}
+
+// x + factor * y
+INLINE sixteen add16(sixteen x, float factor, sixteen y) {
+    UNROLLED (i, LANES)
+        x.at[i] = fma(y.at[i], factor, x.at[i]);
+    return x;
 }
 
 #if SUB_GROUPS
@@ -95,11 +117,12 @@ INLINE float dot16(float16 a, float16 b) {
 // register for each step's, and spill.
 #define STEPPED ROLLED
 
-INLINE float16 team_row(const local float *row) {
+INLINE sixteen team_row(const local float *row) {
     const float own = row[LANE];
-#define FROM_LANE(i) intel_sub_group_shuffle(own, i)
-#define FROM_FOUR(i) FROM_LANE(i), FROM_LANE((i) + 1), FROM_LANE((i) + 2), FROM_LANE((i) + 3)
-    return (float16)(FROM_FOUR(0), FROM_FOUR(4), FROM_FOUR(8), FROM_FOUR(12));
+    sixteen x;
+    UNROLLED (i, LANES)
+        x.at[i] = intel_sub_group_shuffle(own, i);
+    return x;
 }
 
 INLINE float team_dot(const local float *a, const local float *b) {
@@ -112,12 +135,20 @@ INLINE float team_read(const global float *row) {
 }
 #else
 #define TEAM_KERNEL(items) kernel __attribute__((reqd_work_group_size(items, 1, 1)))
-#define LANE ((int)get_local_id(0) % LANES)
-#define TEAM ((int)get_local_id(0) / LANES)
+#define LANE ((int)(get_local_id(0) % LANES))
+#define TEAM ((int)(get_local_id(0) / LANES))
 #define STEPPED UNROLLED
 
-INLINE float16 team_row(const local float *row) {
-    return *(const local float16 *)row;
+INLINE sixteen team_row(const local float *row) {
+    sixteen x;
+    UNROLLED (i, LANES / 4) {
+        const float4 four = ((const local float4 *)row)[i];
+        x.at[4 * i] = four.x;
+        x.at[4 * i + 1] = four.y;
+        x.at[4 * i + 2] = four.z;
+        x.at[4 * i + 3] = four.w;
+    }
+    return x;
 }
 
 INLINE float team_dot(const local float *a, const local float *b) {

@@ -33,9 +33,11 @@ PLAIN_KERNEL void schedule(const schedule_call c, const global void *offsets, gl
     const long inside = min(all, s.time) - begin;
     const long elements = (s.time - inside) * c.rows * c.columns;
     for (long i = (long)get_global_id(0); i < elements; i += (long)get_global_size(0)) {
-        const long outsider = i / c.columns / c.rows;
+        long outsider = i;
+        const long column = take_digit(&outsider, c.columns);
+        const long row = take_digit(&outsider, c.rows);
         const long token = outsider < begin ? outsider : outsider + inside;
-        const long at = position(c.out, 0, token, i / c.columns % c.rows);
-        store_float(out, (int)c.out.dtype, at + i % c.columns * c.out.strides[3], 0);
+        store_float(out, (int)c.out.dtype,
+                    position(c.out, 0, token, row) + column * c.out.strides[3], 0);
     }
 }

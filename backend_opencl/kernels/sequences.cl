@@ -129,7 +129,7 @@ INLINE bool is_whole_f32(state_view s, square_run run) {
     return (s.dtype == F32) & (run.count == LANES);
 }
 
-INLINE float16 load_square(state_view s, int keys, int first_column, int columns,
+INLINE sixteen load_square(state_view s, int keys, int first_column, int columns,
                            local float *scratch) {
     const square_run run = lane_run(s, keys, first_column, columns);
     if (is_whole_f32(s, run)) {
@@ -141,18 +141,13 @@ INLINE float16 load_square(state_view s, int keys, int first_column, int columns
                 i < run.count ? load_float(s.data, s.dtype, run.at + i * run.step) : 0.0f;
     }
     meet();
-    const local float *own = scratch + square_cell(0, LANE);
-    return (float16)(vload4(0, own), vload4(1, own), vload4(2, own), vload4(3, own));
+    return *(const local sixteen *)(scratch + square_cell(0, LANE));
 }
 
-INLINE void store_square(float16 x, state_view s, int keys, int first_column, int columns,
+INLINE void store_square(sixteen x, state_view s, int keys, int first_column, int columns,
                          local float *scratch) {
     meet();
-    local float *own = scratch + square_cell(0, LANE);
-    vstore4(x.s0123, 0, own); // by fours, or Intel's compiler wants a second copy of x in registers
-    vstore4(x.s4567, 1, own);
-    vstore4(x.s89ab, 2, own);
-    vstore4(x.scdef, 3, own);
+    *(local sixteen *)(scratch + square_cell(0, LANE)) = x;
     meet();
     const square_run run = lane_run(s, keys, first_column, columns);
     if (is_whole_f32(s, run)) {
