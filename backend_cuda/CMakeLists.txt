@@ -5,8 +5,7 @@ add_library(
   ops/gated_delta_prepare.cu ops/gated_delta_recurrent.cu
   ops/gated_delta_summarise.cu ops/gated_delta_walk.cu)
 target_link_libraries(linrec_cuda PRIVATE linrec_internal CUDA::cudart_static)
-target_compile_options(
-  linrec_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all;-Xptxas=-warn-spills>")
+target_compile_options(linrec_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
 set_target_properties(linrec_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 
 target_sources(linrec PRIVATE $<TARGET_OBJECTS:linrec_cuda>)

@@ -46,7 +46,6 @@ enum { WORKSPACE_ALIGNMENT = 256, MAX_REGIONS = 16 };
 /* What a kernel needs for a job. Its size must not shrink as batch, time or sequences grow. */
 typedef struct {
     const char *name;            /* of the kernel, for LINREC_LOG */
-    int variant;                 /* the backend's own note from `plan` to `run` */
     uint32_t staged;             /* a bit for each field that the kernel wants dense */
     int64_t workspace_bytes;     /* so far */
     int64_t region[MAX_REGIONS]; /* offsets in the workspace, under the backend's own indices */

@@ -84,6 +84,12 @@ INLINE void vec_scatter(void *base, int32_t dtype, int64_t index, int64_t step, 
         store_float(base, dtype, index + lane * step, lanes[lane]);
 }
 
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vec_u32){__VA_ARGS__})
+#endif
+
 #if LANES == 4
 #define ZIP(at) at, (at) + 4, (at) + 1, (at) + 5
 #elif LANES == 8
@@ -98,9 +104,8 @@ INLINE void vec_transpose(vec rows[LANES]) {
     UNROLLED (round, __builtin_ctz(LANES)) {
         vec zipped[LANES];
         UNROLLED (i, LANES / 2) {
-            zipped[2 * i] = __builtin_shufflevector(rows[i], rows[i + LANES / 2], ZIP(0));
-            zipped[2 * i + 1] =
-                __builtin_shufflevector(rows[i], rows[i + LANES / 2], ZIP(LANES / 2));
+            zipped[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP(0));
+            zipped[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP(LANES / 2));
         }
         UNROLLED (i, LANES)
             rows[i] = zipped[i];

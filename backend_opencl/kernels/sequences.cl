@@ -157,4 +157,5 @@ INLINE void store_square(sixteen x, state_view s, int keys, int first_column, in
         ROLLED (i, run.count)
             store_float(s.data, s.dtype, run.at + i * run.step, scratch[run_cell(run, i)]);
     }
+    meet(); // PoCL 3.1 sends every item down the first one's branch if no barrier joins them again
 }
