@@ -2,6 +2,8 @@
  * the witnesses that real mistakes leave, and let everything else pass. */
 #include "core/view.h"
 
+#include "core/arithmetic.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -51,15 +53,11 @@ bool view_overlaps_itself(const lr_tensor *view) {
     return view_bytes(view) > high - low;
 }
 
-/* Whether the longest strides first lead to the byte at `at` from element [0, ..., 0]. */
+/* Whether the longest strides first lead to the byte that is `at` from a view's lowest. */
 static bool holds_byte(const lr_tensor *view, int64_t at) {
     const int64_t element = lr_dtype_size(view->dtype);
-    int64_t low;
-    int64_t high;
-    view_reach(view, &low, &high);
-    if (at < low || at >= high)
+    if (at < 0)
         return false;
-    at -= low;
     bool used[LR_MAX_RANK] = {false};
     for (int round = 0; round < view->rank; round++) {
         int longest = -1;
@@ -75,17 +73,21 @@ static bool holds_byte(const lr_tensor *view, int64_t at) {
     return at < element;
 }
 
-/* Whether `a` holds the lowest or the highest byte of `b`. */
-static bool holds_an_end(const lr_tensor *a, const lr_tensor *b, int64_t distance) {
-    int64_t low;
-    int64_t high;
-    view_reach(b, &low, &high);
-    return holds_byte(a, distance + low) || holds_byte(a, distance + high - 1);
-}
-
+/* The witness is the lowest or the highest byte of one view, in the other. */
 bool views_overlap(const lr_tensor *a, const lr_tensor *b) {
     int64_t distance;
-    if (!distance_between(a, b, &distance) || !lr_tensor_elements(a) || !lr_tensor_elements(b))
+    if (!distance_between(a, b, &distance) || distance > MAX_BYTES || distance < -MAX_BYTES)
         return false;
-    return holds_an_end(a, b, distance) || holds_an_end(b, a, -distance);
+    int64_t a_low;
+    int64_t a_high;
+    int64_t b_low;
+    int64_t b_high;
+    view_reach(a, &a_low, &a_high);
+    view_reach(b, &b_low, &b_high);
+    b_low += distance;
+    b_high += distance;
+    if (a_high <= b_low || b_high <= a_low || !lr_tensor_elements(a) || !lr_tensor_elements(b))
+        return false;
+    return holds_byte(a, b_low - a_low) || holds_byte(a, b_high - 1 - a_low) ||
+           holds_byte(b, a_low - b_low) || holds_byte(b, a_high - 1 - b_low);
 }
