@@ -12,9 +12,23 @@
 
 enum { CACHE_LINE = 64 };
 
+/* The next chunk's rows of k, q, v and out. Those of one head are far apart, which the processor's
+ * own prefetcher does not follow, and a burst of requests would stall. So each tile asks for a few.
+ */
+typedef struct {
+    struct {
+        const char *at;
+        int64_t bytes;
+    } rows[4 * CHUNK];
+    int count;
+    int done;
+    int per_tile;
+} upcoming;
+
 typedef struct {
     int64_t begin;
     int64_t tokens;
+    upcoming next;
     float beta[CHUNK];
     float from_start[CHUNK]; /* a_i */
     float to_end[CHUNK];     /* g_last,j */
@@ -79,8 +93,34 @@ static void apply_gates(const delta_task *task, chunk *c) {
     }
 }
 
+static void list_upcoming(const delta_task *task, chunk *c) {
+    const lr_gated_delta_args *a = task->args;
+    const int64_t tiles = divide_up(task->columns, PANEL) * (2 * CHUNK / TILE_ROWS);
+    const lr_tensor *const views[] = {&a->k, &a->q, &a->v, &a->out};
+    upcoming *next = &c->next;
+    next->count = 0;
+    next->done = 0;
+    for (int i = 0; i < COUNT_OF(views); i++)
+        for (int64_t t = c->begin + CHUNK; t < least(c->begin + 2 * CHUNK, task->tokens.end); t++) {
+            const bool keys = i < 2;
+            next->rows[next->count].at =
+                keys ? element_at(views[i], task->tokens.row, t, task->key_head)
+                     : columns_at(task, views[i], t);
+            next->rows[next->count++].bytes =
+                (keys ? a->k.shape[3] : task->columns) * float_size(views[i]->dtype);
+        }
+    next->per_tile = (int)divide_up(next->count, tiles);
+}
+
+INLINE void prefetch_some(upcoming *next) {
+    for (int i = 0; i < next->per_tile && next->done < next->count; i++, next->done++)
+        for (int64_t at = 0; at < next->rows[next->done].bytes; at += CACHE_LINE)
+            __builtin_prefetch(next->rows[next->done].at + at, 0, 2);
+}
+
 static void recall(const delta_task *task, const float *panel, chunk *c) {
     for (int row = 0; row < 2 * CHUNK; row += TILE_ROWS) {
+        prefetch_some(&c->next);
         tile sum = {0};
         if (row % CHUNK < c->tokens)
             tile_multiply(&sum, task->k_and_q + row * task->keys, task->keys, panel, PANEL,
@@ -117,23 +157,6 @@ static void update(const delta_task *task, const chunk *c, float *panel) {
     }
 }
 
-INLINE void prefetch_row(const void *row, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += CACHE_LINE)
-        __builtin_prefetch((const char *)row + at, 0, 2);
-}
-
-/* Rows of one head are far apart, which the processor's own prefetcher does not follow. */
-INLINE void prefetch_tokens(const delta_task *task, int64_t begin, int64_t end) {
-    const lr_gated_delta_args *a = task->args;
-    const int64_t key_bytes = a->k.shape[3] * float_size(a->k.dtype);
-    for (int64_t t = begin; t < least(end, task->tokens.end); t++) {
-        prefetch_row(element_at(&a->k, task->tokens.row, t, task->key_head), key_bytes);
-        prefetch_row(element_at(&a->q, task->tokens.row, t, task->key_head), key_bytes);
-        prefetch_row(columns_at(task, &a->v, t), task->columns * float_size(a->v.dtype));
-        prefetch_row(columns_at(task, &a->out, t), task->columns * float_size(a->out.dtype));
-    }
-}
-
 static void run_panel(const delta_task *task, chunk *c, int64_t column) {
     const lr_tensor *v = &task->args->v;
     const lr_tensor *out = &task->args->out;
@@ -155,7 +178,6 @@ static void run_panel(const delta_task *task, chunk *c, int64_t column) {
 }
 
 void FOR_ISA(gated_delta_chunked)(const delta_task *task) {
-    const int64_t panels = divide_up(task->columns, PANEL);
     chunk c;
     load_panels(task->state, task->keys, &task->state_in);
     for (c.begin = task->tokens.begin; c.begin < task->tokens.end; c.begin += CHUNK) {
@@ -163,12 +185,9 @@ void FOR_ISA(gated_delta_chunked)(const delta_task *task) {
         load_keys(task, &c);
         multiply_keys(task, &c);
         apply_gates(task, &c);
-        for (int64_t panel = 0; panel < panels; panel++) {
-            const int64_t next = c.begin + CHUNK;
-            prefetch_tokens(task, next + CHUNK * panel / panels,
-                            next + CHUNK * (panel + 1) / panels);
-            run_panel(task, &c, panel * PANEL);
-        }
+        list_upcoming(task, &c);
+        for (int64_t column = 0; column < task->columns; column += PANEL)
+            run_panel(task, &c, column);
     }
     store_panels(&task->state_out, task->state, task->keys);
 }
