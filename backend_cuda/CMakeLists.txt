@@ -11,3 +11,7 @@ set_target_properties(linrec_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PR
 target_sources(linrec PRIVATE $<TARGET_OBJECTS:linrec_cuda>)
 target_link_libraries(linrec PRIVATE CUDA::cudart_static)
 target_compile_definitions(linrec PRIVATE LINREC_WITH_CUDA)
+
+# Launch stubs use a few functions of the C++ runtime. Loading the system's for them would keep out an
+# OpenCL driver that brings a newer one, as Intel's CPU runtime does.
+target_link_options(linrec PRIVATE -static-libstdc++)

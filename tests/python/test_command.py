@@ -228,7 +228,7 @@ class Library(unittest.TestCase):
     def test_needs_no_gpu_software(self):
         dynamic = self.output("readelf", "-d", BUILD / "liblinrec.so")
         self.assertIn("liblinrec.so.0", dynamic)
-        self.assertNotRegex(dynamic, r"NEEDED.*lib(cu|nv|OpenCL)")
+        self.assertNotRegex(dynamic, r"NEEDED.*lib(cu|nv|OpenCL|stdc)")
 
     def test_headers_have_no_implicit_padding(self):
         for header in (ROOT / "include/linrec").iterdir():
