@@ -68,6 +68,23 @@ static void strided_equals_dense(void **state) {
                           (const char *[]){"", "transposed", "", "transposed", "", ""}, how);
 }
 
+/* A staged operand would show as more workspace. */
+static void slices_and_pools_are_not_staged(void **state) {
+    static const arrangement how[] = {{0}, {.margin = 1, .padding = 3}};
+    const trial *t = *state;
+    lr_query queries[2] = {{.size = sizeof(lr_query)}, {.size = sizeof(lr_query)}};
+    for (int i = 0; i < 2; i++) {
+        problem p;
+        placement placed;
+        make_problem(t, i ? "transposed" : "", &p);
+        require(place(target_context(t->target), &p, how[i], &placed));
+        require_ok(lr_op_query(placed.context, p.op, placed.args, &queries[i]));
+        unplace(&placed);
+        problem_free(&p);
+    }
+    assert_int_equal(queries[1].workspace_bytes, queries[0].workspace_bytes);
+}
+
 static void threads_change_no_bits(void **state) {
     const trial *t = *state;
     problem p;
@@ -273,6 +290,7 @@ void add_property_tests(void) {
         problem_start(&p, (*table)->op);
         ADD(twice_gives_the_same_bits);
         ADD(strided_equals_dense);
+        ADD(slices_and_pools_are_not_staged);
         ADD(broadcast_equals_repeated);
         ADD(threads_change_no_bits);
         ADD(workspace_serves_smaller_calls);

@@ -5,7 +5,7 @@
 
 enum { RECORDS = SCHEDULE_REGIONS, SUMMARIES };
 
-/* A recurrent step costs about a tenth of what even one chunk does. */
+/* Recurrent steps that cost about as much as preparing and walking one chunk. */
 enum { BREAK_EVEN = 12 };
 
 enum { SUMMARY_MULTIPLE = 32, STATIC_SHARED_BYTES = 512 };
