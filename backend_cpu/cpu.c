@@ -65,11 +65,6 @@ static lr_status configure(int thread_cap, cpu_device *d) {
     return LR_OK;
 }
 
-static lr_status count(int *devices) {
-    *devices = 1;
-    return LR_OK;
-}
-
 /* A bad LINREC_CPU_ISA leaves the device usable, so that opening it reports the setting. */
 static void summarize(int index, device_summary *summary) {
     (void)index;
@@ -92,10 +87,6 @@ static lr_status open_device(int index, const lr_context_options *options, devic
     return LR_OK;
 }
 
-static void close_device(device *d) {
-    free(d);
-}
-
 static const kernel *forward(const device *d) {
     return ((const cpu_device *)d)->isa->forward;
 }
@@ -103,10 +94,10 @@ static const kernel *forward(const device *d) {
 const backend cpu_backend = {
     .name = "cpu",
     .memory = LR_MEMORY_HOST,
-    .count = count,
+    .count = host_count,
     .summarize = summarize,
     .open = open_device,
-    .close = close_device,
+    .close = host_close,
     .forward = forward,
     .allocate = host_allocate,
     .release = host_release,

@@ -1,12 +1,7 @@
 /* Turns offsets and slots into work, for every op. */
 #include "backend_cpu/cpu.h"
 
-#include "core/element.h"
 #include "core/host.h"
-
-static int64_t index_at(const lr_tensor *view, int64_t at) {
-    return load_index(view_start(view), view->dtype, at * view->strides[0]);
-}
 
 int64_t plan_offsets(const job *j, plan *p) {
     return plan_reserve(p, j->sequences.offsets->shape[0], sizeof(int64_t));
@@ -28,7 +23,7 @@ void resolve_offsets(const job *j, int64_t *bounds, const lr_tensor *out) {
         return;
     int64_t reached = 0;
     for (int64_t i = 0; i < offsets->shape[0]; i++) {
-        reached = least(greatest(reached, index_at(offsets, i)), j->size.of[TIME]);
+        reached = least(greatest(reached, host_index(offsets, i)), j->size.of[TIME]);
         bounds[i] = reached;
     }
     clear_tokens(out, 0, bounds[0]);
@@ -42,6 +37,6 @@ span sequence_span(const job *j, const int64_t *bounds, int64_t sequence) {
 }
 
 void *sequence_state(const lr_tensor *pool, const lr_tensor *slots, int64_t sequence) {
-    const int64_t slot = slots->dtype ? index_at(slots, sequence) : sequence;
+    const int64_t slot = slots->dtype ? host_index(slots, sequence) : sequence;
     return slot >= 0 && slot < pool->shape[0] ? element_at(pool, slot, 0, 0) : NULL;
 }

@@ -5,6 +5,15 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+lr_status host_count(int *devices) {
+    *devices = 1;
+    return LR_OK;
+}
+
+void host_close(device *d) {
+    free(d);
+}
+
 lr_status host_allocate(device *d, int64_t bytes, void **data) {
     (void)d;
     if (posix_memalign(data, WORKSPACE_ALIGNMENT, (size_t)bytes))
@@ -62,6 +71,10 @@ lr_status host_copy(device *d, void *queue, const lr_tensor *to, const lr_tensor
                  from->strides[last], count);
     }
     return LR_OK;
+}
+
+int64_t host_index(const lr_tensor *view, int64_t at) {
+    return load_index(view_start(view), view->dtype, at * view->strides[0]);
 }
 
 void host_clear(const lr_tensor *view) {

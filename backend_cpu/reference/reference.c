@@ -18,10 +18,6 @@ void put(const lr_tensor *view, int64_t a, int64_t b, int64_t c, int64_t d, doub
     store_float(view_start(view), view->dtype, position(view, a, b, c, d), (float)value);
 }
 
-static int64_t get_index(const lr_tensor *view, int64_t at) {
-    return load_index(view_start(view), view->dtype, at * view->strides[0]);
-}
-
 bool next_sequence(const job *j, sequence *s) {
     const lr_tensor *offsets = j->sequences.offsets;
     const int64_t time = j->size.of[TIME];
@@ -32,20 +28,15 @@ bool next_sequence(const job *j, sequence *s) {
         *s = (sequence){index, index, 0, time};
         return true;
     }
-    const int64_t begin = least(greatest(s->end, get_index(offsets, index)), time);
-    const int64_t end = least(greatest(begin, get_index(offsets, index + 1)), time);
+    const int64_t begin = least(greatest(s->end, host_index(offsets, index)), time);
+    const int64_t end = least(greatest(begin, host_index(offsets, index + 1)), time);
     *s = (sequence){index, 0, begin, end};
     return true;
 }
 
 int64_t pool_row(const lr_tensor *pool, const lr_tensor *slots, const sequence *s) {
-    const int64_t row = slots->dtype ? get_index(slots, s->index) : s->index;
+    const int64_t row = slots->dtype ? host_index(slots, s->index) : s->index;
     return row >= 0 && row < pool->shape[0] ? row : -1;
-}
-
-static lr_status count(int *devices) {
-    *devices = 1;
-    return LR_OK;
 }
 
 static const char DESCRIPTION[] = "plain float64 loops, for checking results";
@@ -68,10 +59,6 @@ static lr_status open_device(int index, const lr_context_options *options, devic
     return LR_OK;
 }
 
-static void close_device(device *d) {
-    free(d);
-}
-
 static const kernel *forward(const device *d) {
     (void)d;
 #define ENTRY(name) {reference_##name##_plan, reference_##name##_run},
@@ -82,10 +69,10 @@ static const kernel *forward(const device *d) {
 const backend reference_backend = {
     .name = "reference",
     .memory = LR_MEMORY_HOST,
-    .count = count,
+    .count = host_count,
     .summarize = summarize,
     .open = open_device,
-    .close = close_device,
+    .close = host_close,
     .forward = forward,
     .allocate = host_allocate,
     .release = host_release,
