@@ -1,11 +1,14 @@
-target_sources(linrec PRIVATE cpu.c sequences.c threads.c reference/reference.c
-                              reference/gated_delta.c)
+target_sources(
+  linrec PRIVATE cpu.c fold.c sequences.c threads.c reference/reference.c reference/gated_delta.c
+                 reference/selective_scan.c reference/token_shift.c reference/wkv4.c)
 target_link_libraries(linrec PRIVATE OpenMP::OpenMP_C)
 
 # Compiles the vector code for one instruction set, with simd/HEADER.h and the flags that follow.
 function(linrec_add_isa isa header)
-  add_library(linrec_${isa} OBJECT kernels.c ops/gated_delta.c ops/gated_delta_chunked.c
-                                   ops/gated_delta_recurrent.c)
+  add_library(
+    linrec_${isa} OBJECT
+    kernels.c strips.c ops/gated_delta.c ops/gated_delta_chunked.c ops/gated_delta_recurrent.c
+    ops/selective_scan.c ops/token_shift.c ops/wkv4.c)
   target_link_libraries(linrec_${isa} PRIVATE linrec_internal)
   target_compile_definitions(linrec_${isa} PRIVATE ISA=${isa}
                                                    SIMD_HEADER="backend_cpu/simd/${header}.h")

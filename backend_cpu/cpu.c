@@ -9,15 +9,15 @@
 typedef struct {
     const char *name;
     int vector_bits;
-    const kernel *forward;
+    const kernel *kernels;
 } isa;
 
 /* kernels.c makes one table for each. Narrowest first; a processor that runs one runs the rest. */
 #if defined(__x86_64__)
-extern const kernel cpu_forward_generic[], cpu_forward_avx2[], cpu_forward_avx512[];
-static const isa isas[] = {{"generic", 128, cpu_forward_generic},
-                           {"avx2", 256, cpu_forward_avx2},
-                           {"avx512", 512, cpu_forward_avx512}};
+extern const kernel cpu_kernels_generic[], cpu_kernels_avx2[], cpu_kernels_avx512[];
+static const isa isas[] = {{"generic", 128, cpu_kernels_generic},
+                           {"avx2", 256, cpu_kernels_avx2},
+                           {"avx512", 512, cpu_kernels_avx512}};
 
 static int widest_isa(void) {
     /* Every processor with AVX2 and FMA has F16C too. */
@@ -30,15 +30,15 @@ static int widest_isa(void) {
 #endif
 }
 #elif defined(__aarch64__)
-extern const kernel cpu_forward_generic[], cpu_forward_neon[];
-static const isa isas[] = {{"generic", 128, cpu_forward_generic}, {"neon", 128, cpu_forward_neon}};
+extern const kernel cpu_kernels_generic[], cpu_kernels_neon[];
+static const isa isas[] = {{"generic", 128, cpu_kernels_generic}, {"neon", 128, cpu_kernels_neon}};
 
 static int widest_isa(void) {
     return 1;
 }
 #else
-extern const kernel cpu_forward_generic[];
-static const isa isas[] = {{"generic", 128, cpu_forward_generic}};
+extern const kernel cpu_kernels_generic[];
+static const isa isas[] = {{"generic", 128, cpu_kernels_generic}};
 
 static int widest_isa(void) {
     return 0;
@@ -87,8 +87,8 @@ static lr_status open_device(int index, const lr_context_options *options, devic
     return LR_OK;
 }
 
-static const kernel *forward(const device *d) {
-    return ((const cpu_device *)d)->isa->forward;
+static const kernel *kernels(const device *d) {
+    return ((const cpu_device *)d)->isa->kernels;
 }
 
 const backend cpu_backend = {
@@ -98,7 +98,7 @@ const backend cpu_backend = {
     .summarize = summarize,
     .open = open_device,
     .close = host_close,
-    .forward = forward,
+    .kernels = kernels,
     .allocate = host_allocate,
     .release = host_release,
     .copy = host_copy,

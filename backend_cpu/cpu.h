@@ -1,4 +1,4 @@
-/* The cpu backend's services to its kernels: threads, and the sequences of a job. */
+/* The cpu backend's services to its kernels: threads, the sequences of a job, and folds. */
 #ifndef BACKEND_CPU_CPU_H
 #define BACKEND_CPU_CPU_H
 
@@ -25,13 +25,36 @@ typedef struct {
 /* Reserves the room that resolve_offsets needs, and returns its offset. */
 int64_t plan_offsets(const job *j, plan *p);
 
-/* Writes the job's offsets, bounded, to `bounds`, and zeroes `out` outside every sequence. */
-void resolve_offsets(const job *j, int64_t *bounds, const lr_tensor *out);
+/* Writes the job's offsets, bounded, to `bounds`, and zeroes the pass's outputs outside every
+ * sequence. */
+void resolve_offsets(const job *j, int64_t *bounds);
 
 span sequence_span(const job *j, const int64_t *bounds, int64_t sequence);
 
+typedef struct {
+    span tokens;
+    int64_t sequence;
+    int64_t number; /* of its first token, through the whole batch */
+    bool exists;    /* its id is not in a gap */
+    bool first;
+    bool last;
+} segment;
+
+/* core/segments.h explains the ids. */
+segment find_segment(const job *j, const int64_t *bounds, const segmentation *split, int64_t id);
+
 /* The first element of a sequence's row of a pool, or NULL if it has none. */
 void *sequence_state(const lr_tensor *pool, const lr_tensor *slots, int64_t sequence);
+
+/* ---- fold.c: gradients that are sums of partial ones. An absent one is skipped. ---- */
+
+/* A parameter [channels] or [channels, rows], from parts [count][rows][channels], `pitch` apart. */
+void fold_parameter(const job *j, const lr_tensor *to, const float *parts, int64_t count,
+                    int64_t pitch);
+
+/* A tensor [batch, time, groups, rows] within the sequences, from [groups][count][rows][tokens]. */
+void fold_tokens(const job *j, const int64_t *bounds, const lr_tensor *to, const float *parts,
+                 int64_t count, int64_t pitch);
 
 /* Element [a, b, c, 0, ...] of a view. */
 static inline void *element_at(const lr_tensor *view, int64_t a, int64_t b, int64_t c) {

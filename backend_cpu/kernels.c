@@ -1,4 +1,4 @@
 #include "backend_cpu/kernels.h"
 
-#define ENTRY(name) {FOR_ISA(name##_plan), FOR_ISA(name##_run)},
-const kernel FOR_ISA(forward)[OP_COUNT] = {OPS(ENTRY)};
+#define KERNEL_NAME(op, step) FOR_ISA(op##_##step)
+const kernel FOR_ISA(kernels)[OP_COUNT] = KERNEL_TABLE;

@@ -10,7 +10,9 @@
 
 #define CPU_KERNEL(name)                                                                           \
     lr_status FOR_ISA(name##_plan)(const job *, plan *);                                           \
-    lr_status FOR_ISA(name##_run)(const job *, const plan *);
+    lr_status FOR_ISA(name##_forward)(const job *, const plan *);
+#define CPU_BACKWARD(name) lr_status FOR_ISA(name##_backward)(const job *, const plan *);
 OPS(CPU_KERNEL)
+BACKWARD_OPS(CPU_BACKWARD)
 
 #endif

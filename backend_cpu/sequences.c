@@ -17,7 +17,7 @@ static void clear_tokens(const lr_tensor *out, int64_t begin, int64_t end) {
     host_clear(&tokens);
 }
 
-void resolve_offsets(const job *j, int64_t *bounds, const lr_tensor *out) {
+void resolve_offsets(const job *j, int64_t *bounds) {
     const lr_tensor *offsets = j->sequences.offsets;
     if (!offsets->dtype)
         return;
@@ -26,14 +26,50 @@ void resolve_offsets(const job *j, int64_t *bounds, const lr_tensor *out) {
         reached = least(greatest(reached, host_index(offsets, i)), j->size.of[TIME]);
         bounds[i] = reached;
     }
-    clear_tokens(out, 0, bounds[0]);
-    clear_tokens(out, reached, j->size.of[TIME]);
+    const lr_tensor *outputs[MAX_TOKEN_OUTPUTS];
+    for (int i = job_token_outputs(j, outputs); i-- > 0;) {
+        clear_tokens(outputs[i], 0, bounds[0]);
+        clear_tokens(outputs[i], reached, j->size.of[TIME]);
+    }
 }
 
 span sequence_span(const job *j, const int64_t *bounds, int64_t sequence) {
     if (j->sequences.offsets->dtype)
         return (span){0, bounds[sequence], bounds[sequence + 1]};
     return (span){sequence, 0, j->size.of[TIME]};
+}
+
+/* The last packed sequence whose first id is at most `id`. */
+static int64_t sequence_of_id(const int64_t *bounds, int64_t count, int64_t length, int64_t id) {
+    int64_t low = 0;
+    for (int64_t high = count - 1; low < high;) {
+        const int64_t middle = (low + high + 1) / 2;
+        if (bounds[middle] / length + middle <= id)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return low;
+}
+
+segment find_segment(const job *j, const int64_t *bounds, const segmentation *split, int64_t id) {
+    int64_t sequence = id / split->row_parts;
+    int64_t part = id % split->row_parts;
+    if (j->sequences.offsets->dtype && split->row_parts > 1) {
+        sequence = sequence_of_id(bounds, j->size.of[SEQUENCES], split->length, id);
+        part = id - sequence - bounds[sequence] / split->length;
+    }
+    span tokens = sequence_span(j, bounds, sequence);
+    const int64_t parts = parts_of(split, tokens.end - tokens.begin);
+    tokens.begin += part * split->length;
+    if (part + 1 < parts)
+        tokens.end = tokens.begin + split->length;
+    return (segment){tokens,
+                     sequence,
+                     tokens.row * j->size.of[TIME] + tokens.begin,
+                     part >= 0 && part < parts,
+                     part == 0,
+                     part + 1 == parts};
 }
 
 void *sequence_state(const lr_tensor *pool, const lr_tensor *slots, int64_t sequence) {

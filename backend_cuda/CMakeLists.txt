@@ -1,9 +1,12 @@
 add_library(
   linrec_cuda OBJECT
-  copy.cu operands.c runtime.c schedule.cu
+  chain.cu copy.cu fold.cu operands.c runtime.c schedule.cu
   ops/gated_delta.c ops/gated_delta_chain.cu ops/gated_delta_precise.cu
   ops/gated_delta_prepare.cu ops/gated_delta_recurrent.cu
-  ops/gated_delta_summarise.cu ops/gated_delta_walk.cu)
+  ops/gated_delta_summarise.cu ops/gated_delta_walk.cu
+  ops/selective_scan.c ops/selective_scan_backward.cu ops/selective_scan_forward.cu
+  ops/token_shift.c ops/token_shift_kernels.cu
+  ops/wkv4.c ops/wkv4_backward.cu ops/wkv4_forward.cu)
 target_link_libraries(linrec_cuda PRIVATE linrec_internal CUDA::cudart_static)
 target_compile_options(linrec_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
 set_target_properties(linrec_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)

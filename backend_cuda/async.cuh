@@ -21,6 +21,17 @@ DEVICE void copy_async(uint32_t to, const char *from, int present = BYTES) {
                      "n"(BYTES), "r"(present));
 }
 
+// The same for all of BYTES or none, from a line of 128 bytes whose rest will be wanted soon.
+template <int BYTES>
+DEVICE void copy_async_from_line(uint32_t to, const char *from, bool wanted) {
+    if constexpr (BYTES == PIECE)
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(wanted ? BYTES : 0));
+    else
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
+                     "n"(BYTES), "r"(wanted ? BYTES : 0));
+}
+
 DEVICE void prefetch_to_l2(const void *at) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
@@ -34,6 +45,12 @@ DEVICE void commit_copies() {
 template <int PENDING>
 DEVICE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Waits for all that this warp has started to copy.
+DEVICE void await_all_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncwarp();
 }
 
 // A barrier of the whole block, which warps in different roles reach from different code.

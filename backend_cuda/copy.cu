@@ -1,5 +1,5 @@
 // The strided copy, which also converts types. A thread moves one element at a time, in the order
-// of the logical axes.
+// of the logical axes. An absent source is zeros.
 #include "backend_cuda/element.cuh"
 
 namespace {

@@ -170,6 +170,16 @@ DEVICE float decay_factor(float log_decay) {
     return fabsf(log_decay) < 1.0F / 64 ? fmaf(log_decay, series, 1) : expf(log_decay);
 }
 
+// A grid of at least `blocks` blocks, even past the limit of one axis, and a block's place in it.
+inline dim3 grid_of(int64_t blocks) {
+    const int64_t rows = divide_up(blocks, INT32_MAX);
+    return {unsigned(divide_up(blocks, rows)), unsigned(rows)};
+}
+
+DEVICE int64_t block_index() {
+    return int64_t(blockIdx.y) * gridDim.x + blockIdx.x;
+}
+
 // Launches a kernel, first allowing it more than the default of shared memory.
 template <class... Parameters, class... Arguments>
 cudaError_t launch(void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,

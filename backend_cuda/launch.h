@@ -4,6 +4,7 @@
 
 #include "backend_cuda/pacing.h"
 #include "core/arithmetic.h"
+#include "core/segments.h"
 
 #include <cuda_runtime_api.h>
 #include <linrec/linrec.h>
@@ -87,10 +88,65 @@ typedef struct {
     chain *chains;
 } schedule;
 
-/* With offsets: bounds them, zeroes `out` [batch, time, rows, columns] outside every sequence, and
- * fills in the schedule. */
-cudaError_t launch_schedule(const sequences *s, const schedule *work, const view *out, int64_t rows,
-                            int64_t columns, cudaStream_t stream);
+/* The tensors [batch, time, rows, columns] that a pass writes. */
+enum { MAX_CLEARED = 5 };
+typedef struct {
+    view tensor[MAX_CLEARED];
+    int64_t rows[MAX_CLEARED];
+    int64_t columns[MAX_CLEARED];
+    int32_t count;
+} token_outputs;
+
+/* With offsets: bounds them, zeroes the outputs outside every sequence, and fills in the schedule.
+ */
+cudaError_t launch_schedule(const sequences *s, const schedule *work, const token_outputs *outputs,
+                            cudaStream_t stream);
+
+/* ---- For ops that take a run of tokens at a time, with a channel to each lane ---- */
+
+enum { STRIP_CHANNELS = 32, RUN = 16 };
+
+/* A tensor [batch, time, channels], as strips.cuh moves it. Its lines lie along the axis that is
+ * adjacent in memory. */
+typedef struct {
+    char *data; /* null if absent */
+    int64_t row_bytes;
+    int64_t token_bytes;
+    int64_t channel_bytes;
+    int64_t line_pitch;
+    int64_t element_pitch;
+    int64_t run_pitch;
+    int64_t pass_pitch; /* between a lane's units */
+    int32_t unit; /* the bytes in which whole strips move: 16, or 8 of a 16-bit type; else 0 */
+    int32_t dtype;
+    int32_t by_time;    /* a line is one channel's run; otherwise one token's channels */
+    int32_t size_shift; /* log2 of the bytes of an element */
+    int32_t line_shift; /* and of a line */
+} strip;
+
+/* The seams of a linear recurrence: for each, `width` values and then as many factors. The chain
+ * adds to each value its factor times the value before it, from the first seam or from the last. */
+cudaError_t launch_chain(const sequences *s, const segmentation *split, float *seams, int64_t width,
+                         bool backward, cudaStream_t stream);
+
+/* A gradient that is a sum of partial ones:
+ *
+ *     to[i / time, i % time, group, row] = sum over p of parts[group][p][row][i] */
+typedef struct {
+    view to;
+    const float *parts;
+    int64_t count;      /* of parts in a group */
+    int64_t part_pitch; /* in floats */
+    int64_t length;
+    int64_t time;
+    int32_t groups;
+    int32_t rows;
+    const int64_t *first; /* if set, only i in [*first, *end) are summed */
+    const int64_t *end;
+} fold;
+
+/* Does nothing if the gradient is absent. */
+cudaError_t launch_fold(const fold *f, cudaStream_t stream);
 
 cudaError_t launch_copy(const lr_tensor *to, const lr_tensor *from, cudaStream_t stream);
 

@@ -12,6 +12,61 @@ view make_view(const lr_tensor *tensor) {
     return v;
 }
 
+strip make_strip(const lr_tensor *tensor) {
+    if (!lr_tensor_elements(tensor))
+        return (strip){0};
+    const int64_t size = float_size(tensor->dtype);
+    strip s = {
+        .data = view_start(tensor),
+        .row_bytes = tensor->strides[0] * size,
+        .token_bytes = tensor->strides[1] * size,
+        .channel_bytes = tensor->strides[2] * size,
+        .dtype = tensor->dtype,
+        .by_time = tensor->strides[1] == 1 && tensor->strides[2] != 1,
+        .size_shift = __builtin_ctzll(size),
+    };
+    s.line_pitch = s.by_time ? s.channel_bytes : s.token_bytes;
+    s.element_pitch = s.by_time ? s.token_bytes : s.channel_bytes;
+    s.line_shift = s.size_shift + __builtin_ctz(s.by_time ? RUN : STRIP_CHANNELS);
+    s.run_pitch = RUN * s.token_bytes;
+    const int alignment = s.element_pitch == size ? view_alignment(tensor, s.by_time ? 1 : 2) : 0;
+    s.unit = alignment >= 4 * size ? alignment : 0;
+    s.pass_pitch = (STRIP_CHANNELS * s.unit >> s.line_shift) * s.line_pitch;
+    return s;
+}
+
+fold token_fold(const sequences *s, int64_t tokens, view to, const float *parts, int64_t count,
+                int64_t part_pitch) {
+    return (fold){
+        .to = to,
+        .parts = parts,
+        .count = count,
+        .part_pitch = part_pitch,
+        .length = tokens,
+        .time = s->time,
+        .groups = 1,
+        .rows = 1,
+        .first = s->bounds,
+        .end = s->bounds ? s->bounds + s->count : NULL,
+    };
+}
+
+fold parameter_fold(const lr_tensor *gradient, const float *parts, int64_t count,
+                    int64_t part_pitch) {
+    return (fold){
+        .to = {.data = view_start(gradient),
+               .strides = {0, gradient->strides[0], 0, gradient->strides[1]},
+               .dtype = gradient->dtype},
+        .parts = parts,
+        .count = count,
+        .part_pitch = part_pitch,
+        .length = gradient->shape[0],
+        .time = gradient->shape[0],
+        .groups = 1,
+        .rows = (int32_t)greatest(gradient->shape[1], 1),
+    };
+}
+
 void plan_schedule(const job *j, const schedule *work, plan *p) {
     p->region[BOUNDS] = plan_reserve(p, j->sequences.offsets->shape[0], sizeof(int64_t));
     if (!work->chunk_tokens || !j->sequences.offsets->dtype)
@@ -61,4 +116,28 @@ sequences place_schedule(const job *j, const plan *p, schedule *work) {
         .slots_out = make_view(j->sequences.slots_out),
         .bounds = j->sequences.offsets->dtype ? job_region(j, p, BOUNDS) : NULL,
     };
+}
+
+cudaError_t enqueue_schedule(const job *j, const sequences *s, const schedule *work) {
+    _Static_assert((int)MAX_CLEARED == (int)MAX_TOKEN_OUTPUTS, "a list of one fits the other");
+    if (!s->bounds)
+        return cudaSuccess;
+    const lr_tensor *tensors[MAX_TOKEN_OUTPUTS];
+    token_outputs outputs = {.count = job_token_outputs(j, tensors)};
+    for (int i = 0; i < outputs.count; i++) {
+        outputs.tensor[i] = make_view(tensors[i]);
+        outputs.rows[i] = tensors[i]->shape[2];
+        outputs.columns[i] = greatest(tensors[i]->shape[3], 1);
+    }
+    return launch_schedule(s, work, &outputs, j->queue);
+}
+
+void plan_bounds(const job *j, plan *p) {
+    plan_schedule(j, &(schedule){0}, p);
+}
+
+cudaError_t enqueue_sequences(const job *j, const plan *p, sequences *s) {
+    schedule none = {0};
+    *s = place_schedule(j, p, &none);
+    return enqueue_schedule(j, s, &none);
 }

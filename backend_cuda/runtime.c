@@ -179,18 +179,26 @@ static lr_status transfer(device *d, void *queue, const lr_tensor *to, const lr_
     return synchronize(d, queue);
 }
 
-#define RUN(name)                                                                                  \
-    static lr_status run_##name(const job *j, const plan *p) {                                     \
-        visit v;                                                                                   \
-        TRY(enter(j->device, &v));                                                                 \
-        return leave(j->device, &v, cuda_##name##_enqueue(j, p), "launch a kernel");               \
-    }
-OPS(RUN)
+static lr_status run(cudaError_t (*enqueue)(const job *, const plan *), const job *j,
+                     const plan *p) {
+    visit v;
+    TRY(enter(j->device, &v));
+    return leave(j->device, &v, enqueue(j, p), "launch a kernel");
+}
 
-static const kernel *forward(const device *d) {
+#define PASS(name, pass)                                                                           \
+    static lr_status cuda_##name##_##pass(const job *j, const plan *p) {                           \
+        return run(enqueue_##name##_##pass, j, p);                                                 \
+    }
+#define FORWARD_PASS(name) PASS(name, forward)
+#define BACKWARD_PASS(name) PASS(name, backward)
+OPS(FORWARD_PASS)
+BACKWARD_OPS(BACKWARD_PASS)
+
+static const kernel *kernels(const device *d) {
     (void)d;
-#define ENTRY(name) {cuda_##name##_plan, run_##name},
-    static const kernel table[OP_COUNT] = {OPS(ENTRY)};
+#define KERNEL_NAME(op, step) cuda_##op##_##step
+    static const kernel table[OP_COUNT] = KERNEL_TABLE;
     return table;
 }
 
@@ -201,7 +209,7 @@ const backend cuda_backend = {
     .summarize = summarize,
     .open = open_device,
     .close = close_device,
-    .forward = forward,
+    .kernels = kernels,
     .allocate = allocate,
     .release = release,
     .copy = copy,

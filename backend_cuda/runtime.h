@@ -11,11 +11,13 @@ typedef struct {
     int block_shared_bytes; /* the most that a block may have */
 } cuda_device;
 
-/* An op's `enqueue` runs with the job's device current. */
+/* An op's passes run with the job's device current. */
 #define CUDA_KERNEL(name)                                                                          \
     lr_status cuda_##name##_plan(const job *, plan *);                                             \
-    cudaError_t cuda_##name##_enqueue(const job *, const plan *);
+    cudaError_t enqueue_##name##_forward(const job *, const plan *);
+#define CUDA_BACKWARD(name) cudaError_t enqueue_##name##_backward(const job *, const plan *);
 OPS(CUDA_KERNEL)
+BACKWARD_OPS(CUDA_BACKWARD)
 
 #define CUDA_TRY(call)                                                                             \
     do {                                                                                           \
@@ -27,6 +29,15 @@ OPS(CUDA_KERNEL)
 /* ---- operands.c ---- */
 
 view make_view(const lr_tensor *tensor);
+strip make_strip(const lr_tensor *tensor);
+
+/* The fold of a tensor [batch, time, 1, 1], within the sequences. */
+fold token_fold(const sequences *s, int64_t tokens, view to, const float *parts, int64_t count,
+                int64_t part_pitch);
+
+/* The fold of a parameter [channels] or [channels, rows] from parts [count][...][channels]. */
+fold parameter_fold(const lr_tensor *gradient, const float *parts, int64_t count,
+                    int64_t part_pitch);
 
 /* The regions of a plan that a schedule uses. An op numbers its own from SCHEDULE_REGIONS. */
 enum { BOUNDS, COUNTS, FIRST_CHUNK, CHUNKS, SUMMARISED, SEGMENTS, CHAINS, SCHEDULE_REGIONS };
@@ -36,5 +47,12 @@ void plan_schedule(const job *j, const schedule *work, plan *p);
 
 /* Completes the schedule as far as the host can, and points it at that room. */
 sequences place_schedule(const job *j, const plan *p, schedule *work);
+
+/* Launches nothing unless the job has offsets. */
+cudaError_t enqueue_schedule(const job *j, const sequences *s, const schedule *work);
+
+/* The same, for an op that has no chunked form. */
+void plan_bounds(const job *j, plan *p);
+cudaError_t enqueue_sequences(const job *j, const plan *p, sequences *s);
 
 #endif

@@ -1,7 +1,7 @@
 // Turns offsets into work, for every op.
 //
 // Block 0 bounds the offsets and lays out chunks and segments, by prefix scans over the sequences.
-// The other blocks zero the output's tokens before and after the sequences.
+// The other blocks zero the outputs' tokens before and after the sequences.
 #include "backend_cuda/schedule.cuh"
 
 namespace {
@@ -46,7 +46,7 @@ DEVICE int64_t clamped_offset(const sequences &s, int64_t i) {
     return i > s.count ? 0 : least(greatest(load_index(s.offsets, i), 0), s.time);
 }
 
-DEVICE void clear_outside(const sequences &s, const view &out, int64_t rows, int64_t columns) {
+DEVICE void clear_outside(const sequences &s, const token_outputs &outputs) {
     int64_t reached = 0;
     for (int64_t i = threadIdx.x; i <= s.count; i += THREADS)
         reached = greatest(reached, clamped_offset(s, i));
@@ -56,11 +56,17 @@ DEVICE void clear_outside(const sequences &s, const view &out, int64_t rows, int
     const int64_t inside = end.total - begin;
 
     const int64_t stride = int64_t(gridDim.x - 1) * THREADS;
-    const int64_t elements = (s.time - inside) * rows * columns;
-    for (int64_t i = int64_t(blockIdx.x - 1) * THREADS + threadIdx.x; i < elements; i += stride) {
-        const int64_t outsider = i / columns / rows;
-        const int64_t token = outsider < begin ? outsider : outsider + inside;
-        store_float(element_at(out, 0, token, i / columns % rows, i % columns), out.dtype, 0);
+    for (int which = 0; which < outputs.count; which++) {
+        const view &out = outputs.tensor[which];
+        const int64_t rows = outputs.rows[which];
+        const int64_t columns = outputs.columns[which];
+        const int64_t elements = (s.time - inside) * rows * columns;
+        for (int64_t i = int64_t(blockIdx.x - 1) * THREADS + threadIdx.x; i < elements;
+             i += stride) {
+            const int64_t outsider = i / columns / rows;
+            const int64_t token = outsider < begin ? outsider : outsider + inside;
+            store_float(element_at(out, 0, token, i / columns % rows, i % columns), out.dtype, 0);
+        }
     }
 }
 
@@ -136,9 +142,9 @@ DEVICE void list_segments(const sequences &s, const schedule &work, const pace &
 
 __global__ void __launch_bounds__(THREADS)
     schedule_kernel(const __grid_constant__ sequences s, const __grid_constant__ schedule work,
-                    const __grid_constant__ view out, int64_t rows, int64_t columns) {
+                    const __grid_constant__ token_outputs outputs) {
     if (blockIdx.x > 0) {
-        clear_outside(s, out, rows, columns);
+        clear_outside(s, outputs);
         return;
     }
     bound_offsets(s);
@@ -148,12 +154,11 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-cudaError_t launch_schedule(const sequences *s, const schedule *work, const view *out, int64_t rows,
-                            int64_t columns, cudaStream_t stream) {
-    if (!s->bounds)
-        return cudaSuccess;
-    const int64_t elements = s->time * rows * columns;
+cudaError_t launch_schedule(const sequences *s, const schedule *work, const token_outputs *outputs,
+                            cudaStream_t stream) {
+    int64_t elements = 0;
+    for (int i = 0; i < outputs->count; i++)
+        elements += s->time * outputs->rows[i] * outputs->columns[i];
     const int64_t clearing = least(divide_up(elements, CLEARED_BY_A_BLOCK), MAX_CLEARING_BLOCKS);
-    return launch(schedule_kernel, unsigned(1 + clearing), THREADS, 0, stream, *s, *work, *out,
-                  rows, columns);
+    return launch(schedule_kernel, unsigned(1 + clearing), THREADS, 0, stream, *s, *work, *outputs);
 }

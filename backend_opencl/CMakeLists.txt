@@ -1,5 +1,7 @@
-set(kernels layout.h prelude.cl copy.cl schedule.cl sequences.cl
-            gated_delta.cl gated_delta_chunked.cl gated_delta_recurrent.cl)
+set(kernels layout.h prelude.cl copy.cl schedule.cl sequences.cl segments.cl strips.cl sums.cl
+            gated_delta.cl gated_delta_chunked.cl gated_delta_recurrent.cl
+            selective_scan.cl selective_scan_backward.cl selective_scan_forward.cl
+            token_shift.cl wkv4.cl)
 list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/)
 add_custom_command(
   OUTPUT kernels.c
@@ -8,8 +10,11 @@ add_custom_command(
   DEPENDS embed.cmake ${kernels}
   VERBATIM)
 
-add_library(linrec_opencl OBJECT cache.c launch.c loader.c program.c runtime.c sequences.c
-                                 ops/gated_delta.c ${CMAKE_CURRENT_BINARY_DIR}/kernels.c)
+add_library(
+  linrec_opencl OBJECT
+  cache.c launch.c loader.c program.c runtime.c segments.c sequences.c
+  ops/gated_delta.c ops/selective_scan.c ops/token_shift.c ops/wkv4.c
+  ${CMAKE_CURRENT_BINARY_DIR}/kernels.c)
 target_include_directories(linrec_opencl SYSTEM PRIVATE ${LINREC_OPENCL_HEADERS})
 target_link_libraries(linrec_opencl PRIVATE linrec_internal)
 

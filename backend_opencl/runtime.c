@@ -105,12 +105,15 @@ static lr_status read_properties(opencl_device *d) {
     cl_ulong buffer_bytes = 0;
     cl_ulong local_bytes = 0;
     size_t group_items = 0;
+    cl_uint units = 0;
+    QUERY(GetDeviceInfo, d->id, CL_DEVICE_MAX_COMPUTE_UNITS, units);
     QUERY(GetDeviceInfo, d->id, CL_DEVICE_MAX_MEM_ALLOC_SIZE, buffer_bytes);
     QUERY(GetDeviceInfo, d->id, CL_DEVICE_LOCAL_MEM_SIZE, local_bytes);
     QUERY(GetDeviceInfo, d->id, CL_DEVICE_MAX_WORK_GROUP_SIZE, group_items);
     d->max_buffer_bytes = (int64_t)buffer_bytes;
     d->local_bytes = (int64_t)local_bytes;
     d->max_group_items = (int64_t)group_items;
+    d->compute_units = units;
     d->sub_groups = has_sub_groups(d->id);
 
     device_summary summary = {0};
@@ -217,10 +220,10 @@ static lr_status accept_view(device *base, const char *name, const lr_tensor *vi
     return LR_OK;
 }
 
-static const kernel *forward(const device *d) {
+static const kernel *kernels(const device *d) {
     (void)d;
-#define ENTRY(name) {opencl_##name##_plan, opencl_##name##_run},
-    static const kernel table[OP_COUNT] = {OPS(ENTRY)};
+#define KERNEL_NAME(op, step) opencl_##op##_##step
+    static const kernel table[OP_COUNT] = KERNEL_TABLE;
     return table;
 }
 
@@ -231,7 +234,7 @@ const backend opencl_backend = {
     .summarize = summarize,
     .open = open_device,
     .close = close_device,
-    .forward = forward,
+    .kernels = kernels,
     .allocate = allocate,
     .release = release,
     .copy = opencl_copy,

@@ -15,6 +15,7 @@ typedef struct {
     int64_t max_buffer_bytes;
     int64_t local_bytes;
     int64_t max_group_items;
+    int64_t compute_units;
     bool sub_groups; /* Intel's, of 16 */
     bool log;
     uint64_t identity; /* a hash of the device and its driver, for the program cache */
@@ -23,17 +24,21 @@ typedef struct {
 
 #define OPENCL_KERNEL(name)                                                                        \
     lr_status opencl_##name##_plan(const job *, plan *);                                           \
-    lr_status opencl_##name##_run(const job *, const plan *);
+    lr_status opencl_##name##_forward(const job *, const plan *);
+#define OPENCL_BACKWARD(name) lr_status opencl_##name##_backward(const job *, const plan *);
 OPS(OPENCL_KERNEL)
+BACKWARD_OPS(OPENCL_BACKWARD)
 
 /* ---- program.c ---- */
 
 /* The files of kernels/, embedded by the build. */
 extern const char opencl_layout_h[], opencl_prelude_cl[], opencl_copy_cl[], opencl_sequences_cl[],
     opencl_schedule_cl[], opencl_gated_delta_cl[], opencl_gated_delta_recurrent_cl[],
-    opencl_gated_delta_chunked_cl[];
+    opencl_gated_delta_chunked_cl[], opencl_segments_cl[], opencl_strips_cl[], opencl_sums_cl[],
+    opencl_selective_scan_cl[], opencl_selective_scan_forward_cl[],
+    opencl_selective_scan_backward_cl[], opencl_wkv4_cl[], opencl_token_shift_cl[];
 
-enum { MAX_SOURCES = 3, MAX_OPTIONS = 128 };
+enum { MAX_SOURCES = 5, MAX_OPTIONS = 128 };
 
 /* A program: layout.h and prelude.cl, then these sources, with these -D options. */
 typedef struct {
@@ -50,6 +55,10 @@ void opencl_release_kernels(opencl_device *d);
 
 layout make_layout(const lr_tensor *tensor);
 
+/* A driver may reset a GPU whose launch runs for seconds. At 0.3 TFLOP/s, a small integrated GPU,
+ * this many updates of a state's element by products take under one. */
+#define LAUNCH_UPDATES ((int64_t)1 << 35)
+
 /* A kernel's parameters are one struct, then buffers, then the index of the launch's first group.
  */
 typedef struct {
@@ -57,6 +66,7 @@ typedef struct {
     size_t call_bytes;
     void *const *buffers;
     int buffer_count;
+    int64_t most_groups; /* in one launch, which bounds its work; 0: no limit */
 } arguments;
 
 lr_status opencl_launch(void *queue, cl_kernel function, const arguments *a, int64_t groups,
@@ -72,17 +82,50 @@ lr_status opencl_copy(device *d, void *queue, const lr_tensor *to, const lr_tens
 /* The regions of a plan that sequences use. An op numbers its own from SEQUENCE_REGIONS. */
 enum { BOUNDS, CARRY, SEQUENCE_REGIONS };
 
-/* For an op whose state has `state_floats` floats for each sequence. */
+/* For an op that walks windows with `state_floats` floats for each sequence; otherwise that is 0.
+ */
 void plan_sequences(const job *j, int64_t state_floats, plan *p);
 sequences_layout make_sequences(const job *j, int64_t state_floats, const plan *p);
 
-/* With offsets: bounds them, and zeroes `out` [batch, time, rows, columns] outside the sequences.
- */
-lr_status run_schedule(const job *j, const sequences_layout *s, const lr_tensor *out);
+/* With offsets: bounds them, and zeroes the pass's outputs outside the sequences. */
+lr_status run_schedule(const job *j, const sequences_layout *s);
+
+/* Where a region of the workspace starts, in floats. */
+int64_t region_floats(const job *j, const plan *p, int region);
 
 /* Launches a kernel that walks sequences, `groups_each` work-groups to each, once for each window
  * of tokens. `s` is the part of a->call that it steps through the windows. */
 lr_status walk_windows(const job *j, sequences_layout *s, cl_kernel function, const arguments *a,
                        int64_t groups_each, int64_t group_items);
+
+/* ---- segments.c: for ops that take a run of tokens at a time, with a channel to each item ---- */
+
+/* The tokens of a run. Intel's GPUs have half the registers for an item. */
+int run_tokens(const job *j);
+
+/* Splits time until `slices` work-groups to a segment fill the device, and bounds a group's work.
+ */
+segmentation split_time(const job *j, int64_t slices);
+segments_layout make_segments(const job *j, const plan *p, segmentation split);
+
+/* The kernel `name` of a program that has strips.cl before these sources. */
+lr_status strip_kernel(const job *j, const char *source, const char *more, const char *name,
+                       cl_kernel *function);
+
+/* Launches one, with `slices` work-groups to a segment, which update `states` floats a channel. */
+lr_status launch_segments(const job *j, const segments_layout *s, cl_kernel function, arguments a,
+                          int64_t slices, int64_t states);
+
+/* Joins the seams of a linear recurrence: for each, `width` values and then as many factors. */
+lr_status run_chain(const job *j, const segments_layout *s, int64_t seams, int64_t width,
+                    bool backward);
+
+/* Gradients that are sums of parts in the workspace, `pitch` apart. An absent one is skipped. The
+ * first is [channels] or [channels, rows], from [count][rows][channels]; the second is [batch,
+ * time, groups, rows], from [groups][count][rows][tokens]. */
+lr_status fold_parameter_parts(const job *j, const lr_tensor *to, int64_t parts, int64_t count,
+                               int64_t pitch);
+lr_status fold_token_parts(const job *j, const sequences_layout *s, const lr_tensor *to,
+                           int64_t parts, int64_t count, int64_t pitch);
 
 #endif

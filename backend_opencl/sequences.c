@@ -1,15 +1,13 @@
 /* The host's side of kernels/sequences.cl: offsets, and the windows that bound a launch's work. */
 #include "backend_opencl/runtime.h"
 
-/* A driver may reset a GPU whose launch runs for seconds. At 0.3 TFLOP/s, a small integrated GPU,
- * this many updates of a state's element take under one; the bound on tokens is for tiny states. */
-static const int64_t WINDOW_UPDATES = (int64_t)1 << 35;
-enum { MIN_WINDOW_TOKENS = 64, MAX_WINDOW_TOKENS = 1 << 16 };
+enum { MIN_WINDOW_TOKENS = 64, MAX_WINDOW_TOKENS = 1 << 16 }; /* the second is for tiny states */
 
 enum { MAX_CLEARING_GROUPS = 128, CLEARED_BY_A_GROUP = 16384 };
 
 static int64_t window_tokens(int64_t state_floats) {
-    return greatest(least(WINDOW_UPDATES / state_floats, MAX_WINDOW_TOKENS), MIN_WINDOW_TOKENS);
+    return greatest(least(LAUNCH_UPDATES / greatest(state_floats, 1), MAX_WINDOW_TOKENS),
+                    MIN_WINDOW_TOKENS);
 }
 
 void plan_sequences(const job *j, int64_t state_floats, plan *p) {
@@ -18,33 +16,43 @@ void plan_sequences(const job *j, int64_t state_floats, plan *p) {
     p->region[CARRY] = plan_reserve(p, carries ? 2 * state_floats : 0, sizeof(float));
 }
 
+int64_t region_floats(const job *j, const plan *p, int region) {
+    return ((int64_t)j->workspace.offset + p->region[region]) / (int64_t)sizeof(float);
+}
+
 sequences_layout make_sequences(const job *j, int64_t state_floats, const plan *p) {
-    const int64_t workspace = (int64_t)j->workspace.offset;
     return (sequences_layout){
         .count = j->size.of[SEQUENCES],
         .time = j->size.of[TIME],
         .offsets = make_layout(j->sequences.offsets),
         .slots_in = make_layout(j->sequences.slots_in),
         .slots_out = make_layout(j->sequences.slots_out),
-        .bounds = (workspace + p->region[BOUNDS]) / (int64_t)sizeof(int64_t),
-        .carry = (workspace + p->region[CARRY]) / (int64_t)sizeof(float),
+        .bounds = region_floats(j, p, BOUNDS) / 2,
+        .carry = region_floats(j, p, CARRY),
         .state_floats = state_floats,
         .window_tokens = window_tokens(state_floats),
     };
 }
 
-lr_status run_schedule(const job *j, const sequences_layout *s, const lr_tensor *out) {
-    if (!j->sequences.offsets->dtype)
-        return LR_OK;
+static lr_status schedule_one(const job *j, const sequences_layout *s, const lr_tensor *out) {
     const recipe r = {.sources = {opencl_schedule_cl}};
     cl_kernel function;
     TRY(opencl_kernel((opencl_device *)j->device, &r, "schedule", &function));
     const int64_t clearing =
         least(divide_up(lr_tensor_elements(out), CLEARED_BY_A_GROUP), MAX_CLEARING_GROUPS);
-    const schedule_call call = {*s, make_layout(out), out->shape[2], out->shape[3]};
+    const schedule_call call = {*s, make_layout(out), out->shape[2], greatest(out->shape[3], 1)};
     void *const buffers[] = {j->sequences.offsets->data, out->data, j->workspace.data};
-    const arguments a = {&call, sizeof call, buffers, COUNT_OF(buffers)};
+    const arguments a = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
     return opencl_launch(j->queue, function, &a, greatest(clearing, 1), PLAIN_ITEMS);
+}
+
+lr_status run_schedule(const job *j, const sequences_layout *s) {
+    static const lr_tensor none;
+    const lr_tensor *outputs[MAX_TOKEN_OUTPUTS] = {&none};
+    const int64_t count = greatest(job_token_outputs(j, outputs), 1);
+    for (int i = 0; i < count && j->sequences.offsets->dtype; i++)
+        TRY(schedule_one(j, s, outputs[i]));
+    return LR_OK;
 }
 
 lr_status walk_windows(const job *j, sequences_layout *s, cl_kernel function, const arguments *a,

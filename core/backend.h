@@ -11,6 +11,7 @@ extern "C" {
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/schema.h"
+#include "core/segments.h"
 #include "core/view.h"
 
 /* An open device. Each backend embeds this at the start of its own struct. */
@@ -32,22 +33,29 @@ typedef struct {
 /* One validated call. It points into itself, so it is never copied. */
 typedef struct {
     const lr_op *op;
-    any_args args; /* every view accepted, and options of 0 resolved */
+    bool backward;
+    any_args args;  /* every view accepted, options of 0 resolved, and backward's outputs absent */
+    any_args grads; /* all absent in a forward call */
     sizes size;
     int32_t act; /* the activation type */
     sequence_fields sequences;
     device *device;
     void *queue;
     lr_tensor workspace; /* set for `run`; aligned to WORKSPACE_ALIGNMENT */
+    /* The plan's saved_bytes. Forward fills them if they are present. Backward always has them, and
+     * with `recomputes` has to fill them first. */
+    lr_tensor saved;
+    bool recomputes;
 } job;
 
-enum { WORKSPACE_ALIGNMENT = 256, MAX_REGIONS = 16 };
+enum { WORKSPACE_ALIGNMENT = 256, SAVED_ALIGNMENT = 16, MAX_REGIONS = 16 };
 
 /* What a kernel needs for a job. Its size must not shrink as batch, time or sequences grow. */
 typedef struct {
     const char *name;            /* of the kernel, for LINREC_LOG */
     uint32_t staged;             /* a bit for each field that the kernel wants dense */
     int64_t workspace_bytes;     /* so far */
+    int64_t saved_bytes;         /* the same for both passes; what they hold depends on no stride */
     int64_t region[MAX_REGIONS]; /* offsets in the workspace, under the backend's own indices */
 } plan;
 
@@ -57,10 +65,19 @@ int64_t plan_reserve(plan *p, int64_t count, int64_t bytes);
 /* Stages each activation and `out` whose last axis is not adjacent in memory. */
 void plan_dense_rows(const job *j, plan *p);
 
+/* `plan` serves both passes. It may refuse, reads no data and launches nothing. The passes fail
+ * only if the device does. Backward gets at least one sequence. */
 typedef struct {
-    lr_status (*plan)(const job *, plan *);      /* may refuse; reads no data; launches nothing */
-    lr_status (*run)(const job *, const plan *); /* fails only if the device does */
+    lr_status (*plan)(const job *, plan *);
+    lr_status (*forward)(const job *, const plan *);
+    lr_status (*backward)(const job *, const plan *);
 } kernel;
+
+/* The entries of a table, for a backend whose KERNEL_NAME(op, step) names its functions. */
+#define FORWARD_ENTRY(op)                                                                          \
+    [OP_##op].plan = KERNEL_NAME(op, plan), [OP_##op].forward = KERNEL_NAME(op, forward),
+#define BACKWARD_ENTRY(op) [OP_##op].backward = KERNEL_NAME(op, backward),
+#define KERNEL_TABLE {OPS(FORWARD_ENTRY) BACKWARD_OPS(BACKWARD_ENTRY)}
 
 typedef struct {
     bool usable;
@@ -80,11 +97,12 @@ typedef struct {
     void (*close)(device *);
 
     /* The kernel table, indexed by op_id. */
-    const kernel *(*forward)(const device *);
+    const kernel *(*kernels)(const device *);
 
     lr_status (*allocate)(device *, int64_t bytes, void **data);
     void (*release)(device *, void *data);
-    /* The one strided copy, within the device's memory. It converts types. */
+    /* The one strided copy, within the device's memory. It converts types, and writes zeros if
+     * `from` is absent and `to` is of a float type. */
     lr_status (*copy)(device *, void *queue, const lr_tensor *to, const lr_tensor *from);
 
     /* The rest are NULL where memory is the host's. */
@@ -103,6 +121,14 @@ static inline const lr_tensor *job_tensor(const job *j, int index) {
     return (const lr_tensor *)((const char *)&j->args + j->op->fields[index].offset);
 }
 
+static inline const lr_tensor *job_gradient(const job *j, int index) {
+    return (const lr_tensor *)((const char *)&j->grads + j->op->fields[index].offset);
+}
+
+/* Lists the tensors [batch, time, ...] that the pass writes, and returns how many there are. */
+enum { MAX_TOKEN_OUTPUTS = 5 };
+int job_token_outputs(const job *j, const lr_tensor *outputs[MAX_TOKEN_OUTPUTS]);
+
 /* A region of a host or CUDA workspace. */
 static inline void *job_region(const job *j, const plan *p, int index) {
     return (char *)view_start(&j->workspace) + p->region[index];
@@ -113,6 +139,11 @@ int64_t job_chunk_bound(const job *j, int64_t chunk_tokens, int64_t shortest);
 
 /* The most of its sequences that can have at least `shortest` tokens. */
 int64_t job_sequence_bound(const job *j, int64_t shortest);
+
+segmentation job_segments(const job *j, split_rule rule);
+
+/* Cuts every sequence into pieces of `length` tokens, for an op that needs no seams. */
+segmentation job_runs(const job *j, int64_t length);
 
 /* A sequence takes the chunked form from this many tokens, given the backend's break-even. */
 int64_t shortest_chunked(int32_t algorithm, int64_t break_even);

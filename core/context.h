@@ -36,6 +36,21 @@ lr_status accept_data(lr_context *context, const char *name, const lr_tensor *vi
  * query's outputs may be absent, and its data null. */
 lr_status validate(lr_context *context, job *j, bool query);
 
+/* validate.c: fails if a view is proved to overlap a tensor or gradient of the job, other than
+ * itself and `except`. */
+lr_status refuse_overlap(const job *j, const char *name, const lr_tensor *view,
+                         const lr_tensor *except);
+
+/* validate.c: fails unless what follows a descriptor's last field is zero. */
+lr_status check_reserved(const lr_op *op, const char *name, const any_args *descriptor);
+
+/* gradients.c: checks `grads` against the validated descriptor, and drops the forward's outputs. */
+lr_status validate_gradients(lr_context *context, job *j, bool query);
+
+/* gradients.c: zeroes the rows of pools' gradients that no sequence has, and with no sequence at
+ * all, every gradient. */
+lr_status clear_unused_gradients(const lr_context *context, const job *j);
+
 /* validate.c: the dense view, without data, that an output field should have. */
 lr_tensor output_view(const job *j, int32_t memory, int index);
 
@@ -45,6 +60,10 @@ lr_status check_indices(lr_context *context, const job *j, const lr_call *call);
 /* workspace.c: finds the job `bytes` of the call's workspace, or else of the context's. */
 lr_status workspace_acquire(lr_context *context, const lr_call *call, int64_t bytes, job *j);
 int64_t workspace_needed(const plan *p);
+
+/* workspace.c: checks the call's `saved`, if it has one that the plan uses, and gives it to the
+ * job. */
+lr_status accept_saved(lr_context *context, const lr_call *call, const plan *p, job *j);
 
 /* stage.c: dense stand-ins, in the workspace, for the fields that a plan stages. */
 typedef struct {

@@ -3,79 +3,109 @@
 
 #include <stdio.h>
 
+/* A call up to the point where it would touch a device. */
+typedef struct {
+    job job;
+    plan plan;
+    staging staging;
+    int64_t spare_saved; /* where the workspace has room for a `saved` that backward is not given */
+} request;
+
 static const kernel *find_kernel(const lr_context *context, const lr_op *op) {
-    return &context->backend->forward(context->device)[op->id];
+    return &context->backend->kernels(context->device)[op->id];
 }
 
-static lr_status prepare(lr_context *context, const void *args, bool query, job *j, plan *p,
-                         staging *s) {
+static lr_status prepare(lr_context *context, const void *args, const void *grads, bool query,
+                         request *r) {
+    job *j = &r->job;
+    const lr_op *op = j->op;
     j->device = context->device;
-    TRY(struct_read("args", args, &j->args, j->op->args_size, j->op->first_args_size));
+    if (j->backward && !has_backward(op))
+        return FAIL(LR_ERROR_UNSUPPORTED, "this op has no backward pass");
+    TRY(struct_read("args", args, &j->args, op->args_size, op->first_args_size));
+    if (j->backward)
+        TRY(struct_read("grads", grads, &j->grads, op->args_size, op->first_args_size));
     TRY(validate(context, j, query));
-    TRY(find_kernel(context, j->op)->plan(j, p));
-    stage_reserve(j, p, s);
-    if (p->workspace_bytes >= MAX_BYTES)
+    TRY(find_kernel(context, op)->plan(j, &r->plan));
+    stage_reserve(j, &r->plan, &r->staging);
+    r->spare_saved = plan_reserve(&r->plan, j->backward, r->plan.saved_bytes);
+    if (r->plan.workspace_bytes >= MAX_BYTES)
         return FAIL(LR_ERROR_UNSUPPORTED, "the workspace would pass the limit of 2^56 bytes");
     return LR_OK;
 }
 
-static bool writes_anything(const job *j) {
+static bool has_work(const job *j) {
     for (int i = 0; i < j->op->field_count; i++)
-        if (j->op->fields[i].role & OUT && lr_tensor_elements(job_tensor(j, i)))
-            return j->size.of[BATCH] > 0;
+        if (j->op->fields[i].role & (j->backward ? IN : OUT) &&
+            lr_tensor_elements(j->backward ? job_gradient(j, i) : job_tensor(j, i)))
+            return j->size.of[j->backward ? SEQUENCES : BATCH] > 0;
     return false;
 }
 
-static lr_status forward(lr_context *context, const lr_op *op, const void *args,
-                         const lr_call *their_call) {
+static lr_status run(lr_context *context, const void *args, const void *grads,
+                     const lr_call *their_call, request *r) {
+    job *j = &r->job;
+    const plan *p = &r->plan;
     lr_call call;
     TRY(accept_call(context, their_call, &call));
-    job j = {.op = op, .queue = call.queue};
-    plan p = {0};
-    staging s;
-    TRY(prepare(context, args, false, &j, &p, &s));
+    j->queue = call.queue;
+    TRY(prepare(context, args, grads, false, r));
+    TRY(accept_saved(context, &call, p, j));
     if (context->check_indices || call.flags & LR_CHECK_INDICES)
-        TRY(check_indices(context, &j, &call));
-    if (!writes_anything(&j))
+        TRY(check_indices(context, j, &call));
+    if (has_work(j))
+        TRY(workspace_acquire(context, &call, workspace_needed(p), j));
+    if (j->backward)
+        TRY(clear_unused_gradients(context, j));
+    if (!has_work(j))
         return LR_OK;
-    TRY(workspace_acquire(context, &call, workspace_needed(&p), &j));
 
+    j->recomputes = j->backward && p->saved_bytes && !j->saved.dtype;
+    if (j->recomputes) {
+        j->saved = j->workspace;
+        j->saved.offset += (uint64_t)r->spare_saved;
+    }
     if (context->log)
-        fprintf(stderr, "linrec: %s: %s, %s, %s\n", op->name, context->selector,
-                lr_dtype_name(j.act), p.name);
-    TRY(stage_inputs(context, &j, &p, &s));
-    TRY(find_kernel(context, op)->run(&j, &p));
-    return stage_outputs(context, &j, &p, &s);
+        fprintf(stderr, "linrec: %s%s: %s, %s, %s\n", j->op->name, j->backward ? " backward" : "",
+                context->selector, lr_dtype_name(j->act), p->name);
+    const kernel *k = find_kernel(context, j->op);
+    TRY(stage_inputs(context, j, p, &r->staging));
+    TRY((j->backward ? k->backward : k->forward)(j, p));
+    return stage_outputs(context, j, p, &r->staging);
 }
 
 /* Each element counts once, however it is broadcast, and a pool counts only the rows in use. */
-static int64_t moved_bytes(const job *j, int index) {
-    lr_tensor view = *job_tensor(j, index);
-    if (j->op->fields[index].role & POOL)
+static uint64_t moved_bytes(const job *j, const field *f, lr_tensor view) {
+    if (f->role & POOL)
         view.shape[0] = least(view.shape[0], j->size.of[SEQUENCES]);
     for (int axis = 0; axis < view.rank; axis++)
         if (!view.strides[axis])
             view.shape[axis] = least(view.shape[axis], 1);
-    return view_bytes(&view);
+    return (uint64_t)view_bytes(&view);
 }
 
-static lr_status answer(lr_context *context, const lr_op *op, const void *args, lr_query *theirs) {
+static lr_status answer(lr_context *context, const void *args, const void *grads, lr_query *theirs,
+                        request *r) {
     if (!context)
         return FAIL(LR_ERROR_INVALID, "the context is null");
-    job j = {.op = op};
-    plan p = {0};
-    staging s;
-    TRY(prepare(context, args, true, &j, &p, &s));
-    const int64_t tokens = j.size.of[BATCH] * j.size.of[TIME];
+    TRY(prepare(context, args, grads, true, r));
+    const job *j = &r->job;
+    const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
+    const token_work work = j->op->count_work(&j->size);
     lr_query query = {
-        .workspace_bytes = (uint64_t)workspace_needed(&p),
-        .operations = (uint64_t)capped_product(tokens, op->token_operations(&j.size)),
+        .workspace_bytes = (uint64_t)workspace_needed(&r->plan),
+        .saved_bytes = (uint64_t)r->plan.saved_bytes,
+        /* The gradient of a product is two products. */
+        .operations = (uint64_t)capped_product(tokens, work.operations * (j->backward ? 2 : 1)),
+        .exponentials = (uint64_t)capped_product(tokens, work.exponentials),
     };
-    for (int i = 0; i < op->field_count; i++) {
-        if (op->fields[i].role & (IN | OUT))
-            query.min_bytes += (uint64_t)moved_bytes(&j, i);
-        if (op->fields[i].role & OUT)
-            query.outputs[query.output_count++] = output_view(&j, context->backend->memory, i);
+    for (int i = 0; i < j->op->field_count; i++) {
+        const field *f = &j->op->fields[i];
+        if (f->role & (IN | OUT))
+            query.min_bytes +=
+                moved_bytes(j, f, *job_tensor(j, i)) + moved_bytes(j, f, *job_gradient(j, i));
+        if (f->role & OUT && !j->backward)
+            query.outputs[query.output_count++] = output_view(j, context->backend->memory, i);
     }
     return struct_write("query", theirs, &query, sizeof query, SIZE_THROUGH(lr_query, outputs));
 }
@@ -84,15 +114,29 @@ static lr_status name_op(const lr_op *op, lr_status status) {
     return status == LR_OK ? LR_OK : FAIL(status, "%s: %s", op->name, lr_last_error());
 }
 
+static lr_status refuse_null_op(void) {
+    return FAIL(LR_ERROR_INVALID, "the op is null");
+}
+
 lr_status lr_op_forward(lr_context *context, const lr_op *op, const void *args,
                         const lr_call *call) {
-    if (!op)
-        return FAIL(LR_ERROR_INVALID, "the op is null");
-    return name_op(op, forward(context, op, args, call));
+    request r = {.job.op = op};
+    return op ? name_op(op, run(context, args, NULL, call, &r)) : refuse_null_op();
 }
 
 lr_status lr_op_query(lr_context *context, const lr_op *op, const void *args, lr_query *query) {
-    if (!op)
-        return FAIL(LR_ERROR_INVALID, "the op is null");
-    return name_op(op, answer(context, op, args, query));
+    request r = {.job.op = op};
+    return op ? name_op(op, answer(context, args, NULL, query, &r)) : refuse_null_op();
+}
+
+lr_status lr_op_backward(lr_context *context, const lr_op *op, const void *args, const void *grads,
+                         const lr_call *call) {
+    request r = {.job = {.op = op, .backward = true}};
+    return op ? name_op(op, run(context, args, grads, call, &r)) : refuse_null_op();
+}
+
+lr_status lr_op_backward_query(lr_context *context, const lr_op *op, const void *args,
+                               const void *grads, lr_query *query) {
+    request r = {.job = {.op = op, .backward = true}};
+    return op ? name_op(op, answer(context, args, grads, query, &r)) : refuse_null_op();
 }

@@ -50,9 +50,7 @@ static void copy_run(char *to, int32_t to_type, int64_t to_step, const char *fro
     }
 }
 
-lr_status host_copy(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
-    (void)d;
-    (void)queue;
+static void copy_view(const lr_tensor *to, const lr_tensor *from) {
     const int last = (int)greatest(to->rank - 1, 0);
     const int64_t count = greatest(to->shape[last], 1);
     const int64_t runs = lr_tensor_elements(to) / count;
@@ -70,7 +68,6 @@ lr_status host_copy(device *d, void *queue, const lr_tensor *to, const lr_tensor
                  (const char *)view_start(from) + from_at * lr_dtype_size(from->dtype), from->dtype,
                  from->strides[last], count);
     }
-    return LR_OK;
 }
 
 int64_t host_index(const lr_tensor *view, int64_t at) {
@@ -80,5 +77,15 @@ int64_t host_index(const lr_tensor *view, int64_t at) {
 void host_clear(const lr_tensor *view) {
     float zero = 0;
     const lr_tensor zeros = {.data = &zero, .dtype = view->dtype}; /* every stride is 0 */
-    host_copy(NULL, NULL, view, &zeros);
+    copy_view(view, &zeros);
+}
+
+lr_status host_copy(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
+    (void)d;
+    (void)queue;
+    if (from->dtype)
+        copy_view(to, from);
+    else
+        host_clear(to);
+    return LR_OK;
 }

@@ -17,6 +17,19 @@ void plan_dense_rows(const job *j, plan *p) {
     }
 }
 
+int job_token_outputs(const job *j, const lr_tensor *outputs[MAX_TOKEN_OUTPUTS]) {
+    int count = 0;
+    for (int i = 0; i < j->op->field_count; i++) {
+        const field *f = &j->op->fields[i];
+        if (f->axes[1] != TIME || !(f->role & (j->backward ? IN : OUT)))
+            continue;
+        const lr_tensor *view = j->backward ? job_gradient(j, i) : job_tensor(j, i);
+        if (view->dtype)
+            outputs[count++] = view;
+    }
+    return count;
+}
+
 int64_t job_sequence_bound(const job *j, int64_t shortest) {
     return least(j->size.of[SEQUENCES], j->size.of[BATCH] * (j->size.of[TIME] / shortest));
 }

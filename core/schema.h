@@ -4,10 +4,14 @@
 
 #include <linrec/ops.h>
 #include <linrec/reflect.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 /* Every op. Each has a descriptor lr_NAME_args and a schema NAME_op in core/ops/NAME.c. */
-#define OPS(X) X(gated_delta)
+#define OPS(X) X(gated_delta) X(selective_scan) X(wkv4) X(token_shift)
+
+/* Those that have a backward pass. */
+#define BACKWARD_OPS(X) X(selective_scan) X(wkv4) X(token_shift)
 
 #define OP_ID(name) OP_##name,
 typedef enum { OPS(OP_ID) OP_COUNT } op_id;
@@ -29,6 +33,11 @@ typedef enum {
     KEY_HEADS,
     KEY_DIM,
     VALUE_DIM,
+    HEAD_DIM,
+    CHANNELS,
+    GROUPS,
+    STATE_DIM,
+    THREE,
     SIZE_COUNT
 } size_id;
 
@@ -49,6 +58,12 @@ typedef struct {
     const char *const *choices;
 } field;
 
+/* What the plain recurrence does for one token. */
+typedef struct {
+    int64_t operations;
+    int64_t exponentials;
+} token_work;
+
 struct lr_op {
     op_id id;
     const char *name;
@@ -56,10 +71,9 @@ struct lr_op {
     size_t first_args_size; /* when it was first released */
     const field *fields;
     int field_count;
-    /* What a table cannot say. It may also replace options of 0 by what they stand for. */
+    /* What a table cannot say, or NULL. It may also replace options of 0 by what they stand for. */
     lr_status (*relate)(sizes *, void *args);
-    /* The operations for one token. */
-    int64_t (*token_operations)(const sizes *);
+    token_work (*count_work)(const sizes *);
 };
 
 #define OP_SCHEMA(name) extern const lr_op name##_op;
@@ -82,6 +96,26 @@ enum { IN = LR_FIELD_IN, OUT = LR_FIELD_OUT, OPTIONAL = LR_FIELD_OPTIONAL, POOL 
     FIELD(args, seq_offsets, IN | OPTIONAL, INDEX, {BOUNDARIES}),                                  \
         FIELD(args, slots_in, IN | OPTIONAL, INDEX, {SEQUENCES}),                                  \
         FIELD(args, slots_out, IN | OPTIONAL, INDEX, {SEQUENCES})
+
+/* Define an op's public functions. */
+#define FORWARD_FUNCTIONS(name)                                                                    \
+    lr_status lr_##name(lr_context *context, const lr_##name##_args *a, const lr_call *call) {     \
+        return lr_op_forward(context, &name##_op, a, call);                                        \
+    }                                                                                              \
+    lr_status lr_##name##_query(lr_context *context, const lr_##name##_args *a, lr_query *query) { \
+        return lr_op_query(context, &name##_op, a, query);                                         \
+    }
+#define BACKWARD_FUNCTIONS(name)                                                                   \
+    lr_status lr_##name##_backward(lr_context *context, const lr_##name##_args *a,                 \
+                                   const lr_##name##_args *grads, const lr_call *call) {           \
+        return lr_op_backward(context, &name##_op, a, grads, call);                                \
+    }                                                                                              \
+    lr_status lr_##name##_backward_query(lr_context *context, const lr_##name##_args *a,           \
+                                         const lr_##name##_args *grads, lr_query *query) {         \
+        return lr_op_backward_query(context, &name##_op, a, grads, query);                         \
+    }
+
+bool has_backward(const lr_op *op);
 
 extern const char *const algorithm_names[];
 

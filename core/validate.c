@@ -20,6 +20,11 @@ static const struct {
     [KEY_HEADS]  = {"key_heads",     1, 1 << 20},
     [KEY_DIM]    = {"key_dim",       1, 512},     /* a state's column stays in registers */
     [VALUE_DIM]  = {"value_dim",     1, 4096},
+    [HEAD_DIM]   = {"head_dim",      1, 1 << 24},
+    [CHANNELS]   = {"channels",      1, 1 << 24},
+    [GROUPS]     = {"groups",        1, 1 << 24},
+    [STATE_DIM]  = {"state_dim",     1, 1024},
+    [THREE]      = {"3",             3, 3},
 };
 /* clang-format on */
 
@@ -62,6 +67,9 @@ static lr_status check_type(job *j, const field *f, int32_t dtype, const char **
         return is_index(dtype)
                    ? LR_OK
                    : FAIL(LR_ERROR_INVALID, "%s is %s, but must be i32 or i64", f->name, name);
+    if (f->type == LR_TYPE_F32)
+        return dtype == LR_F32 ? LR_OK
+                               : FAIL(LR_ERROR_INVALID, "%s is %s, but must be f32", f->name, name);
     if (!is_float(dtype))
         return FAIL(LR_ERROR_INVALID, "%s is %s, but must be f32, f16 or bf16", f->name, name);
     if (f->type == LR_TYPE_ACT && !j->act) {
@@ -79,6 +87,9 @@ static lr_status bind_size(sizes *s, const field *f, int axis, int64_t extent) {
     const size_id size = f->axes[axis];
     if (size == SLOTS)
         return LR_OK;
+    if (size == THREE && extent != 3)
+        return FAIL(LR_ERROR_INVALID, "%s.shape[%d] is %" PRId64 ", but must be 3", f->name, axis,
+                    extent);
     if (s->source[size] && s->of[size] != extent)
         return FAIL(LR_ERROR_INVALID,
                     "%s.shape[%d] is %" PRId64 ", but %s is %" PRId64 " (from %s)", f->name, axis,
@@ -140,7 +151,7 @@ static lr_status check_tensor(lr_context *context, job *j, int index, bool query
                               const char **act_source) {
     const field *f = &j->op->fields[index];
     lr_tensor *view = (lr_tensor *)job_tensor(j, index);
-    const bool required = !(f->role & OPTIONAL);
+    const bool required = !(f->role & OPTIONAL) && !(j->backward && f->role & OUT);
     if (!view->dtype && required && query && f->role & OUT)
         *view = output_view(j, context->backend->memory, index);
     TRY(view_accept(f->name, view));
@@ -148,21 +159,27 @@ static lr_status check_tensor(lr_context *context, job *j, int index, bool query
         return required ? FAIL(LR_ERROR_INVALID, "%s is required, but absent", f->name) : LR_OK;
     TRY(check_type(j, f, view->dtype, act_source));
     TRY(check_shape(&j->size, f, view));
-    if (query)
+    if (query || (j->backward && f->role & OUT))
         return LR_OK;
     TRY(accept_memory(context, f->name, view));
     return accept_data(context, f->name, view);
 }
 
+lr_status check_reserved(const lr_op *op, const char *name, const any_args *descriptor) {
+    const field *last = &op->fields[op->field_count - 1];
+    const size_t end = last->offset + (last->role & LR_FIELD_OPTION ? 4 : sizeof(lr_tensor));
+    for (size_t at = end; at < op->args_size; at++)
+        if (((const char *)descriptor)[at])
+            return FAIL(LR_ERROR_INVALID, "%s.reserved is not zero", name);
+    return LR_OK;
+}
+
 static lr_status check_fields(lr_context *context, job *j, bool query) {
     const char *act_source = "";
-    size_t end = 0;
+    j->size.of[THREE] = 3;
     for (int i = 0; i < j->op->field_count; i++) {
         const field *f = &j->op->fields[i];
-        const bool option = f->role & LR_FIELD_OPTION;
-        end =
-            (size_t)greatest((int64_t)end, (int64_t)(f->offset + (option ? 4 : sizeof(lr_tensor))));
-        if (option) {
+        if (f->role & LR_FIELD_OPTION) {
             TRY(check_option(f, (const char *)&j->args + f->offset));
             continue;
         }
@@ -173,10 +190,7 @@ static lr_status check_fields(lr_context *context, job *j, bool query) {
             TRY(count_sequences(&j->size, j->sequences.offsets));
         }
     }
-    for (; end < j->op->args_size; end++)
-        if (((const char *)&j->args)[end])
-            return FAIL(LR_ERROR_INVALID, "args.reserved is not zero");
-    return LR_OK;
+    return check_reserved(j->op, "args", &j->args);
 }
 
 static bool updates_in_place(const job *j, int index) {
@@ -189,6 +203,12 @@ static lr_status check_pool(const job *j, int index) {
     const lr_tensor *pool = job_tensor(j, index);
     const bool has_in = j->sequences.slots_in->dtype != 0;
     const bool has_out = j->sequences.slots_out->dtype != 0;
+    if (j->backward && (has_in || has_out))
+        return FAIL(LR_ERROR_INVALID, "%s is set, but backward takes no slots",
+                    has_in ? "slots_in" : "slots_out");
+    if (j->backward && updates_in_place(j, index))
+        return FAIL(LR_ERROR_INVALID, "%s is updated in place, but backward needs %s as it was",
+                    f->name, f[-1].name);
     if (updates_in_place(j, index) && has_in != has_out)
         return FAIL(LR_ERROR_INVALID,
                     "%s is updated in place, so give both slots_in and slots_out, or neither",
@@ -203,31 +223,41 @@ static lr_status check_pool(const job *j, int index) {
     return LR_OK;
 }
 
-static lr_status check_overlap(const job *j, int index) {
-    const field *fields = j->op->fields;
-    const lr_tensor *output = job_tensor(j, index);
-    if (view_overlaps_itself(output))
-        return FAIL(LR_ERROR_INVALID, "%s overlaps itself", fields[index].name);
-    for (int other = 0; other < j->op->field_count; other++) {
-        const bool own_pool = fields[index].role & POOL && other == index - 1;
-        if (other == index || fields[other].role & LR_FIELD_OPTION ||
-            (own_pool && updates_in_place(j, index)))
-            continue;
-        if (views_overlap(output, job_tensor(j, other)))
-            return FAIL(LR_ERROR_INVALID, "%s overlaps %s%s", fields[index].name,
-                        fields[other].name, own_pool ? " without being the same view" : "");
-    }
+lr_status refuse_overlap(const job *j, const char *name, const lr_tensor *view,
+                         const lr_tensor *except) {
+    for (int i = 0; i < j->op->field_count; i++)
+        for (int gradient = 0; gradient <= j->backward; gradient++) {
+            const field *f = &j->op->fields[i];
+            const lr_tensor *other = gradient ? job_gradient(j, i) : job_tensor(j, i);
+            if (!(f->role & LR_FIELD_OPTION) && other != view && other != except &&
+                views_overlap(view, other))
+                return FAIL(LR_ERROR_INVALID, "%s overlaps %s%s", name, gradient ? "grads." : "",
+                            f->name);
+        }
     return LR_OK;
+}
+
+static lr_status check_output(const job *j, int index) {
+    const field *f = &j->op->fields[index];
+    const lr_tensor *output = job_tensor(j, index);
+    const lr_tensor *own_pool = f->role & POOL ? job_tensor(j, index - 1) : NULL;
+    if (view_overlaps_itself(output))
+        return FAIL(LR_ERROR_INVALID, "%s overlaps itself", f->name);
+    if (own_pool && views_overlap(output, own_pool) && !updates_in_place(j, index))
+        return FAIL(LR_ERROR_INVALID, "%s overlaps %s without being the same view", f->name,
+                    f[-1].name);
+    return refuse_overlap(j, f->name, output, own_pool);
 }
 
 lr_status validate(lr_context *context, job *j, bool query) {
     TRY(check_fields(context, j, query));
-    TRY(j->op->relate(&j->size, &j->args));
+    if (j->op->relate)
+        TRY(j->op->relate(&j->size, &j->args));
     for (int i = 0; i < j->op->field_count; i++) {
         if (j->op->fields[i].role & POOL)
             TRY(check_pool(j, i));
-        if (j->op->fields[i].role & OUT && !query)
-            TRY(check_overlap(j, i));
+        if (j->op->fields[i].role & OUT && !query && !j->backward)
+            TRY(check_output(j, i));
     }
-    return LR_OK;
+    return j->backward ? validate_gradients(context, j, query) : LR_OK;
 }

@@ -188,3 +188,12 @@ lr_status lr_tensor_permute(const lr_tensor *tensor, const int32_t *order, lr_te
     *view = result;
     return LR_OK;
 }
+
+lr_tensor view_slab(const lr_tensor *view, int64_t first, int64_t count) {
+    lr_tensor slab = *view;
+    if (view->dtype) {
+        const int last = view->rank - 1;
+        lr_tensor_slice(view, last, first, least(first + count, view->shape[last]), &slab);
+    }
+    return slab;
+}

@@ -29,6 +29,9 @@ lr_status view_accept(const char *name, lr_tensor *view);
 /* A dense row-major view, without data. */
 lr_tensor view_dense(int32_t memory, int32_t dtype, int32_t rank, const int64_t *shape);
 
+/* At most `count` indices of the last axis, from `first`. An absent view stays absent. */
+lr_tensor view_slab(const lr_tensor *view, int64_t first, int64_t count);
+
 int64_t view_bytes(const lr_tensor *view);
 bool view_is_dense(const lr_tensor *view);
 

@@ -7,20 +7,33 @@ int64_t workspace_needed(const plan *p) {
     return p->workspace_bytes ? p->workspace_bytes + WORKSPACE_ALIGNMENT : 0;
 }
 
-static lr_status accept_workspace(lr_context *context, const job *j, const lr_tensor *workspace,
-                                  int64_t bytes) {
-    TRY(accept_memory(context, "call.workspace", workspace));
-    TRY(accept_data(context, "call.workspace", workspace));
-    if (!view_is_dense(workspace))
-        return FAIL(LR_ERROR_INVALID, "call.workspace is strided, but must be dense");
-    if (view_bytes(workspace) < bytes)
-        return FAIL(LR_ERROR_INVALID,
-                    "call.workspace has %" PRId64 " bytes, but this call needs %" PRId64,
-                    view_bytes(workspace), bytes);
-    for (int i = 0; i < j->op->field_count; i++)
-        if (!(j->op->fields[i].role & LR_FIELD_OPTION) &&
-            views_overlap(workspace, job_tensor(j, i)))
-            return FAIL(LR_ERROR_INVALID, "call.workspace overlaps %s", j->op->fields[i].name);
+static lr_status accept_buffer(lr_context *context, const job *j, const char *name,
+                               const lr_tensor *buffer, int64_t bytes) {
+    TRY(accept_memory(context, name, buffer));
+    TRY(accept_data(context, name, buffer));
+    if (!view_is_dense(buffer))
+        return FAIL(LR_ERROR_INVALID, "%s is strided, but must be dense", name);
+    if (view_bytes(buffer) < bytes)
+        return FAIL(LR_ERROR_INVALID, "%s has %" PRId64 " bytes, but this call needs %" PRId64,
+                    name, view_bytes(buffer), bytes);
+    return refuse_overlap(j, name, buffer, NULL);
+}
+
+/* What decides a view's alignment. A cl_mem itself is aligned. */
+static uint64_t address_of(const lr_tensor *view) {
+    return view->offset + (view->memory == LR_MEMORY_OPENCL ? 0 : (uintptr_t)view->data);
+}
+
+/* It is not aligned here as a workspace is, since its bytes may be moved between the passes. */
+lr_status accept_saved(lr_context *context, const lr_call *call, const plan *p, job *j) {
+    if (!call->saved.dtype || !p->saved_bytes)
+        return LR_OK;
+    TRY(accept_buffer(context, j, "call.saved", &call->saved, p->saved_bytes));
+    if (address_of(&call->saved) % SAVED_ALIGNMENT)
+        return FAIL(LR_ERROR_INVALID, "call.saved is not aligned to %d bytes", SAVED_ALIGNMENT);
+    if (views_overlap(&call->saved, &call->workspace))
+        return FAIL(LR_ERROR_INVALID, "call.saved overlaps call.workspace");
+    j->saved = call->saved;
     return LR_OK;
 }
 
@@ -45,14 +58,12 @@ static lr_status grow(lr_context *context, int64_t bytes) {
 
 lr_status workspace_acquire(lr_context *context, const lr_call *call, int64_t bytes, job *j) {
     if (call->workspace.dtype) {
-        TRY(accept_workspace(context, j, &call->workspace, bytes));
+        TRY(accept_buffer(context, j, "call.workspace", &call->workspace, bytes));
         j->workspace = call->workspace;
     } else if (bytes) {
         TRY(grow(context, bytes));
         j->workspace = context->workspaces[context->workspace_count - 1];
     }
-    const uint64_t base =
-        j->workspace.memory == LR_MEMORY_OPENCL ? 0 : (uintptr_t)j->workspace.data;
-    j->workspace.offset += -(base + j->workspace.offset) % WORKSPACE_ALIGNMENT;
+    j->workspace.offset += -address_of(&j->workspace) % WORKSPACE_ALIGNMENT;
     return LR_OK;
 }

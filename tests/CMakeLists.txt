@@ -2,8 +2,11 @@ find_path(LINREC_CMOCKA_HEADERS cmocka.h REQUIRED)
 find_library(LINREC_CMOCKA_LIBRARY cmocka REQUIRED)
 find_package(Threads REQUIRED)
 
-add_executable(linrec_tests checks.c main.c test_api.c test_golden.c test_ops.c test_properties.c
-                            test_refusals.c test_tensor.c cases/gated_delta.c)
+add_executable(
+  linrec_tests
+  checks.c main.c test_api.c test_golden.c test_gradients.c test_ops.c test_properties.c
+  test_refusals.c test_tensor.c test_wkv4.c
+  cases/gated_delta.c cases/selective_scan.c cases/token_shift.c cases/wkv4.c)
 target_include_directories(linrec_tests SYSTEM PRIVATE ${LINREC_CMOCKA_HEADERS})
 target_link_libraries(linrec_tests PRIVATE linrec_problems ${LINREC_CMOCKA_LIBRARY}
                                            Threads::Threads)

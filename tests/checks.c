@@ -20,7 +20,7 @@ void make_problem(const trial *t, const char *more_words, problem *p) {
     char words[1024] = "";
     append(words, sizeof words, "%s %s %s %s", t->table->op, lr_dtype_name(t->act),
            t->test_case->words, more_words);
-    require(problem_from_words(p, words));
+    require(problem_from_words(p, words, true));
     p->slack = t->test_case->slack ? t->test_case->slack : 1;
 }
 
@@ -41,7 +41,7 @@ static bool buffer_is_undisturbed(const placement *placed, const operand *x) {
     require_ok(lr_tensor_copy(host, &now, &view, NULL));
     const size_t bytes = (size_t)(operand_elements(x) * lr_dtype_size(now.dtype));
     bool intact = !is_input || !bytes || !memcmp(now.data, x->values, bytes) ||
-                  COMPLAIN("the input %s was changed", x->info.name);
+                  COMPLAIN("the input %s was changed", x->name);
     free(now.data);
 
     int64_t ones = -1;
@@ -52,9 +52,9 @@ static bool buffer_is_undisturbed(const placement *placed, const operand *x) {
     require_ok(lr_tensor_copy(host, &view, &blank, NULL));
     const int64_t buffer_bytes = buffer->shape[0] * lr_dtype_size(buffer->dtype);
     for (int64_t i = 0; i < buffer_bytes && intact; i++)
-        intact = ((const unsigned char *)copy.data)[i] == 0xff ||
-                 COMPLAIN("byte %ld of the buffer of %s, outside it, was written", (long)i,
-                          x->info.name);
+        intact =
+            ((const unsigned char *)copy.data)[i] == 0xff ||
+            COMPLAIN("byte %ld of the buffer of %s, outside it, was written", (long)i, x->name);
     lr_tensor_free(host, &copy);
     return intact;
 }
@@ -67,31 +67,48 @@ bool is_undisturbed(const placement *placed) {
     return true;
 }
 
+/* Bytes of NaN between two margins. */
+typedef struct {
+    lr_tensor whole;
+    lr_tensor host;
+    int64_t margin;
+} scratch;
+
+static scratch make_scratch(lr_context *context, int64_t bytes, int64_t margin, lr_tensor *inside) {
+    scratch s = {.margin = margin};
+    const int64_t total = bytes + 2 * margin;
+    void *contents = memset(allocate(total, 1), 0xff, (size_t)total);
+    require_ok(lr_tensor_wrap(contents, LR_MEMORY_HOST, LR_BYTE, 1, &total, &s.host));
+    require_ok(lr_tensor_alloc(context, LR_BYTE, 1, &total, &s.whole));
+    require_ok(lr_tensor_copy(context, &s.whole, &s.host, NULL));
+    require_ok(lr_tensor_slice(&s.whole, 0, margin, margin + bytes, inside));
+    return s;
+}
+
+static void check_and_free(lr_context *context, scratch *s, const char *name) {
+    const unsigned char *contents = s->host.data;
+    require_ok(lr_tensor_copy(context, &s->host, &s->whole, NULL));
+    for (int64_t i = 0; i < s->margin; i++)
+        require((contents[i] == 0xff && contents[s->host.shape[0] - 1 - i] == 0xff) ||
+                COMPLAIN("a byte outside %s was written", name));
+    free(s->host.data);
+    lr_tensor_free(context, &s->whole);
+}
+
 void run_checked(lr_context *context, const problem *p, arrangement how, results *r) {
     placement placed;
-    lr_query query = {.size = sizeof query};
-    require(place(context, p, how, &placed));
-    require_ok(lr_op_query(context, p->op, placed.args, &query));
-
-    const int64_t end = how.margin + (int64_t)query.workspace_bytes;
-    const int64_t bytes = end + how.margin;
-    lr_tensor buffer;
-    lr_tensor host;
+    needs n;
     lr_call call = {.size = sizeof call};
-    unsigned char *contents = memset(allocate(bytes, 1), 0xff, (size_t)bytes);
-    require_ok(lr_tensor_wrap(contents, LR_MEMORY_HOST, LR_BYTE, 1, &bytes, &host));
-    require_ok(lr_tensor_alloc(context, LR_BYTE, 1, &bytes, &buffer));
-    require_ok(lr_tensor_copy(context, &buffer, &host, NULL));
-    require_ok(lr_tensor_slice(&buffer, 0, how.margin, end, &call.workspace));
+    require(place(context, p, how, &placed) && query_needs(&placed, &n));
+    scratch workspace = make_scratch(context, n.workspace_bytes, how.margin, &call.workspace);
+    scratch saved = make_scratch(context, n.saved_bytes, 16 * how.margin, &call.saved);
+    if (!p->trains)
+        call.saved.dtype = 0;
 
-    require_ok(lr_op_forward(context, p->op, placed.args, &call));
+    require_ok(run_passes(&placed, &call));
     require(fetch_results(&placed, r) && is_undisturbed(&placed));
-    require_ok(lr_tensor_copy(context, &host, &buffer, NULL));
-    for (int64_t i = 0; i < how.margin; i++)
-        require((contents[i] == 0xff && contents[end + i] == 0xff) ||
-                COMPLAIN("a byte outside the workspace was written"));
-    free(contents);
-    lr_tensor_free(context, &buffer);
+    check_and_free(context, &workspace, "the workspace");
+    check_and_free(context, &saved, "saved");
     unplace(&placed);
 }
 
@@ -106,7 +123,7 @@ bool same_bits(const problem *p, const results *a, const results *b) {
         const ptrdiff_t i = x - p->operands;
         const int64_t count = is_output(x) ? operand_elements(x) : 0;
         if (count && memcmp(a->of[i], b->of[i], (size_t)count * sizeof(float)) != 0)
-            return COMPLAIN("%s differs, by %g", x->info.name,
+            return COMPLAIN("%s differs, by %g", x->name,
                             relative_error(a->of[i], b->of[i], count));
     }
     return true;

@@ -68,6 +68,7 @@ typedef struct {
     const test_case *test_case;
     int32_t act;
     char path[512];
+    bool backward; /* for tests that take one pass at a time */
 } trial;
 
 /* Adds a test unless the environment or the command line leaves it out. */
@@ -82,8 +83,10 @@ tier largest_tier(void);
 
 void add_op_tests(void);
 void add_property_tests(void);
+void add_gradient_tests(void);
 void add_refusal_tests(void);
 void add_golden_tests(void);
+void add_wkv4_tests(void);
 void add_api_tests(void);
 void add_tensor_tests(void);
 void add_cuda_tests(void);
@@ -100,11 +103,11 @@ void give_up_test(const char *file, int line) __attribute__((noreturn));
 #define require_refusal(call, status, text) require(refused((call), (status), (text)))
 bool refused(lr_status got, lr_status want, const char *text);
 
-/* The trial's problem, with more words after its own. */
+/* The trial's problem, with more words after its own, and with every gradient if it can train. */
 void make_problem(const trial *t, const char *more_words, problem *p);
 
-/* Runs a problem between guards, on a workspace of NaN of the size that the query gives, and checks
- * that it wrote nothing but its outputs. */
+/* Runs a problem between guards, on a workspace and `saved` of NaN of the sizes that the queries
+ * give, and checks that it wrote nothing but its outputs. */
 void run_checked(lr_context *context, const problem *p, arrangement how, results *r);
 
 /* Whether the inputs hold their values, and everything around the tensors is still NaN. */

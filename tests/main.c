@@ -9,8 +9,9 @@
 
 enum { MAX_TESTS = 16384, EXIT_SKIPPED = 77 };
 
-extern const case_table gated_delta_cases;
-const case_table *const case_tables[] = {&gated_delta_cases, NULL};
+extern const case_table gated_delta_cases, selective_scan_cases, wkv4_cases, token_shift_cases;
+const case_table *const case_tables[] = {&gated_delta_cases, &selective_scan_cases, &wkv4_cases,
+                                         &token_shift_cases, NULL};
 
 const target targets[] = {
     {"reference", "reference", NULL, NULL, false},
@@ -126,8 +127,8 @@ void add_cases(CMUnitTestFunction function, const char *what, const case_table *
             for (const target *t = targets; t->name; t++)
                 if ((!named_type(c->words) || named_type(c->words) == act) &&
                     (c->tier < HUGE || t->takes_huge) && (c->tier == TINY || t != targets))
-                    add_test(function, (trial){t, table, c, act, ""}, "%s/%s/%s/%s", table->op,
-                             what, c->name, lr_dtype_name(act));
+                    add_test(function, (trial){t, table, c, act, "", false}, "%s/%s/%s/%s",
+                             table->op, what, c->name, lr_dtype_name(act));
 }
 
 int main(int argc, char **argv) {
@@ -142,7 +143,9 @@ int main(int argc, char **argv) {
     add_golden_tests();
     add_op_tests();
     add_property_tests();
+    add_gradient_tests();
     add_refusal_tests();
+    add_wkv4_tests();
 #ifdef LINREC_WITH_OPENCL
     add_opencl_tests();
 #endif

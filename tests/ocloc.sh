@@ -18,7 +18,7 @@ compile() {
         report=$(readelf -p .ze_info "$work/program" | awk -v most=$LOCAL_BYTES '
             /- name: / { name = $NF }
             /simd_size:/ { seen = 1 }
-            /simd_size:/ && name ~ /recurrent|walk/ && $NF + 0 != 16 { print name " is not SIMD16" }
+            /simd_size:/ && name ~ /recurrent|walk|shift/ && $NF + 0 != 16 { print name " is not SIMD16" }
             /slm_size:/ && $NF + 0 > most { print name " has " $NF " bytes of local memory" }
             /per_thread_memory_buffers/ { print name " spills or keeps an array in memory" }
             END { if (!seen) print "has no kernel" }')
@@ -30,10 +30,20 @@ compile() {
 
 # Neither device has fp64, so a double does not compile.
 compile_all() {
-    local device=$1 status=0 act keys form
+    local device=$1 status=0 act keys form types
     compile "$device" "" copy.cl || status=1
     compile "$device" "" schedule.cl || status=1
+    compile "$device" "" sequences.cl segments.cl sums.cl || status=1
+    for types in 0,0 1,1 2,1 2,2 3,1 3,3; do
+        compile "$device" "-DACT=${types%,*} -DOUT=${types#*,}" \
+            sequences.cl segments.cl token_shift.cl || status=1
+    done
     for act in 1 2 3; do
+        compile "$device" "-DACT=$act -DRUN=8" sequences.cl segments.cl strips.cl wkv4.cl || status=1
+        for form in forward backward; do
+            compile "$device" "-DACT=$act -DRUN=8" \
+                sequences.cl segments.cl strips.cl selective_scan{,"_$form"}.cl || status=1
+        done
         for keys in 32 64 128 256 512; do
             for form in recurrent chunked; do
                 compile "$device" "-DACT=$act -DKEYS=$keys -DCHUNK=$((keys > 128 ? 2048 / keys : 16))" \

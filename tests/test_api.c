@@ -108,6 +108,7 @@ static void reflection_covers_each_descriptor(void **state) {
         problem p;
         require(problem_start(&p, (*table)->op));
         uint64_t offset = sizeof(uint64_t);
+        p = forward_part(&p);
         EACH_OPERAND (x, &p) {
             assert_int_equal(x->info.offset, offset);
             offset += has_role(x, LR_FIELD_OPTION) ? 4 : sizeof(lr_tensor);

@@ -85,7 +85,7 @@ static void call_runs_on_the_default_stream(void **state) {
     results want;
     make_problem(t, "", &p);
     require(solve(context, &p, &want) && place(context, &p, (arrangement){0}, &placed));
-    require_ok(lr_op_forward(context, p.op, placed.args, &call));
+    require_ok(run_passes(&placed, &call));
     require_cuda(cudaStreamSynchronize(NULL));
     require(fetch_results(&placed, &got) && same_bits(&p, &got, &want));
     unplace(&placed);
@@ -100,7 +100,7 @@ void add_cuda_tests(void) {
         t++;
     for (const case_table *const *table = case_tables; *table; table++)
         for (int32_t act = LR_F32; act <= LR_BF16; act++) {
-            const trial sample = {t, *table, (*table)->samples, act, ""};
+            const trial sample = {t, *table, (*table)->samples, act, "", false};
             add_test(graph_replays_with_new_indices, sample, "%s/graph/%s", (*table)->op,
                      lr_dtype_name(act));
             add_test(call_runs_on_the_default_stream, sample, "%s/default_stream/%s", (*table)->op,

@@ -18,9 +18,8 @@ static void gives_its_answers(void **state) {
         require(!c.holds || solve(context, &c.problem, &got));
         EACH_OPERAND (x, &c.problem) {
             const double error = c.holds && is_output(x) ? case_file_error(&c, &got, x) : 0;
-            require(
-                error <= error_bound(&c.problem, x) ||
-                COMPLAIN("in %s the error of %s is %g", lr_dtype_name(act), x->info.name, error));
+            require(error <= error_bound(&c.problem, x) ||
+                    COMPLAIN("in %s the error of %s is %g", lr_dtype_name(act), x->name, error));
         }
         types += c.holds;
         results_free(&got);

@@ -87,7 +87,7 @@ static void refuses_a_buffer_past_the_limit(void **state) {
 }
 
 void add_opencl_tests(void) {
-    trial t = {targets, case_tables[0], case_tables[0]->samples, LR_F32, ""};
+    trial t = {targets, case_tables[0], case_tables[0]->samples, LR_F32, "", false};
     while (strcmp(t.target->name, "opencl") != 0)
         t.target++;
     add_test(adopts_a_queue, t, "adopts_a_queue");

@@ -28,8 +28,7 @@ static void recall(const trial *t) {
     EACH_OPERAND (x, &last.problem) {
         const float *values = last.answer.of[x - last.problem.operands];
         for (int64_t i = 0, count = values ? operand_elements(x) : 0; i < count; i++)
-            require(isfinite(values[i]) ||
-                    COMPLAIN("the reference's %s is not finite", x->info.name));
+            require(isfinite(values[i]) || COMPLAIN("the reference's %s is not finite", x->name));
     }
     last.test_case = t->test_case;
     last.act = t->act;

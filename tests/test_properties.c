@@ -7,12 +7,9 @@
 
 static const arrangement GUARDED = {.margin = 64};
 
-static bool has_time(const operand *x) {
-    return x->dtype && x->info.rank > 1 && !strcmp(x->info.axes[1], "time");
-}
-
+/* A pool, or its gradient. */
 static bool is_pool(const operand *x) {
-    return x->dtype && has_role(x, LR_FIELD_STATE);
+    return x->dtype && x->info.rank && !strcmp(x->info.axes[0], "slots");
 }
 
 /* The elements of one token or one slot. */
@@ -40,7 +37,7 @@ static void compare_with_variants(void **state, int count, const char *const *wo
         results got;
         make_problem(t, words[i], &variant);
         run_checked(context, &variant, how[i], &got);
-        require(same_bits(&p, &got, &plain) || COMPLAIN("variant %d: %s", i, complaint()));
+        require(same_bits(&variant, &got, &plain) || COMPLAIN("variant %d: %s", i, complaint()));
         results_free(&got);
         problem_free(&variant);
     }
@@ -62,10 +59,13 @@ static void strided_equals_dense(void **state) {
         {.margin = 8, .padding = 8}, /* slices of a fused projection, at each alignment */
         {.margin = 4, .padding = 4},      {.margin = 2, .padding = 2},
         {.margin = 1, .padding = 3},      {.margin = 1, .reversed = true},
-        {.margin = 1, .backwards = true},
+        {.margin = 1, .backwards = true}, {0},
+        {.margin = 1, .padding = 3},
     };
     compare_with_variants(state, COUNT_OF(how),
-                          (const char *[]){"", "transposed", "", "transposed", "", ""}, how);
+                          (const char *[]){"", "transposed", "", "transposed", "", "",
+                                           "time-fastest", "time-fastest"},
+                          how);
 }
 
 /* A staged operand would show as more workspace. */
@@ -120,7 +120,7 @@ static void broadcast_equals_repeated(void **state) {
         for (int64_t i = unit_elements(x), unit = i, end = operand_elements(x); i < end; i++)
             ((float *)x->values)[i] = ((float *)x->values)[i - unit];
     }
-    require_ok(lr_op_forward(context, p.op, placed.args, NULL));
+    require_ok(run_passes(&placed, NULL));
     require(fetch_results(&placed, &broadcast) && solve(context, &p, &repeated));
     require(same_bits(&p, &broadcast, &repeated));
     unplace(&placed);
@@ -129,33 +129,68 @@ static void broadcast_equals_repeated(void **state) {
     problem_free(&p);
 }
 
-/* Runs tokens [begin, end) of a packed problem as a call of their own, which continues a sequence's
- * state in `so_far` and adds its outputs there. */
-static void run_piece(lr_context *context, const problem *whole, int64_t sequence, int64_t begin,
-                      int64_t end, results *so_far) {
-    problem piece = *whole;
+/* Tokens [begin, end) of one sequence of a packed problem. */
+typedef struct {
+    int64_t sequence;
+    int64_t begin;
+    int64_t end;
     results got;
-    find_operand(&piece, "seq_offsets")->dtype = 0;
-    EACH_OPERAND (x, &piece) {
-        const ptrdiff_t i = x - piece.operands;
+} piece;
+
+/* Runs a piece as a call of its own. Its states come from the piece before it and their gradients
+ * from the piece after it, where there is one. */
+static void run_piece(lr_context *context, const problem *whole, piece *own, const piece *before,
+                      const piece *after) {
+    problem p = *whole;
+    find_operand(&p, "seq_offsets")->dtype = 0;
+    EACH_OPERAND (x, &p) {
+        const ptrdiff_t i = x - p.operands;
+        const piece *neighbour = x->is_gradient ? after : before;
         if (is_output(x))
             x->values = NULL;
         else if (has_time(x))
-            x->values = (float *)x->values + begin * unit_elements(x);
+            x->values = (float *)x->values + own->begin * unit_elements(x);
+        else if (is_pool(x) && neighbour)
+            x->values = neighbour->got.of[x->is_gradient ? i - 1 : i + 1];
         else if (is_pool(x))
-            x->values = so_far->of[i + 1] + sequence * unit_elements(x);
+            x->values = (float *)x->values + own->sequence * unit_elements(x);
         if (has_time(x) || is_pool(x))
-            x->shape[has_time(x)] = has_time(x) ? end - begin : 1;
+            x->shape[has_time(x)] = has_time(x) ? own->end - own->begin : 1;
     }
-    require(solve(context, &piece, &got));
-    EACH_OPERAND (x, &piece) {
-        const ptrdiff_t i = x - piece.operands;
-        if (is_output(x))
-            memcpy(so_far->of[i] +
-                       (has_time(x) ? begin : sequence) * unit_elements(&whole->operands[i]),
-                   got.of[i], (size_t)operand_elements(x) * sizeof(float));
+    results_free(&own->got);
+    require(solve(context, &p, &own->got));
+}
+
+/* A sequence's state is its last piece's, and that state's gradient its first piece's. The
+ * gradients of parameters add up. */
+static void gather(const problem *whole, const piece *own, bool first, bool last, results *all) {
+    EACH_OPERAND (x, whole) {
+        const ptrdiff_t i = x - whole->operands;
+        if (!is_output(x) || (is_pool(x) && !(x->is_gradient ? first : last)))
+            continue;
+        const int64_t unit = has_time(x) || is_pool(x) ? unit_elements(x) : operand_elements(x);
+        const int64_t start = has_time(x) ? own->begin : is_pool(x) ? own->sequence : 0;
+        const int64_t count = unit * (has_time(x) ? own->end - own->begin : 1);
+        if (has_time(x) || is_pool(x))
+            memcpy(all->of[i] + start * unit, own->got.of[i], (size_t)count * sizeof(float));
+        else
+            for (int64_t e = 0; e < count; e++)
+                all->of[i][e] += own->got.of[i][e];
     }
-    results_free(&got);
+}
+
+static void run_chain(lr_context *context, const problem *p, piece *pieces, int count,
+                      results *all) {
+    const problem forward = forward_part(p);
+    for (int i = 0; i < count; i++)
+        run_piece(context, &forward, &pieces[i], i ? &pieces[i - 1] : NULL, NULL);
+    for (int i = count - 1; i >= 0 && p->trains; i--)
+        run_piece(context, p, &pieces[i], i ? &pieces[i - 1] : NULL,
+                  i + 1 < count ? &pieces[i + 1] : NULL);
+    for (int i = 0; i < count; i++) {
+        gather(p, &pieces[i], i == 0, i + 1 == count, all);
+        results_free(&pieces[i].got);
+    }
 }
 
 /* Each sequence alone, in one call or cut after its first token and again near its middle. */
@@ -166,23 +201,20 @@ static void compare_with_pieces(const trial *t, const char *words, bool split) {
     results apart = {0};
     make_problem(t, words, &p);
     require(solve(context, &p, &together));
-    EACH_OPERAND (x, &p) {
-        if (!is_output(x))
-            continue;
-        float *values = allocate(operand_elements(x), sizeof *values);
-        if (is_pool(x))
-            memcpy(values, x[-1].values, (size_t)operand_elements(x) * sizeof *values);
-        apart.of[x - p.operands] = values;
-    }
+    EACH_OPERAND (x, &p)
+        if (is_output(x))
+            apart.of[x - p.operands] = allocate(operand_elements(x), sizeof(float));
 
     int64_t sequences;
     const int64_t *offsets = offsets_of(&p, &sequences);
     for (int64_t s = 0; s < sequences; s++) {
         const int64_t length = split ? offsets[s + 1] - offsets[s] : 0;
-        const int64_t cuts[] = {offsets[s], offsets[s] + (length > 1), offsets[s] + length / 2,
-                                offsets[s + 1]};
-        for (int i = split ? 0 : 2; i < 3; i++)
-            run_piece(context, &p, s, cuts[i], cuts[i + 1], &apart);
+        const int64_t second = offsets[s] + (length > 1);
+        const int64_t middle = offsets[s] + length / 2;
+        piece pieces[] = {{s, offsets[s], second, {{0}}},
+                          {s, second, middle, {{0}}},
+                          {s, middle, offsets[s + 1], {{0}}}};
+        run_chain(context, &p, split ? pieces : &pieces[2], split ? 3 : 1, &apart);
     }
     require(*words ? same_bits(&p, &apart, &together) : within_bounds(&p, &apart, &together));
     results_free(&together);
@@ -225,7 +257,7 @@ static void nan_stays_in_its_sequence(void **state) {
     require(solve(context, &p, &got));
     for (int64_t s = 0; s < sequences; s++)
         EACH_OPERAND (x, &p) {
-            if (!is_output(x))
+            if (!is_output(x) || !(has_time(x) || is_pool(x)))
                 continue;
             const ptrdiff_t i = x - p.operands;
             const int64_t first = (has_time(x) ? offsets[s] : s) * unit_elements(x);
@@ -242,8 +274,7 @@ static void nan_stays_in_its_sequence(void **state) {
 }
 
 /* The sample's descriptor without data, with so many tokens and sequences. */
-static uint64_t workspace_for(const placement *placed, int64_t time, int64_t sequences,
-                              bool packed) {
+static needs needs_for(const placement *placed, int64_t time, int64_t sequences, bool packed) {
     EACH_OPERAND (x, placed->problem) {
         if (!x->dtype)
             continue;
@@ -260,9 +291,14 @@ static uint64_t workspace_for(const placement *placed, int64_t time, int64_t seq
         if (x->info.type == LR_TYPE_INDEX && !packed)
             view->dtype = 0;
     }
-    lr_query query = {.size = sizeof query};
-    require_ok(lr_op_query(placed->context, placed->problem->op, placed->args, &query));
-    return query.workspace_bytes;
+    needs n;
+    require(query_needs(placed, &n));
+    return n;
+}
+
+static void check_at_most(needs smaller, needs larger) {
+    assert_in_range(smaller.workspace_bytes, 0, larger.workspace_bytes);
+    assert_in_range(smaller.saved_bytes, 0, larger.saved_bytes);
 }
 
 static void workspace_serves_smaller_calls(void **state) {
@@ -271,14 +307,18 @@ static void workspace_serves_smaller_calls(void **state) {
     problem p;
     placement placed;
     make_problem(t, "", &p);
+    const problem forward = forward_part(&p);
     require(place(target_context(t->target), &p, GUARDED, &placed));
-    for (int packed = 0; packed < 2; packed++)
+    for (int variant = 0; variant < (p.trains ? 4 : 2); variant++) {
+        const bool packed = variant % 2;
+        placed.problem = variant < 2 ? &forward : &p;
         for (int i = 1; i < COUNT_OF(counts); i++)
             for (int j = 1; j < COUNT_OF(counts); j++) {
-                const uint64_t bytes = workspace_for(&placed, counts[i], counts[j], packed);
-                assert_in_range(workspace_for(&placed, counts[i - 1], counts[j], packed), 0, bytes);
-                assert_in_range(workspace_for(&placed, counts[i], counts[j - 1], packed), 0, bytes);
+                const needs n = needs_for(&placed, counts[i], counts[j], packed);
+                check_at_most(needs_for(&placed, counts[i - 1], counts[j], packed), n);
+                check_at_most(needs_for(&placed, counts[i], counts[j - 1], packed), n);
             }
+    }
     unplace(&placed);
     problem_free(&p);
 }

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { ARGS_BYTES = 8192 };
+enum { ARGS_BYTES = 16384 };
 
 typedef struct {
     lr_context *context;
@@ -14,22 +14,35 @@ typedef struct {
     placement placed;
     results before;
     lr_call call;
-    _Alignas(8) char args[ARGS_BYTES]; /* the copy that gets spoiled */
+    bool backward;                     /* the pass under test */
+    _Alignas(8) char args[ARGS_BYTES]; /* the copy that gets spoiled, of both descriptors */
 } victim;
 
 static void restore(victim *v) {
     memset(v->args, 0, sizeof v->args);
-    memcpy(v->args, v->placed.args, v->problem.info.args_size);
+    memcpy(v->args, v->placed.args, (v->backward ? 2 : 1) * v->problem.info.args_size);
     v->call = (lr_call){.size = sizeof v->call};
 }
 
 static void set_up(void **state, const char *words, victim *v) {
     const trial *t = *state;
     v->context = target_context(t->target);
+    v->backward = t->backward;
     make_problem(t, words, &v->problem);
     require(place(v->context, &v->problem, (arrangement){.margin = 64}, &v->placed) &&
             fetch_results(&v->placed, &v->before));
     restore(v);
+}
+
+static lr_status call_pass(const victim *v) {
+    if (!v->backward)
+        return lr_op_forward(v->context, v->problem.op, v->args, &v->call);
+    return lr_op_backward(v->context, v->problem.op, v->args, v->args + v->problem.info.args_size,
+                          &v->call);
+}
+
+static bool takes_part(const victim *v, const operand *x) {
+    return x->dtype && (v->backward ? x->is_gradient || !is_output(x) : !x->is_gradient);
 }
 
 /* After all the refusals nothing has changed, and the unspoiled call still works. */
@@ -37,7 +50,7 @@ static void tear_down(victim *v) {
     results after;
     require(fetch_results(&v->placed, &after) && same_bits(&v->problem, &after, &v->before) &&
             is_undisturbed(&v->placed));
-    require_ok(lr_op_forward(v->context, v->problem.op, v->args, &v->call));
+    require_ok(call_pass(v));
     require_ok(lr_synchronize(v->context, NULL));
     results_free(&after);
     results_free(&v->before);
@@ -50,7 +63,7 @@ static lr_tensor *spoiled(victim *v, const operand *x) {
 }
 
 static void expect(victim *v, lr_status status, const char *text) {
-    require_refusal(lr_op_forward(v->context, v->problem.op, v->args, &v->call), status, text);
+    require_refusal(call_pass(v), status, text);
     assert_memory_equal(lr_last_error(), v->problem.info.name, strlen(v->problem.info.name));
     restore(v);
 }
@@ -66,7 +79,8 @@ static void spoil_handle(victim *v, const operand *x) {
     expect(v, LR_ERROR_INVALID, name);
     view->dtype = x->info.type == LR_TYPE_INDEX ? LR_F32 : LR_I32;
     expect(v, LR_ERROR_INVALID, name);
-    if (x->info.type == LR_TYPE_ACT || x->info.type == LR_TYPE_ACT_OR_F32) {
+    /* The first activation may have any type, as it is the one that the others must match. */
+    if (!x->is_gradient && x->info.type != LR_TYPE_FLOAT && x != v->problem.operands) {
         view->dtype = view->dtype == LR_F16 ? LR_BF16 : LR_F16;
         expect(v, LR_ERROR_INVALID, name);
     }
@@ -110,7 +124,7 @@ static void spoil_option(victim *v, const operand *x) {
     for (int i = 0; i < 2; i++) {
         memcpy(v->args + x->info.offset,
                x->info.type == LR_TYPE_NUMBER ? (const void *)&not_finite[i] : &not_chosen[i], 4);
-        expect(v, LR_ERROR_INVALID, x->info.name);
+        expect(v, LR_ERROR_INVALID, x->name);
     }
 }
 
@@ -120,7 +134,7 @@ static void each_field(void **state) {
     EACH_OPERAND (x, &v.problem) {
         if (has_role(x, LR_FIELD_OPTION))
             spoil_option(&v, x);
-        if (x->dtype) {
+        if (takes_part(&v, x)) {
             spoil_handle(&v, x);
             spoil_axes(&v, x);
         }
@@ -133,8 +147,8 @@ static void overlaps(void **state) {
     set_up(state, "", &v);
     EACH_OPERAND (output, &v.problem)
         EACH_OPERAND (input, &v.problem) {
-            if (!is_output(output) || !input->dtype || input == output ||
-                operand_elements(input) > operand_elements(output))
+            if (!is_output(output) || !takes_part(&v, output) || !takes_part(&v, input) ||
+                input == output || operand_elements(input) > operand_elements(output))
                 continue;
             /* One element along, so that a pool is not its own view. */
             spoiled(&v, input)->data = spoiled(&v, output)->data;
@@ -153,8 +167,10 @@ static void struct_sizes(void **state) {
     const uint64_t longer = size + 64;
     memset(v.args, 0, sizeof size);
     expect(&v, LR_ERROR_INVALID, "args.size");
-    v.args[size - 1] = 0x7f;
-    expect(&v, LR_ERROR_INVALID, "");
+    if (has_role(&v.problem.operands[v.problem.info.field_count - 1], LR_FIELD_OPTION)) {
+        v.args[size - 1] = 0x7f;
+        expect(&v, LR_ERROR_INVALID, "");
+    }
     memcpy(v.args, &longer, sizeof longer);
     v.args[size + 9] = 1;
     expect(&v, LR_ERROR_UNSUPPORTED, "does not know");
@@ -168,25 +184,85 @@ static void struct_sizes(void **state) {
     tear_down(&v);
 }
 
+static void spoil_buffer(victim *v, lr_tensor *given, const char *name, int64_t bytes) {
+    char needed[32];
+    lr_tensor buffer;
+    snprintf(needed, sizeof needed, "needs %ld", (long)bytes);
+    require_ok(lr_tensor_alloc(v->context, LR_BYTE, 1, &bytes, &buffer));
+    require_ok(lr_tensor_slice(&buffer, 0, 1, bytes, given));
+    expect(v, LR_ERROR_INVALID, needed);
+    *given = buffer;
+    given->strides[0] = 0;
+    expect(v, LR_ERROR_INVALID, "dense");
+    *given = buffer;
+    given->memory = (buffer.memory + 1) % 3;
+    expect(v, LR_ERROR_INVALID, name);
+    lr_tensor_free(v->context, &buffer);
+}
+
+static void misplace_saved(victim *v, const lr_query *query) {
+    const int64_t bytes = (int64_t)(query->workspace_bytes + query->saved_bytes) + 4;
+    lr_tensor buffer;
+    require_ok(lr_tensor_alloc(v->context, LR_BYTE, 1, &bytes, &buffer));
+    require_ok(lr_tensor_slice(&buffer, 0, 4, bytes, &v->call.saved));
+    expect(v, LR_ERROR_INVALID, "call.saved is not aligned");
+    v->call.saved = v->call.workspace = buffer;
+    expect(v, LR_ERROR_INVALID, "call.saved overlaps call.workspace");
+    lr_tensor_free(v->context, &buffer);
+}
+
 static void workspaces(void **state) {
     victim v;
     set_up(state, "", &v);
     lr_query query = {.size = sizeof query};
-    require_ok(lr_op_query(v.context, v.problem.op, v.args, &query));
-    const int64_t bytes = (int64_t)query.workspace_bytes;
-    char needed[32];
-    lr_tensor workspace;
-    snprintf(needed, sizeof needed, "needs %ld", (long)bytes);
-    require_ok(lr_tensor_alloc(v.context, LR_BYTE, 1, &bytes, &workspace));
-    require_ok(lr_tensor_slice(&workspace, 0, 1, bytes, &v.call.workspace));
-    expect(&v, LR_ERROR_INVALID, needed);
-    v.call.workspace = workspace;
-    v.call.workspace.strides[0] = 0;
-    expect(&v, LR_ERROR_INVALID, "dense");
-    v.call.workspace = workspace;
-    v.call.workspace.memory = (workspace.memory + 1) % 3;
-    expect(&v, LR_ERROR_INVALID, "call.workspace");
-    lr_tensor_free(v.context, &workspace);
+    require_ok(v.backward
+                   ? lr_op_backward_query(v.context, v.problem.op, v.args, v.placed.grads, &query)
+                   : lr_op_query(v.context, v.problem.op, v.args, &query));
+    if (query.workspace_bytes)
+        spoil_buffer(&v, &v.call.workspace, "call.workspace", (int64_t)query.workspace_bytes);
+    if (query.saved_bytes) {
+        spoil_buffer(&v, &v.call.saved, "call.saved", (int64_t)query.saved_bytes);
+        misplace_saved(&v, &query);
+    }
+    tear_down(&v);
+}
+
+static void what_backward_cannot_take(void **state) {
+    victim v;
+    set_up(state, "", &v);
+    const problem *p = &v.problem;
+    const lr_tensor offsets = *spoiled(&v, find_operand(p, "seq_offsets"));
+    EACH_OPERAND (x, p) {
+        const operand *field = field_of(p, x);
+        if (has_role(x, LR_FIELD_STATE | LR_FIELD_OUT)) {
+            *spoiled(&v, x) = *spoiled(&v, x - 1);
+            expect(&v, LR_ERROR_INVALID, "in place");
+        } else if (!x->is_gradient && x->info.type == LR_TYPE_INDEX && !x->dtype) {
+            require_ok(lr_tensor_slice(&offsets, 0, 1, offsets.shape[0], spoiled(&v, x)));
+            expect(&v, LR_ERROR_INVALID, "backward takes no slots");
+        } else if (x->is_gradient && has_role(field, LR_FIELD_OPTION)) {
+            v.args[x->info.offset] = 1;
+            expect(&v, LR_ERROR_INVALID, "has no gradient");
+        } else if (x->is_gradient && x->info.type == LR_TYPE_INDEX) {
+            *spoiled(&v, x) = offsets;
+            expect(&v, LR_ERROR_INVALID, "has no gradient");
+        } else if (x->is_gradient && field->info.role == (LR_FIELD_IN | LR_FIELD_OPTIONAL)) {
+            spoiled(&v, field)->dtype = 0;
+            expect(&v, LR_ERROR_INVALID, "is absent");
+        }
+    }
+    memset(v.args + p->info.args_size, 0, sizeof p->info.args_size);
+    expect(&v, LR_ERROR_INVALID, "grads.size");
+    require_refusal(lr_op_backward(v.context, p->op, v.args, NULL, NULL), LR_ERROR_INVALID,
+                    "grads");
+    tear_down(&v);
+}
+
+static void a_pass_that_it_lacks(void **state) {
+    victim v;
+    set_up(state, "", &v);
+    require_refusal(lr_op_backward(v.context, v.problem.op, v.args, v.placed.grads, NULL),
+                    LR_ERROR_UNSUPPORTED, "no backward pass");
     tear_down(&v);
 }
 
@@ -223,18 +299,24 @@ static void offsets_and_slots(void **state) {
 }
 
 void add_refusal_tests(void) {
-#define ADD(function)                                                                              \
-    add_test(function, (trial){t, *table, (*table)->samples, LR_F32, ""}, "%s/refuses/" #function, \
-             (*table)->op)
+#define ADD(function, backward)                                                                    \
+    add_test(function, (trial){t, *table, (*table)->samples, LR_F32, "", backward},                \
+             "%s/%srefuses/" #function, (*table)->op, (backward) ? "backward-" : "")
     for (const case_table *const *table = case_tables; *table; table++)
         for (const target *t = targets; t->name; t++) {
             problem p;
             problem_start(&p, (*table)->op);
-            ADD(each_field);
-            ADD(overlaps);
-            ADD(struct_sizes);
-            ADD(workspaces);
+            for (int backward = 0; backward <= p.info.has_backward; backward++) {
+                ADD(each_field, backward);
+                ADD(overlaps, backward);
+                ADD(workspaces, backward);
+            }
+            ADD(struct_sizes, false);
             if (find_operand(&p, "seq_offsets"))
-                ADD(offsets_and_slots);
+                ADD(offsets_and_slots, false);
+            if (p.info.has_backward)
+                ADD(what_backward_cannot_take, true);
+            else
+                ADD(a_pass_that_it_lacks, false);
         }
 }

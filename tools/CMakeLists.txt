@@ -2,7 +2,7 @@ find_path(LINREC_CJSON_HEADERS cjson/cJSON.h REQUIRED)
 find_library(LINREC_CJSON_LIBRARY cjson REQUIRED)
 
 # Problems, case files and their judging, which the tests share with the command.
-add_library(linrec_problems STATIC cli/case_file.c cli/placement.c cli/problem.c cli/report.c
+add_library(linrec_problems STATIC cli/accuracy.c cli/case_file.c cli/placement.c cli/problem.c cli/report.c
                                    cli/safetensors.c cli/shape.c)
 target_include_directories(linrec_problems PUBLIC cli)
 target_include_directories(linrec_problems SYSTEM PUBLIC ${LINREC_CJSON_HEADERS})

@@ -82,10 +82,10 @@ static void run_task(const void *shared, int64_t index, int thread) {
         FOR_ISA(gated_delta_recurrent)(&task);
 }
 
-lr_status FOR_ISA(gated_delta_run)(const job *j, const plan *p) {
+lr_status FOR_ISA(gated_delta_forward)(const job *j, const plan *p) {
     const lr_gated_delta_args *a = &j->args.gated_delta;
     int64_t *bounds = job_region(j, p, BOUNDS);
-    resolve_offsets(j, bounds, &a->out);
+    resolve_offsets(j, bounds);
     const int64_t heads = j->size.of[SEQUENCES] * j->size.of[HEADS];
     if (!heads)
         return LR_OK;

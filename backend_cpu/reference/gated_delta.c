@@ -1,7 +1,5 @@
 #include "backend_cpu/reference/reference.h"
 
-#include "core/host.h"
-
 #include <math.h>
 
 enum { SCRATCH };
@@ -82,7 +80,7 @@ static void run_head(const lr_gated_delta_args *a, const head *w, const sequence
             put(&a->state_out, to, h, i, c, w->state[i * w->value_dim + c]);
 }
 
-lr_status reference_gated_delta_run(const job *j, const plan *p) {
+lr_status reference_gated_delta_forward(const job *j, const plan *p) {
     const lr_gated_delta_args *a = &j->args.gated_delta;
     head w = {.key_dim = j->size.of[KEY_DIM], .value_dim = j->size.of[VALUE_DIM]};
     w.state = job_region(j, p, SCRATCH);
@@ -90,7 +88,7 @@ lr_status reference_gated_delta_run(const job *j, const plan *p) {
     w.k = w.q + w.key_dim;
     w.read = w.k + w.key_dim;
 
-    host_clear(&a->out);
+    clear_token_outputs(j);
     for (sequence s = BEFORE_FIRST; next_sequence(j, &s);)
         for (int64_t h = 0; h < j->size.of[HEADS]; h++)
             run_head(a, &w, &s, h);

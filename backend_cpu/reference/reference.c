@@ -15,7 +15,14 @@ double get(const lr_tensor *view, int64_t a, int64_t b, int64_t c, int64_t d) {
 }
 
 void put(const lr_tensor *view, int64_t a, int64_t b, int64_t c, int64_t d, double value) {
-    store_float(view_start(view), view->dtype, position(view, a, b, c, d), (float)value);
+    if (view->dtype)
+        store_float(view_start(view), view->dtype, position(view, a, b, c, d), (float)value);
+}
+
+void clear_token_outputs(const job *j) {
+    const lr_tensor *outputs[MAX_TOKEN_OUTPUTS];
+    for (int i = job_token_outputs(j, outputs); i-- > 0;)
+        host_clear(outputs[i]);
 }
 
 bool next_sequence(const job *j, sequence *s) {
@@ -59,10 +66,10 @@ static lr_status open_device(int index, const lr_context_options *options, devic
     return LR_OK;
 }
 
-static const kernel *forward(const device *d) {
+static const kernel *kernels(const device *d) {
     (void)d;
-#define ENTRY(name) {reference_##name##_plan, reference_##name##_run},
-    static const kernel table[OP_COUNT] = {OPS(ENTRY)};
+#define KERNEL_NAME(op, step) reference_##op##_##step
+    static const kernel table[OP_COUNT] = KERNEL_TABLE;
     return table;
 }
 
@@ -73,7 +80,7 @@ const backend reference_backend = {
     .summarize = summarize,
     .open = open_device,
     .close = host_close,
-    .forward = forward,
+    .kernels = kernels,
     .allocate = host_allocate,
     .release = host_release,
     .copy = host_copy,

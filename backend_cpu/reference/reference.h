@@ -6,12 +6,17 @@
 
 #define REFERENCE_KERNEL(name)                                                                     \
     lr_status reference_##name##_plan(const job *, plan *);                                        \
-    lr_status reference_##name##_run(const job *, const plan *);
+    lr_status reference_##name##_forward(const job *, const plan *);
+#define REFERENCE_BACKWARD(name) lr_status reference_##name##_backward(const job *, const plan *);
 OPS(REFERENCE_KERNEL)
+BACKWARD_OPS(REFERENCE_BACKWARD)
 
-/* An element of a tensor of rank 4 or less. An absent tensor reads as 0. */
+/* An element of a tensor of rank 4 or less. An absent tensor reads as 0, and takes nothing. */
 double get(const lr_tensor *view, int64_t a, int64_t b, int64_t c, int64_t d);
 void put(const lr_tensor *view, int64_t a, int64_t b, int64_t c, int64_t d, double value);
+
+/* Zeroes the tensors [batch, time, ...] that the pass writes, for the tokens outside sequences. */
+void clear_token_outputs(const job *j);
 
 /* A sequence is tokens [begin, end) of one batch row. */
 typedef struct {

@@ -16,3 +16,11 @@ INLINE vec vec_from_f16(vec_u16 halves) {
 INLINE vec_u16 vec_to_f16(vec v) {
     return (vec_u16)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
 }
+
+INLINE vec vec_at_least(vec v, vec limit) {
+    return _mm256_max_ps(limit, v);
+}
+
+INLINE vec vec_at_most(vec v, vec limit) {
+    return _mm256_min_ps(limit, v);
+}

@@ -35,3 +35,11 @@ INLINE vec_u16 vec_to_f16(vec v) {
         halves[lane] = to_f16(v[lane]);
     return halves;
 }
+
+INLINE vec vec_at_least(vec v, vec limit) {
+    return vec_select(v < limit, limit, v);
+}
+
+INLINE vec vec_at_most(vec v, vec limit) {
+    return vec_select(v > limit, limit, v);
+}

@@ -16,3 +16,11 @@ INLINE vec vec_from_f16(vec_u16 halves) {
 INLINE vec_u16 vec_to_f16(vec v) {
     return (vec_u16)vcvt_f16_f32(v);
 }
+
+INLINE vec vec_at_least(vec v, vec limit) {
+    return vmaxq_f32(v, limit);
+}
+
+INLINE vec vec_at_most(vec v, vec limit) {
+    return vminq_f32(v, limit);
+}

@@ -1,7 +1,8 @@
 /* Vectors of LANES floats, and rows and blocks of them.
  *
  * An instruction set's header gives LANES, TILE_ROWS (the rows of a product that its registers
- * hold), a fused multiply-add and the f16 conversions. Everything else is written once, here. */
+ * hold), a fused multiply-add, the f16 conversions and clamps that keep a NaN. Everything else is
+ * written once, here. */
 #ifndef BACKEND_CPU_SIMD_SIMD_H
 #define BACKEND_CPU_SIMD_SIMD_H
 

@@ -6,3 +6,8 @@
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vec_u32 __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vec_u16 __attribute__((vector_size(2 * LANES)));
+typedef int32_t vec_mask __attribute__((vector_size(4 * LANES))); /* what a comparison gives */
+
+INLINE vec vec_select(vec_mask which, vec if_set, vec if_clear) {
+    return (vec)((which & (vec_mask)if_set) | (~which & (vec_mask)if_clear));
+}

@@ -125,7 +125,7 @@ static cudaError_t enqueue_chunked(const job *j, const layout *l, cudaStream_t s
     return launch_delta_walk(c, l->walk_shared_bytes, stream);
 }
 
-cudaError_t cuda_gated_delta_enqueue(const job *j, const plan *p) {
+cudaError_t enqueue_gated_delta_forward(const job *j, const plan *p) {
     const lr_gated_delta_args *a = &j->args.gated_delta;
     layout l = lay_out(j);
     delta_call *c = &l.call;
@@ -141,7 +141,7 @@ cudaError_t cuda_gated_delta_enqueue(const job *j, const plan *p) {
     c->state_out = make_view(&a->state_out);
     c->sequences = place_schedule(j, p, &c->work);
 
-    CUDA_TRY(launch_schedule(&c->sequences, &c->work, &c->out, c->heads, c->value_dim, j->queue));
+    CUDA_TRY(enqueue_schedule(j, &c->sequences, &c->work));
     if (c->sequences.count && (a->seq_offsets.dtype || !c->work.chunk_tokens))
         CUDA_TRY(launch_delta_recurrent(c, j->queue));
     if (!c->work.chunk_tokens)

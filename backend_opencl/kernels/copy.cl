@@ -1,4 +1,5 @@
-// The strided copy, which also converts types. A work-item moves one element.
+// The strided copy, which also converts types. An absent source is zeros. A work-item moves one
+// element.
 
 PLAIN_KERNEL void copy(const copy_call c, global void *to, const global void *from,
                        long first_group) {
@@ -27,5 +28,5 @@ PLAIN_KERNEL void copy(const copy_call c, global void *to, const global void *fr
     else if (to_type == from_type && to_type != F32)
         ((global ushort *)to)[to_at] = ((const global ushort *)from)[from_at];
     else
-        store_float(to, to_type, to_at, load_float(from, from_type, from_at));
+        store_float(to, to_type, to_at, from_type ? load_float(from, from_type, from_at) : 0.0f);
 }

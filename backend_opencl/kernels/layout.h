@@ -76,4 +76,119 @@ typedef struct {
 /* Two matrices and three vectors, in rows of LANES. */
 #define DELTA_RECORD_FLOATS(chunk) ((2 * (chunk) + 3) * LANES)
 
+/* ---- Segments, which core/segments.h explains ---- */
+
+#define STRIP_ITEMS 32 /* the channels of a work-group; VMamba's groups are multiples of this */
+
+typedef struct {
+    sequences_layout sequences;
+    int64_t length;
+    int64_t whole;
+    int64_t row_parts;
+    int64_t ids;
+} segments_layout;
+
+typedef struct {
+    segments_layout segments;
+    int64_t seams;
+    int64_t width;
+    int64_t backward;
+} chain_call;
+
+/* to[i / time, i % time, group, row] = sum over p of parts[group][p][row][i] */
+typedef struct {
+    layout to;
+    int64_t parts;
+    int64_t count;
+    int64_t pitch;
+    int64_t length;
+    int64_t time;
+    int64_t groups;
+    int64_t rows;
+    int64_t first; /* if not negative: where the workspace has the bounds on i */
+    int64_t end;
+} fold_call;
+
+/* A launch takes a slab of this many elements of each channel's state. Every result is a sum over
+ * the slabs, which the launches hand on in `carried`. */
+#define SCAN_SLAB 16
+#define SCAN_PARTIAL_ROWS (SCAN_SLAB + 2) /* the slab's gradients of A, then D's and dt_bias's */
+
+/* Layouts with a state axis begin at the slab. Arrays are given by where they start, in floats. */
+typedef struct {
+    layout x;
+    layout dt;
+    layout z;
+    layout A;
+    layout B;
+    layout C;
+    layout D;
+    layout dt_bias;
+    layout state_in;
+    layout out; /* these two are their gradients in backward */
+    layout state_out;
+    layout d_x;
+    layout d_dt;
+    layout d_z;
+    layout d_state_in;
+    segments_layout segments;
+    int64_t seams;       /* [seams][2][states][channels] */
+    int64_t carried;     /* [outputs][tokens][channels] */
+    int64_t parameters;  /* [ids][SCAN_PARTIAL_ROWS][channels] */
+    int64_t projections; /* [slices][2][states][tokens]; negative: not wanted */
+    int64_t checkpoints; /* in `saved`: [checkpoints][states][channels]; negative: not kept */
+    int64_t tokens;
+    int32_t channels;
+    int32_t group_channels;
+    int32_t group_slices;
+    int32_t slices;
+    int32_t states;
+    int32_t first_slab;
+    int32_t last_slab;
+    int32_t softplus;
+    int32_t second_pass;
+    int32_t in_place;
+} scan_call;
+
+#define WKV_STATE_FLOATS 4 /* a state, or the two gradients and two factors of a seam */
+
+typedef struct {
+    layout k;
+    layout v;
+    layout log_decay;
+    layout bonus;
+    layout state_in;
+    layout out; /* these two are their gradients in backward */
+    layout state_out;
+    layout d_k;
+    layout d_v;
+    layout d_state_in;
+    segments_layout segments;
+    int64_t seams;       /* [seams][WKV_STATE_FLOATS][channels] */
+    int64_t parameters;  /* [ids][2][channels] */
+    int64_t checkpoints; /* in `saved`, like the seams; negative: not kept */
+    int32_t channels;
+    int32_t slices;
+    int32_t second_pass;
+    int32_t in_place;
+} wkv_call;
+
+#define SHIFT_TOKENS 16 /* of a work-group, a team to each */
+
+typedef struct {
+    layout x;
+    layout prev_weight;
+    layout curr_weight;
+    layout state_in;
+    layout out; /* these two are their gradients in backward */
+    layout state_out;
+    layout d_x;
+    layout d_prev_weight;
+    layout d_curr_weight;
+    layout d_state_in;
+    segments_layout segments;
+    int32_t heads;
+    int32_t head_dim;
+} shift_call;
+
 #endif

@@ -36,15 +36,24 @@ INLINE float load_float(const global void *data, int dtype, long at) {
     return bits_to_float(load_bits(data, dtype, at), dtype);
 }
 
-INLINE void store_float(global void *data, int dtype, long at, float value) {
+INLINE uint float_to_bits(float value, int dtype) {
     const uint bits = as_uint(value);
+    if (dtype == F16) {
+        ushort narrow;
+        vstore_half_rte(value, 0, (half *)&narrow);
+        return narrow;
+    }
+    return dtype == F32 ? bits
+                        : (isnan(value) ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE void store_float(global void *data, int dtype, long at, float value) {
     if (dtype == F32)
         ((global float *)data)[at] = value;
     else if (dtype == F16)
         vstore_half_rte(value, 0, (global half *)data + at);
     else
-        ((global ushort *)data)[at] =
-            (ushort)((isnan(value) ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+        ((global ushort *)data)[at] = (ushort)float_to_bits(value, BF16);
 }
 
 INLINE long load_index(const global void *data, int dtype, long at) {

@@ -25,13 +25,13 @@ INLINE span sequence_span(sequences_layout s, const global void *workspace, long
 }
 
 // Chunks get distinct ids without a prefix sum, at the price of a gap after some sequences.
-INLINE long first_chunk_id(long number, long sequence, int chunk) {
+INLINE long first_chunk_id(long number, long sequence, long chunk) {
     return number / chunk + sequence;
 }
 
 // The last sequence whose first chunk has this id or a smaller one; 0 if there is none.
 INLINE long sequence_of_chunk(sequences_layout s, const global void *workspace, long id,
-                              int chunk) {
+                              long chunk) {
     long low = 0;
     for (long high = s.count - 1; low < high;) {
         const long middle = (low + high + 1) / 2;

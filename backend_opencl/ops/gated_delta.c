@@ -62,7 +62,7 @@ static delta_call describe_call(const job *j, const plan *p, const geometry *g) 
         .state_in = make_layout(&a->state_in),
         .state_out = make_layout(&a->state_out),
         .sequences = make_sequences(j, g->state_floats, p),
-        .records = ((int64_t)j->workspace.offset + p->region[RECORDS]) / (int64_t)sizeof(float),
+        .records = region_floats(j, p, RECORDS),
         .shortest = g->shortest,
         .heads = (int32_t)j->size.of[HEADS],
         .group = (int32_t)(j->size.of[HEADS] / j->size.of[KEY_HEADS]),
@@ -91,7 +91,7 @@ static lr_status prepare_chunks(const job *j, const geometry *g, delta_call *cal
     return LR_OK;
 }
 
-lr_status opencl_gated_delta_run(const job *j, const plan *p) {
+lr_status opencl_gated_delta_forward(const job *j, const plan *p) {
     const lr_gated_delta_args *t = &j->args.gated_delta;
     const geometry g = measure(j);
     cl_kernel recurrent = NULL;
@@ -109,9 +109,9 @@ lr_status opencl_gated_delta_run(const job *j, const plan *p) {
                              t->log_decay.data, t->beta.data,      t->out.data,
                              t->state_in.data,  t->state_out.data, t->slots_in.data,
                              t->slots_out.data, j->workspace.data};
-    const arguments a = {&call, sizeof call, buffers, COUNT_OF(buffers)};
+    const arguments a = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
     const int64_t groups_each = call.heads * divide_up(call.value_dim, LANES);
-    TRY(run_schedule(j, &call.sequences, &t->out));
+    TRY(run_schedule(j, &call.sequences));
     if (recurrent)
         TRY(walk_windows(j, &call.sequences, recurrent, &a, groups_each, g.keys));
     if (!walk)

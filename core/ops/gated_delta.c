@@ -33,8 +33,8 @@ static lr_status relate(sizes *s, void *descriptor) {
 }
 
 /* Three products with the state: reading it by k, writing it, and reading it by q. */
-static int64_t token_operations(const sizes *s) {
-    return 6 * s->of[HEADS] * s->of[KEY_DIM] * s->of[VALUE_DIM];
+static token_work count_work(const sizes *s) {
+    return (token_work){.operations = 6 * s->of[HEADS] * s->of[KEY_DIM] * s->of[VALUE_DIM]};
 }
 
 const lr_op gated_delta_op = {
@@ -45,13 +45,7 @@ const lr_op gated_delta_op = {
     .fields = fields,
     .field_count = COUNT_OF(fields),
     .relate = relate,
-    .token_operations = token_operations,
+    .count_work = count_work,
 };
 
-lr_status lr_gated_delta(lr_context *context, const args *a, const lr_call *call) {
-    return lr_op_forward(context, &gated_delta_op, a, call);
-}
-
-lr_status lr_gated_delta_query(lr_context *context, const args *a, lr_query *query) {
-    return lr_op_query(context, &gated_delta_op, a, query);
-}
+FORWARD_FUNCTIONS(gated_delta)

@@ -145,7 +145,9 @@ typedef struct lr_call {
     uint32_t flags;
     uint32_t reserved;
     lr_tensor workspace; /* dense scratch memory; with it the call allocates nothing */
-    lr_tensor saved;     /* opaque: lr_query.saved_bytes that forward fills for backward */
+    /* Optional and opaque: lr_query.saved_bytes, dense and aligned to 16. Forward fills it, and
+     * backward then need not recompute it. It holds for one build, device and set of inputs. */
+    lr_tensor saved;
 } lr_call;
 
 /* Waits for the call's queue. Ops return once their work is enqueued. */
@@ -167,7 +169,7 @@ LR_API lr_status lr_tensor_copy(lr_context *context, const lr_tensor *to, const 
 #define LR_MAX_OUTPUTS 4
 
 /* What a call would need and do. A query takes the real descriptor, in which outputs may be absent
- * and `data` null, and reads no tensor. */
+ * and `data` null, and reads no tensor. That of a backward call lists no outputs. */
 typedef struct lr_query {
     uint64_t size;
     uint64_t workspace_bytes; /* also serves any smaller batch, time or number of sequences */
@@ -176,6 +178,7 @@ typedef struct lr_query {
     uint64_t min_bytes;  /* each input read once and each output written once */
     int64_t output_count;
     lr_tensor outputs[LR_MAX_OUTPUTS]; /* dense and without data, in the descriptor's order */
+    uint64_t exponentials;             /* of the state's decays, where these bound the speed */
 } lr_query;
 
 #ifdef __cplusplus

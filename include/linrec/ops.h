@@ -12,6 +12,11 @@
  *   slots_in?     [sequences]      the row to start from; negative: none; absent: its own index
  *   slots_out?    [sequences]      the row to store to;   negative: none; absent: its own index
  *
+ * lr_NAME_backward takes the forward call's descriptor, of which it reads only the inputs, and a
+ * second one that holds gradients: grads.out and grads.state_out come in, and the rest go out. A
+ * gradient has its field's shape and any float type. An absent one is skipped, or zero if it comes
+ * in. Options and index tensors are zero in `grads`. Slots and in-place states are refused.
+ *
  * docs/ops.md has the whole contract. */
 #ifndef LINREC_OPS_H
 #define LINREC_OPS_H
@@ -54,6 +59,101 @@ LR_API lr_status lr_gated_delta(lr_context *context, const lr_gated_delta_args *
                                 const lr_call *call);
 LR_API lr_status lr_gated_delta_query(lr_context *context, const lr_gated_delta_args *args,
                                       lr_query *query);
+
+/* The Mamba-1 scan (Mamba, Jamba, VMamba). For each token and channel, with a vector h:
+ *
+ *     delta = softplus(dt + dt_bias)
+ *     h <- exp(delta A) h + delta x B
+ *     out = (h . C + D x) silu(z)
+ *
+ * Channel c uses group c / (channels / groups). */
+typedef struct lr_selective_scan_args {
+    uint64_t size;
+    lr_tensor x;         /* act   [batch, time, channels] */
+    lr_tensor dt;        /* act   [batch, time, channels] */
+    lr_tensor A;         /*       [channels, state_dim], the rate itself, at most 0 */
+    lr_tensor B;         /* act   [batch, time, groups, state_dim] */
+    lr_tensor C;         /* act   [batch, time, groups, state_dim] */
+    lr_tensor D;         /*     ? [channels] */
+    lr_tensor z;         /* act ? [batch, time, channels]; absent: no gate */
+    lr_tensor dt_bias;   /*     ? [channels] */
+    lr_tensor out;       /*       [batch, time, channels] */
+    lr_tensor state_in;  /*     ? [slots, channels, state_dim] */
+    lr_tensor state_out; /*     ? [slots, channels, state_dim] */
+    lr_tensor seq_offsets;
+    lr_tensor slots_in;
+    lr_tensor slots_out;
+    int32_t dt_softplus; /* 0: delta = dt + dt_bias */
+    int32_t reserved;
+} lr_selective_scan_args;
+
+LR_API lr_status lr_selective_scan(lr_context *context, const lr_selective_scan_args *args,
+                                   const lr_call *call);
+LR_API lr_status lr_selective_scan_query(lr_context *context, const lr_selective_scan_args *args,
+                                         lr_query *query);
+LR_API lr_status lr_selective_scan_backward(lr_context *context, const lr_selective_scan_args *args,
+                                            const lr_selective_scan_args *grads,
+                                            const lr_call *call);
+LR_API lr_status lr_selective_scan_backward_query(lr_context *context,
+                                                  const lr_selective_scan_args *args,
+                                                  const lr_selective_scan_args *grads,
+                                                  lr_query *query);
+
+/* RWKV-4 time mixing. For each token and channel:
+ *
+ *     out = (a + exp(bonus + k) v) / (b + exp(bonus + k))
+ *     a <- exp(log_decay) a + exp(k) v
+ *     b <- exp(log_decay) b + exp(k)
+ *
+ * A state's rows are (num, den, max), with a = num exp(max) and b = den exp(max), so that any
+ * finite key works. It is empty where den is 0. */
+typedef struct lr_wkv4_args {
+    uint64_t size;
+    lr_tensor k;         /* act [batch, time, channels] */
+    lr_tensor v;         /* act [batch, time, channels] */
+    lr_tensor log_decay; /*     [channels]: -exp of a checkpoint's time_decay */
+    lr_tensor bonus;     /*     [channels]: its time_first */
+    lr_tensor out;       /*     [batch, time, channels] */
+    lr_tensor state_in;  /* ?   [slots, 3, channels], f32 */
+    lr_tensor state_out; /* ?   [slots, 3, channels], f32 */
+    lr_tensor seq_offsets;
+    lr_tensor slots_in;
+    lr_tensor slots_out;
+} lr_wkv4_args;
+
+LR_API lr_status lr_wkv4(lr_context *context, const lr_wkv4_args *args, const lr_call *call);
+LR_API lr_status lr_wkv4_query(lr_context *context, const lr_wkv4_args *args, lr_query *query);
+LR_API lr_status lr_wkv4_backward(lr_context *context, const lr_wkv4_args *args,
+                                  const lr_wkv4_args *grads, const lr_call *call);
+LR_API lr_status lr_wkv4_backward_query(lr_context *context, const lr_wkv4_args *args,
+                                        const lr_wkv4_args *grads, lr_query *query);
+
+/* A data-dependent mix with the previous token (Forgetting Transformer):
+ *
+ *     out[t] = curr_weight[t] x[t] + prev_weight[t] x[t - 1]
+ *
+ * The state is the last token seen. */
+typedef struct lr_token_shift_args {
+    uint64_t size;
+    lr_tensor x;           /* act [batch, time, heads, head_dim] */
+    lr_tensor prev_weight; /*     [batch, time, heads] */
+    lr_tensor curr_weight; /*     [batch, time, heads] */
+    lr_tensor out;         /*     [batch, time, heads, head_dim] */
+    lr_tensor state_in;    /* ?   [slots, heads, head_dim] */
+    lr_tensor state_out;   /* ?   [slots, heads, head_dim] */
+    lr_tensor seq_offsets;
+    lr_tensor slots_in;
+    lr_tensor slots_out;
+} lr_token_shift_args;
+
+LR_API lr_status lr_token_shift(lr_context *context, const lr_token_shift_args *args,
+                                const lr_call *call);
+LR_API lr_status lr_token_shift_query(lr_context *context, const lr_token_shift_args *args,
+                                      lr_query *query);
+LR_API lr_status lr_token_shift_backward(lr_context *context, const lr_token_shift_args *args,
+                                         const lr_token_shift_args *grads, const lr_call *call);
+LR_API lr_status lr_token_shift_backward_query(lr_context *context, const lr_token_shift_args *args,
+                                               const lr_token_shift_args *grads, lr_query *query);
 
 #ifdef __cplusplus
 }

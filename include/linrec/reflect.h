@@ -20,7 +20,7 @@ typedef struct lr_op_info {
     const char *name;
     uint64_t args_size; /* sizeof its descriptor */
     int32_t field_count;
-    int32_t reserved;
+    int32_t has_backward;
 } lr_op_info;
 
 /* A field is one of the first three, with any of the rest. */
@@ -39,15 +39,17 @@ enum {
     LR_TYPE_INDEX = 4,      /* lr_tensor of int32 or int64 */
     LR_TYPE_NUMBER = 5,     /* a finite float */
     LR_TYPE_FLAG = 6,       /* int32_t, 0 or 1 */
-    LR_TYPE_CHOICE = 7      /* int32_t, an index into `choices` */
+    LR_TYPE_CHOICE = 7,     /* int32_t, an index into `choices` */
+    LR_TYPE_F32 = 8         /* lr_tensor of f32 alone */
 };
 
 /* The values that make a well-behaved input. The library does not check them. */
 enum {
     LR_VALUES_ANY = 0,
-    LR_VALUES_LOG_DECAY = 1, /* at most 0 */
-    LR_VALUES_FRACTION = 2,  /* usually in [0, 1] */
-    LR_VALUES_UNIT_ROWS = 3  /* at most of length 1 along the last axis */
+    LR_VALUES_LOG_DECAY = 1,  /* at most 0 */
+    LR_VALUES_FRACTION = 2,   /* usually in [0, 1] */
+    LR_VALUES_UNIT_ROWS = 3,  /* at most of length 1 along the last axis */
+    LR_VALUES_SCALED_SUMS = 4 /* (num, den, max) along axis 1, with den above 0 */
 };
 
 typedef struct lr_field_info {
@@ -58,7 +60,7 @@ typedef struct lr_field_info {
     int32_t type;    /* LR_TYPE_* */
     int32_t values;  /* LR_VALUES_* */
     int32_t rank;
-    const char *axes[LR_MAX_RANK]; /* "batch", "time", "slots", "sequences + 1", "key_dim", ... */
+    const char *axes[LR_MAX_RANK]; /* "batch", "time", "slots", "sequences + 1", "3", ... */
     const char *const *choices;    /* LR_TYPE_CHOICE: the values' names, then NULL */
 } lr_field_info;
 
@@ -70,6 +72,12 @@ LR_API lr_status lr_op_forward(lr_context *context, const lr_op *op, const void 
                                const lr_call *call);
 LR_API lr_status lr_op_query(lr_context *context, const lr_op *op, const void *args,
                              lr_query *query);
+
+/* The same for lr_NAME_backward. Each float tensor has a gradient, with IN and OUT swapped. */
+LR_API lr_status lr_op_backward(lr_context *context, const lr_op *op, const void *args,
+                                const void *grads, const lr_call *call);
+LR_API lr_status lr_op_backward_query(lr_context *context, const lr_op *op, const void *args,
+                                      const void *grads, lr_query *query);
 
 #ifdef __cplusplus
 }

@@ -19,7 +19,21 @@ typedef struct {
     bool json;
     bool check;
     int64_t threads;
+    pass first_pass;
+    pass last_pass;
+    int rows; /* printed so far */
 } request;
+
+static const char *const pass_names[PASSES] = {"forward", "train"};
+
+static bool choose_pass(request *r, const char *name) {
+    for (pass which = FORWARD; which < PASSES; which++)
+        if (is_word(name, pass_names[which])) {
+            r->first_pass = r->last_pass = which;
+            return true;
+        }
+    return COMPLAIN("--pass is \"%s\", but must be forward or train", name);
+}
 
 static bool add_case(request *r, const char *name) {
     char known[1024] = "";
@@ -37,27 +51,30 @@ static void print_heading(const bench *b, bool check) {
     printf("%s: %s\nceilings: %.0f GB/s, %.0f GFLOP/s in f32\n\n", b->info.selector,
            b->info.description, b->ceilings.bytes_per_us / 1e3,
            b->ceilings.f32_operations_per_us / 1e3);
-    printf("%-16s %-8s %11s %11s %8s %14s%s\n", "case", "pass", "time (us)", "floor (us)",
-           "/ floor", "workspace (MB)", check ? "  error against the reference" : "");
+    printf("%-18s %-8s %11s %11s %8s %14s %10s%s\n", "case", "pass", "time (us)", "floor (us)",
+           "/ floor", "workspace (MB)", "saved (MB)", check ? "  error against the reference" : "");
 }
 
-static void print_row(const char *name, const timing *t, const verdict *v) {
-    printf("%-16s %-8s %11.1f %11.1f %8.2f %14.1f", name, "forward", t->us, t->floor_us,
-           t->us / t->floor_us, (double)t->workspace_bytes / 1e6);
+static void print_row(const char *name, pass which, const timing *t, const verdict *v) {
+    printf("%-18s %-8s %11.1f %11.1f %8.2f %14.1f %10.1f", name, pass_names[which], t->us,
+           t->floor_us, t->us / t->floor_us, (double)t->memory.workspace_bytes / 1e6,
+           (double)t->memory.saved_bytes / 1e6);
     if (v)
         printf("  %.1e, bound %.1e: %s", v->error, v->bound,
                v->error <= v->bound ? "ok" : "FAILED");
     putchar('\n');
 }
 
-static void print_json(const bench *b, const char *name, const timing *t, const verdict *v) {
+static void print_json(const bench *b, const char *name, pass which, const timing *t,
+                       const verdict *v) {
     cJSON *line = cJSON_CreateObject();
     cJSON_AddStringToObject(line, "case", name);
-    cJSON_AddStringToObject(line, "pass", "forward");
+    cJSON_AddStringToObject(line, "pass", pass_names[which]);
     cJSON_AddStringToObject(line, "backend", b->info.backend);
     cJSON_AddNumberToObject(line, "us", round(t->us * 1e3) / 1e3);
     cJSON_AddNumberToObject(line, "floor_us", round(t->floor_us * 1e3) / 1e3);
-    cJSON_AddNumberToObject(line, "workspace_bytes", (double)t->workspace_bytes);
+    cJSON_AddNumberToObject(line, "workspace_bytes", (double)t->memory.workspace_bytes);
+    cJSON_AddNumberToObject(line, "saved_bytes", (double)t->memory.saved_bytes);
     cJSON_AddStringToObject(line, "device", b->info.description);
     if (v) {
         cJSON_AddNumberToObject(line, "error", v->error);
@@ -78,32 +95,38 @@ static void show_progress(const request *r, int index, const char *name) {
         fprintf(stderr, "[%d/%d] %s ...", index + 1, r->count, name);
 }
 
-static bool run_case(const bench *b, const request *r, int index) {
+static bool report(const bench *b, request *r, const char *name, const problem *p, pass which,
+                   const timing *t, const results *got, const results *want) {
+    const problem judged = which == TRAIN ? *p : forward_part(p);
+    const verdict v = r->check ? judge(&judged, got, want) : (verdict){0};
+    if (!r->json && !r->rows)
+        print_heading(b, r->check);
+    r->rows++;
+    if (r->json)
+        print_json(b, name, which, t, r->check ? &v : NULL);
+    else
+        print_row(name, which, t, r->check ? &v : NULL);
+    fflush(stdout);
+    return v.error <= v.bound || COMPLAIN("%s: the error is past its bound in %s", name, v.name);
+}
+
+static bool run_case(const bench *b, request *r, int index) {
     const bench_case *c = &r->cases[index];
     char words[2 * WORDS_BYTES] = "";
     append(words, sizeof words, "%s %s", c->words, r->words);
     problem p;
-    timing t = {0};
+    timing t[PASSES] = {0};
     results got = {0};
     results want = {0};
     show_progress(r, index, c->name ? c->name : "timing");
-    bool done = problem_from_words(&p, words) &&
-                measure(b, &p, c->decoding, &t, r->check ? &got : NULL) &&
-                (!r->check || solve_by_reference(&p, &want));
+    bool done = problem_from_words(&p, words, r->last_pass == TRAIN);
+    const pass last = p.trains ? TRAIN : FORWARD;
+    if (done && r->first_pass <= last)
+        done = measure(b, &p, c->decoding, r->first_pass, t, r->check ? &got : NULL) &&
+               (!r->check || solve_by_reference(&p, &want));
     show_progress(r, index, NULL);
-    if (done) {
-        const char *name = c->name ? c->name : p.info.name;
-        const verdict v = r->check ? judge(&p, &got, &want) : (verdict){0};
-        if (!r->json && index == 0)
-            print_heading(b, r->check);
-        if (r->json)
-            print_json(b, name, &t, r->check ? &v : NULL);
-        else
-            print_row(name, &t, r->check ? &v : NULL);
-        fflush(stdout);
-        done =
-            v.error <= v.bound || COMPLAIN("%s: the error is past its bound in %s", name, v.name);
-    }
+    for (pass which = r->first_pass; done && which <= last; which++)
+        done = report(b, r, c->name ? c->name : p.info.name, &p, which, &t[which], &got, &want);
     results_free(&got);
     results_free(&want);
     problem_free(&p);
@@ -122,15 +145,19 @@ static bool run_cases(request *r) {
     for (int i = 0; done && i < r->count; i++)
         done = run_case(&b, r, i);
     bench_close(&b);
-    return done;
+    return done && (r->rows || COMPLAIN("nothing to train: that takes an op with a backward pass, "
+                                        "and no slots or in-place states"));
 }
 
 int command_bench(int argc, char **argv) {
-    static const struct option flags[] = {
-        {"case", required_argument, NULL, 'c'}, {"threads", required_argument, NULL, 't'},
-        {"json", no_argument, NULL, 'j'},       {"check", no_argument, NULL, 'k'},
-        {"help", no_argument, NULL, 'h'},       {0}};
-    static request r;
+    static const struct option flags[] = {{"case", required_argument, NULL, 'c'},
+                                          {"threads", required_argument, NULL, 't'},
+                                          {"json", no_argument, NULL, 'j'},
+                                          {"check", no_argument, NULL, 'k'},
+                                          {"pass", required_argument, NULL, 'p'},
+                                          {"help", no_argument, NULL, 'h'},
+                                          {0}};
+    static request r = {.last_pass = TRAIN};
     for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
         bool accepted = true;
         if (flag == 'c')
@@ -139,6 +166,8 @@ int command_bench(int argc, char **argv) {
             accepted =
                 (parse_integer(optarg, &r.threads) && r.threads > 0 && r.threads <= MAX_THREADS) ||
                 COMPLAIN("--threads is \"%s\", but must be from 1 to %d", optarg, MAX_THREADS);
+        else if (flag == 'p')
+            accepted = choose_pass(&r, optarg);
         else if (flag == 'j')
             r.json = true;
         else if (flag == 'k')

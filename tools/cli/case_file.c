@@ -46,7 +46,7 @@ static bool read_metadata(const tensor_file *file, int32_t act, case_file *c) {
         return false;
     p->act = act;
     EACH_OPERAND (x, p) {
-        text = has_role(x, LR_FIELD_OPTION) ? metadata(file, x->info.name, buffer) : NULL;
+        text = has_role(x, LR_FIELD_OPTION) ? metadata(file, x->name, buffer) : NULL;
         if (text && !set_option(x, text))
             return false;
     }
@@ -85,15 +85,16 @@ static bool read_input(const tensor_file *file, const cJSON *entry, problem *p) 
     operand *x = find_operand(p, entry->string);
     if (!x || !has_role(x, LR_FIELD_IN))
         return COMPLAIN("%s has no such input", p->info.name);
-    x->dtype = x->info.type == LR_TYPE_INDEX ? LR_I64
-               : x->info.type == LR_TYPE_ACT ? p->act
-                                             : LR_F32;
+    x->dtype = x->info.type == LR_TYPE_INDEX ? LR_I64 : usual_float_type(p, x);
+    p->trains |= x->is_gradient;
     return read_values(file, entry, x, &x->values, x->shape) && round_values(x);
 }
 
 static bool read_answer(const tensor_file *file, const cJSON *entry, const char *name,
                         case_file *c) {
     const operand *x = find_operand(&c->problem, name);
+    if (x && x->is_gradient && !c->problem.trains)
+        return COMPLAIN("the file has no grad.out or grad.state_out to start from");
     if (!x || !is_output(x))
         return COMPLAIN("%s has no such output", c->problem.info.name);
     int64_t shape[LR_MAX_RANK];
@@ -115,9 +116,10 @@ static bool add_outputs(problem *p) {
     EACH_OPERAND (x, p) {
         if (!has_role(x, LR_FIELD_OUT))
             continue;
-        x->dtype = has_role(x, LR_FIELD_STATE) ? LR_F32 : p->act;
+        if (!x->is_gradient || (p->trains && field_of(p, x)->dtype))
+            x->dtype = usual_float_type(p, x);
         if (p->in_place && has_role(x, LR_FIELD_STATE) && !x[-1].dtype)
-            return COMPLAIN("with slots_out, it needs the pool %s", x[-1].info.name);
+            return COMPLAIN("with slots_out, it needs the pool %s", x[-1].name);
     }
     return shape_outputs(p);
 }
@@ -126,8 +128,8 @@ static bool read_tensors(const tensor_file *file, bool answers, case_file *c) {
     const cJSON *entry;
     cJSON_ArrayForEach(entry, file->header) {
         const char *answer = after(entry->string, "expect.");
-        if (after(answer ? answer : entry->string, "grad."))
-            c->has_gradients = true;
+        if (after(answer ? answer : entry->string, "grad.") && !c->problem.info.has_backward)
+            c->skips_gradients = true;
         else if ((answer != NULL) == answers && !(answer ? read_answer(file, entry, answer, c)
                                                          : read_input(file, entry, &c->problem)))
             return COMPLAIN("tensor \"%s\": %s", entry->string, complaint());
@@ -156,7 +158,7 @@ double case_file_error(const case_file *c, const results *got, const operand *x)
     const ptrdiff_t index = x - c->problem.operands;
     const int64_t count = operand_elements(x);
     if (c->expected.of[index])
-        return relative_error(got->of[index], c->expected.of[index], count);
+        return output_error(x, got->of[index], c->expected.of[index]);
     for (int64_t i = 0; i < count; i++)
         if (!isfinite(got->of[index][i]))
             return INFINITY;

@@ -12,7 +12,7 @@ static const char HELP[] =
     "      Lists each backend and device, or why it is unavailable.\n"
     "  run CASE.safetensors -o OUT [--dtype f32|f16|bf16]\n"
     "      Runs a case file and writes its results. Checks them if the file has answers.\n"
-    "  bench [--case NAME]... [--json] [--check] [--threads N] [WORD...]\n"
+    "  bench [--case NAME]... [--pass forward|train] [--json] [--check] [--threads N] [WORD...]\n"
     "      Times the standard cases against their floors. --check also compares with the\n"
     "      reference. Words after --case change it; without one they are an op and its sizes:\n"
     "      linrec bench gated_delta bf16 time=512 key_heads=2 heads=4 key_dim=64 value_dim=64\n"

@@ -7,6 +7,7 @@
 enum {
     GPU_DECODE_CALLS = 24,  /* each on its own pools, as a model's layers are */
     CPU_DECODE_CALLS = 200, /* on one pool, which stays in the cache */
+    EXP_OPERATIONS = 18,    /* a range reduction and a polynomial */
     MIN_REPLAYS = 3,
     BUDGET_US = 3000000, /* after which a slow case stops short of MAX_REPLAYS */
 };
@@ -82,10 +83,12 @@ static void free_batch(batch *w) {
 
 static bool enqueue(void *shared, const lr_call *call) {
     const batch *w = shared;
-    for (int i = 0; i < w->calls; i++)
-        if (!ok(lr_op_forward(w->placed.context, w->placed.problem->op, w->args[i % w->copies],
-                              call)))
+    placement turn = w->placed;
+    for (int i = 0; i < w->calls; i++) {
+        turn.args = w->args[i % w->copies];
+        if (!ok(run_passes(&turn, call)))
             return false;
+    }
     return true;
 }
 
@@ -107,34 +110,53 @@ static bool median_replay(const stopwatch *watch, double *us) {
     return true;
 }
 
+/* The forward pass's. Where there is no unit for them, exponentials take the arithmetic's time. */
 static double floor_us(const bench *b, const problem *p, const lr_query *query, bool cached) {
     const ceilings *c = &b->ceilings;
+    const double exponentials = (double)query->exponentials;
     const double peak = p->act == LR_F32 ? c->f32_operations_per_us : c->narrow_operations_per_us;
-    return fmax((double)query->operations / peak,
-                cached ? 0 : (double)query->min_bytes / c->bytes_per_us);
+    const double bytes_us = cached ? 0 : (double)query->min_bytes / c->bytes_per_us;
+    if (!c->exponentials_per_us)
+        return fmax(bytes_us, ((double)query->operations + EXP_OPERATIONS * exponentials) / peak);
+    return fmax(bytes_us,
+                fmax((double)query->operations / peak, exponentials / c->exponentials_per_us));
 }
 
-bool measure(const bench *b, const problem *p, bool decoding, timing *t, results *first) {
+/* Times the passes of `p`, which is the placed problem or its forward part. */
+static bool time_passes(const bench *b, const batch *whole, const problem *p, timing *t,
+                        results *first) {
+    batch w = *whole;
+    w.placed.problem = p;
+    lr_call call = {.size = sizeof call};
+    const bool done =
+        query_needs(&w.placed, &t->memory) &&
+        ok(lr_tensor_alloc(b->context, LR_BYTE, 1, &t->memory.workspace_bytes, &call.workspace)) &&
+        (!p->trains ||
+         ok(lr_tensor_alloc(b->context, LR_BYTE, 1, &t->memory.saved_bytes, &call.saved))) &&
+        ok(run_passes(&w.placed, &call)) && ok(lr_synchronize(b->context, NULL)) &&
+        (!first || fetch_results(&w.placed, first)) && b->watch->record(enqueue, &w, &call) &&
+        median_replay(b->watch, &t->us);
+    t->us /= w.calls;
+    lr_tensor_free(b->context, &call.workspace);
+    lr_tensor_free(b->context, &call.saved);
+    return done;
+}
+
+bool measure(const bench *b, const problem *p, bool decoding, pass from, timing t[PASSES],
+             results *first) {
     const bool on_host = b->info.memory == LR_MEMORY_HOST;
+    const problem forward = forward_part(p);
     batch w = {.calls = !decoding ? 1 : on_host ? CPU_DECODE_CALLS : GPU_DECODE_CALLS};
     lr_query query = {.size = sizeof query};
-    lr_call call = {.size = sizeof call};
     bool done = place(b->context, p, (arrangement){0}, &w.placed) &&
                 ok(lr_op_query(b->context, p->op, w.placed.args, &query));
     while (done && w.copies < (on_host ? 1 : w.calls))
         done = add_copy(&w);
-
-    const int64_t workspace_bytes = (int64_t)query.workspace_bytes;
-    done = done && ok(lr_tensor_alloc(b->context, LR_BYTE, 1, &workspace_bytes, &call.workspace)) &&
-           ok(lr_op_forward(b->context, p->op, w.placed.args, &call)) &&
-           ok(lr_synchronize(b->context, NULL)) && (!first || fetch_results(&w.placed, first)) &&
-           b->watch->record(enqueue, &w, &call) && median_replay(b->watch, &t->us);
-    if (done) {
-        t->us /= w.calls;
-        t->floor_us = floor_us(b, p, &query, decoding && on_host);
-        t->workspace_bytes = query.workspace_bytes;
-    }
-    lr_tensor_free(b->context, &call.workspace);
+    t[FORWARD].floor_us = t[TRAIN].floor_us = floor_us(b, p, &query, decoding && on_host);
+    if (from == FORWARD)
+        done = done && time_passes(b, &w, &forward, &t[FORWARD], p->trains ? NULL : first);
+    if (p->trains)
+        done = done && time_passes(b, &w, p, &t[TRAIN], first);
     free_batch(&w);
     return done;
 }

@@ -15,14 +15,18 @@ typedef struct {
 typedef struct {
     double us;
     double floor_us;
-    uint64_t workspace_bytes;
+    needs memory;
 } timing;
+
+typedef enum { FORWARD, TRAIN, PASSES } pass;
 
 /* Call bench_close whether or not it succeeds. */
 bool bench_open(int threads, bench *b);
 void bench_close(bench *b);
 
-/* `first` gets the results of the first call, unless it is NULL. */
-bool measure(const bench *b, const problem *p, bool decoding, timing *t, results *first);
+/* Times forward, and training too if the problem trains, but neither before `from`. `first` gets
+ * the results of the first call, unless it is NULL. */
+bool measure(const bench *b, const problem *p, bool decoding, pass from, timing t[PASSES],
+             results *first);
 
 #endif

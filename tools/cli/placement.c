@@ -12,23 +12,34 @@ lr_tensor *placed_view(const placement *placed, const operand *x) {
     return view_in(placed->args, x);
 }
 
-/* A descriptor with its size and options set. */
+/* A descriptor with its size and options set, and after it one for gradients. */
 static void *new_args(const problem *p) {
-    char *args = allocate(1, p->info.args_size);
-    memcpy(args, &p->info.args_size, sizeof p->info.args_size);
+    char *args = allocate(2, p->info.args_size);
+    for (int i = 0; i < 2; i++)
+        memcpy(args + i * p->info.args_size, &p->info.args_size, sizeof p->info.args_size);
     EACH_OPERAND (x, p)
         if (has_role(x, LR_FIELD_OPTION))
             memcpy(args + x->info.offset, &x->option, sizeof x->option);
     return args;
 }
 
+/* The axis that has a place in memory, counted from the fastest. */
+static int axis_at(int place, int rank, arrangement how, bool transposed, bool time_fastest) {
+    if (transposed && place < 2)
+        place = 1 - place;
+    if (how.reversed)
+        return place;
+    if (time_fastest && place < rank - 1)
+        return place ? rank - place : 1;
+    return rank - 1 - place;
+}
+
 /* Sets a view's strides and offset, and returns the elements of its buffer. */
-static int64_t lay_out(lr_tensor *view, arrangement how, bool transposed) {
+static int64_t lay_out(lr_tensor *view, arrangement how, bool transposed, bool time_fastest) {
     int64_t stride = 1;
     int64_t first = how.margin;
     for (int from_fastest = 0; from_fastest < view->rank; from_fastest++) {
-        const int place = transposed && from_fastest < 2 ? 1 - from_fastest : from_fastest;
-        const int axis = how.reversed ? place : view->rank - 1 - place;
+        const int axis = axis_at(from_fastest, view->rank, how, transposed, time_fastest);
         view->strides[axis] = how.backwards ? -stride : stride;
         first += how.backwards && view->shape[axis] ? (view->shape[axis] - 1) * stride : 0;
         stride *= view->shape[axis] + (from_fastest ? 0 : how.padding);
@@ -58,7 +69,8 @@ static bool place_operand(placement *placed, const operand *x, arrangement how) 
     const int32_t dtype = how.widened && x->info.type != LR_TYPE_INDEX ? LR_F32 : x->dtype;
     if (!ok(lr_tensor_wrap(NULL, LR_MEMORY_HOST, dtype, x->info.rank, x->shape, view)))
         return false;
-    const int64_t elements = lay_out(view, how, p->transposed && has_role(x, LR_FIELD_STATE));
+    const bool transposed = p->transposed && has_role(field_of(p, x), LR_FIELD_STATE);
+    const int64_t elements = lay_out(view, how, transposed, x->time_fastest);
     lr_tensor *buffer = &placed->buffers[x - p->operands];
     if (!ok(lr_tensor_alloc(placed->context, dtype, 1, &elements, buffer)))
         return false;
@@ -72,9 +84,10 @@ static bool place_operand(placement *placed, const operand *x, arrangement how) 
 
 bool place(lr_context *context, const problem *p, arrangement how, placement *placed) {
     *placed = (placement){.context = context, .problem = p, .args = new_args(p)};
+    placed->grads = (char *)placed->args + p->info.args_size;
     EACH_OPERAND (x, p)
         if (x->dtype && !place_operand(placed, x, how))
-            return COMPLAIN("%s: %s", x->info.name, complaint());
+            return COMPLAIN("%s: %s", x->name, complaint());
     return true;
 }
 
@@ -83,6 +96,27 @@ void unplace(placement *placed) {
         lr_tensor_free(placed->context, &placed->buffers[i]);
     free(placed->args);
     placed->args = NULL;
+}
+
+bool query_needs(const placement *placed, needs *n) {
+    const problem *p = placed->problem;
+    lr_query forward = {.size = sizeof forward};
+    lr_query backward = forward;
+    const bool done = ok(lr_op_query(placed->context, p->op, placed->args, &forward)) &&
+                      (!p->trains || ok(lr_op_backward_query(placed->context, p->op, placed->args,
+                                                             placed->grads, &backward)));
+    const lr_query *larger =
+        backward.workspace_bytes > forward.workspace_bytes ? &backward : &forward;
+    *n = (needs){(int64_t)larger->workspace_bytes, (int64_t)backward.saved_bytes};
+    return done;
+}
+
+lr_status run_passes(const placement *placed, const lr_call *call) {
+    const problem *p = placed->problem;
+    const lr_status status = lr_op_forward(placed->context, p->op, placed->args, call);
+    if (status != LR_OK || !p->trains)
+        return status;
+    return lr_op_backward(placed->context, p->op, placed->args, placed->grads, call);
 }
 
 bool fetch_results(const placement *placed, results *r) {
@@ -104,8 +138,7 @@ static bool solve_arranged(lr_context *context, const problem *p, arrangement ho
     if (!context)
         return false;
     placement placed;
-    const bool done = place(context, p, how, &placed) &&
-                      ok(lr_op_forward(context, p->op, placed.args, NULL)) &&
+    const bool done = place(context, p, how, &placed) && ok(run_passes(&placed, NULL)) &&
                       fetch_results(&placed, r);
     unplace(&placed);
     return done;
@@ -123,21 +156,6 @@ bool solve_by_reference(const problem *p, results *r) {
     return solve_arranged(reference_context(), &exact, (arrangement){.widened = true}, r);
 }
 
-verdict judge(const problem *p, const results *got, const results *want) {
-    verdict worst = {"", -1, 1};
-    EACH_OPERAND (x, p) {
-        const ptrdiff_t i = x - p->operands;
-        if (!is_output(x))
-            continue;
-        const verdict v = {x->info.name,
-                           relative_error(got->of[i], want->of[i], operand_elements(x)),
-                           error_bound(p, x)};
-        if (v.error / v.bound > worst.error / worst.bound)
-            worst = v;
-    }
-    return worst;
-}
-
 bool shape_outputs(problem *p) {
     void *args = new_args(p);
     bool done = reference_context() != NULL;
@@ -151,6 +169,7 @@ bool shape_outputs(problem *p) {
     const lr_tensor *output = query.outputs;
     EACH_OPERAND (x, p)
         if (has_role(x, LR_FIELD_OUT))
-            memcpy(x->shape, output++->shape, sizeof x->shape);
+            memcpy(x->shape, x->is_gradient ? field_of(p, x)->shape : output++->shape,
+                   sizeof x->shape);
     return done;
 }

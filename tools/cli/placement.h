@@ -2,7 +2,7 @@
 #ifndef TOOLS_CLI_PLACEMENT_H
 #define TOOLS_CLI_PLACEMENT_H
 
-#include "problem.h"
+#include "accuracy.h"
 
 /* How tensors lie in their buffers. Whatever a view does not cover is NaN. */
 typedef struct {
@@ -17,6 +17,7 @@ typedef struct {
     lr_context *context;
     const problem *problem;
     void *args;
+    void *grads; /* in the same allocation */
     lr_tensor buffers[MAX_OPERANDS];
 } placement;
 
@@ -27,20 +28,22 @@ void unplace(placement *placed);
 /* An operand's tensor in the descriptor. */
 lr_tensor *placed_view(const placement *placed, const operand *x);
 
+/* What a call needs for the problem's passes. */
+typedef struct {
+    int64_t workspace_bytes;
+    int64_t saved_bytes;
+} needs;
+
+bool query_needs(const placement *placed, needs *n);
+
+/* Forward, then backward if the problem trains. */
+lr_status run_passes(const placement *placed, const lr_call *call);
+
 bool fetch_results(const placement *placed, results *r);
 
 /* Places a problem densely, runs it and fetches its results. */
 bool solve(lr_context *context, const problem *p, results *r);
 bool solve_by_reference(const problem *p, results *r);
-
-/* The output that comes closest to its bound, or passes it furthest. */
-typedef struct {
-    const char *name;
-    double error;
-    double bound;
-} verdict;
-
-verdict judge(const problem *p, const results *got, const results *want);
 
 /* Gives each output that is wanted (dtype set) the shape that the library expects of it. */
 bool shape_outputs(problem *p);

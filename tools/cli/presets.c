@@ -5,6 +5,9 @@
 #define GDN "gated_delta qk_l2norm state_in state_out key_dim=128 value_dim=128 "
 #define QWEN GDN "bf16 key_heads=16 heads=32 "
 #define CPU_GDN GDN "f32 key_heads=16 heads=16 "
+#define SCAN "selective_scan D dt_bias dt_softplus "
+#define MAMBA SCAN "z groups=1 state_dim=16 "
+#define VMAMBA SCAN "batch=128 groups=4 time-fastest "
 
 const bench_case bench_cases[] = {
     {"gdn-prefill", QWEN "time=8192", false, false},
@@ -15,8 +18,21 @@ const bench_case bench_cases[] = {
     {"gdn-decode-1", QWEN "time=1 shuffled", false, true},
     {"gdn-decode-64", QWEN "batch=64 time=1 shuffled", false, true},
     {"gdn-mixed", QWEN "packed=2048+63x1 shuffled", false, false},
+    {"scan-mamba", MAMBA "bf16 batch=8 time=2048 channels=4096 time-fastest", false, false},
+    {"scan-long", MAMBA "bf16 time=8192 channels=1536 time-fastest", false, false},
+    {"scan-vmamba-f32", VMAMBA "f32 time=3136 channels=384 state_dim=8", false, false},
+    {"scan-vmamba", VMAMBA "bf16 out=f32 time=3136 channels=384 state_dim=1", false, false},
+    {"scan-vmamba-short", VMAMBA "bf16 out=f32 time=196 channels=1536 state_dim=1", false, false},
+    {"wkv-small", "wkv4 f32 batch=8 time=1024 channels=768", false, false},
+    {"wkv-large", "wkv4 bf16 batch=8 time=4096 channels=2048", false, false},
+    {"wkv-long", "wkv4 f32 time=16384 channels=2048", false, false},
+    {"shift-f32", "token_shift f32 batch=4 time=2088 heads=12 head_dim=128", false, false},
+    {"shift-bf16", "token_shift bf16 batch=8 time=4096 heads=16 head_dim=128", false, false},
     {"cpu-gdn", CPU_GDN "time=2048", true, false},
     {"cpu-gdn-decode", CPU_GDN "time=1 shuffled", true, true},
+    {"cpu-scan", MAMBA "f32 time=2048 channels=1536", true, false},
+    {"cpu-wkv", "wkv4 f32 time=2048 channels=768", true, false},
+    {"cpu-shift", "token_shift f32 time=8192 heads=12 head_dim=128", true, false},
     {NULL, NULL, false, false},
 };
 
@@ -24,5 +40,11 @@ const char *const selftest_cases[] = {
     GDN "packed=1+150+0+3+70 key_heads=2 heads=4 value_dim=96 shuffled",
     GDN "batch=2 time=67 key_heads=4 heads=4 key_dim=100 value_dim=60 transposed",
     GDN "batch=3 time=1 key_heads=2 heads=4 shuffled transposed",
+    MAMBA "packed=1+150+0+3+70 channels=72 shuffled",
+    MAMBA "batch=2 time=200 channels=96 groups=2 state_in state_out time-fastest",
+    "wkv4 packed=1+150+0+3+70 channels=72 shuffled",
+    "wkv4 batch=2 time=200 channels=100 state_in state_out",
+    "token_shift packed=1+150+0+3+70 heads=3 head_dim=64 shuffled",
+    "token_shift batch=2 time=67 heads=4 head_dim=37 state_in state_out",
     NULL,
 };

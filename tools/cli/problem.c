@@ -1,8 +1,18 @@
 #include "problem.h"
 
-#include <linrec/ops.h>
-#include <math.h>
 #include <stdlib.h>
+
+/* Its tensor lies in a second descriptor, which follows the first. */
+static operand gradient_of(const problem *p, const operand *x) {
+    operand gradient = {.info = x->info, .is_gradient = true};
+    append(gradient.name, sizeof gradient.name, "grad.%s", x->name);
+    gradient.info.offset += p->info.args_size;
+    gradient.info.values = LR_VALUES_ANY;
+    gradient.info.role = LR_FIELD_OPTIONAL;
+    if (!has_role(x, LR_FIELD_OPTION) && x->info.type != LR_TYPE_INDEX)
+        gradient.info.role |= has_role(x, LR_FIELD_IN) ? LR_FIELD_OUT : LR_FIELD_IN;
+    return gradient;
+}
 
 bool problem_start(problem *p, const char *op_name) {
     char known[512] = "";
@@ -15,11 +25,22 @@ bool problem_start(problem *p, const char *op_name) {
     }
     if (!p->op)
         return COMPLAIN("there is no op \"%s\"; the ops are: %s", op_name, known);
+    p->count = p->info.field_count;
     EACH_OPERAND (x, p) {
         x->info.size = sizeof x->info;
         lr_op_field(p->op, (int32_t)(x - p->operands), &x->info);
+        append(x->name, sizeof x->name, "%s", x->info.name);
     }
+    for (int i = 0; p->info.has_backward && i < p->info.field_count; i++)
+        p->operands[p->count++] = gradient_of(p, &p->operands[i]);
     return true;
+}
+
+problem forward_part(const problem *p) {
+    problem part = *p;
+    part.trains = false;
+    part.count = p->info.field_count;
+    return part;
 }
 
 void problem_free(problem *p) {
@@ -37,7 +58,7 @@ void results_free(results *r) {
 
 operand *find_operand(const problem *p, const char *name) {
     EACH_OPERAND (x, p)
-        if (is_word(name, x->info.name))
+        if (is_word(name, x->name))
             return (operand *)x;
     return NULL;
 }
@@ -85,7 +106,7 @@ bool set_option(operand *x, const char *text) {
     double number;
     if (x->info.type == LR_TYPE_NUMBER) {
         if (!parse_number(text, &number))
-            return COMPLAIN("%s is \"%s\", but must be a number", x->info.name, text);
+            return COMPLAIN("%s is \"%s\", but must be a number", x->name, text);
         x->option.number = (float)number;
         return true;
     }
@@ -98,27 +119,5 @@ bool set_option(operand *x, const char *text) {
         }
         append(known, sizeof known, "%s%s", i ? ", " : "", names[i]);
     }
-    return COMPLAIN("%s is \"%s\", but must be one of %s", x->info.name, text, known);
-}
-
-double relative_error(const float *got, const float *want, int64_t count) {
-    double wrong = 0;
-    double size = 0;
-    for (int64_t i = 0; i < count; i++) {
-        if (!isfinite(want[i]) && (got[i] == want[i] || (isnan(got[i]) && isnan(want[i]))))
-            continue;
-        wrong += ((double)got[i] - want[i]) * ((double)got[i] - want[i]);
-        size += (double)want[i] * want[i];
-    }
-    if (!isfinite(wrong))
-        return INFINITY;
-    return wrong > 0 ? sqrt(wrong / size) : 0;
-}
-
-double error_bound(const problem *p, const operand *x) {
-    const operand *algorithm = find_operand(p, "algorithm");
-    const bool recurrent = algorithm && algorithm->option.choice == LR_ALGORITHM_RECURRENT;
-    const double of_type[] = {
-        [LR_F32] = 2e-5, [LR_F16] = recurrent ? 0.002 : 0.005, [LR_BF16] = 0.01};
-    return p->slack * fmax(of_type[p->act], of_type[x->dtype]);
+    return COMPLAIN("%s is \"%s\", but must be one of %s", x->name, text, known);
 }

@@ -5,12 +5,17 @@
 #include "report.h"
 
 #include <linrec/reflect.h>
+#include <string.h>
 
-enum { MAX_OPERANDS = 32 };
+enum { MAX_OPERANDS = 64 };
 
+/* A field, or its gradient: "grad.x", with IN and OUT swapped and without LR_FIELD_STATE. */
 typedef struct {
     lr_field_info info;
-    int32_t dtype; /* on the device; 0: absent */
+    char name[32];
+    bool is_gradient;
+    bool time_fastest; /* in memory */
+    int32_t dtype;     /* on the device; 0: absent */
     int64_t shape[LR_MAX_RANK];
     /* Dense, in logical order: int64_t for indices, or floats that are exact in `dtype`. For an
      * output they are what it holds beforehand, and NULL stands for NaN. */
@@ -28,17 +33,18 @@ typedef struct {
     bool in_place;   /* each state_out is its state_in */
     bool transposed; /* pools have their last two axes swapped in memory */
     double slack;    /* on the bounds of accuracy */
-    operand operands[MAX_OPERANDS];
+    bool trains;     /* backward runs after forward */
+    int count;
+    operand operands[MAX_OPERANDS]; /* the fields, then with a backward pass their gradients */
 } problem;
 
-/* What a run gave: each output as dense f32, under its field's index. */
+/* What a run gave: each output as dense f32, under its operand's index. */
 typedef struct {
     float *of[MAX_OPERANDS];
 } results;
 
 #define EACH_OPERAND(x, p)                                                                         \
-    for (__typeof__(&(p)->operands[0]) x = (p)->operands;                                          \
-         x < (p)->operands + (p)->info.field_count; x++)
+    for (__typeof__(&(p)->operands[0]) x = (p)->operands; x < (p)->operands + (p)->count; x++)
 
 static inline bool has_role(const operand *x, int32_t role) {
     return (x->info.role & role) == role;
@@ -48,10 +54,26 @@ static inline bool is_output(const operand *x) {
     return x->dtype && has_role(x, LR_FIELD_OUT);
 }
 
+static inline bool has_time(const operand *x) {
+    return x->dtype && x->info.rank > 1 && !strcmp(x->info.axes[1], "time");
+}
+
+/* The field that an operand is, or is the gradient of. */
+static inline const operand *field_of(const problem *p, const operand *x) {
+    return x->is_gradient ? x - p->info.field_count : x;
+}
+
+static inline int32_t usual_float_type(const problem *p, const operand *x) {
+    return x->info.type == LR_TYPE_ACT || x->info.type == LR_TYPE_ACT_OR_F32 ? p->act : LR_F32;
+}
+
 /* Starts a problem with every field absent. Complains with the ops that there are. */
 bool problem_start(problem *p, const char *op_name);
 void problem_free(problem *p);
 void results_free(results *r);
+
+/* A copy that shares the problem's values, and has no gradients. */
+problem forward_part(const problem *p);
 
 /* NULL if the op has no such field. */
 operand *find_operand(const problem *p, const char *name);
@@ -69,11 +91,5 @@ bool set_option(operand *x, const char *text);
 
 /* The reference backend, which also serves for copies on the host. NULL if it cannot be made. */
 lr_context *reference_context(void);
-
-/* rms(got - want) / rms(want). A NaN is an infinite error, unless it is wanted there. */
-double relative_error(const float *got, const float *want, int64_t count);
-
-/* The most that this may be for one output. */
-double error_bound(const problem *p, const operand *x);
 
 #endif

@@ -13,8 +13,7 @@ static bool write_results(const char *path, const problem *p, const results *r) 
     int count = 0;
     EACH_OPERAND (x, p)
         if (is_output(x))
-            tensors[count++] =
-                (named_tensor){x->info.name, operand_view(x, r->of[x - p->operands])};
+            tensors[count++] = (named_tensor){x->name, operand_view(x, r->of[x - p->operands])};
     return tensor_file_write(path, p->info.name, tensors, count);
 }
 
@@ -26,12 +25,12 @@ static bool report_errors(const case_file *c, const results *got) {
         const double error = case_file_error(c, got, x);
         const double bound = error_bound(&c->problem, x);
         if (c->expected.of[x - c->problem.operands])
-            printf("%-10s error %.2e, bound %.2e: %s\n", x->info.name, error, bound,
+            printf("%-16s error %.2e, bound %.2e: %s\n", x->name, error, bound,
                    error <= bound ? "ok" : "FAILED");
         else
-            printf("%-10s no answer: %s\n", x->info.name, error <= bound ? "finite" : "NOT FINITE");
+            printf("%-16s no answer: %s\n", x->name, error <= bound ? "finite" : "NOT FINITE");
         if (error > bound)
-            append(failed, sizeof failed, "%s%s", *failed ? ", " : "", x->info.name);
+            append(failed, sizeof failed, "%s%s", *failed ? ", " : "", x->name);
     }
     return !*failed || COMPLAIN("the error is past its bound in %s", failed);
 }
@@ -51,8 +50,8 @@ static bool run_file(lr_context *context, const char *path, const char *output, 
         done =
             COMPLAIN("%s: its answers hold for %s, not for %s", path, c.dtypes, lr_dtype_name(act));
     done = done && solve(context, &c.problem, &got) && write_results(output, &c.problem, &got);
-    if (done && c.has_gradients)
-        printf("grad.*     skipped: %s has no backward pass\n", c.problem.info.name);
+    if (done && c.skips_gradients)
+        printf("grad.*           skipped: %s has no backward pass\n", c.problem.info.name);
     done = done && (!c.has_answers || report_errors(&c, &got));
     results_free(&got);
     case_file_free(&c);

@@ -12,12 +12,12 @@ static bool passes(lr_context *context, int index, int32_t act) {
     problem p;
     results got = {0};
     results want = {0};
-    bool passed =
-        problem_from_words(&p, words) && solve(context, &p, &got) && solve_by_reference(&p, &want);
+    bool passed = problem_from_words(&p, words, true) && solve(context, &p, &got) &&
+                  solve_by_reference(&p, &want);
     if (passed) {
         const verdict v = judge(&p, &got, &want);
         passed = v.error <= v.bound;
-        printf("%s %d %-4s  %-9s error %.2e, bound %.2e: %s\n", p.info.name, index + 1,
+        printf("%-14s %2d %-4s  %-16s error %.2e, bound %.2e: %s\n", p.info.name, index + 1,
                lr_dtype_name(act), v.name, v.error, v.bound, passed ? "ok" : "FAILED");
     } else {
         printf("%s: FAILED: %s\n", words, complaint());

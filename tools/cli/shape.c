@@ -2,12 +2,13 @@
 
 #include "placement.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_SIZES = 16, MAX_LISTED = 1 << 24, TYPE_UNDECIDED = -1 };
+enum { MAX_SIZES = 16, MAX_LISTED = 1 << 24, TYPE_UNDECIDED = -1, LIKE_ITS_FIELD = -2 };
 
 typedef struct {
     double low;
@@ -22,16 +23,16 @@ typedef struct {
     } sizes[MAX_SIZES];
     range ranges[MAX_OPERANDS];
     bool shuffled;
+    bool time_fastest;
     uint64_t random;
 } draft;
 
 /* Slow decay, because a fast one hides what is carried wrongly. Unit rows have their length here.
  */
 static const range usual_ranges[] = {
-    [LR_VALUES_ANY] = {-1.5, 1.5},
-    [LR_VALUES_LOG_DECAY] = {-0.002, 0},
-    [LR_VALUES_FRACTION] = {0, 1},
-    [LR_VALUES_UNIT_ROWS] = {0.5, 1},
+    [LR_VALUES_ANY] = {-1.5, 1.5},         [LR_VALUES_LOG_DECAY] = {-0.002, 0},
+    [LR_VALUES_FRACTION] = {0, 1},         [LR_VALUES_UNIT_ROWS] = {0.5, 1},
+    [LR_VALUES_SCALED_SUMS] = {-1.5, 1.5},
 };
 
 /* The place of a size's value, which is negative until it is given. NULL if no axis has the name.
@@ -50,10 +51,15 @@ static void start_draft(draft *d) {
         if (!(x->info.role & (LR_FIELD_OPTION | LR_FIELD_OPTIONAL)) ||
             x->info.values == LR_VALUES_LOG_DECAY)
             x->dtype = TYPE_UNDECIDED;
+        if (x->is_gradient)
+            x->dtype = LIKE_ITS_FIELD;
         for (int axis = 0; axis < x->info.rank && x->info.type != LR_TYPE_INDEX; axis++)
             if (!size_named(d, x->info.axes[axis])) {
+                int64_t value;
                 d->sizes[count].name = x->info.axes[axis];
-                d->sizes[count++].value = strcmp(x->info.axes[axis], "batch") ? -1 : 1;
+                if (!parse_integer(x->info.axes[axis], &value))
+                    value = strcmp(x->info.axes[axis], "batch") ? -1 : 1;
+                d->sizes[count++].value = value;
             }
     }
 }
@@ -120,11 +126,17 @@ static bool read_tensor_word(draft *d, operand *x, char *value) {
     const bool index = x->info.type == LR_TYPE_INDEX;
     char *colon = value ? strchr(value, ':') : NULL;
     range *r = &d->ranges[x - d->p->operands];
+    if (!(x->info.role & (LR_FIELD_IN | LR_FIELD_OUT)))
+        return COMPLAIN("%s has no gradient", field_of(d->p, x)->name);
     want(x);
+    if (!value && x->is_gradient)
+        x->dtype = TYPE_UNDECIDED;
     if (!value)
         return true;
     if (is_word(value, "none"))
         x->dtype = 0;
+    else if (is_word(value, "time-fastest") && has_time(x))
+        x->time_fastest = true;
     else if (index && (is_word(value, "i32") || is_word(value, "i64")))
         x->dtype = is_word(value, "i32") ? LR_I32 : LR_I64;
     else if (index)
@@ -150,9 +162,11 @@ static bool read_pool_word(draft *d, const char *name, const char *value) {
     } else if (!dtype) {
         char known[512] = "";
         for (int i = 0; i < MAX_SIZES && d->sizes[i].name; i++)
-            append(known, sizeof known, " %s=N", d->sizes[i].name);
+            if (!isdigit((unsigned char)*d->sizes[i].name))
+                append(known, sizeof known, " %s=N", d->sizes[i].name);
         EACH_OPERAND (x, p)
-            append(known, sizeof known, " %s", x->info.name);
+            if (!x->is_gradient)
+                append(known, sizeof known, " %s", x->name);
         return COMPLAIN("%s has no such size or field; it has:%s", p->info.name, known);
     }
     EACH_OPERAND (x, p)
@@ -171,6 +185,10 @@ static bool read_word(draft *d, char *name) {
     int64_t *size = size_named(d, name);
     if (!value && parse_float_type(name)) {
         d->p->act = parse_float_type(name);
+        return true;
+    }
+    if (!value && is_word(name, "time-fastest")) {
+        d->time_fastest = true;
         return true;
     }
     if (size)
@@ -212,6 +230,24 @@ static void shuffle_slots(draft *d, int64_t sequences) {
         push_index(out, ((int64_t *)in->values)[i]);
 }
 
+static bool can_train(const problem *p) {
+    const operand *slots = find_operand(p, "slots_in");
+    return p->info.has_backward && !p->in_place && !(slots && (slots[0].dtype || slots[1].dtype));
+}
+
+/* Fields come before gradients, so theirs is settled by now. */
+static void settle_type(const draft *d, operand *x) {
+    const problem *p = d->p;
+    const operand *field = field_of(p, x);
+    if (x->is_gradient && !(p->trains && x->info.role & (LR_FIELD_IN | LR_FIELD_OUT)))
+        x->dtype = 0;
+    else if (x->dtype == LIKE_ITS_FIELD)
+        x->dtype = field->dtype;
+    else if (x->dtype == TYPE_UNDECIDED)
+        x->dtype = x->info.type == LR_TYPE_INDEX ? LR_I32 : usual_float_type(p, x);
+    x->time_fastest |= has_time(x) && (d->time_fastest || field->time_fastest);
+}
+
 static bool settle_shapes(draft *d) {
     problem *p = d->p;
     const operand *offsets = find_operand(p, "seq_offsets");
@@ -226,10 +262,9 @@ static bool settle_shapes(draft *d) {
     }
     EACH_OPERAND (x, p) {
         const bool index = x->info.type == LR_TYPE_INDEX;
-        if (x->dtype == TYPE_UNDECIDED)
-            x->dtype = index ? LR_I32 : x->info.type == LR_TYPE_FLOAT ? LR_F32 : p->act;
+        settle_type(d, x);
         if (index && x->dtype && !x->values && !d->shuffled)
-            return COMPLAIN("%s needs its values, as in %s=0,1", x->info.name, x->info.name);
+            return COMPLAIN("%s needs its values, as in %s=0,1", x->name, x->name);
         for (int axis = 0; axis < x->info.rank && x->dtype && !index; axis++) {
             x->shape[axis] = *size_named(d, x->info.axes[axis]);
             if (x->shape[axis] < 0)
@@ -256,6 +291,9 @@ static bool draw_values(draft *d, operand *x) {
         const double factor = unit_rows ? draw(d, r) / sqrt(squares) : 1;
         for (int64_t i = 0; unit_rows && i < width; i++)
             row[i] = (float)(row[i] * factor);
+        const bool den = x->info.values == LR_VALUES_SCALED_SUMS && (row - values) / width % 3 == 1;
+        for (int64_t i = 0; den && i < width; i++)
+            row[i] = (float)draw(d, (range){1, 2});
     }
     return round_values(x);
 }
@@ -267,7 +305,7 @@ static bool needs_values(const problem *p, const operand *x) {
     return has_role(x, LR_FIELD_IN) || (has_role(x, LR_FIELD_STATE) && !p->in_place);
 }
 
-static bool read_words(problem *p, char *words) {
+static bool read_words(problem *p, char *words, bool train) {
     char *rest;
     const char *op_name = strtok_r(words, " \t\n", &rest);
     if (!problem_start(p, op_name ? op_name : ""))
@@ -280,6 +318,7 @@ static bool read_words(problem *p, char *words) {
         if (!read_word(&d, word))
             return COMPLAIN("\"%s\": %s", typed, complaint());
     }
+    p->trains = train && can_train(p);
     if (!settle_shapes(&d))
         return false;
     EACH_OPERAND (x, p)
@@ -288,10 +327,10 @@ static bool read_words(problem *p, char *words) {
     return true;
 }
 
-bool problem_from_words(problem *p, const char *words) {
+bool problem_from_words(problem *p, const char *words, bool train) {
     const size_t size = strlen(words) + 1;
     char *copy = memcpy(allocate(1, size), words, size);
-    const bool done = read_words(p, copy);
+    const bool done = read_words(p, copy, train);
     free(copy);
     return done;
 }

@@ -18,11 +18,14 @@
     "  FIELD=TYPE          out=f32, slots_in=i64; state=bf16 sets every pool\n"                    \
     "  FIELD=LOW:HIGH      the range of its values: beta=0:2\n"                                    \
     "  FIELD=A,B,...       an index tensor's values: slots_in=3,-1\n"                              \
+    "  time-fastest        memory order [batch, ..., time]; for one tensor, dt=time-fastest\n"     \
+    "  grad.FIELD=...      the same for a gradient, which is otherwise like its field\n"           \
     "  in_place            updates the pools where they are\n"                                     \
     "  shuffled            the same, through slots in random order\n"                              \
     "  transposed          pools in their other memory order\n"
 
-/* Call problem_free whether or not it succeeds. */
-bool problem_from_words(problem *p, const char *words);
+/* With `train` it has every gradient, if it has a backward pass and no slots or in-place states.
+ * Call problem_free whether or not it succeeds. */
+bool problem_from_words(problem *p, const char *words, bool train);
 
 #endif

@@ -8,6 +8,7 @@ typedef struct {
     double bytes_per_us;
     double f32_operations_per_us;
     double narrow_operations_per_us; /* on f16 and bf16 */
+    double exponentials_per_us;      /* 0: no unit for them is known */
 } ceilings;
 
 /* Enqueues the work to be timed, on the call's queue. */

@@ -34,6 +34,7 @@ static void nominal_peaks(int device, ceilings *c) {
     cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
     const bool a100 = major == 8 && minor == 0;
     const double cycles_per_us = 1e-3 * khz * units;
+    c->exponentials_per_us = cycles_per_us * 16;
     c->f32_operations_per_us = cycles_per_us * (a100 ? 128 : 256);
     c->narrow_operations_per_us = cycles_per_us * (major == 9 || major == 10 ? 4096
                                                    : a100                    ? 2048

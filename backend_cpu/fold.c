@@ -1,0 +1,66 @@
+/* Adds up partial gradients in a fixed order, so that the threads change no bits. */
+#include "backend_cpu/cpu.h"
+
+#include "core/element.h"
+
+enum { BLOCK = 256 }; /* adjacent elements of one row, for a task */
+
+/* to[i / time, i % time, group, row] = sum over p of parts[group][p][row][i], for i in [first, end)
+ */
+typedef struct {
+    const lr_tensor *to;
+    const float *parts;
+    int64_t count;
+    int64_t pitch;
+    int64_t first;
+    int64_t end;
+} fold;
+
+static void fold_block(const void *shared, int64_t index, int thread) {
+    (void)thread;
+    const fold *f = shared;
+    const int64_t *shape = f->to->shape;
+    const int64_t row = index % shape[3];
+    const int64_t group = index / shape[3] % shape[2];
+    const int64_t first = f->first + index / shape[3] / shape[2] * BLOCK;
+    const int64_t width = least(f->end - first, BLOCK);
+    const float *parts = f->parts + group * f->count * f->pitch + row * shape[0] * shape[1] + first;
+    float sums[BLOCK] = {0};
+    for (int64_t part = 0; part < f->count; part++)
+        for (int64_t i = 0; i < width; i++)
+            sums[i] += parts[part * f->pitch + i];
+
+    int64_t batch_row = first / shape[1];
+    int64_t t = first % shape[1];
+    for (int64_t i = 0; i < width; i++) {
+        store_float(element_at(f->to, batch_row, t, group), f->to->dtype, row * f->to->strides[3],
+                    sums[i]);
+        if (++t == shape[1]) {
+            t = 0;
+            batch_row++;
+        }
+    }
+}
+
+static void run_fold(const job *j, const fold *f) {
+    const int64_t blocks = divide_up(f->end - f->first, BLOCK) * f->to->shape[2] * f->to->shape[3];
+    parallel_for(j->device->threads, f->to->dtype ? blocks : 0, true, fold_block, f);
+}
+
+void fold_parameter(const job *j, const lr_tensor *to, const float *parts, int64_t count,
+                    int64_t pitch) {
+    const lr_tensor as_tokens = {
+        .data = view_start(to),
+        .dtype = to->dtype,
+        .shape = {1, to->shape[0], 1, greatest(to->shape[1], 1)},
+        .strides = {0, to->strides[0], 0, to->strides[1]},
+    };
+    run_fold(j, &(fold){&as_tokens, parts, count, pitch, 0, to->shape[0]});
+}
+
+void fold_tokens(const job *j, const int64_t *bounds, const lr_tensor *to, const float *parts,
+                 int64_t count, int64_t pitch) {
+    const bool packed = j->sequences.offsets->dtype;
+    run_fold(j, &(fold){to, parts, count, pitch, packed ? bounds[0] : 0,
+                        packed ? bounds[j->size.of[SEQUENCES]] : to->shape[0] * to->shape[1]});
+}

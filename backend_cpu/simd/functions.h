@@ -1,0 +1,52 @@
+/* Activation functions of vectors, each within a few units in the last place. A NaN stays one. */
+#ifndef BACKEND_CPU_SIMD_FUNCTIONS_H
+#define BACKEND_CPU_SIMD_FUNCTIONS_H
+
+#include "backend_cpu/simd/simd.h"
+
+#include <float.h>
+
+#define LOG2_E 1.44269504F
+#define LN_2 0.693147181F
+
+/* Horner's rule, from the highest power. */
+INLINE vec vec_polynomial(vec x, const float *terms, int count) {
+    vec sum = vec_splat(terms[0]);
+    UNROLLED (i, count - 1)
+        sum = vec_fma(sum, x, vec_splat(terms[i + 1]));
+    return sum;
+}
+
+/* The polynomial is minimax, within 1.3e-7, and closer still near 0, where the error of a decay
+ * would add up over a long memory. The ends of the clamp give 0 and infinity. */
+INLINE vec vec_exp2(vec x) {
+    static const float terms[] = {0.00131949333F, 0.00967101019F, 0.0555094009F,
+                                  0.240222524F,   0.693146865F,   1};
+    const float rounder = 0x1.8p23F + 127; /* adding it leaves a biased exponent in the low bits */
+    x = vec_at_most(vec_at_least(x, vec_splat(-127)), vec_splat(128));
+    const vec rounded = x + rounder;
+    return vec_polynomial(x - (rounded - rounder), terms, 6) * (vec)((vec_u32)rounded << 23);
+}
+
+INLINE vec vec_exp_of_minus_abs(vec x) {
+    return vec_exp2((vec)((vec_u32)x & 0x7fffffff) * -LOG2_E);
+}
+
+INLINE vec vec_sigmoid(vec x) {
+    return 1 / (1 + vec_exp2(x * -LOG2_E));
+}
+
+/* max(x, 0) + log(1 + exp(-|x|)), with a minimax polynomial that is within 2.2e-7 of the result. */
+INLINE vec vec_softplus(vec x) {
+    static const float terms[] = {-0.00877894588F, 0.0449866082F, -0.109022864F, 0.17847205F,
+                                  -0.245368651F,   0.332840636F,  -0.499981803F, 1};
+    const vec e = vec_exp_of_minus_abs(x);
+    return vec_fma(vec_polynomial(e, terms, 8), e, vec_at_least(x, vec_splat(0)));
+}
+
+/* A log decay that can be multiplied by 0. */
+INLINE vec vec_finite_decay(vec log_decay) {
+    return vec_at_least(log_decay, vec_splat(-FLT_MAX));
+}
+
+#endif

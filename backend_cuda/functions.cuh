@@ -1,0 +1,52 @@
+// Activation functions on the special-function unit, each within a few units in the last place.
+#ifndef BACKEND_CUDA_FUNCTIONS_CUH
+#define BACKEND_CUDA_FUNCTIONS_CUH
+
+#include "backend_cuda/element.cuh"
+
+#include <cfloat>
+#include <initializer_list>
+
+constexpr float LOG2_E = 1.44269504F;
+
+DEVICE float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float exponential(float x) {
+    return power_of_two(x * LOG2_E);
+}
+
+// A log decay that can be multiplied by 0.
+DEVICE float finite_decay(float log_decay) {
+    return log_decay < -FLT_MAX ? -FLT_MAX : log_decay;
+}
+
+DEVICE float sigmoid(float x) {
+    return reciprocal(1 + exponential(-x));
+}
+
+// max(x, 0) + log(1 + e), with e = exp(-|x|). The unit's logarithm would lose a small e beside the
+// 1, so this is a minimax polynomial, within 2.2e-7 of the result.
+DEVICE float softplus(float x) {
+    const float e = exponential(-fabsf(x));
+    float series = -0.00877894588F;
+    for (const float term : {0.0449866082F, -0.109022864F, 0.17847205F, -0.245368651F, 0.332840636F,
+                             -0.499981803F, 1.0F})
+        series = fmaf(series, e, term);
+    return fmaf(series, e, fmaxf(x, 0));
+}
+
+// The derivative of softplus, from its value: 1 - exp(-value).
+DEVICE float softplus_slope(float value) {
+    const float series = value * fmaf(value, fmaf(value, 1.0F / 6, -0.5F), 1);
+    return value < 1.0F / 32 ? series : 1 - exponential(-value);
+}
+
+#endif

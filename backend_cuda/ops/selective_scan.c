@@ -1,0 +1,166 @@
+/* The selective scan on CUDA: splits time, sizes the workspace and launches for each slab. */
+#include "backend_cuda/ops/selective_scan.h"
+
+#include "backend_cuda/runtime.h"
+
+enum { SEAMS = SCHEDULE_REGIONS, CARRIED, PARAMETERS, PROJECTIONS };
+
+/* One warp to a scheduler already keeps its exponential unit more than half busy, so splitting,
+ * which doubles that work, needs to multiply the warps by more than MOST_UNSPLIT. */
+enum { MOST_UNSPLIT = 4, SHORTEST_SEGMENT = 64 };
+
+/* `warps` is how many of the kernel's a multiprocessor holds. */
+static segmentation split_time(const job *j, int32_t slices, int warps) {
+    const int multiprocessors = ((const cuda_device *)j->device)->multiprocessors;
+    return job_segments(
+        j, (split_rule){warps * multiprocessors / slices, MOST_UNSPLIT, SHORTEST_SEGMENT, 0});
+}
+
+static scan_call size_call(const job *j) {
+    const int64_t *size = j->size.of;
+    scan_call c = {
+        .tokens = size[BATCH] * size[TIME],
+        .channels = (int32_t)size[CHANNELS],
+        .group_channels = (int32_t)(size[CHANNELS] / size[GROUPS]),
+        .states = (int32_t)least(size[STATE_DIM], SLAB),
+        .softplus = j->args.selective_scan.dt_softplus,
+    };
+    c.group_slices = (int32_t)divide_up(c.group_channels, STRIP_CHANNELS);
+    c.slices = c.group_slices * (int32_t)size[GROUPS];
+    c.split = split_time(j, c.slices, SCAN_WARPS);
+    return c;
+}
+
+static bool wants_projections(const job *j) {
+    return j->grads.selective_scan.B.dtype || j->grads.selective_scan.C.dtype;
+}
+
+lr_status cuda_selective_scan_plan(const job *j, plan *p) {
+    const scan_call c = size_call(j);
+    const int64_t row = c.channels * (int64_t)sizeof(float);
+    const int64_t carried = j->size.of[STATE_DIM] <= SLAB ? 0 : j->backward ? SCAN_TENSORS : 1;
+    p->name = c.split.row_parts > 1 ? "runs, split in time" : "runs";
+    p->saved_bytes = capped_product(c.tokens / RUN, j->size.of[STATE_DIM] * row);
+    plan_bounds(j, p);
+    p->region[SEAMS] = plan_reserve(p, c.split.most_seams, row * 2 * c.states);
+    p->region[CARRIED] = plan_reserve(p, c.tokens, carried * row);
+    p->region[PARAMETERS] = plan_reserve(p, j->backward ? c.split.most_ids : 0, PARTIAL_ROWS * row);
+    p->region[PROJECTIONS] = plan_reserve(p, wants_projections(j) ? c.tokens : 0,
+                                          (int64_t)sizeof(float) * 2 * c.states * c.slices);
+    return LR_OK;
+}
+
+static view slab_view(const lr_tensor *tensor, int64_t first) {
+    const lr_tensor slab = view_slab(tensor, first, SLAB);
+    return make_view(&slab);
+}
+
+/* All but the strips. */
+static scan_call slab_call(const job *j, const plan *p, const sequences *s, int64_t first) {
+    const lr_selective_scan_args *a = &j->args.selective_scan;
+    scan_call c = size_call(j);
+    c.states = (int32_t)least(j->size.of[STATE_DIM] - first, SLAB);
+    c.first_slab = first == 0;
+    c.last_slab = first + SLAB >= j->size.of[STATE_DIM];
+    c.A = slab_view(&a->A, first);
+    c.B = slab_view(&a->B, first);
+    c.C = slab_view(&a->C, first);
+    c.D = c.first_slab ? make_view(&a->D) : (view){0};
+    c.dt_bias = make_view(&a->dt_bias);
+    c.state_in = slab_view(&a->state_in, first);
+    c.state_out = slab_view(&a->state_out, first);
+    c.d_state_in = slab_view(&j->grads.selective_scan.state_in, first);
+    c.d_state_out = slab_view(&j->grads.selective_scan.state_out, first);
+    c.sequences = *s;
+    c.seams = job_region(j, p, SEAMS);
+    c.carried = job_region(j, p, CARRIED);
+    c.parameters = job_region(j, p, PARAMETERS);
+    c.projections = wants_projections(j) ? job_region(j, p, PROJECTIONS) : NULL;
+    if (j->saved.dtype)
+        c.checkpoints = (float *)view_start(&j->saved) + c.tokens / RUN * first * c.channels;
+    return c;
+}
+
+static void list_tensors(const lr_selective_scan_args *a, strip *strips) {
+    strips[SCAN_X] = make_strip(&a->x);
+    strips[SCAN_DT] = make_strip(&a->dt);
+    strips[SCAN_Z] = make_strip(&a->z);
+}
+
+static cudaError_t chain_seams(const scan_call *c, bool backward, cudaStream_t stream) {
+    return launch_chain(&c->sequences, &c->split, c->seams, (int64_t)c->states * c->channels,
+                        backward, stream);
+}
+
+static cudaError_t forward_slab(const job *j, scan_call c) {
+    list_tensors(&j->args.selective_scan, c.inputs);
+    c.outputs[0] = make_strip(&j->args.selective_scan.out);
+    if (!c.outputs[0].data)
+        c.inputs[SCAN_Z] = (strip){0};
+    if (c.split.row_parts > 1) {
+        CUDA_TRY(launch_scan_forward(&c, false, j->queue));
+        CUDA_TRY(chain_seams(&c, false, j->queue));
+    }
+    return launch_scan_forward(&c, true, j->queue);
+}
+
+cudaError_t enqueue_selective_scan_forward(const job *j, const plan *p) {
+    sequences s;
+    CUDA_TRY(enqueue_sequences(j, p, &s));
+    for (int64_t first = 0; s.count && first < j->size.of[STATE_DIM]; first += SLAB)
+        CUDA_TRY(forward_slab(j, slab_call(j, p, &s, first)));
+    return cudaSuccess;
+}
+
+static cudaError_t fold_projection(const scan_call *c, const lr_tensor *gradient, int which,
+                                   cudaStream_t stream) {
+    const int64_t each = c->tokens * c->states;
+    fold f = token_fold(&c->sequences, c->tokens, make_view(gradient),
+                        c->projections + which * each, c->group_slices, 2 * each);
+    f.groups = c->slices / c->group_slices;
+    f.rows = c->states;
+    return launch_fold(&f, stream);
+}
+
+static cudaError_t fold_parameter(const scan_call *c, const lr_tensor *gradient, int64_t row,
+                                  cudaStream_t stream) {
+    const fold f = parameter_fold(gradient, c->parameters + row * c->channels, c->split.ids,
+                                  (int64_t)PARTIAL_ROWS * c->channels);
+    return launch_fold(&f, stream);
+}
+
+static cudaError_t backward_slab(const job *j, scan_call c, int64_t first) {
+    const lr_selective_scan_args *g = &j->grads.selective_scan;
+    if (j->args.selective_scan.z.dtype)
+        c.split = split_time(j, c.slices, SCAN_GATED_BACKWARD_WARPS);
+    c.inputs[0] = make_strip(&g->out);
+    list_tensors(&j->args.selective_scan, c.inputs + 1);
+    list_tensors(g, c.outputs);
+    if (c.split.row_parts > 1) {
+        CUDA_TRY(launch_scan_backward(&c, true, j->queue));
+        CUDA_TRY(chain_seams(&c, true, j->queue));
+    }
+    CUDA_TRY(launch_scan_backward(&c, false, j->queue));
+
+    const lr_tensor slabs[] = {view_slab(&g->B, first, SLAB), view_slab(&g->C, first, SLAB),
+                               view_slab(&g->A, first, SLAB)};
+    for (int which = 0; which < 2 && c.projections; which++)
+        CUDA_TRY(fold_projection(&c, &slabs[which], which, j->queue));
+    CUDA_TRY(fold_parameter(&c, &slabs[2], 0, j->queue));
+    if (!c.last_slab)
+        return cudaSuccess;
+    CUDA_TRY(fold_parameter(&c, &g->D, PARTIAL_D, j->queue));
+    return fold_parameter(&c, &g->dt_bias, PARTIAL_BIAS, j->queue);
+}
+
+cudaError_t enqueue_selective_scan_backward(const job *j, const plan *p) {
+    sequences s;
+    CUDA_TRY(enqueue_sequences(j, p, &s));
+    for (int64_t first = 0; first < j->size.of[STATE_DIM]; first += SLAB) {
+        const scan_call c = slab_call(j, p, &s, first);
+        if (j->recomputes)
+            CUDA_TRY(forward_slab(j, c));
+        CUDA_TRY(backward_slab(j, c, first));
+    }
+    return cudaSuccess;
+}

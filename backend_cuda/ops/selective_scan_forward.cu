@@ -1,0 +1,146 @@
+// The selective scan, forward. For each element n of the state, through a run:
+//
+//     h = exp2(step rate[n]) h + step x B[n];   y += h C[n]
+//
+// That is five instructions and one exponential for a token, with nothing crossing lanes, so from 8
+// states up the exponential unit is the bound. x, dt and z are read once (x and dt twice in a split
+// sequence), and training writes the state once a run.
+#include "backend_cuda/ops/selective_scan_steps.cuh"
+
+namespace {
+
+using Row = StateRow<2>;
+
+constexpr int TOGETHER = 4;
+constexpr int DECODE_TOKENS = 4; // a run this short skips the rest of its exponentials
+
+// Takes ROWS elements of the state through a run together, which hides each one's latencies.
+template <int TOKENS, int ROWS, bool READS>
+DEVICE void scan_rows(Row *rows, const Run &step, const Run &input, Run &y) {
+    float rate[ROWS];
+    float h[ROWS];
+    UNROLLED (n, ROWS) {
+        rate[n] = rows[n].of[RATE][lane_index()];
+        h[n] = rows[n].of[STATE][lane_index()];
+    }
+    UNROLLED (quad, TOKENS / 4)
+        UNROLLED (n, ROWS) {
+            const auto b = reinterpret_cast<const Quad<float> *>(rows[n].projections[0])[quad];
+            const auto read = reinterpret_cast<const Quad<float> *>(rows[n].projections[1])[quad];
+            UNROLLED (i, 4) {
+                const int t = 4 * quad + i;
+                h[n] = fmaf(power_of_two(step[t] * rate[n]), h[n], input[t] * b.x[i]);
+                if constexpr (READS)
+                    y[t] = fmaf(h[n], read.x[i], y[t]);
+            }
+        }
+    UNROLLED (n, ROWS)
+        rows[n].of[STATE][lane_index()] = h[n];
+}
+
+template <int TOKENS, bool READS>
+DEVICE void scan_run(const scan_call &c, Row *rows, const Run &step, const Run &input, Run &y) {
+    int n = 0;
+#pragma unroll 1
+    for (; n + TOGETHER <= c.states; n += TOGETHER)
+        scan_rows<TOKENS, TOGETHER, READS>(rows + n, step, input, y);
+#pragma unroll 1
+    for (; n < c.states; n++)
+        scan_rows<TOKENS, 1, READS>(rows + n, step, input, y);
+}
+
+DEVICE void store_checkpoint(const scan_call &c, const ScanTask &task, const Row *rows, int run) {
+    float *to = task.in_row(c, c.checkpoints, task.segment.checkpoint(run) * c.states);
+    for_each_state(c, [&](int n) {
+        store_if<4>(task.lane_exists(), reinterpret_cast<char *>(to),
+                    __float_as_uint(rows[n].of[STATE][lane_index()]));
+        to += c.channels;
+    });
+}
+
+template <class T>
+__global__ void __launch_bounds__(WARP, SCAN_WARPS)
+    scan_forward_kernel(const __grid_constant__ scan_call c, bool second_pass) {
+    __shared__ Source<T, SCAN_TENSORS> source;
+    __shared__ Sink<1> sink;
+    extern __shared__ Row rows[];
+
+    share(source.task, ScanTask::find(c));
+    const ScanTask &task = source.task;
+    const Segment &segment = task.segment;
+    const bool in_place = c.state_in.data && c.state_in.data == c.state_out.data;
+    const bool walks = segment.walks(second_pass, in_place);
+    if (!segment.takes_part(second_pass, in_place))
+        return;
+    const bool emits = walks && c.outputs[0].data;
+    const int runs = task.runs;
+
+    source.open(c);
+    uint32_t element = runs ? source.request(c, 0) : 0;
+    sink.open(c, task);
+    const float skip = load_parameter(c.D, task.channel + lane_index(), task.lane_exists());
+    const float bias = load_parameter(c.dt_bias, task.channel + lane_index(), task.lane_exists());
+    if (segment.first)
+        load_state(c, task, rows, STATE, c.state_in);
+    else
+        fetch_column(c, task, rows, STATE, c.seams, 2 * (segment.seam(c.split) - 1) * c.states,
+                     walks);
+    load_rates(c, task, rows);
+
+    float total_step = 0;
+    for (int run = 0; run < runs; run++) {
+        const int tokens = task.tokens(run);
+        const bool more = run + 1 < runs;
+        Run input;
+        Run step;
+        Run gate;
+        Run y;
+        await_all_copies();
+        source.read(c, SCAN_X, input);
+        source.read(c, SCAN_DT, step);
+        if (c.inputs[SCAN_Z].data)
+            source.read(c, SCAN_Z, gate);
+        source.projections.park(c, rows, element);
+        if (more)
+            element = source.request(c, run + 1);
+
+        make_steps(c, bias, tokens, step);
+        UNROLLED (t, RUN) {
+            y[t] = skip * input[t];
+            input[t] *= step[t];
+        }
+        if (!emits)
+            scan_run<RUN, false>(c, rows, step, input, y);
+        else if (tokens > DECODE_TOKENS)
+            scan_run<RUN, true>(c, rows, step, input, y);
+        else
+            scan_run<DECODE_TOKENS, true>(c, rows, step, input, y);
+        if (walks && c.checkpoints && (more || !segment.last))
+            store_checkpoint(c, task, rows, run + 1);
+
+        if (!emits) {
+            total_step += sum_of(step);
+            continue;
+        }
+        if (c.inputs[SCAN_Z].data) {
+            UNROLLED (t, RUN)
+                y[t] *= gate[t] * sigmoid(gate[t]);
+        }
+        sink.emit(c, task, run, 0, y);
+    }
+
+    await_all_copies();
+    if (segment.last)
+        store_state(c, task, rows, STATE, c.state_out);
+    else if (!second_pass)
+        store_summary(c, task, rows, STATE, segment.seam(c.split), total_step);
+}
+
+} // namespace
+
+cudaError_t launch_scan_forward(const scan_call *c, bool second_pass, cudaStream_t stream) {
+    const auto kernel =
+        with_float_type(c->B.dtype, [](auto type) { return scan_forward_kernel<decltype(type)>; });
+    return launch(kernel, grid_of(c->split.ids * c->slices), WARP, c->states * int(sizeof(Row)),
+                  stream, *c, second_pass);
+}

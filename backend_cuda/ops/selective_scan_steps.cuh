@@ -1,0 +1,353 @@
+// What both passes of the selective scan share.
+//
+// A block is one warp, which owns 32 channels of one group over one segment, a channel to a lane.
+// It holds a run of tokens in registers, and takes the state's elements through the run one after
+// another. Between runs they wait in shared memory, so that one kernel serves every state size.
+#ifndef BACKEND_CUDA_OPS_SELECTIVE_SCAN_STEPS_CUH
+#define BACKEND_CUDA_OPS_SELECTIVE_SCAN_STEPS_CUH
+
+#include "backend_cuda/functions.cuh"
+#include "backend_cuda/ops/selective_scan.h"
+#include "backend_cuda/strips.cuh"
+
+// Kernels keep this in shared memory, as the loops over the state need every register.
+struct ScanTask : Track {
+    int64_t id;
+    int slice;
+    int group;
+
+    DEVICE static ScanTask find(const scan_call &c) {
+        const int64_t id = block_index() / c.slices;
+        const int slice = int(block_index() - id * c.slices);
+        const int group = slice / c.group_slices;
+        const int within = (slice - group * c.group_slices) * WARP;
+        return {of(find_segment(c.sequences, c.split, id), group * c.group_channels + within,
+                   c.group_channels - within),
+                id, slice, group};
+    }
+
+    // This lane's element in row `row` of an array [rows][channels].
+    DEVICE float *in_row(const scan_call &c, float *array, int64_t row) const {
+        return array + row * c.channels + channel + lane_index();
+    }
+};
+
+// What the warp keeps for one element of the state: a run of B and C, and COLUMNS values a lane.
+template <int COLUMNS>
+struct alignas(PIECE) StateRow {
+    float projections[2][RUN];
+    float of[COLUMNS][WARP];
+    float padding[4]; // spreads the rows over the banks
+};
+
+enum { RATE, STATE }; // the columns of both passes. RATE is A times log2(e).
+
+// The task's part of a matrix [channels, states]: A, or a row of a pool.
+struct Matrix {
+    char *corner; // null: it loads as zeros, and is not stored
+    int64_t channel_stride;
+    int64_t state_stride;
+    int32_t dtype;
+    int channels;
+    int states;
+
+    DEVICE Matrix(const scan_call &c, const ScanTask &task, char *origin, const int64_t *strides,
+                  int32_t type)
+        : corner(origin ? origin + task.channel * strides[0] * float_bytes(type) : nullptr),
+          channel_stride(strides[0]), state_stride(strides[1]), dtype(type),
+          channels(task.channels), states(c.states) {}
+
+    // log2 of the steps that cover it.
+    DEVICE int shift() const {
+        return 32 - __clz(states - 1);
+    }
+
+    // Calls move(step - first, state, channel, address, has a cell), with lanes along the adjacent
+    // axis.
+    template <class Move>
+    DEVICE void for_each(int first, int count, Move move) const {
+        const bool by_state = state_stride == 1;
+        for (int i = first; i < first + count; i++) {
+            const int index = i * WARP + lane_index();
+            const int channel = by_state ? index >> shift() : lane_index();
+            const int n = by_state ? index - (channel << shift()) : i;
+            move(i - first, n, channel,
+                 corner + (channel * channel_stride + n * state_stride) * float_bytes(dtype),
+                 n < states && channel < WARP);
+        }
+    }
+};
+
+template <class Row>
+DEVICE void load_column(const Matrix &m, Row *rows, int column) {
+    constexpr int AT_ONCE = 4;
+#pragma unroll 1
+    for (int first = 0; first < 1 << m.shift(); first += AT_ONCE) {
+        Arriving cells[AT_ONCE];
+        m.for_each(first, AT_ONCE, [&](int i, int, int channel, const char *from, bool exists) {
+            cells[i] = request_if(exists && m.corner && channel < m.channels, from, m.dtype);
+        });
+        m.for_each(first, AT_ONCE, [&](int i, int n, int channel, const char *, bool exists) {
+            if (exists)
+                rows[n].of[column][channel] = cells[i].value(m.dtype);
+        });
+    }
+    __syncwarp();
+}
+
+template <class Row>
+DEVICE void load_rates(const scan_call &c, const ScanTask &task, Row *rows) {
+    load_column(Matrix(c, task, c.A.data, c.A.strides, c.A.dtype), rows, RATE);
+#pragma unroll 1
+    for (int n = 0; n < c.states; n++) {
+        float &rate = rows[n].of[RATE][lane_index()];
+        rate = finite_decay(rate * LOG2_E);
+    }
+}
+
+DEVICE Matrix state_matrix(const scan_call &c, const ScanTask &task, const view &pool,
+                           const view &slots) {
+    const int64_t row = pool_row(pool, slots, task.segment.sequence);
+    return {c, task, row < 0 ? nullptr : element_at(pool, row, 0, 0), pool.strides + 1, pool.dtype};
+}
+
+template <class Row>
+DEVICE void load_state(const scan_call &c, const ScanTask &task, Row *rows, int column,
+                       const view &pool) {
+    load_column(state_matrix(c, task, pool, c.sequences.slots_in), rows, column);
+}
+
+template <class Row>
+DEVICE void store_state(const scan_call &c, const ScanTask &task, Row *rows, int column,
+                        const view &pool) {
+    const Matrix m = state_matrix(c, task, pool, c.sequences.slots_out);
+    __syncwarp();
+    m.for_each(0, m.corner ? 1 << m.shift() : 0,
+               [&](int, int n, int channel, char *to, bool exists) {
+                   if (exists && channel < m.channels)
+                       store_float(to, m.dtype, rows[n].of[column][channel]);
+               });
+}
+
+// Calls step(n) for each element of the slab, four to a turn of the loop.
+template <class Step>
+DEVICE void for_each_state(const scan_call &c, Step step) {
+    int n = 0;
+#pragma unroll 1
+    for (; n + 4 <= c.states; n += 4)
+        UNROLLED (i, 4)
+            step(n + i);
+#pragma unroll 1
+    for (; n < c.states; n++)
+        step(n);
+}
+
+// Starts to copy rows of the workspace into a column; zeros if they are not `wanted`.
+template <class Row>
+DEVICE void fetch_column(const scan_call &c, const ScanTask &task, Row *rows, int column,
+                         float *array, int64_t first_row, bool wanted = true) {
+    const float *from = task.in_row(c, array, first_row);
+    for_each_state(c, [&](int n) {
+        copy_async<4>(shared_address(&rows[n].of[column][lane_index()]),
+                      reinterpret_cast<const char *>(from), wanted && task.lane_exists() ? 4 : 0);
+        from += c.channels;
+    });
+}
+
+// Leaves a column at a seam, with the factors by which the segment's steps decay it.
+template <class Row>
+DEVICE void store_summary(const scan_call &c, const ScanTask &task, const Row *rows, int column,
+                          int64_t seam, float total_step) {
+    for (int n = 0; n < c.states && task.lane_exists(); n++) {
+        *task.in_row(c, c.seams, 2 * seam * c.states + n) = rows[n].of[column][lane_index()];
+        *task.in_row(c, c.seams, (2 * seam + 1) * c.states + n) =
+            power_of_two(total_step * rows[n].of[RATE][lane_index()]);
+    }
+}
+
+// A run of B and C on its way to the rows. Half of the lanes take each, and each lane a line along
+// its adjacent axis: a token's states, or a state's tokens. With one state a lane takes one
+// element.
+template <class T>
+struct Projections {
+    static constexpr int IN_PIECE = PIECE / sizeof(T);
+    static constexpr int PIECES = RUN / IN_PIECE;
+
+    uint4 lines[PIECES][WARP];
+    const char *first[WARP]; // of each lane's line, in the segment's first run
+    int alignment;
+
+    DEVICE static const view &own_view(const scan_call &c) {
+        return lane_index() < RUN ? c.B : c.C;
+    }
+
+    DEVICE static bool lines_are_tokens(const scan_call &c) {
+        return c.B.strides[1] != 1 || c.states == 1;
+    }
+
+    DEVICE static int64_t line_step(const scan_call &c) {
+        return own_view(c).strides[lines_are_tokens(c) ? 3 : 1];
+    }
+
+    DEVICE void open(const scan_call &c, const ScanTask &task) {
+        const int own = lane_index() % RUN;
+        const span &tokens = task.segment.tokens;
+        const char *line =
+            element_at(own_view(c), tokens.row, tokens.begin + (lines_are_tokens(c) ? own : 0),
+                       task.group, lines_are_tokens(c) ? 0 : own);
+        const unsigned bits =
+            __reduce_or_sync(ALL_LANES, unsigned(reinterpret_cast<uintptr_t>(line)) |
+                                            (line_step(c) == 1 ? PIECE : 1));
+        first[lane_index()] = line;
+        share(alignment, int(bits & -bits));
+    }
+
+    DEVICE void gather(const char *from, int64_t step, int count) {
+#pragma unroll 1
+        for (int piece = 0; piece < PIECES; piece++) {
+            uint32_t words[4] = {};
+            UNROLLED (i, IN_PIECE)
+                words[i * 4 / IN_PIECE] |= load_if<sizeof(T)>(i < count, from + i * step)
+                                           << (i * 8 * sizeof(T) % 32);
+            lines[piece][lane_index()] = {words[0], words[1], words[2], words[3]};
+            from += IN_PIECE * step;
+            count -= IN_PIECE;
+        }
+    }
+
+    // Returns the lane's element, for `park`.
+    DEVICE uint32_t request(const scan_call &c, const Track &track, int run) {
+        const int64_t stride = lane_index() < RUN ? c.B.strides[1] : c.C.strides[1];
+        const char *from = first[lane_index()] + run * (stride * RUN * int64_t(sizeof(T)));
+        const int own = lane_index() % RUN;
+        const int tokens = track.tokens(run);
+        if (c.states > 1) {
+            const int count =
+                lines_are_tokens(c) ? (own < tokens ? c.states : 0) : (own < c.states ? tokens : 0);
+            const auto copy = [&](int in_units) {
+                UNROLLED (piece, PIECES)
+                    copy_piece(shared_address(&lines[piece][lane_index()]), from + piece * PIECE,
+                               min(max(count * int(sizeof(T)) - piece * PIECE, 0), PIECE),
+                               in_units);
+            };
+            if (alignment == PIECE)
+                copy(PIECE);
+            else if (alignment == 8)
+                copy(8);
+            else
+                gather(from, line_step(c) * int64_t(sizeof(T)), count);
+        }
+        return load_if<sizeof(T)>(c.states == 1 && own < tokens, from);
+    }
+
+    template <class Row>
+    DEVICE void park(const scan_call &c, Row *rows, uint32_t element) const {
+        const int own = lane_index() % RUN;
+        const int which = lane_index() / RUN;
+        if (c.states == 1) {
+            T value;
+            memcpy(static_cast<void *>(&value), &element, sizeof value);
+            rows[0].projections[which][own] = float(value);
+        } else {
+            Run line;
+            UNROLLED (piece, PIECES)
+                widen_piece<T>(lines[piece][lane_index()], line + piece * IN_PIECE);
+            if (lines_are_tokens(c)) {
+                UNROLLED (n, SLAB)
+                    if (n < c.states)
+                        rows[n].projections[which][own] = line[n];
+            } else if (own < c.states) {
+                UNROLLED (i, RUN / 4)
+                    reinterpret_cast<float4 *>(rows[own].projections[which])[i] = {
+                        line[4 * i], line[4 * i + 1], line[4 * i + 2], line[4 * i + 3]};
+            }
+        }
+        __syncwarp();
+    }
+};
+
+// A task and the COUNT strips that it reads, in shared memory.
+template <class T, int COUNT>
+struct Source {
+    StripTile tiles[COUNT];
+    ScanTask task;
+    Mover<COUNT, true> mover;
+    Projections<T> projections;
+
+    DEVICE void open(const scan_call &c) {
+        mover.open(c.inputs, task);
+        projections.open(c, task);
+    }
+
+    DEVICE uint32_t request(const scan_call &c, int run) {
+        mover.fetch(c.inputs, tiles, task, run);
+        return projections.request(c, task, run);
+    }
+
+    DEVICE void read(const scan_call &c, int input, Run &run) const {
+        read_run<T>(c.inputs[input], tiles[input], run);
+    }
+};
+
+// A run of B or C, which every lane reads.
+DEVICE void read_projection(const float *row, Run &run) {
+    UNROLLED (i, RUN / 4) {
+        const float4 four = reinterpret_cast<const float4 *>(row)[i];
+        memcpy(run + 4 * i, &four, sizeof four);
+    }
+}
+
+// Turns dt into steps. Past the end they are 0, which leaves the state as it is.
+DEVICE void make_steps(const scan_call &c, float bias, int tokens, Run &step) {
+    UNROLLED (t, RUN)
+        step[t] += bias;
+    if (c.softplus) {
+        UNROLLED (t, RUN)
+            step[t] = softplus(step[t]);
+    }
+    drop_padding(tokens, step);
+}
+
+DEVICE float sum_of(const Run &run) {
+    float sum = 0;
+    UNROLLED (t, RUN)
+        sum += run[t];
+    return sum;
+}
+
+// Adds the earlier slabs' share of an output, and unless this is the last, hands the sum on.
+DEVICE void carry(const scan_call &c, const ScanTask &task, int index, int output, Run &run) {
+    auto *carried = reinterpret_cast<char *>(
+        task.in_row(c, c.carried, output * c.tokens + task.segment.number + int64_t(index) * RUN));
+    const int64_t pitch = c.channels * int64_t(sizeof(float));
+    const int tokens = task.lane_exists() && c.outputs[output].data ? task.tokens(index) : 0;
+    UNROLLED (t, RUN)
+        run[t] += __uint_as_float(load_if<4>(t < tokens && !c.first_slab, carried + t * pitch));
+    UNROLLED (t, RUN)
+        store_if<4>(t < tokens && !c.last_slab, carried + t * pitch, __float_as_uint(run[t]));
+}
+
+// The COUNT strips that a task writes, which take turns in one tile.
+template <int COUNT>
+struct Sink {
+    StripTile tile[1];
+    Mover<1, true> movers[COUNT];
+
+    DEVICE void open(const scan_call &c, const ScanTask &task) {
+#pragma unroll 1
+        for (int i = 0; i < COUNT; i++)
+            movers[i].open(&c.outputs[i], task);
+    }
+
+    DEVICE void emit(const scan_call &c, const ScanTask &task, int index, int output, Run &run) {
+        if (__builtin_expect(!(c.first_slab && c.last_slab), false))
+            carry(c, task, index, output, run);
+        if (!c.last_slab || !c.outputs[output].data)
+            return;
+        __syncwarp();
+        write_run(c.outputs[output], tile[0], run);
+        movers[output].flush(&c.outputs[output], tile, task, index);
+    }
+};
+
+#endif

@@ -1,0 +1,294 @@
+// The token shift, both passes. They are bound by memory: each tensor is read or written once.
+//
+// A team of lanes owns one head, or 128 elements of it, over a run of tokens, four to a lane, and
+// issues all of the run's loads before it uses any. The first run of a sequence both reads and
+// writes its state, so an update in place needs no order between blocks.
+#include "backend_cuda/lanes.cuh"
+#include "backend_cuda/ops/token_shift.h"
+#include "backend_cuda/segments.cuh"
+
+#include <type_traits>
+
+namespace {
+
+constexpr int THREADS = 128;
+constexpr int TOKENS = SHIFT_TOKENS;
+
+// In place of an element type: one that is known only at run time, with any strides.
+struct Any {};
+
+template <class T>
+using Loaded = Quad<std::conditional_t<std::is_same_v<T, Any>, float, T>>;
+
+// Four elements of a row [head_dim], of which `count` exist.
+struct Four {
+    char *at;
+    int64_t step;  // in bytes, to the next element
+    int64_t pitch; // and to the next token
+    int32_t dtype;
+    int count;
+
+    // This token's, or none. Then moves to the next.
+    DEVICE Four next(bool wanted) {
+        const Four own = {at, step, pitch, dtype, wanted ? count : 0};
+        at += pitch;
+        return own;
+    }
+
+    template <class T>
+    DEVICE Loaded<T> load() const {
+        if constexpr (std::is_same_v<T, Any>) {
+            Quad<float> quad;
+            UNROLLED (i, 4)
+                quad.x[i] = request_if(i < count, at + i * step, dtype).value(dtype);
+            return quad;
+        } else {
+            return load_quad_if(count > 0, reinterpret_cast<const T *>(at));
+        }
+    }
+
+    template <class T>
+    DEVICE void store(const Quad<float> &values) const {
+        if constexpr (std::is_same_v<T, Any>) {
+            UNROLLED (i, 4) {
+                const float x = values.x[i];
+                const uint32_t narrow =
+                    dtype == LR_F16 ? __half_as_ushort(f16(x)) : __bfloat16_as_ushort(bf16(x));
+                store_bits_if(i < count, at + i * step, dtype,
+                              dtype == LR_F32 ? __float_as_uint(x) : narrow);
+            }
+        } else if (count > 0) {
+            *reinterpret_cast<Quad<T> *>(at) = {
+                {T(values.x[0]), T(values.x[1]), T(values.x[2]), T(values.x[3])}};
+        }
+    }
+};
+
+template <class T>
+DEVICE Quad<float> widened(const Quad<T> &quad) {
+    return {{float(quad.x[0]), float(quad.x[1]), float(quad.x[2]), float(quad.x[3])}};
+}
+
+// a p + b q
+DEVICE Quad<float> mix(float a, const Quad<float> &p, float b, const Quad<float> &q) {
+    Quad<float> sum;
+    UNROLLED (i, 4)
+        sum.x[i] = fmaf(a, p.x[i], b * q.x[i]);
+    return sum;
+}
+
+DEVICE float dot(const Quad<float> &p, const Quad<float> &q) {
+    float sum = 0;
+    UNROLLED (i, 4)
+        sum = fmaf(p.x[i], q.x[i], sum);
+    return sum;
+}
+
+struct Task {
+    Segment segment;
+    int tokens; // 0 for a lane that has no head
+    int head;
+    int piece;
+    int column;
+    int head_dim; // 0 for such a lane too
+
+    DEVICE explicit Task(const shift_call &c) {
+        const int64_t warp = block_index() * (THREADS / WARP) + warp_index();
+        const int64_t id = warp / c.warps;
+        segment = find_segment(c.sequences, c.split, id);
+        const int64_t within = warp - id * c.warps;
+        piece = c.pieces > 1 ? int(within % c.pieces) : 0;
+        head = c.pieces > 1 ? int(within / c.pieces)
+                            : (int(within) * WARP + lane_index()) >> (__ffs(c.team) - 1);
+        column = (piece * WARP + (lane_index() & (c.team - 1))) * 4;
+        tokens = head < c.heads ? int(segment.tokens.end - segment.tokens.begin) : 0;
+        head_dim = head < c.heads ? c.head_dim : 0;
+    }
+
+    // This lane's part of token t of the run.
+    DEVICE Four in_token(const view &v, int64_t t) const {
+        const int size = float_bytes(v.dtype);
+        return {element_at(v, segment.tokens.row, segment.tokens.begin + t, head, column),
+                v.strides[3] * size, v.strides[1] * size, v.dtype, v.data ? head_dim - column : 0};
+    }
+
+    DEVICE Four in_pool(const view &pool, const view &slots) const {
+        const int64_t row = pool_row(pool, slots, segment.sequence);
+        return {element_at(pool, row, head, column), pool.strides[2] * float_bytes(pool.dtype), 0,
+                pool.dtype, row >= 0 ? head_dim - column : 0};
+    }
+
+    DEVICE char *weight_at(const view &v, int t) const {
+        return element_at(v, segment.tokens.row, segment.tokens.begin + t, head, piece);
+    }
+
+    // The run of x, after the token before it.
+    template <class X>
+    DEVICE void load_tokens(const view &v, Loaded<X> (&x)[1 + TOKENS]) const {
+        Four from = in_token(v, -1);
+        UNROLLED (t, 1 + TOKENS)
+            x[t] = from.next(t ? t <= tokens : !segment.first).load<X>();
+    }
+};
+
+// The weights of a head, from the run's token `first` on and before its token `end`.
+struct Weights {
+    uint32_t bits[TOKENS];
+    int32_t dtype;
+
+    DEVICE Weights(const Task &task, const view &v, int first, int end) : dtype(v.dtype) {
+        const auto request = [&](auto type) {
+            char *from = task.weight_at(v, first);
+            UNROLLED (t, TOKENS) {
+                bits[t] = load_if<sizeof type>(first + t < end, from);
+                from += v.strides[1] * int64_t(sizeof type);
+            }
+        };
+        dtype == LR_F32 ? request(float()) : request(uint16_t());
+    }
+
+    DEVICE float operator[](int t) const {
+        return Arriving{bits[t], bits[t]}.value(dtype);
+    }
+};
+
+// X is the type of x, and Y of out.
+template <class X, class Y>
+__global__ void __launch_bounds__(THREADS)
+    shift_forward_kernel(const __grid_constant__ shift_call c) {
+    const shift_views &a = c.args;
+    const Task task(c);
+    if (!task.segment.exists)
+        return;
+    Loaded<X> x[1 + TOKENS];
+    task.load_tokens<X>(a.x, x);
+    const Weights curr(task, a.curr_weight, 0, task.tokens);
+    const Weights prev(task, a.prev_weight, 0, task.tokens);
+
+    Quad<float> before = widened(x[0]);
+    if (task.segment.first) {
+        const span all = sequence_span(c.sequences, task.segment.sequence);
+        const int64_t length = all.end - all.begin;
+        before = task.in_pool(a.state_in, c.sequences.slots_in).load<Any>();
+        Quad<float> last = before;
+        if (length)
+            last = widened(task.in_token(a.x, length - 1).load<X>());
+        task.in_pool(a.state_out, c.sequences.slots_out).store<Any>(last);
+    }
+    Four out = task.in_token(a.out, 0);
+    UNROLLED (t, TOKENS) {
+        const Quad<float> now = widened(x[1 + t]);
+        out.next(t < task.tokens).store<Y>(mix(curr[t], now, prev[t], before));
+        before = now;
+    }
+}
+
+// The sums over a team of a run's gradients of one weight.
+DEVICE void store_weights(const shift_call &c, const Task &task, const view &to,
+                          float (&sums)[TOKENS]) {
+    if (!to.data)
+        return;
+    for (int distance = c.team / 2; distance; distance /= 2)
+        UNROLLED (t, TOKENS)
+            sums[t] += __shfl_xor_sync(ALL_LANES, sums[t], distance);
+#pragma unroll 1
+    for (int t = lane_index() & (c.team - 1); t < task.tokens; t += c.team) {
+        float own = sums[0];
+        UNROLLED (other, TOKENS)
+            own = other == t ? sums[other] : own;
+        store_float(task.weight_at(to, t), to.dtype, own);
+    }
+}
+
+// The same for both weights, where a team has a lane for each sum.
+DEVICE void store_both_weights(const shift_call &c, const Task &task, const float *d_curr,
+                               const float *d_prev) {
+    float sum = sum_across_lanes<2 * TOKENS>(d_curr, d_prev);
+    if (c.team > 2 * TOKENS)
+        sum += __shfl_xor_sync(ALL_LANES, sum, 2 * TOKENS);
+    const int own = lane_index() & (c.team - 1);
+    const view &to = own < TOKENS ? c.grads.curr_weight : c.grads.prev_weight;
+    if (to.data && own < 2 * TOKENS && own % TOKENS < task.tokens)
+        store_float(task.weight_at(to, own % TOKENS), to.dtype, sum);
+}
+
+// X is the type of x and of its gradient, and Y of out's.
+template <class X, class Y>
+__global__ void __launch_bounds__(THREADS, sizeof(Y) == 2 ? 5 : 4)
+    shift_backward_kernel(const __grid_constant__ shift_call c) {
+    const shift_views &a = c.args;
+    const shift_views &g = c.grads;
+    const Task task(c);
+    if (!task.segment.exists)
+        return;
+    const int reach = task.tokens && !task.segment.last ? TOKENS + 1 : task.tokens;
+    Loaded<X> x[1 + TOKENS];
+    Loaded<Y> d_out[TOKENS + 1];
+    task.load_tokens<X>(a.x, x);
+    Four from = task.in_token(g.out, 0);
+    UNROLLED (t, TOKENS + 1)
+        d_out[t] = from.next(t < reach).load<Y>();
+    const Weights curr(task, a.curr_weight, 0, task.tokens);
+    const Weights next(task, a.prev_weight, 1, reach);
+
+    Quad<float> d_state = {};
+    if (task.segment.last)
+        d_state = task.in_pool(g.state_out, c.sequences.slots_out).load<Any>();
+    Quad<float> before = widened(x[0]);
+    if (task.segment.first) {
+        Quad<float> d_before = d_state;
+        if (task.tokens)
+            d_before = mix(load_float(task.weight_at(a.prev_weight, 0), a.prev_weight.dtype),
+                           widened(d_out[0]), 0, {});
+        task.in_pool(g.state_in, c.sequences.slots_in).store<Any>(d_before);
+        before = task.in_pool(a.state_in, c.sequences.slots_in).load<Any>();
+    }
+    float d_curr[TOKENS];
+    float d_prev[TOKENS];
+    Four d_x = task.in_token(g.x, 0);
+    UNROLLED (t, TOKENS) {
+        const Quad<float> now = widened(x[1 + t]);
+        const Quad<float> d_now = widened(d_out[t]);
+        d_curr[t] = dot(d_now, now);
+        d_prev[t] = dot(d_now, before);
+        Quad<float> sum = mix(curr[t], d_now, next[t], widened(d_out[t + 1]));
+        if (t + 1 == reach)
+            sum = mix(1, sum, 1, d_state);
+        d_x.next(t < task.tokens).store<X>(sum);
+        before = now;
+    }
+    if (c.team >= 2 * TOKENS) {
+        store_both_weights(c, task, d_curr, d_prev);
+    } else {
+        store_weights(c, task, g.curr_weight, d_curr);
+        store_weights(c, task, g.prev_weight, d_prev);
+    }
+}
+
+template <class X, class Y>
+cudaError_t launch_typed(const shift_call &c, bool backward, cudaStream_t stream) {
+    return launch(backward ? shift_backward_kernel<X, Y> : shift_forward_kernel<X, Y>,
+                  grid_of(divide_up(c.split.ids * c.warps, THREADS / WARP)), THREADS, 0, stream, c);
+}
+
+// Whether a tensor is absent, or made of aligned quads of one type.
+bool has_quads(const view &v, int32_t dtype) {
+    return !v.dtype ||
+           (v.dtype == dtype && v.strides[3] == 1 && v.alignment >= (dtype == LR_F32 ? 16 : 8));
+}
+
+} // namespace
+
+cudaError_t launch_token_shift(const shift_call *c, bool backward, cudaStream_t stream) {
+    const int32_t act = c->args.x.dtype;
+    const view &out = backward ? c->grads.out : c->args.out;
+    const bool wide = out.dtype == LR_F32;
+    if (c->head_dim % 4 || !has_quads(c->args.x, act) || !has_quads(c->grads.x, act) ||
+        !has_quads(out, wide ? LR_F32 : act))
+        return launch_typed<Any, Any>(*c, backward, stream);
+    return with_float_type(act, [&](auto type) {
+        using T = decltype(type);
+        return wide ? launch_typed<T, float>(*c, backward, stream)
+                    : launch_typed<T, T>(*c, backward, stream);
+    });
+}

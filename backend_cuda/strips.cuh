@@ -1,0 +1,309 @@
+// Strips: a run of tokens of 32 channels, on its way between a tensor and a warp's registers.
+//
+// Each lane computes one channel, but memory is fast only along the tensor's adjacent axis. So a
+// strip passes through a tile of shared memory, which holds its lines as they are in the tensor.
+// That makes type, memory order and alignment matters for this file alone, tensor by tensor.
+#ifndef BACKEND_CUDA_STRIPS_CUH
+#define BACKEND_CUDA_STRIPS_CUH
+
+#include "backend_cuda/segments.cuh"
+#include "backend_cuda/tile.cuh"
+
+using Run = float[RUN];
+
+struct alignas(128) StripTile {
+    char bytes[RUN * WARP * sizeof(float)];
+};
+
+// Where a warp's strip lies in every tensor.
+struct Place {
+    int64_t row;
+    int64_t token;
+    int channel;
+    int tokens; // up to RUN
+    int channels;
+};
+
+// The channels and the segment that a warp owns.
+struct Track {
+    Segment segment;
+    int channel; // the first
+    int channels;
+    int runs;
+    int last_tokens;
+
+    DEVICE static Track of(const Segment &s, int channel, int channels) {
+        const int64_t tokens = s.tokens.end - s.tokens.begin;
+        const int64_t runs = divide_up(tokens, RUN);
+        return {s, channel, min(channels, WARP), int(runs),
+                runs ? int(tokens - (runs - 1) * RUN) : RUN};
+    }
+
+    DEVICE bool lane_exists() const {
+        return lane_index() < channels;
+    }
+
+    DEVICE int tokens(int run) const {
+        return run + 1 == runs ? last_tokens : RUN;
+    }
+
+    DEVICE Place place(int run) const {
+        return {segment.tokens.row, segment.tokens.begin + int64_t(run) * RUN, channel, tokens(run),
+                channels};
+    }
+};
+
+// Puts a value that every lane has in shared memory.
+template <class T>
+DEVICE void share(T &shared, const T &value) {
+    if (lane_index() == 0)
+        shared = value;
+    __syncwarp();
+}
+
+// Lines along time trade their pieces, so that lanes which each read their own meet in no bank.
+DEVICE int swizzled(int offset, int pieces_in_line) {
+    return offset ^ (offset >> 3 & (pieces_in_line - 1) * PIECE);
+}
+
+DEVICE int in_tile(const strip &s, int offset) {
+    return swizzled(offset, 1 << (s.by_time ? s.size_shift : 0));
+}
+
+DEVICE char *corner_of(const strip &s, const Place &at) {
+    return s.data + at.row * s.row_bytes + at.token * s.token_bytes + at.channel * s.channel_bytes;
+}
+
+// Calls move(unit, offset in the tile, address, present) for this lane's share of a strip, in the
+// widest units that it is aligned to. `unit` is a value of a type of that size.
+template <class Move>
+DEVICE void for_each_unit(const strip &s, const Place &at, Move move) {
+    char *corner = corner_of(s, at);
+    const int lines = s.by_time ? at.channels : at.tokens;
+    const int line_bytes = (s.by_time ? at.tokens : at.channels) << s.size_shift;
+    const int size = 1 << s.size_shift;
+    const int misaligned = s.element_pitch != size ? size
+                                                   : int(reinterpret_cast<uintptr_t>(corner)) |
+                                                         int(s.line_pitch) | line_bytes;
+
+    const auto in_units = [&](auto unit) {
+        constexpr int BYTES = sizeof unit;
+        constexpr int AT_ONCE = BYTES == 2 ? RUN : 2; // single elements wait in registers
+        int offset = lane_index() * BYTES;
+        const int within = offset & ((1 << s.line_shift) - 1);
+        const int end = within < line_bytes ? lines << s.line_shift : 0;
+        const int64_t step = (WARP * BYTES >> s.line_shift) * s.line_pitch;
+        char *address = corner + (offset >> s.line_shift) * s.line_pitch +
+                        (BYTES > 4 ? within : (within >> s.size_shift) * s.element_pitch);
+#pragma unroll 1
+        for (int left = RUN * size / (BYTES * AT_ONCE); left > 0; left--)
+            UNROLLED (i, AT_ONCE) {
+                move(unit, in_tile(s, offset), address, offset < end);
+                offset += WARP * BYTES;
+                address += step;
+            }
+    };
+    if (misaligned % 16 == 0)
+        in_units(uint4());
+    else if (misaligned % 8 == 0)
+        in_units(uint2());
+    else if (misaligned % 4 == 0)
+        in_units(uint32_t());
+    else
+        in_units(uint16_t());
+}
+
+// The general movers serve the edges and odd alignments.
+DEVICE void fetch_any(const strip *strips, StripTile *tiles, int count, const Place &at) {
+#pragma unroll 1
+    for (int i = 0; i < count; i++) {
+        if (!strips[i].data)
+            continue;
+        char *tile = tiles[i].bytes;
+        for_each_unit(strips[i], at, [&](auto unit, int offset, const char *from, bool present) {
+            if constexpr (sizeof unit == 2)
+                *reinterpret_cast<uint16_t *>(tile + offset) =
+                    present ? __ldg(reinterpret_cast<const uint16_t *>(from)) : 0;
+            else
+                copy_async_from_line<sizeof unit>(shared_address(tile) + offset, from, present);
+        });
+    }
+}
+
+DEVICE void flush_any(const strip *strips, const StripTile *tiles, int count, const Place &at) {
+#pragma unroll 1
+    for (int i = 0; i < count; i++) {
+        if (!strips[i].data)
+            continue;
+        const char *tile = tiles[i].bytes;
+        for_each_unit(strips[i], at, [&](auto unit, int offset, char *to, bool present) {
+            using Unit = decltype(unit);
+            if (present)
+                *reinterpret_cast<Unit *>(to) = *reinterpret_cast<const Unit *>(tile + offset);
+        });
+    }
+}
+
+// Moves the strips of COUNT tensors along a segment. For whole, aligned ones a lane's first unit is
+// worked out once. A kernel that has no registers to spare keeps a SHARED one.
+template <int COUNT, bool SHARED = false>
+struct Mover {
+    char *first[COUNT][SHARED ? WARP : 1];
+    int whole_runs; // those before this one take the short way
+
+    DEVICE void open(const strip *strips, const Track &track) {
+        bool aligned = track.channels == WARP;
+        UNROLLED (i, COUNT) {
+            const strip &s = strips[i];
+            const int offset = lane_index() * s.unit;
+            char *corner = corner_of(s, track.place(0));
+            first[i][SHARED ? lane_index() : 0] = corner + (offset >> s.line_shift) * s.line_pitch +
+                                                  (offset & ((1 << s.line_shift) - 1));
+            aligned &= !s.data || (s.unit && !(reinterpret_cast<uintptr_t>(corner) & (s.unit - 1)));
+        }
+        const int whole = aligned ? track.runs - (track.last_tokens < RUN) : 0;
+        if constexpr (SHARED)
+            share(whole_runs, whole);
+        else
+            whole_runs = whole;
+    }
+
+    // Calls move(unit, passes, tensor, offset in its tile, address, pitch between passes).
+    template <class Move>
+    DEVICE void for_each_whole_unit(const strip *strips, int run, Move move) const {
+        char *addresses[COUNT];
+        UNROLLED (i, COUNT)
+            addresses[i] = first[i][SHARED ? lane_index() : 0] + run * strips[i].run_pitch;
+        UNROLLED (i, COUNT) {
+            const strip &s = strips[i];
+            const auto in_units = [&](auto unit, auto passes) {
+                const int offset = in_tile(s, lane_index() * int(sizeof unit));
+                move(unit, passes, i, offset, addresses[i], s.pass_pitch);
+            };
+            if (s.unit == 8)
+                in_units(uint2(), std::integral_constant<int, 4>());
+            else if (s.size_shift == 2)
+                in_units(uint4(), std::integral_constant<int, 4>());
+            else if (s.data)
+                in_units(uint4(), std::integral_constant<int, 2>());
+        }
+    }
+
+    // Starts to copy a run into the tiles, with zeros past its ends.
+    DEVICE void fetch(const strip *strips, StripTile (&tiles)[COUNT], const Track &track,
+                      int run) const {
+        if (__builtin_expect(run >= whole_runs, false))
+            return fetch_any(strips, tiles, COUNT, track.place(run));
+        for_each_whole_unit(
+            strips, run,
+            [&](auto unit, auto passes, int i, int offset, const char *from, int64_t pitch) {
+                UNROLLED (pass, decltype(passes)::value)
+                    copy_async_from_line<sizeof unit>(shared_address(tiles[i].bytes) + offset +
+                                                          pass * WARP * sizeof unit,
+                                                      from + pass * pitch, true);
+            });
+    }
+
+    // Copies the tiles that the warp has written to a run.
+    DEVICE void flush(const strip *strips, const StripTile (&tiles)[COUNT], const Track &track,
+                      int run) const {
+        __syncwarp();
+        if (__builtin_expect(run >= whole_runs, false))
+            return flush_any(strips, tiles, COUNT, track.place(run));
+        for_each_whole_unit(
+            strips, run, [&](auto unit, auto passes, int i, int offset, char *to, int64_t pitch) {
+                using Unit = decltype(unit);
+                Unit units[decltype(passes)::value];
+                UNROLLED (pass, decltype(passes)::value)
+                    units[pass] =
+                        reinterpret_cast<const Unit *>(tiles[i].bytes + offset)[pass * WARP];
+                __builtin_assume(__isGlobal(to));
+                UNROLLED (pass, decltype(passes)::value)
+                    *reinterpret_cast<Unit *>(to + pass * pitch) = units[pass];
+            });
+    }
+};
+
+// The offset of a piece of this lane's line along time.
+template <class T>
+DEVICE int own_piece(int piece) {
+    return swizzled(lane_index() * RUN * int(sizeof(T)) + piece * PIECE, sizeof(T));
+}
+
+// Widens a piece into the next of a run's elements.
+template <class T>
+DEVICE void widen_piece(uint4 bits, float *to) {
+    const Fragment words = {{bits.x, bits.y, bits.z, bits.w}};
+    if constexpr (sizeof(T) == 4) {
+        UNROLLED (i, 4)
+            to[i] = __uint_as_float(words.pair[i]);
+    } else {
+        const Accumulator wide = unpack<T>(words);
+        UNROLLED (i, 8)
+            to[i] = wide.x[i];
+    }
+}
+
+// This lane's channel of a strip that has arrived.
+template <class T>
+DEVICE void read_run(const strip &s, const StripTile &tile, Run &run) {
+    if (s.by_time) {
+        UNROLLED (piece, RUN * sizeof(T) / PIECE)
+            widen_piece<T>(*reinterpret_cast<const uint4 *>(tile.bytes + own_piece<T>(piece)),
+                           run + piece * PIECE / sizeof(T));
+    } else {
+        UNROLLED (t, RUN)
+            run[t] = float(reinterpret_cast<const T *>(tile.bytes)[t * WARP + lane_index()]);
+    }
+}
+
+// The same for any type; zeros if the tensor is absent.
+DEVICE void read_gradient(const strip &s, const StripTile &tile, Run &run) {
+    if (s.data)
+        return with_float_type(s.dtype, [&](auto type) { read_run<decltype(type)>(s, tile, run); });
+    UNROLLED (t, RUN)
+        run[t] = 0;
+}
+
+DEVICE void write_run(const strip &s, StripTile &tile, const Run &run) {
+    if (!s.data)
+        return;
+    with_float_type(s.dtype, [&](auto type) {
+        using T = decltype(type);
+        constexpr int WORDS = RUN * sizeof(T) / 4;
+        uint32_t words[WORDS];
+        UNROLLED (i, WORDS) {
+            if constexpr (sizeof(T) == 4)
+                words[i] = __float_as_uint(run[i]);
+            else
+                words[i] = pack_pair<T>(run[2 * i], run[2 * i + 1]);
+        }
+        if (s.by_time) {
+            UNROLLED (piece, WORDS / 4) {
+                const uint32_t *w = words + 4 * piece;
+                *reinterpret_cast<uint4 *>(tile.bytes + own_piece<T>(piece)) = {w[0], w[1], w[2],
+                                                                                w[3]};
+            }
+            return;
+        }
+        using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
+        UNROLLED (t, RUN)
+            reinterpret_cast<Bits *>(tile.bytes)[t * WARP + lane_index()] =
+                Bits(sizeof(T) == 4 ? words[t % WORDS] : words[t / 2] >> t % 2 * 16);
+    });
+}
+
+// Replaces what lies past the end of a sequence.
+DEVICE void drop_padding(int tokens, Run &run, float with = 0) {
+    if (tokens == RUN)
+        return;
+    UNROLLED (t, RUN)
+        run[t] = t < tokens ? run[t] : with;
+}
+
+// A lane's element of a parameter [channels]; 0 if either is missing.
+DEVICE float load_parameter(const view &v, int channel, bool exists) {
+    return request_if(exists, element_at(v, channel, 0, 0), v.dtype).value(v.dtype);
+}
+
+#endif

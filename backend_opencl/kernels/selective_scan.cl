@@ -1,0 +1,173 @@
+// What both passes of the selective scan share.
+//
+// A work-group owns STRIP_ITEMS channels of one group over one segment, a channel to an item. It
+// holds a run of tokens in registers, and takes the state's elements through the run one after
+// another. Between runs they wait in columns of local memory, [SCAN_SLAB][STRIP_ITEMS].
+
+#define SCAN_PARAMETERS                                                                            \
+    const scan_call c, const global void *x, const global void *dt, const global void *z,          \
+        global void *A, const global void *B, const global void *C, const global void *D,          \
+        const global void *dt_bias, global void *state_in, global void *out,                       \
+        global void *state_out, global void *d_x, global void *d_dt, global void *d_z,             \
+        global void *d_state_in, const global void *slots_in, const global void *slots_out,        \
+        global float *workspace, global float *saved, long first_group
+
+#define COLUMN_FLOATS (SCAN_SLAB * STRIP_ITEMS)
+#define CELL(n) ((n) * STRIP_ITEMS + OWN)
+
+// Row n has a run of B and then one of C.
+#define PROJECTION_PITCH (2 * RUN + 4)
+#define PROJECTION_FLOATS (SCAN_SLAB * PROJECTION_PITCH)
+
+typedef struct {
+    track track;
+    int slice;
+    int group;
+} task;
+
+INLINE task find_task(scan_call c, const global void *workspace, long first_group) {
+    long id = first_group + (long)get_group_id(0);
+    task t;
+    long group = take_digit(&id, c.slices);
+    t.slice = (int)group;
+    const int within = (int)take_digit(&group, c.group_slices) * STRIP_ITEMS;
+    t.group = (int)group;
+    t.track = make_track(c.segments, workspace, id, t.group * c.group_channels + within,
+                         c.group_channels - within);
+    return t;
+}
+
+// This item's states, in A or in a pool.
+typedef struct {
+    global void *data;
+    long at;
+    long step;
+    int dtype; // 0: they load as zeros, and are not stored
+} states_view;
+
+INLINE states_view in_state(global void *data, layout pool, const global void *slots,
+                            layout slots_layout, track t) {
+    const state_view row =
+        in_pool(data, pool, slots, slots_layout, t.segment.sequence, t.channel + OWN);
+    const states_view view = {data, row.at, pool.strides[2], OWN < t.channels ? row.dtype : 0};
+    return view;
+}
+
+// The same from row `row` of an array [rows][channels] that starts at `array`.
+INLINE states_view in_array(global float *data, long array, long row, scan_call c, track t) {
+    const states_view view = {data, array + row * c.channels + t.channel + OWN, c.channels,
+                              OWN < t.channels ? F32 : 0};
+    return view;
+}
+
+INLINE void load_column(local float *column, states_view from, int states) {
+    int n = 0;
+    for (; from.dtype == F32 && n + 4 <= states; n += 4) {
+        float four[4];
+        UNROLLED (i, 4)
+            four[i] = load_float(from.data, F32, from.at + (n + i) * from.step);
+        UNROLLED (i, 4)
+            column[CELL(n + i)] = four[i];
+    }
+    for (; n < states; n++)
+        column[CELL(n)] =
+            from.dtype ? load_float(from.data, from.dtype, from.at + n * from.step) : 0.0f;
+}
+
+INLINE void store_column(states_view to, const local float *column, int states) {
+    ROLLED (n, to.dtype ? states : 0)
+        store_float(to.data, to.dtype, to.at + n * to.step, column[CELL(n)]);
+}
+
+// A times log2(e).
+INLINE void load_rates(local float *rates, global void *A, scan_call c, track t) {
+    const states_view from = {A, position(c.A, t.channel + OWN, 0, 0), c.A.strides[1],
+                              OWN < t.channels ? (int)c.A.dtype : 0};
+    load_column(rates, from, c.states);
+    ROLLED (n, c.states)
+        rates[CELL(n)] = finite_decay(rates[CELL(n)] * LOG2_E);
+}
+
+// Leaves a column at a seam, with the factors by which the segment's steps decay it.
+INLINE void store_summary(global float *workspace, long seam, scan_call c, track t,
+                          const local float *column, const local float *rates, float total_step) {
+    const states_view to = in_array(workspace, c.seams, 2 * seam * c.states, c, t);
+    ROLLED (n, to.dtype ? c.states : 0) {
+        workspace[to.at + n * to.step] = column[CELL(n)];
+        workspace[to.at + (c.states + n) * to.step] = power_of_two(total_step * rates[CELL(n)]);
+    }
+}
+
+// Brings a run of B and C to their rows. The items go along time, four states at a turn each.
+INLINE void fetch_projections(local float *rows, const global void *B, const global void *C,
+                              scan_call c, task t, int index) {
+    const int apart = STRIP_ITEMS / RUN;
+    const int token = OWN & (RUN - 1);
+    const int states = token < tokens_in(t.track, index) ? c.states : 0;
+    const span tokens = t.track.segment.tokens;
+    const long b_at = position(c.B, tokens.row, tokens.begin + index * RUN + token, t.group);
+    const long c_at = position(c.C, tokens.row, tokens.begin + index * RUN + token, t.group);
+    for (int first = (uint)OWN / RUN; first < c.states; first += 4 * apart) {
+        uint bits[4][2];
+        UNROLLED (i, 4) {
+            const int n = first + i * apart;
+            bits[i][0] = n < states ? load_bits(B, ACT, b_at + n * c.B.strides[3]) : 0;
+            bits[i][1] = n < states ? load_bits(C, ACT, c_at + n * c.C.strides[3]) : 0;
+        }
+        UNROLLED (i, 4) {
+            local float *cell = rows + (first + i * apart) * PROJECTION_PITCH + token;
+            cell[0] = bits_to_float(bits[i][0], ACT);
+            cell[RUN] = bits_to_float(bits[i][1], ACT);
+        }
+    }
+}
+
+INLINE float sigmoid(float value) {
+    return reciprocal(1 + exponential(-value));
+}
+
+// max(value, 0) + log(1 + e), with e = exp(-|value|) and a minimax polynomial that is within 2.2e-7
+// of the result.
+INLINE float softplus(float value) {
+    const float e = exponential(-fabs(value));
+    float series = fma(-0.00877894588f, e, 0.0449866082f);
+    series = fma(fma(fma(series, e, -0.109022864f), e, 0.17847205f), e, -0.245368651f);
+    series = fma(fma(fma(series, e, 0.332840636f), e, -0.499981803f), e, 1.0f);
+    return fma(series, e, fmax(value, 0.0f));
+}
+
+// Past the end the steps are 0, which leaves the state as it is.
+INLINE run own_steps(const local float *tile, scan_call c, float bias, int tokens) {
+    run step = own_run(tile);
+    UNROLLED (i, RUN)
+        step.at[i] += bias;
+    if (c.softplus) {
+        UNROLLED (i, RUN)
+            step.at[i] = softplus(step.at[i]);
+    }
+    UNROLLED (i, RUN)
+        step.at[i] = i < tokens ? step.at[i] : 0.0f;
+    return step;
+}
+
+INLINE float sum_of(run r) {
+    float sum = 0;
+    UNROLLED (i, RUN)
+        sum += r.at[i];
+    return sum;
+}
+
+// Puts an output in this item's line of a tile. With several slabs it adds the earlier ones' share,
+// and unless this is the last, hands the sum on.
+INLINE void emit(local float *tile, run r, int output, global float *workspace, scan_call c,
+                 track t, int index) {
+    local float *line = tile + OWN * LINE_PITCH;
+    const states_view carried = in_array(
+        workspace, c.carried, output * c.tokens + t.segment.tokens.number + index * RUN, c, t);
+    write_line(line, r);
+    ROLLED (i, carried.dtype && !(c.first_slab && c.last_slab) ? tokens_in(t, index) : 0) {
+        global float *sum = workspace + carried.at + i * carried.step;
+        line[i] += c.first_slab ? 0.0f : *sum;
+        *sum = line[i];
+    }
+}

@@ -1,0 +1,91 @@
+// The selective scan, forward. For each element n of the state, through a run:
+//
+//     h = exp2(step rate[n]) h + step x B[n];   y += h C[n]
+//
+// x, dt and z are read once, or twice in a split sequence, and training writes the state once a
+// run.
+
+INLINE run scan_run(run y, run step, run input, const local float *rows, const local float *rates,
+                    local float *state, int states) {
+    ROLLED (n, states) {
+        const run b = read_line(rows + n * PROJECTION_PITCH);
+        const run read = read_line(rows + n * PROJECTION_PITCH + RUN);
+        const float rate = rates[CELL(n)];
+        float h = state[CELL(n)];
+        UNROLLED (i, RUN) {
+            h = fma(power_of_two(step.at[i] * rate), h, input.at[i] * b.at[i]);
+            y.at[i] = fma(h, read.at[i], y.at[i]);
+        }
+        state[CELL(n)] = h;
+    }
+    return y;
+}
+
+STRIP_KERNEL void scan_forward(SCAN_PARAMETERS) {
+    local float tiles[3][TILE_FLOATS] ROWS; // x and then out, dt, z
+    local float rows[PROJECTION_FLOATS] ROWS;
+    local float rates[COLUMN_FLOATS];
+    local float state[COLUMN_FLOATS];
+
+    const task own = find_task(c, workspace, first_group);
+    const track t = own.track;
+    if (!takes_part(t.segment, c.second_pass, c.in_place))
+        return;
+    const bool walks = walks_now(t.segment, c.second_pass, c.in_place);
+    const bool emits = walks && c.out.dtype;
+    const bool gated = emits && c.z.dtype;
+    const long seam = seam_after(c.segments, t.segment);
+    const float skip = load_parameter(D, c.D, t);
+    const float bias = load_parameter(dt_bias, c.dt_bias, t);
+    states_view start = in_array(workspace, c.seams, 2 * (seam - 1) * c.states, c, t);
+    if (t.segment.first)
+        start = in_state(state_in, c.state_in, slots_in, c.segments.sequences.slots_in, t);
+    else if (!walks)
+        start.dtype = 0;
+    load_column(state, start, c.states);
+    load_rates(rates, A, c, t);
+
+    float total_step = 0;
+    for (int index = 0; index < t.runs; index++) {
+        const run_bits x_bits = request_as(x, ACT, share_of(c.x, t, index));
+        const run_bits dt_bits = request_as(dt, ACT, share_of(c.dt, t, index));
+        if (gated)
+            park(tiles[2], request_as(z, ACT, share_of(c.z, t, index)), ACT,
+                 share_of(c.z, t, index));
+        fetch_projections(rows, B, C, c, own, index);
+        park(tiles[0], x_bits, ACT, share_of(c.x, t, index));
+        park(tiles[1], dt_bits, ACT, share_of(c.dt, t, index));
+        if (walks && c.checkpoints >= 0 && (index || !t.segment.first))
+            store_column(in_array(saved, c.checkpoints, checkpoint_of(t, index) * c.states, c, t),
+                         state, c.states);
+        meet();
+
+        const run step = own_steps(tiles[1], c, bias, tokens_in(t, index));
+        run input = own_run(tiles[0]);
+        run y;
+        UNROLLED (i, RUN) {
+            y.at[i] = skip * input.at[i];
+            input.at[i] *= step.at[i];
+        }
+        total_step += sum_of(step);
+        y = scan_run(y, step, input, rows, rates, state, c.states);
+        if (gated) {
+            const run gate = own_run(tiles[2]);
+            UNROLLED (i, RUN)
+                y.at[i] *= gate.at[i] * sigmoid(gate.at[i]);
+        }
+        if (emits)
+            emit(tiles[0], y, 0, workspace, c, t, index);
+        meet();
+        if (emits && c.last_slab)
+            flush(out, c.out, t, index, tiles[0]);
+        meet();
+    }
+
+    if (t.segment.last)
+        store_column(in_state(state_out, c.state_out, slots_out, c.segments.sequences.slots_out, t),
+                     state, c.states);
+    else if (!c.second_pass)
+        store_summary(workspace, seam, c, t, state, rates, total_step);
+    meet();
+}

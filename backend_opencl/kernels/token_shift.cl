@@ -1,0 +1,225 @@
+// The token shift, both passes. Built for rows of aligned quads, of type ACT in x and its gradient
+// and OUT in out or its gradient; or with both 0, for any types and strides.
+//
+// A work-group owns one head over SHIFT_TOKENS tokens, a team to each, so that a token's neighbours
+// come from the cache and each tensor is read or written once. The first team of a sequence both
+// reads and writes its state, so an update in place needs no order between work-groups.
+
+#define SHIFT_PARAMETERS                                                                           \
+    const shift_call c, global void *x, const global void *prev_weight,                            \
+        const global void *curr_weight, global void *state_in, global void *out,                   \
+        global void *state_out, global void *d_x, global void *d_prev_weight,                      \
+        global void *d_curr_weight, global void *d_state_in, const global void *slots_in,          \
+        const global void *slots_out, const global void *workspace, long first_group
+
+#define QUADS 2 // that a lane has in flight from each row
+#define COLUMN(first, i) ((first) + (i) * 4 * LANES)
+#define EACH_STEP(first, width)                                                                    \
+    for (int first = 4 * LANE; first < (width); first += 4 * LANES * QUADS)
+
+// One head of one token, or of a state.
+typedef struct {
+    global void *data;
+    long at;
+    long step;
+    int dtype;
+    int width; // 0: it loads as zeros, and is not stored
+} row;
+
+typedef struct {
+    float at[4];
+} quad;
+
+// `known` is the row's type if it is made of aligned quads, and otherwise 0.
+INLINE quad load_quad(row r, int known, int column) {
+    quad q = {{0, 0, 0, 0}};
+    if (!known) {
+        UNROLLED (i, 4)
+            if (column + i < r.width)
+                q.at[i] = load_float(r.data, r.dtype, r.at + (column + i) * r.step);
+        return q;
+    }
+    uint4 wide = 0;
+    uint2 narrow = 0;
+    if (column < r.width && known == F32)
+        wide = *(const global uint4 *)((const global uint *)r.data + r.at + column);
+    else if (column < r.width)
+        narrow = *(const global uint2 *)((const global ushort *)r.data + r.at + column);
+    q.at[0] = bits_to_float(known == F32 ? wide.x : narrow.x & 0xffff, known);
+    q.at[1] = bits_to_float(known == F32 ? wide.y : narrow.x >> 16, known);
+    q.at[2] = bits_to_float(known == F32 ? wide.z : narrow.y & 0xffff, known);
+    q.at[3] = bits_to_float(known == F32 ? wide.w : narrow.y >> 16, known);
+    return q;
+}
+
+INLINE void store_quad(row r, int known, int column, quad q) {
+    uint bits[4];
+    UNROLLED (i, 4) {
+        bits[i] = float_to_bits(q.at[i], known);
+        if (!known && column + i < r.width)
+            store_float(r.data, r.dtype, r.at + (column + i) * r.step, q.at[i]);
+    }
+    if (column < r.width && known == F32)
+        *(global uint4 *)((global uint *)r.data + r.at + column) =
+            (uint4)(bits[0], bits[1], bits[2], bits[3]);
+    else if (column < r.width && known)
+        *(global uint2 *)((global ushort *)r.data + r.at + column) =
+            (uint2)(bits[0] | bits[1] << 16, bits[2] | bits[3] << 16);
+}
+
+// a p + b q
+INLINE quad mix_quads(float a, quad p, float b, quad q) {
+    UNROLLED (i, 4)
+        p.at[i] = fma(a, p.at[i], b * q.at[i]);
+    return p;
+}
+
+INLINE float add_dot(float sum, quad p, quad q) {
+    UNROLLED (i, 4)
+        sum = fma(p.at[i], q.at[i], sum);
+    return sum;
+}
+
+typedef struct {
+    segment segment;
+    int head;
+    long token; // this team's, in the batch row
+    bool exists;
+    bool opens; // the team is its sequence's first, even if that is empty
+    bool closes;
+} task;
+
+INLINE task find_task(shift_call c, const global void *workspace, long first_group) {
+    long id = first_group + (long)get_group_id(0);
+    task t;
+    t.head = (int)take_digit(&id, c.heads);
+    t.segment = find_segment(c.segments, workspace, id);
+    t.token = t.segment.tokens.begin + TEAM;
+    t.exists = t.segment.exists && TEAM < t.segment.tokens.length;
+    t.opens = t.segment.exists && t.segment.first && TEAM == 0;
+    t.closes = t.segment.last && TEAM + 1 == t.segment.tokens.length;
+    return t;
+}
+
+INLINE row token_row(global void *data, layout l, shift_call c, task t, long token, bool exists) {
+    const row r = {data, position(l, t.segment.tokens.row, token, t.head), l.strides[3],
+                   (int)l.dtype, exists && l.dtype ? c.head_dim : 0};
+    return r;
+}
+
+INLINE row state_row(global void *data, layout pool, const global void *slots, layout slots_layout,
+                     shift_call c, task t) {
+    const state_view view = in_pool(data, pool, slots, slots_layout, t.segment.sequence, t.head);
+    const row r = {data, view.at, view.key_stride, view.dtype, view.dtype ? c.head_dim : 0};
+    return r;
+}
+
+INLINE float load_weight(const global void *data, layout l, task t, long token, bool exists) {
+    return exists ? load_float(data, (int)l.dtype, position(l, t.segment.tokens.row, token, t.head))
+                  : 0.0f;
+}
+
+// The first token of a sequence, and its states.
+INLINE void open_sequence(shift_call c, task t, row now, row to, row before, row last, row after,
+                          float curr, float prev) {
+    for (int column = 4 * LANE; column < c.head_dim; column += 4 * LANES) {
+        const quad state = load_quad(before, 0, column);
+        store_quad(to, OUT, column, mix_quads(curr, load_quad(now, ACT, column), prev, state));
+        if (t.exists)
+            store_quad(after, 0, column, load_quad(last, ACT, column));
+        else
+            store_quad(after, 0, column, state);
+    }
+}
+
+TEAM_KERNEL(SHIFT_TOKENS *LANES) void shift_forward(SHIFT_PARAMETERS) {
+    const task t = find_task(c, workspace, first_group);
+    const sequences_layout s = c.segments.sequences;
+    const row now = token_row(x, c.x, c, t, t.token, t.exists);
+    const row before = token_row(x, c.x, c, t, t.token - 1, t.exists);
+    const row to = token_row(out, c.out, c, t, t.token, t.exists);
+    const float curr = load_weight(curr_weight, c.curr_weight, t, t.token, t.exists);
+    const float prev = load_weight(prev_weight, c.prev_weight, t, t.token, t.exists);
+    EACH_STEP(first, t.opens ? 0 : now.width) {
+        quad mixed[QUADS];
+        UNROLLED (i, QUADS)
+            mixed[i] = mix_quads(curr, load_quad(now, ACT, COLUMN(first, i)), prev,
+                                 load_quad(before, ACT, COLUMN(first, i)));
+        UNROLLED (i, QUADS)
+            store_quad(to, OUT, COLUMN(first, i), mixed[i]);
+    }
+    if (t.opens) {
+        const long last = t.token + sequence_span(s, workspace, t.segment.sequence).length - 1;
+        open_sequence(c, t, now, to, state_row(state_in, c.state_in, slots_in, s.slots_in, c, t),
+                      token_row(x, c.x, c, t, last, t.exists),
+                      state_row(state_out, c.state_out, slots_out, s.slots_out, c, t), curr, prev);
+    }
+}
+
+// Sums a float over the team, and stores it for its token.
+INLINE void store_weight(global void *data, layout l, task t, const local float *parts) {
+    const sixteen all = team_row(parts + TEAM * LANES);
+    float sum = 0;
+    UNROLLED (i, LANES)
+        sum += all.at[i];
+    if (l.dtype && t.exists && LANE == 0)
+        store_float(data, (int)l.dtype, position(l, t.segment.tokens.row, t.token, t.head), sum);
+}
+
+TEAM_KERNEL(SHIFT_TOKENS *LANES) void shift_backward(SHIFT_PARAMETERS) {
+    local float parts[2][SHIFT_TOKENS * LANES] ROWS;
+    const task t = find_task(c, workspace, first_group);
+    const sequences_layout s = c.segments.sequences;
+    const row now = token_row(x, c.x, c, t, t.token, t.exists);
+    const row before = token_row(x, c.x, c, t, t.token - 1, t.exists && !t.opens);
+    const row d_now = token_row(out, c.out, c, t, t.token, t.exists);
+    const row d_next = token_row(out, c.out, c, t, t.token + 1, t.exists && !t.closes);
+    const row to = token_row(d_x, c.d_x, c, t, t.token, t.exists);
+    const float curr = load_weight(curr_weight, c.curr_weight, t, t.token, t.exists);
+    const float next =
+        load_weight(prev_weight, c.prev_weight, t, t.token + 1, t.exists && !t.closes);
+
+    float d_curr = 0;
+    float d_prev = 0;
+    EACH_STEP(first, now.width) {
+        quad mixed[QUADS];
+        UNROLLED (i, QUADS) {
+            const quad d_out = load_quad(d_now, OUT, COLUMN(first, i));
+            mixed[i] = mix_quads(curr, d_out, next, load_quad(d_next, OUT, COLUMN(first, i)));
+            d_curr = add_dot(d_curr, d_out, load_quad(now, ACT, COLUMN(first, i)));
+            d_prev = add_dot(d_prev, d_out, load_quad(before, ACT, COLUMN(first, i)));
+        }
+        UNROLLED (i, QUADS)
+            if (!t.closes)
+                store_quad(to, ACT, COLUMN(first, i), mixed[i]);
+    }
+
+    // The ends of a sequence meet its states, which may have any type.
+    for (int column = 4 * LANE; (t.opens || (t.exists && t.closes)) && column < c.head_dim;
+         column += 4 * LANES) {
+        const quad zero = {{0, 0, 0, 0}};
+        const quad d_out = load_quad(d_now, OUT, column);
+        const quad d_state =
+            load_quad(state_row(state_out, c.state_out, slots_out, s.slots_out, c, t), 0, column);
+        if (t.closes)
+            store_quad(to, ACT, column, mix_quads(curr, d_out, 1, d_state));
+        if (!t.opens)
+            continue;
+        const float prev = load_weight(prev_weight, c.prev_weight, t, t.token, t.exists);
+        quad d_before = d_state;
+        if (t.exists)
+            d_before = mix_quads(prev, d_out, 0, zero);
+        store_quad(state_row(d_state_in, c.d_state_in, slots_in, s.slots_in, c, t), 0, column,
+                   d_before);
+        d_prev = add_dot(
+            d_prev, d_out,
+            load_quad(state_row(state_in, c.state_in, slots_in, s.slots_in, c, t), 0, column));
+    }
+
+    parts[0][ITEM] = d_curr;
+    parts[1][ITEM] = d_prev;
+    meet();
+    store_weight(d_curr_weight, c.d_curr_weight, t, parts[0]);
+    store_weight(d_prev_weight, c.d_prev_weight, t, parts[1]);
+    meet();
+}

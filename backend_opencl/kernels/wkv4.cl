@@ -1,0 +1,316 @@
+// wkv4, both passes. A work-group owns STRIP_ITEMS channels over one segment, a channel to an item.
+//
+// The running maximum is never summed. It is held as the key that set it and that key's age, so
+// max = key + age log_decay has no drift, and no key is so large that the decay vanishes beside it.
+//
+// Backward recomputes each run from its checkpoint and goes back through it with the gradients of
+// num and den, at the scale of the sums that they belong to. Tensors are read once a pass, or twice
+// in a split sequence.
+
+#define WKV_PARAMETERS                                                                             \
+    const wkv_call c, const global void *k, const global void *v, const global void *log_decay,    \
+        const global void *bonus, global void *state_in, global void *out, global void *state_out, \
+        global void *d_k, global void *d_v, global void *d_state_in, const global void *slots_in,  \
+        const global void *slots_out, global float *workspace, global float *saved,                \
+        long first_group
+
+typedef struct {
+    float num;
+    float den;
+    float key;
+    float age;
+} sums;
+
+// Two weights in the ratio exp(lead), of which the larger is 1.
+typedef struct {
+    float past;
+    float now;
+} weights;
+
+INLINE sums empty_sums(void) {
+    const sums s = {0, 0, -INFINITY, 0};
+    return s;
+}
+
+INLINE weights weigh(float lead) {
+    const float smaller = exponential(-fabs(lead));
+    const weights w = {lead < 0 ? smaller : 1.0f, lead < 0 ? 1.0f : smaller};
+    return w;
+}
+
+// Moves the sums past `later`, which are those of the `tokens` that follow.
+INLINE weights merge(sums *s, sums later, float tokens, float decay) {
+    const float age = s->age + tokens;
+    const float lead = fma(age - later.age, decay, s->key - later.key);
+    const weights w = weigh(lead);
+    s->num = fma(w.past, s->num, w.now * later.num);
+    s->den = fma(w.past, s->den, w.now * later.den);
+    s->key = lead < 0 ? later.key : s->key;
+    s->age = lead < 0 ? later.age : age;
+    return w;
+}
+
+INLINE weights take_token(sums *s, float key, float value, float decay) {
+    const sums token = {value, 1, key, 0};
+    return merge(s, token, 1, decay);
+}
+
+// The shares of num and of the token's own v in its output.
+INLINE weights shares(sums s, float key, float decay, float own_bonus) {
+    weights w = weigh(fma(s.age, decay, s.key - key) - own_bonus);
+    const float scale = reciprocal(fma(w.past, s.den, w.now));
+    w.past *= scale;
+    w.now *= scale;
+    return w;
+}
+
+// Rounds the maximum to a float, and returns the factor on num and den that makes up for it.
+// docs/ops.md says how den is kept in range.
+INLINE float round_max(sums s, float decay, float *max) {
+    const float log_den = log(fabs(s.den));
+    const float rounded = s.key + fma(s.age, decay, fabs(log_den) > 20 ? log_den : 0.0f);
+    const float rest = fmin(fmax(fma(s.age, decay, s.key - rounded), -40 - log_den), 40 - log_den);
+    *max = s.age != 0 ? rounded : s.den == 0 ? 0.0f : s.key;
+    return s.age != 0 ? exp(rest) : 1.0f;
+}
+
+INLINE track find_track(wkv_call c, const global void *workspace, long first_group) {
+    long id = first_group + (long)get_group_id(0);
+    const int channel = (int)take_digit(&id, c.slices) * STRIP_ITEMS;
+    return make_track(c.segments, workspace, id, channel, c.channels - channel);
+}
+
+// Entry `index` of an array [entries][WKV_STATE_FLOATS][channels]. A spare item reads the last
+// one's.
+INLINE sums load_sums(const global float *array, long index, wkv_call c, track t) {
+    const long pitch = c.channels;
+    array += index * WKV_STATE_FLOATS * pitch + t.channel + min(OWN, t.channels - 1);
+    const sums s = {array[0], array[pitch], array[2 * pitch], array[3 * pitch]};
+    return s;
+}
+
+INLINE void store_sums(global float *array, long index, wkv_call c, track t, sums s) {
+    const long pitch = c.channels;
+    array += index * WKV_STATE_FLOATS * pitch + t.channel + OWN;
+    if (OWN < t.channels) {
+        array[0] = s.num;
+        array[pitch] = s.den;
+        array[2 * pitch] = s.key;
+        array[3 * pitch] = s.age;
+    }
+}
+
+// A sequence's row of a pool [slots, 3, channels], at this item's channel.
+INLINE state_view own_rows(global void *data, layout pool, const global void *slots,
+                           layout slots_layout, track t) {
+    state_view view = in_pool(data, pool, slots, slots_layout, t.segment.sequence, 0);
+    view.at += (t.channel + OWN) * pool.strides[2];
+    view.key_stride = pool.strides[1];
+    view.dtype = OWN < t.channels ? view.dtype : 0;
+    return view;
+}
+
+INLINE float load_row(state_view view, int row) {
+    return view.dtype ? load_float(view.data, view.dtype, view.at + row * view.key_stride) : 0.0f;
+}
+
+INLINE void store_rows(state_view view, float num, float den, float max) {
+    ROLLED (row, view.dtype ? 3 : 0)
+        store_float(view.data, view.dtype, view.at + row * view.key_stride,
+                    row == 0   ? num
+                    : row == 1 ? den
+                               : max);
+}
+
+INLINE sums load_state(wkv_call c, track t, global void *pool, const global void *slots) {
+    const state_view view = own_rows(pool, c.state_in, slots, c.segments.sequences.slots_in, t);
+    sums s = {load_row(view, 0), load_row(view, 1), load_row(view, 2), 0};
+    s.num = s.den == 0 ? 0.0f : s.num;
+    s.key = s.den == 0 ? -INFINITY : s.key;
+    return s;
+}
+
+INLINE sums merge_earlier(wkv_call c, track t, const global float *workspace, float decay) {
+    const long first =
+        first_number(c.segments.sequences, workspace, t.segment.sequence) / c.segments.length;
+    const long end = seam_after(c.segments, t.segment);
+    sums s = empty_sums();
+    sums next = load_sums(workspace + c.seams, first, c, t);
+    for (long seam = first + 1; seam <= end; seam++) {
+        const sums summary = next;
+        next = load_sums(workspace + c.seams, min(seam, end - 1), c, t);
+        merge(&s, summary, (float)c.segments.length, decay);
+    }
+    return s;
+}
+
+// Past the end k is -inf, which leaves all but the age as it is.
+INLINE run own_keys(const local float *tile, int tokens) {
+    run keys = own_run(tile);
+    UNROLLED (i, RUN)
+        keys.at[i] = i < tokens ? keys.at[i] : -INFINITY;
+    return keys;
+}
+
+STRIP_KERNEL void wkv_forward(WKV_PARAMETERS) {
+    local float tiles[3][TILE_FLOATS] ROWS;
+    const track t = find_track(c, workspace, first_group);
+    if (!takes_part(t.segment, c.second_pass, c.in_place))
+        return;
+    const bool walks = walks_now(t.segment, c.second_pass, c.in_place);
+    const bool emits = walks && c.out.dtype;
+    const float decay = finite_decay(load_parameter(log_decay, c.log_decay, t));
+    const float own_bonus = load_parameter(bonus, c.bonus, t);
+    sums s = empty_sums();
+    if (t.segment.first)
+        s = load_state(c, t, state_in, slots_in);
+    else if (walks)
+        s = merge_earlier(c, t, workspace, decay);
+
+    for (int index = 0; index < t.runs; index++) {
+        const run_bits k_bits = request_as(k, ACT, share_of(c.k, t, index));
+        const run_bits v_bits = request_as(v, ACT, share_of(c.v, t, index));
+        if (walks && c.checkpoints >= 0 && (index || !t.segment.first))
+            store_sums(saved + c.checkpoints, checkpoint_of(t, index), c, t, s);
+        park(tiles[0], k_bits, ACT, share_of(c.k, t, index));
+        park(tiles[1], v_bits, ACT, share_of(c.v, t, index));
+        meet();
+
+        const run keys = own_keys(tiles[0], tokens_in(t, index));
+        run values = own_run(tiles[1]);
+        UNROLLED (i, RUN) {
+            const weights w = shares(s, keys.at[i], decay, own_bonus);
+            const float mixed = fma(w.past, s.num, w.now * values.at[i]);
+            take_token(&s, keys.at[i], values.at[i], decay);
+            values.at[i] = mixed;
+        }
+        s.age -= (float)(RUN - tokens_in(t, index));
+        write_line(tiles[2] + OWN * LINE_PITCH, values);
+        meet();
+        if (emits)
+            flush(out, c.out, t, index, tiles[2]);
+    }
+
+    if (t.segment.last) {
+        float max;
+        const float factor = round_max(s, decay, &max);
+        store_rows(own_rows(state_out, c.state_out, slots_out, c.segments.sequences.slots_out, t),
+                   factor * s.num, factor * s.den, max);
+    } else if (!c.second_pass) {
+        store_sums(workspace + c.seams, seam_after(c.segments, t.segment), c, t, s);
+    }
+    meet();
+}
+
+// What the way back needs of each token.
+typedef struct {
+    run past; // the weights of its step
+    run now;
+    run num; // before it
+    run den;
+    run d_num; // what its output adds to num's gradient
+    run out;
+    run d_v; // through its output
+} trace;
+
+INLINE void trace_run(trace *r, sums *s, run keys, run values, run d_out, float decay, float own_bonus) {
+    UNROLLED (i, RUN) {
+        const weights read = shares(*s, keys.at[i], decay, own_bonus);
+        r->num.at[i] = s->num;
+        r->den.at[i] = s->den;
+        r->d_num.at[i] = d_out.at[i] * read.past;
+        r->out.at[i] = fma(read.past, s->num, read.now * values.at[i]);
+        r->d_v.at[i] = d_out.at[i] * read.now;
+        const weights write = take_token(s, keys.at[i], values.at[i], decay);
+        r->past.at[i] = write.past;
+        r->now.at[i] = write.now;
+    }
+}
+
+// The first pass finds only the gradients that a segment's own tokens send to the seam before it.
+STRIP_KERNEL void wkv_backward(WKV_PARAMETERS) {
+    local float tiles[3][TILE_FLOATS] ROWS;
+    const track t = find_track(c, workspace, first_group);
+    const bool works = t.segment.exists && (c.second_pass || !t.segment.first);
+    const float decay = finite_decay(load_parameter(log_decay, c.log_decay, t));
+    const float own_bonus = load_parameter(bonus, c.bonus, t);
+    sums d = {0, 0, 0, 0}; // the gradients of num and den
+    float factor = 1;      // how much of them has crossed the segment
+    if (works && t.segment.last) {
+        const state_view from =
+            own_rows(state_out, c.state_out, slots_out, c.segments.sequences.slots_out, t);
+        d.num = load_row(from, 0);
+        d.den = load_row(from, 1);
+    } else if (works && c.second_pass) {
+        d = load_sums(workspace + c.seams, seam_after(c.segments, t.segment), c, t);
+    }
+
+    float d_log_decay = 0;
+    float d_bonus = 0;
+    for (int index = works ? t.runs - 1 : -1; index >= 0; index--) {
+        const int tokens = tokens_in(t, index);
+        const run_bits k_bits = request_as(k, ACT, share_of(c.k, t, index));
+        const run_bits v_bits = request_as(v, ACT, share_of(c.v, t, index));
+        sums s;
+        if (index || !t.segment.first)
+            s = load_sums(saved + c.checkpoints, checkpoint_of(t, index), c, t);
+        else
+            s = load_state(c, t, state_in, slots_in);
+        fetch_gradient(tiles[2], out, c.out, t, index);
+        park(tiles[0], k_bits, ACT, share_of(c.k, t, index));
+        park(tiles[1], v_bits, ACT, share_of(c.v, t, index));
+        meet();
+
+        run keys = own_keys(tiles[0], tokens);
+        run values = own_run(tiles[1]);
+        trace r;
+        trace_run(&r, &s, keys, values, own_run(tiles[2]), decay, own_bonus);
+        if (t.segment.last && index + 1 == t.runs) {
+            float max;
+            s.age -= (float)(RUN - tokens);
+            const float rounding = round_max(s, decay, &max);
+            d.num *= rounding;
+            d.den *= rounding;
+        }
+
+        float run_log_decay = 0;
+        float run_bonus = 0;
+        UNROLLED (back, RUN) {
+            const int i = RUN - 1 - back;
+            const float through_bonus = r.d_v.at[i] * (values.at[i] - r.out.at[i]);
+            keys.at[i] = fma(r.now.at[i], fma(d.num, values.at[i], d.den), through_bonus);
+            values.at[i] = fma(r.now.at[i], d.num, r.d_v.at[i]);
+            run_log_decay +=
+                i < tokens ? r.past.at[i] * fma(d.num, r.num.at[i], d.den * r.den.at[i]) : 0.0f;
+            run_bonus += through_bonus;
+            d.num = fma(r.past.at[i], d.num, r.d_num.at[i]);
+            d.den = fma(r.past.at[i], d.den, -r.d_num.at[i] * r.out.at[i]);
+            factor *= r.past.at[i];
+        }
+        d_log_decay += run_log_decay;
+        d_bonus += run_bonus;
+        write_line(tiles[0] + OWN * LINE_PITCH, keys);
+        write_line(tiles[1] + OWN * LINE_PITCH, values);
+        meet();
+        if (c.second_pass) {
+            flush(d_k, c.d_k, t, index, tiles[0]);
+            flush(d_v, c.d_v, t, index, tiles[1]);
+        }
+        meet();
+    }
+
+    const sums summary = {d.num, d.den, factor, factor};
+    if (works && !c.second_pass)
+        store_sums(workspace + c.seams, seam_after(c.segments, t.segment) - 1, c, t, summary);
+    if (works && t.segment.first) {
+        const sums s = load_state(c, t, state_in, slots_in);
+        store_rows(own_rows(d_state_in, c.d_state_in, slots_in, c.segments.sequences.slots_in, t),
+                   d.num, d.den, fma(s.num, d.num, s.den * d.den));
+    }
+    if (OWN < t.channels) {
+        global float *partial = workspace + c.parameters + 2 * t.id * c.channels + t.channel + OWN;
+        partial[0] = d_log_decay;
+        partial[c.channels] = d_bonus;
+    }
+    meet();
+}

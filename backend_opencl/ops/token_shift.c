@@ -1,0 +1,64 @@
+/* The token shift on OpenCL. */
+#include "backend_opencl/runtime.h"
+
+enum { GROUP_ITEMS = SHIFT_TOKENS * LANES };
+
+lr_status opencl_token_shift_plan(const job *j, plan *p) {
+    p->name = "runs";
+    plan_sequences(j, 0, p);
+    return opencl_fits((const opencl_device *)j->device, GROUP_ITEMS,
+                       2 * (int64_t)sizeof(float) * GROUP_ITEMS);
+}
+
+/* Whether a tensor is absent, or made of aligned quads of one type. */
+static bool has_quads(const lr_tensor *view, int32_t dtype) {
+    return !view->dtype ||
+           (view->dtype == dtype && view->shape[3] % 4 == 0 && view_has_dense_rows(view) &&
+            view_alignment(view, 3) >= 4 * float_size(dtype));
+}
+
+static lr_status run_pass(const job *j, const plan *p, const lr_token_shift_args *outputs,
+                          const char *name) {
+    const lr_token_shift_args *a = &j->args.token_shift;
+    const lr_token_shift_args *g = &j->grads.token_shift;
+    const int32_t out = outputs->out.dtype == LR_F32 ? LR_F32 : j->act;
+    const bool quads =
+        has_quads(&a->x, j->act) && has_quads(&g->x, j->act) && has_quads(&outputs->out, out);
+    recipe r = {.sources = {opencl_sequences_cl, opencl_segments_cl, opencl_token_shift_cl}};
+    append_text(r.options, sizeof r.options, "-DACT=%d -DOUT=%d", quads ? j->act : 0,
+                quads ? out : 0);
+    cl_kernel function;
+    TRY(opencl_kernel((opencl_device *)j->device, &r, name, &function));
+
+    const shift_call call = {
+        .x = make_layout(&a->x),
+        .prev_weight = make_layout(&a->prev_weight),
+        .curr_weight = make_layout(&a->curr_weight),
+        .state_in = make_layout(&a->state_in),
+        .out = make_layout(&outputs->out),
+        .state_out = make_layout(&outputs->state_out),
+        .d_x = make_layout(&g->x),
+        .d_prev_weight = make_layout(&g->prev_weight),
+        .d_curr_weight = make_layout(&g->curr_weight),
+        .d_state_in = make_layout(&g->state_in),
+        .segments = make_segments(j, p, job_runs(j, SHIFT_TOKENS)),
+        .heads = (int32_t)j->size.of[HEADS],
+        .head_dim = (int32_t)j->size.of[HEAD_DIM],
+    };
+    void *const buffers[] = {a->x.data,        a->prev_weight.data, a->curr_weight.data,
+                             a->state_in.data, outputs->out.data,   outputs->state_out.data,
+                             g->x.data,        g->prev_weight.data, g->curr_weight.data,
+                             g->state_in.data, a->slots_in.data,    a->slots_out.data,
+                             j->workspace.data};
+    const arguments list = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
+    TRY(run_schedule(j, &call.segments.sequences));
+    return opencl_launch(j->queue, function, &list, call.segments.ids * call.heads, GROUP_ITEMS);
+}
+
+lr_status opencl_token_shift_forward(const job *j, const plan *p) {
+    return run_pass(j, p, &j->args.token_shift, "shift_forward");
+}
+
+lr_status opencl_token_shift_backward(const job *j, const plan *p) {
+    return run_pass(j, p, &j->grads.token_shift, "shift_backward");
+}

@@ -1,0 +1,30 @@
+#include "core/backend.h"
+
+static segmentation count_ids(const job *j, segmentation s) {
+    const int64_t time = j->size.of[TIME];
+    const int64_t sequences = j->size.of[SEQUENCES];
+    s.row_parts = parts_of(&s, time);
+    s.ids = sequences * s.row_parts;
+    if (j->sequences.offsets->dtype && s.row_parts > 1 && sequences)
+        s.ids = time / s.length + sequences;
+    s.most_ids = sequences + s.most_seams;
+    return s;
+}
+
+/* Packed sequences are paced as if they were one, since the host cannot see their lengths. */
+segmentation job_segments(const job *j, split_rule rule) {
+    const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
+    const int64_t longest = rule.longest ? rule.longest : MAX_BYTES;
+    const int64_t parts = rule.side_by_side / greatest(j->size.of[BATCH], 1);
+    const int64_t share = divide_up(j->size.of[TIME], parts > rule.most_unsplit ? parts : 1);
+    segmentation s = {
+        .length = least(round_up(greatest(share, rule.shortest), SEGMENT_MULTIPLE), longest),
+        .most_seams = least(tokens / rule.shortest, rule.side_by_side + tokens / longest),
+    };
+    s.whole = 2 * s.length; /* two passes over halves take as long as one over the whole */
+    return count_ids(j, s);
+}
+
+segmentation job_runs(const job *j, int64_t length) {
+    return count_ids(j, (segmentation){.length = length, .whole = length});
+}

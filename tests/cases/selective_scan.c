@@ -1,0 +1,74 @@
+#include "../harness.h"
+
+#define ALL "z D dt_bias dt_softplus "
+#define SMALL ALL "channels=6 groups=2 state_dim=3 "
+#define MAMBA ALL "channels=72 groups=1 state_dim=16 "
+#define VMAMBA "D dt_bias dt_softplus channels=160 groups=4 time-fastest "
+#define STATES "state_in state_out "
+#define RAGGED "packed=1+150+0+3+64+17 "
+
+/* clang-format off */
+static const test_case cases[] = {
+    {"plain",           TINY, "batch=2 time=35 channels=6 groups=2 state_dim=3 dt=0:1", 0},
+    {"time-fastest",    TINY, SMALL STATES "batch=2 time=40 time-fastest", 0},
+    {"dt-by-time",      TINY, SMALL STATES "packed=19+0+2 dt=time-fastest transposed", 0},
+    {"sizes-of-one",    TINY, "f32 " ALL STATES "time=21 channels=1 groups=1 state_dim=1", 0},
+    {"own-groups",      TINY, SMALL STATES "time=18 groups=6", 0},
+    {"two-slabs",       TINY, "f32 " SMALL STATES "packed=18+1 channels=35 groups=1 state_dim=19", 0},
+    {"split",           TINY, "bf16 " SMALL STATES "packed=2+200 groups=1 state_dim=2", 0},
+    {"other-types",     TINY, SMALL "packed=20+1 out=f32 A=bf16 D=f16 dt_bias=bf16 state_in=f16 "
+                             "state_out=bf16 grad.x=f32 grad.z=bf16 grad.B=f16 seq_offsets=i64", 0},
+    {"narrow-grad",     TINY, SMALL "time=20 grad.out=bf16 grad.dt=f32", 0},
+    {"strong-decay",    TINY, SMALL STATES "packed=40+2 A=-60:0", 0},
+    {"total-decay",     TINY, SMALL STATES "packed=20+2 A=-inf:-inf", 0},
+    {"softplus-high",   TINY, SMALL STATES "time=20 dt=15:100 x=-0.1:0.1", 0},
+    {"softplus-low",    TINY, "f32 " SMALL "time=20 dt=-30:-12 D=none state_out", 0},
+    {"wide-gate",       TINY, SMALL "time=20 z=-100:100", 0},
+    {"no-tokens",       TINY, SMALL STATES "batch=2 time=0", 0},
+    {"no-batch",        TINY, SMALL STATES "batch=0 time=20 slots=2", 0},
+    {"no-sequences",    TINY, SMALL STATES "time=20 seq_offsets=7 slots=1", 0},
+    {"outside",         TINY, SMALL STATES "time=30 seq_offsets=3,5,22", 0},
+    {"bad-offsets",     TINY, SMALL STATES "time=30 seq_offsets=-4,17,2,19,2147483647,8", 0},
+    {"spare-rows",      TINY, SMALL STATES "batch=2 time=3 slots=4", 0},
+    {"no-state-in",     TINY, SMALL "batch=2 time=3 grad.state_in grad.state_out", 0},
+    {"decode",          TINY, SMALL "batch=3 time=1 shuffled", 0},
+    {"decode-packed",   TINY, SMALL "packed=3x1+0+0+3 shuffled", 0},
+    {"forks",           TINY, SMALL "packed=18+1+0+2+20 in_place slots=7 slots_in=-1,4,0,0,0 "
+                             "slots_out=2,4,5,-1,6", 0},
+    {"bad-slots",       TINY, SMALL STATES "packed=18+1+18+2 slots=4 slots_in=4,4294967297,-9,1 "
+                             "slots_out=4294967296,3,0,4 slots_in=i64 slots_out=i64", 0},
+
+    {"mamba",           FULL, MAMBA STATES "batch=2 time=200 time-fastest A=-16:0 dt_bias=-7:-2", 0},
+    {"mamba-pool",      FULL, MAMBA RAGGED "shuffled", 0},
+    {"mamba-bf16-pool", FULL, MAMBA RAGGED "shuffled state=bf16 transposed time-fastest", 0},
+    {"mamba-decode",    FULL, MAMBA "batch=9 time=1 shuffled", 0},
+    {"mamba-drafts",    FULL, MAMBA "batch=9 time=3 shuffled state=f16 out=f32 groups=2", 0},
+    {"decode-wide",     FULL, MAMBA STATES "batch=3 time=1 state_dim=131", 0},
+    {"vmamba-1",        FULL, VMAMBA "batch=2 time=196 state_dim=1 out=f32", 0},
+    {"vmamba-49",       FULL, VMAMBA "batch=3 time=49 state_dim=1 out=f32", 0},
+    {"vmamba-8",        FULL, VMAMBA STATES "batch=2 time=98 state_dim=8", 0},
+    {"every-length",    FULL, SMALL STATES "packed=7+8+9+15+16+17+31+32+33+63+64+65+127+128+129", 0},
+    {"state-64",        FULL, ALL STATES RAGGED "channels=40 groups=1 state_dim=64 A=-1:0", 0},
+    {"state-512",       FULL, ALL STATES "packed=2+230 channels=5 groups=1 state_dim=512", 0},
+    {"long",            FULL, MAMBA STATES "packed=1500+5+0+700 A=-0.1:-0.01", 0},
+    {"long-pool",       FULL, MAMBA "packed=1500+5+700 shuffled A=-0.1:-0.01", 0},
+    /* A memory of 1024 steps, for which the contract gives four times the bound. */
+    {"slow",            FULL, "f32 " MAMBA STATES "batch=2 time=1024 A=-0.0001:0", 4},
+    {"many-sequences",  FULL, SMALL STATES "packed=300x1+200x13+100x0+70", 0},
+
+    /* Enough channels that no sequence is split, more tokens than OpenCL takes in one launch,
+     * and more sequences than a CUDA grid's axis. */
+    {"wide",            HUGE, "bf16 " MAMBA STATES "batch=5 time=210 channels=4096 state_dim=2", 0},
+    {"windows",         HUGE, "f32 " SMALL STATES "packed=65530+20+0+70000 A=-0.1:-0.01", 0},
+    {"grid",            HUGE, "f32 " SMALL STATES "batch=66000 time=1 groups=1", 0},
+    {NULL, TINY, NULL, 0},
+};
+
+static const test_case samples[] = {
+    {"small",           TINY, SMALL STATES "packed=2+18+1 A=-0.5:0", 0},
+    {"model",           FULL, MAMBA STATES "packed=3+240+1+0+70 channels=80 groups=2", 0},
+    {NULL, TINY, NULL, 0},
+};
+/* clang-format on */
+
+const case_table selective_scan_cases = {"selective_scan", cases, samples};

@@ -1,0 +1,58 @@
+#include "../harness.h"
+
+#define SMALL "channels=6 "
+#define WIDE "channels=100 "
+#define STATES "state_in state_out "
+#define RAGGED "packed=1+150+0+3+64+17 "
+
+/* clang-format off */
+static const test_case cases[] = {
+    {"plain",           TINY, SMALL "batch=2 time=35", 0},
+    {"time-fastest",    TINY, STATES "channels=35 batch=2 time=24 time-fastest transposed", 0},
+    {"one-channel",     TINY, "f32 " STATES "time=21 channels=1", 0},
+    {"split",           TINY, "bf16 " SMALL STATES "packed=2+200", 0},
+    {"other-types",     TINY, SMALL STATES "packed=20+1 out=f32 log_decay=bf16 bonus=f16 grad.k=f32 "
+                             "grad.v=bf16 grad.state_in=f16 grad.state_out=bf16", 0},
+    {"strong-decay",    TINY, SMALL STATES "packed=40+2 log_decay=-8:0", 0},
+    {"total-decay",     TINY, SMALL STATES "packed=20+2 log_decay=-inf:-inf", 0},
+    {"growth",          TINY, SMALL STATES "packed=40+2 log_decay=0:0.3", 0},
+    {"wide-keys",       TINY, SMALL STATES "packed=40+2 k=-120:120 log_decay=-3:0", 0},
+    {"no-tokens",       TINY, SMALL STATES "batch=2 time=0", 0},
+    {"no-batch",        TINY, SMALL STATES "batch=0 time=20 slots=2", 0},
+    {"no-sequences",    TINY, SMALL STATES "time=20 seq_offsets=7 slots=1", 0},
+    {"outside",         TINY, SMALL STATES "time=30 seq_offsets=3,5,22", 0},
+    {"bad-offsets",     TINY, SMALL STATES "time=30 seq_offsets=-4,17,2,19,2147483647,8", 0},
+    {"spare-rows",      TINY, SMALL STATES "batch=2 time=3 slots=4", 0},
+    {"no-state-in",     TINY, SMALL "batch=2 time=3 grad.state_in grad.state_out", 0},
+    {"decode",          TINY, SMALL "batch=3 time=1 shuffled", 0},
+    {"decode-packed",   TINY, SMALL "packed=3x1+0+0+3 shuffled", 0},
+    {"forks",           TINY, SMALL "packed=18+1+0+2+20 in_place slots=7 slots_in=-1,4,0,0,0 "
+                             "slots_out=2,4,5,-1,6", 0},
+    {"bad-slots",       TINY, SMALL STATES "packed=18+1+18+2 slots=4 slots_in=4,4294967297,-9,1 "
+                             "slots_out=4294967296,3,0,4 slots_in=i64 slots_out=i64", 0},
+
+    {"rwkv",            FULL, WIDE STATES "batch=2 time=300 log_decay=-0.5:0 k=-6:6", 0},
+    {"rwkv-pool",       FULL, WIDE RAGGED "shuffled", 0},
+    {"every-length",    FULL, SMALL STATES "packed=7+8+9+15+16+17+31+32+33+63+64+65+127+128+129", 0},
+    {"long",            FULL, WIDE STATES "packed=5000+5+0+700", 0},
+    {"long-pool",       FULL, WIDE "packed=1500+5+700 shuffled", 0},
+    {"long-wide-keys",  FULL, "f32 " WIDE STATES "batch=2 time=2000 k=-90:90 log_decay=-0.2:0", 0},
+    {"long-growth",     FULL, "f32 " WIDE STATES "time=1000 log_decay=0:0.01", 0},
+    {"many-sequences",  FULL, SMALL STATES "packed=300x1+200x13+100x0+70", 0},
+
+    /* Enough channels that no sequence is split, more tokens than OpenCL takes in one launch,
+     * and more sequences than a CUDA grid's axis. */
+    {"wide",            HUGE, "bf16 " STATES "batch=8 time=210 channels=4096", 0},
+    {"windows",         HUGE, "f32 " SMALL STATES "packed=65530+20+0+70000 log_decay=-0.1:-0.01", 0},
+    {"grid",            HUGE, "f32 " SMALL STATES "batch=66000 time=1", 0},
+    {NULL, TINY, NULL, 0},
+};
+
+static const test_case samples[] = {
+    {"small",           TINY, SMALL STATES "packed=2+18+1 log_decay=-0.5:0", 0},
+    {"model",           FULL, WIDE STATES "packed=3+240+1+0+70", 0},
+    {NULL, TINY, NULL, 0},
+};
+/* clang-format on */
+
+const case_table wkv4_cases = {"wkv4", cases, samples};
