@@ -8,6 +8,7 @@
 #include <initializer_list>
 
 constexpr float LOG2_E = 1.44269504F;
+constexpr float LN_2 = 0.693147181F;
 
 DEVICE float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

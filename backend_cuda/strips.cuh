@@ -88,19 +88,18 @@ DEVICE void for_each_unit(const strip &s, const Place &at, Move move) {
 
     const auto in_units = [&](auto unit) {
         constexpr int BYTES = sizeof unit;
-        constexpr int AT_ONCE = BYTES == 2 ? RUN : 2; // single elements wait in registers
-        int offset = lane_index() * BYTES;
-        const int within = offset & ((1 << s.line_shift) - 1);
-        const int end = within < line_bytes ? lines << s.line_shift : 0;
-        const int64_t step = (WARP * BYTES >> s.line_shift) * s.line_pitch;
-        char *address = corner + (offset >> s.line_shift) * s.line_pitch +
-                        (BYTES > 4 ? within : (within >> s.size_shift) * s.element_pitch);
+        constexpr int AT_ONCE = BYTES == 2 ? 8 : 2; // single elements wait in registers
 #pragma unroll 1
-        for (int left = RUN * size / (BYTES * AT_ONCE); left > 0; left--)
+        for (int first = lane_index() * BYTES; first < RUN * WARP * size;
+             first += AT_ONCE * WARP * BYTES)
             UNROLLED (i, AT_ONCE) {
-                move(unit, in_tile(s, offset), address, offset < end);
-                offset += WARP * BYTES;
-                address += step;
+                const int offset = first + i * WARP * BYTES;
+                const int line = offset >> s.line_shift;
+                const int within = offset - (line << s.line_shift);
+                const int64_t along =
+                    BYTES > 4 ? within : (within >> s.size_shift) * s.element_pitch;
+                move(unit, in_tile(s, offset), corner + line * s.line_pitch + along,
+                     line < lines && within < line_bytes);
             }
     };
     if (misaligned % 16 == 0)
@@ -114,7 +113,7 @@ DEVICE void for_each_unit(const strip &s, const Place &at, Move move) {
 }
 
 // The general movers serve the edges and odd alignments.
-DEVICE void fetch_any(const strip *strips, StripTile *tiles, int count, const Place &at) {
+DEVICE void fetch_any(const strip *strips, StripTile *tiles, int count, Place at) {
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
         if (!strips[i].data)
@@ -130,7 +129,7 @@ DEVICE void fetch_any(const strip *strips, StripTile *tiles, int count, const Pl
     }
 }
 
-DEVICE void flush_any(const strip *strips, const StripTile *tiles, int count, const Place &at) {
+DEVICE void flush_any(const strip *strips, const StripTile *tiles, int count, Place at) {
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
         if (!strips[i].data)
@@ -142,6 +141,18 @@ DEVICE void flush_any(const strip *strips, const StripTile *tiles, int count, co
                 *reinterpret_cast<Unit *>(to) = *reinterpret_cast<const Unit *>(tile + offset);
         });
     }
+}
+
+// The same out of line, for a kernel that has the registers for a call. Its loop then fits the
+// instruction cache, which matters most to a warp that is alone on its scheduler.
+static __device__ __noinline__ void fetch_apart(const strip *strips, StripTile *tiles, int count,
+                                                Place at) {
+    fetch_any(strips, tiles, count, at);
+}
+
+static __device__ __noinline__ void flush_apart(const strip *strips, const StripTile *tiles,
+                                                int count, Place at) {
+    flush_any(strips, tiles, count, at);
 }
 
 // Moves the strips of COUNT tensors along a segment. For whole, aligned ones a lane's first unit is
@@ -193,7 +204,7 @@ struct Mover {
     DEVICE void fetch(const strip *strips, StripTile (&tiles)[COUNT], const Track &track,
                       int run) const {
         if (__builtin_expect(run >= whole_runs, false))
-            return fetch_any(strips, tiles, COUNT, track.place(run));
+            return (SHARED ? fetch_any : fetch_apart)(strips, tiles, COUNT, track.place(run));
         for_each_whole_unit(
             strips, run,
             [&](auto unit, auto passes, int i, int offset, const char *from, int64_t pitch) {
@@ -209,7 +220,7 @@ struct Mover {
                       int run) const {
         __syncwarp();
         if (__builtin_expect(run >= whole_runs, false))
-            return flush_any(strips, tiles, COUNT, track.place(run));
+            return (SHARED ? flush_any : flush_apart)(strips, tiles, COUNT, track.place(run));
         for_each_whole_unit(
             strips, run, [&](auto unit, auto passes, int i, int offset, char *to, int64_t pitch) {
                 using Unit = decltype(unit);
@@ -244,13 +255,19 @@ DEVICE void widen_piece(uint4 bits, float *to) {
     }
 }
 
+// This lane's run of a tile whose lines lie along time.
+template <class T>
+DEVICE void read_line(const StripTile &tile, Run &run) {
+    UNROLLED (piece, RUN * sizeof(T) / PIECE)
+        widen_piece<T>(*reinterpret_cast<const uint4 *>(tile.bytes + own_piece<T>(piece)),
+                       run + piece * PIECE / sizeof(T));
+}
+
 // This lane's channel of a strip that has arrived.
 template <class T>
 DEVICE void read_run(const strip &s, const StripTile &tile, Run &run) {
     if (s.by_time) {
-        UNROLLED (piece, RUN * sizeof(T) / PIECE)
-            widen_piece<T>(*reinterpret_cast<const uint4 *>(tile.bytes + own_piece<T>(piece)),
-                           run + piece * PIECE / sizeof(T));
+        read_line<T>(tile, run);
     } else {
         UNROLLED (t, RUN)
             run[t] = float(reinterpret_cast<const T *>(tile.bytes)[t * WARP + lane_index()]);

@@ -16,6 +16,15 @@ static segmentation split_time(const job *j, int32_t slices, int warps) {
         j, (split_rule){warps * multiprocessors / slices, MOST_UNSPLIT, SHORTEST_SEGMENT, 0});
 }
 
+/* The short form takes VMamba's later stages: one state, no gate, and a few runs along time. */
+static int32_t short_team(const job *j) {
+    const lr_selective_scan_args *a = &j->args.selective_scan;
+    const int64_t runs = divide_up(j->size.of[TIME], RUN);
+    const bool suits = j->size.of[STATE_DIM] == 1 && !a->z.dtype && !a->seq_offsets.dtype &&
+                       a->x.strides[1] == 1 && a->dt.strides[1] == 1;
+    return suits && runs > 2 && runs <= STRIP_CHANNELS ? (int32_t)double_up(runs, 1) : 0;
+}
+
 static scan_call size_call(const job *j) {
     const int64_t *size = j->size.of;
     scan_call c = {
@@ -28,6 +37,11 @@ static scan_call size_call(const job *j) {
     c.group_slices = (int32_t)divide_up(c.group_channels, STRIP_CHANNELS);
     c.slices = c.group_slices * (int32_t)size[GROUPS];
     c.split = split_time(j, c.slices, SCAN_WARPS);
+    c.team = short_team(j);
+    if (c.team) {
+        c.split.row_parts = 1;
+        c.split.ids = size[SEQUENCES];
+    }
     return c;
 }
 
@@ -39,7 +53,7 @@ lr_status cuda_selective_scan_plan(const job *j, plan *p) {
     const scan_call c = size_call(j);
     const int64_t row = c.channels * (int64_t)sizeof(float);
     const int64_t carried = j->size.of[STATE_DIM] <= SLAB ? 0 : j->backward ? SCAN_TENSORS : 1;
-    p->name = c.split.row_parts > 1 ? "runs, split in time" : "runs";
+    p->name = c.team ? "short rows" : c.split.row_parts > 1 ? "runs, split in time" : "runs";
     p->saved_bytes = capped_product(c.tokens / RUN, j->size.of[STATE_DIM] * row);
     plan_bounds(j, p);
     p->region[SEAMS] = plan_reserve(p, c.split.most_seams, row * 2 * c.states);
@@ -92,9 +106,32 @@ static cudaError_t chain_seams(const scan_call *c, bool backward, cudaStream_t s
                         backward, stream);
 }
 
+/* Makes a strip's lines lie along time, and hold a whole sequence. */
+static void lengthen_lines(strip *s, int32_t team) {
+    s->by_time = true;
+    s->line_pitch = s->channel_bytes;
+    s->element_pitch = s->token_bytes;
+    s->line_shift = s->size_shift + __builtin_ctz(RUN * team);
+}
+
+static cudaError_t run_short(const job *j, scan_call c, bool backward) {
+    c.lines[0] = make_strip(&j->args.selective_scan.B);
+    c.lines[1] = make_strip(&j->args.selective_scan.C);
+    for (int i = 0; i < COUNT_OF(c.inputs); i++)
+        lengthen_lines(&c.inputs[i], c.team);
+    for (int i = 0; i < 2; i++) {
+        lengthen_lines(&c.outputs[i], c.team);
+        lengthen_lines(&c.lines[i], c.team);
+        c.lines[i].line_pitch = 0; /* every channel has the same */
+    }
+    return launch_scan_short(&c, backward, j->queue);
+}
+
 static cudaError_t forward_slab(const job *j, scan_call c) {
     list_tensors(&j->args.selective_scan, c.inputs);
     c.outputs[0] = make_strip(&j->args.selective_scan.out);
+    if (c.team)
+        return j->backward ? cudaSuccess : run_short(j, c, false);
     if (!c.outputs[0].data)
         c.inputs[SCAN_Z] = (strip){0};
     if (c.split.row_parts > 1) {
@@ -140,7 +177,7 @@ static cudaError_t backward_slab(const job *j, scan_call c, int64_t first) {
         CUDA_TRY(launch_scan_backward(&c, true, j->queue));
         CUDA_TRY(chain_seams(&c, true, j->queue));
     }
-    CUDA_TRY(launch_scan_backward(&c, false, j->queue));
+    CUDA_TRY(c.team ? run_short(j, c, true) : launch_scan_backward(&c, false, j->queue));
 
     const lr_tensor slabs[] = {view_slab(&g->B, first, SLAB), view_slab(&g->C, first, SLAB),
                                view_slab(&g->A, first, SLAB)};

@@ -25,6 +25,7 @@ enum { PARTIAL_D = SLAB, PARTIAL_BIAS, PARTIAL_ROWS };
 typedef struct {
     strip inputs[1 + SCAN_TENSORS]; /* backward's first is the gradient of out */
     strip outputs[SCAN_TENSORS];    /* out, or the gradients of x, dt and z */
+    strip lines[2];                 /* B and C, for the short form */
     view A;
     view B;
     view C;
@@ -47,6 +48,7 @@ typedef struct {
     int32_t group_slices; /* the warps that a group's channels take */
     int32_t slices;
     int32_t states; /* in this slab */
+    int32_t team;   /* in the short form, the lanes that share a channel; otherwise 0 */
     bool first_slab;
     bool last_slab;
     bool softplus;
@@ -56,6 +58,9 @@ typedef struct {
 cudaError_t launch_scan_forward(const scan_call *c, bool second_pass, cudaStream_t stream);
 
 cudaError_t launch_scan_backward(const scan_call *c, bool summarise, cudaStream_t stream);
+
+/* The short form, whose strips have lines of `team` runs. It uses no checkpoints. */
+cudaError_t launch_scan_short(const scan_call *c, bool backward, cudaStream_t stream);
 
 #ifdef __cplusplus
 }

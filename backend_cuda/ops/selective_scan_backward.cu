@@ -16,8 +16,6 @@ namespace {
 enum { GRADIENT = STATE + 1, D_RATE, COLUMNS };
 using Row = StateRow<COLUMNS>;
 
-constexpr float LN_2 = 0.693147181F;
-
 template <class T, bool GATED>
 using Inputs = Source<T, 1 + SCAN_Z + GATED>;
 
@@ -238,11 +236,7 @@ __global__ void __launch_bounds__(WARP, GATED ? SCAN_GATED_BACKWARD_WARPS : SCAN
             d_x[t] = fmaf(run.d_input[t], run.step[t], skip * run.d_y[t]);
             d_dt[t] = fmaf(run.d_input[t], x[t], LN_2 * run.d_step[t]);
         }
-        if (c.softplus) {
-            UNROLLED (t, RUN)
-                d_dt[t] *= softplus_slope(run.step[t]);
-        }
-        drop_padding(task.tokens(index), d_dt);
+        through_steps(c, run.step, task.tokens(index), d_dt);
         d_skip += run_skip;
         d_bias += sum_of(d_dt);
         sink.emit(c, task, index, SCAN_X, d_x);

@@ -308,6 +308,15 @@ DEVICE void make_steps(const scan_call &c, float bias, int tokens, Run &step) {
     drop_padding(tokens, step);
 }
 
+// Turns the gradients of those steps into dt's.
+DEVICE void through_steps(const scan_call &c, const Run &step, int tokens, Run &d_step) {
+    if (c.softplus) {
+        UNROLLED (t, RUN)
+            d_step[t] *= softplus_slope(step[t]);
+    }
+    drop_padding(tokens, d_step);
+}
+
 DEVICE float sum_of(const Run &run) {
     float sum = 0;
     UNROLLED (t, RUN)

@@ -174,6 +174,7 @@ typedef struct {
 } wkv_call;
 
 #define SHIFT_TOKENS 16 /* of a work-group, a team to each */
+#define SHIFT_HEADS 4   /* enough work to pay for finding it */
 
 typedef struct {
     layout x;

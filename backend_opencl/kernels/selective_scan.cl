@@ -98,28 +98,35 @@ INLINE void store_summary(global float *workspace, long seam, scan_call c, track
     }
 }
 
-// Brings a run of B and C to their rows. The items go along time, four states at a turn each.
-INLINE void fetch_projections(local float *rows, const global void *B, const global void *C,
-                              scan_call c, task t, int index) {
+// Brings `turns` of an item's states of B and C to their rows. The items go along time.
+INLINE void fetch_states(local float *rows, const global void *B, const global void *C, scan_call c,
+                         task t, int index, int turns) {
     const int apart = STRIP_ITEMS / RUN;
     const int token = OWN & (RUN - 1);
+    const int first = (uint)OWN / RUN;
     const int states = token < tokens_in(t.track, index) ? c.states : 0;
     const span tokens = t.track.segment.tokens;
     const long b_at = position(c.B, tokens.row, tokens.begin + index * RUN + token, t.group);
     const long c_at = position(c.C, tokens.row, tokens.begin + index * RUN + token, t.group);
-    for (int first = (uint)OWN / RUN; first < c.states; first += 4 * apart) {
-        uint bits[4][2];
-        UNROLLED (i, 4) {
-            const int n = first + i * apart;
-            bits[i][0] = n < states ? load_bits(B, ACT, b_at + n * c.B.strides[3]) : 0;
-            bits[i][1] = n < states ? load_bits(C, ACT, c_at + n * c.C.strides[3]) : 0;
-        }
-        UNROLLED (i, 4) {
-            local float *cell = rows + (first + i * apart) * PROJECTION_PITCH + token;
-            cell[0] = bits_to_float(bits[i][0], ACT);
-            cell[RUN] = bits_to_float(bits[i][1], ACT);
-        }
+    uint bits[SCAN_SLAB * RUN / STRIP_ITEMS][2];
+    UNROLLED (i, turns) {
+        const int n = first + i * apart;
+        bits[i][0] = n < states ? load_bits(B, ACT, b_at + n * c.B.strides[3]) : 0;
+        bits[i][1] = n < states ? load_bits(C, ACT, c_at + n * c.C.strides[3]) : 0;
     }
+    UNROLLED (i, turns) {
+        local float *cell = rows + (first + i * apart) * PROJECTION_PITCH + token;
+        cell[0] = bits_to_float(bits[i][0], ACT);
+        cell[RUN] = bits_to_float(bits[i][1], ACT);
+    }
+}
+
+INLINE void fetch_projections(local float *rows, const global void *B, const global void *C,
+                              scan_call c, task t, int index) {
+    if (c.states <= STRIP_ITEMS / RUN)
+        fetch_states(rows, B, C, c, t, index, 1);
+    else
+        fetch_states(rows, B, C, c, t, index, SCAN_SLAB * RUN / STRIP_ITEMS);
 }
 
 INLINE float sigmoid(float value) {

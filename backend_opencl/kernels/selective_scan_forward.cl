@@ -5,19 +5,35 @@
 // x, dt and z are read once, or twice in a split sequence, and training writes the state once a
 // run.
 
-INLINE run scan_run(run y, run step, run input, const local float *rows, const local float *rates,
-                    local float *state, int states) {
-    ROLLED (n, states) {
+#define TOGETHER (SUB_GROUPS ? 1 : 4) // Intel's GPUs have no registers for more
+
+// Takes some elements of the state through a run, which hides each one's latencies.
+INLINE run scan_rows(run y, run step, run input, const local float *rows, const local float *rates,
+                     local float *state, int first, int together) {
+    float h[TOGETHER];
+    UNROLLED (more, together) {
+        const int n = first + more;
         const run b = read_line(rows + n * PROJECTION_PITCH);
         const run read = read_line(rows + n * PROJECTION_PITCH + RUN);
         const float rate = rates[CELL(n)];
-        float h = state[CELL(n)];
+        h[more] = state[CELL(n)];
         UNROLLED (i, RUN) {
-            h = fma(power_of_two(step.at[i] * rate), h, input.at[i] * b.at[i]);
-            y.at[i] = fma(h, read.at[i], y.at[i]);
+            h[more] = fma(power_of_two(step.at[i] * rate), h[more], input.at[i] * b.at[i]);
+            y.at[i] = fma(h[more], read.at[i], y.at[i]);
         }
-        state[CELL(n)] = h;
     }
+    UNROLLED (more, together)
+        state[CELL(first + more)] = h[more];
+    return y;
+}
+
+INLINE run scan_run(run y, run step, run input, const local float *rows, const local float *rates,
+                    local float *state, int states) {
+    int n = 0;
+    for (; TOGETHER > 1 && n + TOGETHER <= states; n += TOGETHER)
+        y = scan_rows(y, step, input, rows, rates, state, n, TOGETHER);
+    ROLLED (left, states - n)
+        y = scan_rows(y, step, input, rows, rates, state, n + left, 1);
     return y;
 }
 
@@ -49,12 +65,14 @@ STRIP_KERNEL void scan_forward(SCAN_PARAMETERS) {
     for (int index = 0; index < t.runs; index++) {
         const run_bits x_bits = request_as(x, ACT, share_of(c.x, t, index));
         const run_bits dt_bits = request_as(dt, ACT, share_of(c.dt, t, index));
+        run_bits z_bits;
         if (gated)
-            park(tiles[2], request_as(z, ACT, share_of(c.z, t, index)), ACT,
-                 share_of(c.z, t, index));
+            z_bits = request_as(z, ACT, share_of(c.z, t, index));
         fetch_projections(rows, B, C, c, own, index);
         park(tiles[0], x_bits, ACT, share_of(c.x, t, index));
         park(tiles[1], dt_bits, ACT, share_of(c.dt, t, index));
+        if (gated)
+            park(tiles[2], z_bits, ACT, share_of(c.z, t, index));
         if (walks && c.checkpoints >= 0 && (index || !t.segment.first))
             store_column(in_array(saved, c.checkpoints, checkpoint_of(t, index) * c.states, c, t),
                          state, c.states);

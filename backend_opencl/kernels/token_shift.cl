@@ -1,9 +1,10 @@
 // The token shift, both passes. Built for rows of aligned quads, of type ACT in x and its gradient
 // and OUT in out or its gradient; or with both 0, for any types and strides.
 //
-// A work-group owns one head over SHIFT_TOKENS tokens, a team to each, so that a token's neighbours
-// come from the cache and each tensor is read or written once. The first team of a sequence both
-// reads and writes its state, so an update in place needs no order between work-groups.
+// A work-group takes SHIFT_HEADS heads in turn over SHIFT_TOKENS tokens, a team to each, so that a
+// token's neighbours come from the cache and each tensor is read or written once. The first team of
+// a sequence both reads and writes its state, so an update in place needs no order between
+// work-groups.
 
 #define SHIFT_PARAMETERS                                                                           \
     const shift_call c, global void *x, const global void *prev_weight,                            \
@@ -12,6 +13,11 @@
         global void *d_curr_weight, global void *d_state_in, const global void *slots_in,          \
         const global void *slots_out, const global void *workspace, long first_group
 
+#define SHIFT_ARGUMENTS                                                                            \
+    c, x, prev_weight, curr_weight, state_in, out, state_out, d_x, d_prev_weight, d_curr_weight,   \
+        d_state_in, slots_in, slots_out, workspace, first_group
+
+#define GROUP_ITEMS (SHIFT_TOKENS * LANES)
 #define QUADS 2 // that a lane has in flight from each row
 #define COLUMN(first, i) ((first) + (i) * 4 * LANES)
 #define EACH_STEP(first, width)                                                                    \
@@ -92,7 +98,7 @@ typedef struct {
 INLINE task find_task(shift_call c, const global void *workspace, long first_group) {
     long id = first_group + (long)get_group_id(0);
     task t;
-    t.head = (int)take_digit(&id, c.heads);
+    t.head = (int)take_digit(&id, (c.heads + SHIFT_HEADS - 1) / SHIFT_HEADS) * SHIFT_HEADS;
     t.segment = find_segment(c.segments, workspace, id);
     t.token = t.segment.tokens.begin + TEAM;
     t.exists = t.segment.exists && TEAM < t.segment.tokens.length;
@@ -132,8 +138,7 @@ INLINE void open_sequence(shift_call c, task t, row now, row to, row before, row
     }
 }
 
-TEAM_KERNEL(SHIFT_TOKENS *LANES) void shift_forward(SHIFT_PARAMETERS) {
-    const task t = find_task(c, workspace, first_group);
+INLINE void forward_head(task t, SHIFT_PARAMETERS) {
     const sequences_layout s = c.segments.sequences;
     const row now = token_row(x, c.x, c, t, t.token, t.exists);
     const row before = token_row(x, c.x, c, t, t.token - 1, t.exists);
@@ -166,9 +171,7 @@ INLINE void store_weight(global void *data, layout l, task t, const local float 
         store_float(data, (int)l.dtype, position(l, t.segment.tokens.row, t.token, t.head), sum);
 }
 
-TEAM_KERNEL(SHIFT_TOKENS *LANES) void shift_backward(SHIFT_PARAMETERS) {
-    local float parts[2][SHIFT_TOKENS * LANES] ROWS;
-    const task t = find_task(c, workspace, first_group);
+INLINE void backward_head(task t, local float (*parts)[GROUP_ITEMS], SHIFT_PARAMETERS) {
     const sequences_layout s = c.segments.sequences;
     const row now = token_row(x, c.x, c, t, t.token, t.exists);
     const row before = token_row(x, c.x, c, t, t.token - 1, t.exists && !t.opens);
@@ -222,4 +225,17 @@ TEAM_KERNEL(SHIFT_TOKENS *LANES) void shift_backward(SHIFT_PARAMETERS) {
     store_weight(d_curr_weight, c.d_curr_weight, t, parts[0]);
     store_weight(d_prev_weight, c.d_prev_weight, t, parts[1]);
     meet();
+}
+
+TEAM_KERNEL(GROUP_ITEMS) void shift_forward(SHIFT_PARAMETERS) {
+    task t = find_task(c, workspace, first_group);
+    for (const int end = min(t.head + SHIFT_HEADS, c.heads); t.head < end; t.head++)
+        forward_head(t, SHIFT_ARGUMENTS);
+}
+
+TEAM_KERNEL(GROUP_ITEMS) void shift_backward(SHIFT_PARAMETERS) {
+    local float parts[2][GROUP_ITEMS] ROWS;
+    task t = find_task(c, workspace, first_group);
+    for (const int end = min(t.head + SHIFT_HEADS, c.heads); t.head < end; t.head++)
+        backward_head(t, parts, SHIFT_ARGUMENTS);
 }

@@ -213,7 +213,8 @@ typedef struct {
     run d_v; // through its output
 } trace;
 
-INLINE void trace_run(trace *r, sums *s, run keys, run values, run d_out, float decay, float own_bonus) {
+INLINE void trace_run(trace *r, sums *s, run keys, run values, run d_out, float decay,
+                      float own_bonus) {
     UNROLLED (i, RUN) {
         const weights read = shares(*s, keys.at[i], decay, own_bonus);
         r->num.at[i] = s->num;

@@ -39,6 +39,7 @@ static const test_case cases[] = {
                              "slots_out=4294967296,3,0,4 slots_in=i64 slots_out=i64", 0},
 
     {"mamba",           FULL, MAMBA STATES "batch=2 time=200 time-fastest A=-16:0 dt_bias=-7:-2", 0},
+    {"mamba-mixed",     FULL, MAMBA STATES "batch=2 time=96 channels=64 dt=time-fastest", 0},
     {"mamba-pool",      FULL, MAMBA RAGGED "shuffled", 0},
     {"mamba-bf16-pool", FULL, MAMBA RAGGED "shuffled state=bf16 transposed time-fastest", 0},
     {"mamba-decode",    FULL, MAMBA "batch=9 time=1 shuffled", 0},
@@ -46,6 +47,12 @@ static const test_case cases[] = {
     {"decode-wide",     FULL, MAMBA STATES "batch=3 time=1 state_dim=131", 0},
     {"vmamba-1",        FULL, VMAMBA "batch=2 time=196 state_dim=1 out=f32", 0},
     {"vmamba-49",       FULL, VMAMBA "batch=3 time=49 state_dim=1 out=f32", 0},
+    {"vmamba-784",      FULL, VMAMBA "batch=2 time=784 state_dim=1 out=f32 A=-1:0", 0},
+    {"vmamba-512",      FULL, VMAMBA STATES "batch=2 time=512 state_dim=1 channels=36 A=-1:0", 0},
+    {"vmamba-pool",     FULL, VMAMBA "batch=3 time=98 state_dim=1 shuffled state=bf16", 0},
+    {"vmamba-mixed",    FULL, STATES "batch=2 time=33 channels=70 groups=2 state_dim=1 dt=0:1 "
+                              "x=time-fastest dt=time-fastest grad.out=bf16", 0},
+    {"one-state",       FULL, ALL STATES RAGGED "channels=128 groups=2 state_dim=1", 0},
     {"vmamba-8",        FULL, VMAMBA STATES "batch=2 time=98 state_dim=8", 0},
     {"every-length",    FULL, SMALL STATES "packed=7+8+9+15+16+17+31+32+33+63+64+65+127+128+129", 0},
     {"state-64",        FULL, ALL STATES RAGGED "channels=40 groups=1 state_dim=64 A=-1:0", 0},
