@@ -94,6 +94,16 @@ typedef struct {
     float at[LANES];
 } sixteen;
 
+typedef struct {
+    float at[4];
+} quad;
+
+INLINE quad read_quad(const local float *aligned) {
+    const float4 four = *(const local float4 *)aligned;
+    const quad q = {{four.x, four.y, four.z, four.w}};
+    return q;
+}
+
 INLINE float dot16(sixteen a, sixteen b) {
     float sums[2] = {a.at[0] * b.at[0], a.at[1] * b.at[1]};
     UNROLLED (i, LANES - 2)
@@ -151,11 +161,9 @@ INLINE float team_read(const global float *row) {
 INLINE sixteen team_row(const local float *row) {
     sixteen x;
     UNROLLED (i, LANES / 4) {
-        const float4 four = ((const local float4 *)row)[i];
-        x.at[4 * i] = four.x;
-        x.at[4 * i + 1] = four.y;
-        x.at[4 * i + 2] = four.z;
-        x.at[4 * i + 3] = four.w;
+        const quad four = read_quad(row + 4 * i);
+        UNROLLED (k, 4)
+            x.at[4 * i + k] = four.at[k];
     }
     return x;
 }

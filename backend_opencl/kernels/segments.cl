@@ -3,9 +3,10 @@
 typedef struct {
     span tokens;
     long sequence;
-    bool exists; // its id is not in a gap
-    bool first;
-    bool last;
+    int exists; // its id is not in a gap
+    int first;
+    int last;
+    int unused; // padding, spelled out so that Intel's compiler keeps it out of memory
 } segment;
 
 INLINE long parts_of(segments_layout s, long tokens) {
@@ -13,7 +14,7 @@ INLINE long parts_of(segments_layout s, long tokens) {
 }
 
 INLINE segment find_segment(segments_layout s, const global void *workspace, long id) {
-    segment own;
+    segment own = {{0}};
     long part = 0;
     own.sequence = id;
     if (s.row_parts > 1 && s.sequences.offsets.dtype) {

@@ -5,7 +5,7 @@
 // another. Between runs they wait in columns of local memory, [SCAN_SLAB][STRIP_ITEMS].
 
 #define SCAN_PARAMETERS                                                                            \
-    const scan_call c, const global void *x, const global void *dt, const global void *z,          \
+    const scan_call given, const global void *x, const global void *dt, const global void *z,      \
         global void *A, const global void *B, const global void *C, const global void *D,          \
         const global void *dt_bias, global void *state_in, global void *out,                       \
         global void *state_out, global void *d_x, global void *d_dt, global void *d_z,             \

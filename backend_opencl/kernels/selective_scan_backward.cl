@@ -32,18 +32,19 @@ INLINE void fetch_activation(local float *tile, const global void *data, layout 
                              int index) {
     const share s = share_of(l, t, index);
     if (l.dtype)
-        park(tile, request_as(data, ACT, s), ACT, s);
+        park(tile, request(tile, data, ACT, s), ACT);
 }
 
 // The gradient that a segment's own tokens send to the seam before it.
 STRIP_KERNEL void scan_summarise(SCAN_PARAMETERS) {
+    UNIFORM(scan_call, c, given);
     local float tiles[TILES][TILE_FLOATS] ROWS;
     local float rows[PROJECTION_FLOATS] ROWS;
     local float rates[COLUMN_FLOATS];
     local float gradient[COLUMN_FLOATS];
 
-    const task own = find_task(c, workspace, first_group);
-    const track t = own.track;
+    UNIFORM(task, own, find_task(c, workspace, first_group));
+    UNIFORM(track, t, own.track);
     if (!t.segment.exists || t.segment.first)
         return;
     const float bias = load_parameter(dt_bias, c.dt_bias, t);
@@ -55,11 +56,11 @@ STRIP_KERNEL void scan_summarise(SCAN_PARAMETERS) {
 
     float total_step = 0;
     for (int index = t.runs - 1; index >= 0; index--) {
-        const run_bits dt_bits = request_as(dt, ACT, share_of(c.dt, t, index));
+        const arriving dt_strip = request(tiles[DT], dt, ACT, share_of(c.dt, t, index));
         fetch_gradient(tiles[D_OUT], out, c.out, t, index);
         fetch_activation(tiles[Z], z, c.z, t, index);
         fetch_projections(rows, B, C, c, own, index);
-        park(tiles[DT], dt_bits, ACT, share_of(c.dt, t, index));
+        park(tiles[DT], dt_strip, ACT);
         meet();
         const run step = own_steps(tiles[DT], c, bias, tokens_in(t, index));
         const run d_y = through_gate(tiles, c);
@@ -91,36 +92,42 @@ typedef struct {
     run d_step; // through the decay, over ln(2)
 } tokens_back;
 
-// Leaves this item's d_B and d_C in `line`, and returns its d_A.
-INLINE float element_back(tokens_back *r, const local float *row, float rate, float first,
+// Recomputes one element through the run, and leaves this item's d_C in `line`.
+INLINE void element_forth(tokens_back *r, const local float *row, float rate, float h, run *decay,
+                          run *before, local float *line) {
+    const run b = read_line(row);
+    const run read = read_line(row + RUN);
+    run d_c;
+    UNROLLED (i, RUN) {
+        decay->at[i] = power_of_two(r->step.at[i] * rate);
+        before->at[i] = h;
+        h = fma(decay->at[i], h, r->input.at[i] * b.at[i]);
+        r->y.at[i] = fma(h, read.at[i], r->y.at[i]);
+        d_c.at[i] = r->d_y.at[i] * h;
+    }
+    write_line(line, d_c);
+}
+
+// Leaves this item's d_B in `line`, and returns its d_A.
+INLINE float element_back(tokens_back *r, const local float *row, float rate, run decay, run before,
                           local float *gradient, local float *line) {
     const run b = read_line(row);
-    run decay;
-    run h;
-    UNROLLED (i, RUN) {
-        decay.at[i] = power_of_two(r->step.at[i] * rate);
-        h.at[i] = fma(decay.at[i], i ? h.at[i - 1] : first, r->input.at[i] * b.at[i]);
-    }
     const run read = read_line(row + RUN);
     float g = *gradient;
     float d_rate = 0;
     run d_b;
-    run d_c;
     UNROLLED (back, RUN) {
         const int i = RUN - 1 - back;
         g = fma(r->d_y.at[i], read.at[i], g);
-        r->y.at[i] = fma(h.at[i], read.at[i], r->y.at[i]);
         r->d_input.at[i] = fma(g, b.at[i], r->d_input.at[i]);
         d_b.at[i] = g * r->input.at[i];
-        d_c.at[i] = r->d_y.at[i] * h.at[i];
         g *= decay.at[i];
-        const float d_log_decay = g * (i ? h.at[i - 1] : first);
+        const float d_log_decay = g * before.at[i];
         r->d_step.at[i] = fma(d_log_decay, rate, r->d_step.at[i]);
         d_rate = fma(d_log_decay, r->step.at[i], d_rate);
     }
     *gradient = g;
     write_line(line, d_b);
-    write_line(line + RUN, d_c);
     return d_rate;
 }
 
@@ -146,6 +153,7 @@ INLINE float softplus_slope(float value) {
 }
 
 STRIP_KERNEL void scan_backward(SCAN_PARAMETERS) {
+    UNIFORM(scan_call, c, given);
     local float tiles[TILES][TILE_FLOATS] ROWS; // the inputs, and then their gradients
     local float rows[PROJECTION_FLOATS] ROWS;
     local float lines[STRIP_ITEMS * PROJECTION_PITCH] ROWS;
@@ -154,8 +162,8 @@ STRIP_KERNEL void scan_backward(SCAN_PARAMETERS) {
     local float gradient[COLUMN_FLOATS];
     local float d_rates[COLUMN_FLOATS];
 
-    const task own = find_task(c, workspace, first_group);
-    const track t = own.track;
+    UNIFORM(task, own, find_task(c, workspace, first_group));
+    UNIFORM(track, t, own.track);
     const float skip = load_parameter(D, c.D, t);
     const float bias = load_parameter(dt_bias, c.dt_bias, t);
     states_view start =
@@ -172,11 +180,11 @@ STRIP_KERNEL void scan_backward(SCAN_PARAMETERS) {
     float d_bias = 0;
     for (int index = t.segment.exists ? t.runs - 1 : -1; index >= 0; index--) {
         const int tokens = tokens_in(t, index);
-        const run_bits x_bits = request_as(x, ACT, share_of(c.x, t, index));
-        const run_bits dt_bits = request_as(dt, ACT, share_of(c.dt, t, index));
+        const arriving x_strip = request(tiles[X], x, ACT, share_of(c.x, t, index));
+        const arriving dt_strip = request(tiles[DT], dt, ACT, share_of(c.dt, t, index));
         fetch_gradient(tiles[D_OUT], out, c.out, t, index);
-        park(tiles[X], x_bits, ACT, share_of(c.x, t, index));
-        park(tiles[DT], dt_bits, ACT, share_of(c.dt, t, index));
+        park(tiles[X], x_strip, ACT);
+        park(tiles[DT], dt_strip, ACT);
         fetch_activation(tiles[Z], z, c.z, t, index);
         fetch_projections(rows, B, C, c, own, index);
         states_view first =
@@ -197,9 +205,13 @@ STRIP_KERNEL void scan_backward(SCAN_PARAMETERS) {
             r.d_step.at[i] = 0;
         }
         for (int n = 0; n < c.states; n++) {
+            const local float *row = rows + n * PROJECTION_PITCH;
+            local float *line = lines + OWN * PROJECTION_PITCH;
+            run decay;
+            run before;
+            element_forth(&r, row, rates[CELL(n)], state[CELL(n)], &decay, &before, line + RUN);
             d_rates[CELL(n)] +=
-                element_back(&r, rows + n * PROJECTION_PITCH, rates[CELL(n)], state[CELL(n)],
-                             gradient + CELL(n), lines + OWN * PROJECTION_PITCH);
+                element_back(&r, row, rates[CELL(n)], decay, before, gradient + CELL(n), line);
             meet();
             store_projection(workspace, lines, c, own, index, n);
             meet();

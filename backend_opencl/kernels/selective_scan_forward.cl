@@ -5,7 +5,7 @@
 // x, dt and z are read once, or twice in a split sequence, and training writes the state once a
 // run.
 
-#define TOGETHER (SUB_GROUPS ? 1 : 4) // Intel's GPUs have no registers for more
+#define TOGETHER (SUB_GROUPS ? 1 : 2) // Intel's GPUs have no registers for more
 
 // Takes some elements of the state through a run, which hides each one's latencies.
 INLINE run scan_rows(run y, run step, run input, const local float *rows, const local float *rates,
@@ -38,6 +38,7 @@ INLINE run scan_run(run y, run step, run input, const local float *rows, const l
 }
 
 STRIP_KERNEL void scan_forward(SCAN_PARAMETERS) {
+    UNIFORM(scan_call, c, given);
     local float tiles[3][TILE_FLOATS] ROWS; // x and then out, dt, z
     local float rows[PROJECTION_FLOATS] ROWS;
     local float rates[COLUMN_FLOATS];
@@ -63,16 +64,16 @@ STRIP_KERNEL void scan_forward(SCAN_PARAMETERS) {
 
     float total_step = 0;
     for (int index = 0; index < t.runs; index++) {
-        const run_bits x_bits = request_as(x, ACT, share_of(c.x, t, index));
-        const run_bits dt_bits = request_as(dt, ACT, share_of(c.dt, t, index));
-        run_bits z_bits;
+        const arriving x_strip = request(tiles[0], x, ACT, share_of(c.x, t, index));
+        const arriving dt_strip = request(tiles[1], dt, ACT, share_of(c.dt, t, index));
+        arriving z_strip;
         if (gated)
-            z_bits = request_as(z, ACT, share_of(c.z, t, index));
+            z_strip = request(tiles[2], z, ACT, share_of(c.z, t, index));
         fetch_projections(rows, B, C, c, own, index);
-        park(tiles[0], x_bits, ACT, share_of(c.x, t, index));
-        park(tiles[1], dt_bits, ACT, share_of(c.dt, t, index));
+        park(tiles[0], x_strip, ACT);
+        park(tiles[1], dt_strip, ACT);
         if (gated)
-            park(tiles[2], z_bits, ACT, share_of(c.z, t, index));
+            park(tiles[2], z_strip, ACT);
         if (walks && c.checkpoints >= 0 && (index || !t.segment.first))
             store_column(in_array(saved, c.checkpoints, checkpoint_of(t, index) * c.states, c, t),
                          state, c.states);

@@ -8,16 +8,24 @@
 #define STRIP_KERNEL kernel __attribute__((reqd_work_group_size(STRIP_ITEMS, 1, 1)))
 #define OWN ((int)get_local_id(0))
 
+// Declares a constant that every item has. Intel's GPUs would keep it in registers, even if it is a
+// kernel's parameter, and the arithmetic needs those.
+#if SUB_GROUPS
+#define UNIFORM(type, name, value)                                                                 \
+    local type name;                                                                               \
+    if (OWN == 0)                                                                                  \
+        name = value;                                                                              \
+    meet()
+#else
+#define UNIFORM(type, name, value) const type name = value
+#endif
+
 #define LINE_PITCH (RUN + 4) // spreads the lines over the banks
 #define TILE_FLOATS (STRIP_ITEMS * LINE_PITCH)
 
 typedef struct {
     float at[RUN];
 } run;
-
-typedef struct {
-    uint at[RUN];
-} run_bits;
 
 // The channels and the segment that a work-group owns.
 typedef struct {
@@ -68,26 +76,19 @@ INLINE share share_of(layout l, track t, int index) {
     return s;
 }
 
-// The cell of a tile for element i of such a share along time.
-INLINE int cell_by_time(int i) {
-    return ((int)((uint)OWN / RUN) + i * (STRIP_ITEMS / RUN)) * LINE_PITCH + (OWN & (RUN - 1));
-}
-
-INLINE run_bits request_as(const global void *data, int dtype, share s) {
-    run_bits bits;
-    UNROLLED (i, RUN)
-        bits.at[i] = i < s.count ? load_bits(data, dtype, s.at + i * s.step) : 0;
-    return bits;
+// The cell of a tile for element i of a share.
+INLINE int cell_of(share s, int i) {
+    const int first =
+        s.by_time ? (int)((uint)OWN / RUN) * LINE_PITCH + (OWN & (RUN - 1)) : OWN * LINE_PITCH;
+    return first + i * (s.by_time ? STRIP_ITEMS / RUN * LINE_PITCH : 1);
 }
 
 INLINE run read_line(const local float *line) {
     run r;
     UNROLLED (i, RUN / 4) {
-        const float4 four = ((const local float4 *)line)[i];
-        r.at[4 * i] = four.x;
-        r.at[4 * i + 1] = four.y;
-        r.at[4 * i + 2] = four.z;
-        r.at[4 * i + 3] = four.w;
+        const quad four = read_quad(line + 4 * i);
+        UNROLLED (k, 4)
+            r.at[4 * i + k] = four.at[k];
     }
     return r;
 }
@@ -102,41 +103,74 @@ INLINE run own_run(const local float *tile) {
     return read_line(tile + OWN * LINE_PITCH);
 }
 
-// Requesting and parking are separate, so that the loads of several strips are in flight together.
-// After a barrier the tile can be read.
-INLINE void park(local float *tile, run_bits bits, int dtype, share s) {
+// A strip on its way to a tile, which can be read after a barrier. Requesting and parking are
+// separate, so that the loads of several strips are in flight together. Intel's GPUs lack the
+// registers for that, and have more threads instead: there it is parked at once.
+typedef struct {
+    uint bits[RUN];
+    share share;
+} arriving;
+
+#if SUB_GROUPS
+INLINE arriving request(local float *tile, const global void *data, int dtype, share s) {
+    ROLLED (quarter, RUN / 4) {
+        uint bits[4];
+        UNROLLED (i, 4)
+            bits[i] = 4 * quarter + i < s.count
+                          ? load_bits(data, dtype, s.at + (4 * quarter + i) * s.step)
+                          : 0;
+        UNROLLED (i, 4)
+            tile[cell_of(s, 4 * quarter + i)] = bits_to_float(bits[i], dtype);
+    }
+    const arriving none = {{0}};
+    return none;
+}
+
+INLINE void park(local float *tile, arriving strip, int dtype) {}
+#else
+INLINE arriving request(local float *tile, const global void *data, int dtype, share s) {
+    arriving strip;
+    strip.share = s;
+    const int size = dtype == F32 ? 4 : 2;
+    const global char *from = (const global char *)data + s.at * size;
+    UNROLLED (i, RUN) {
+        strip.bits[i] = i < s.count ? load_bits(from, dtype, 0) : 0;
+        from += s.step * size;
+    }
+    return strip;
+}
+
+INLINE void park(local float *tile, arriving strip, int dtype) {
     run r;
     UNROLLED (i, RUN)
-        r.at[i] = bits_to_float(bits.at[i], dtype);
-    if (s.by_time) {
+        r.at[i] = bits_to_float(strip.bits[i], dtype);
+    if (strip.share.by_time) {
         UNROLLED (i, RUN)
-            tile[cell_by_time(i)] = r.at[i];
+            tile[cell_of(strip.share, i)] = r.at[i];
     } else {
         write_line(tile + OWN * LINE_PITCH, r);
     }
 }
+#endif
 
-// The same in one step, for a tensor of any type. An absent one is zeros.
+// Both steps, for a tensor of any type. An absent one is zeros.
 INLINE void fetch_gradient(local float *tile, const global void *data, layout l, track t,
                            int index) {
     const share s = share_of(l, t, index);
-    if (l.dtype == ACT)
-        park(tile, request_as(data, ACT, s), ACT, s);
-    else if (l.dtype == F32)
-        park(tile, request_as(data, F32, s), F32, s);
+    const int narrow = l.dtype == F16 ? F16 : BF16;
+    if (l.dtype == F32)
+        park(tile, request(tile, data, F32, s), F32);
     else
-        park(tile, request_as(data, BF16, s), l.dtype == F16 ? F16 : BF16, s);
+        park(tile, request(tile, data, narrow, s), narrow);
 }
 
 INLINE void store_as(global void *data, int dtype, share s, const local float *tile) {
-    const int first = s.by_time ? cell_by_time(0) : OWN * LINE_PITCH;
-    const int apart = s.by_time ? STRIP_ITEMS / RUN * LINE_PITCH : 1;
     if (s.count == RUN) {
         STEPPED (i, RUN)
-            store_float(data, dtype, s.at + i * s.step, tile[first + i * apart]);
+            store_float(data, dtype, s.at + i * s.step, tile[cell_of(s, i)]);
     } else {
         ROLLED (i, s.count)
-            store_float(data, dtype, s.at + i * s.step, tile[first + i * apart]);
+            store_float(data, dtype, s.at + i * s.step, tile[cell_of(s, i)]);
     }
 }
 
@@ -164,8 +198,16 @@ INLINE float load_parameter(const global void *data, layout l, track t) {
 
 // The standard leaves the accuracy of native functions to the device, and `linrec selftest` checks
 // it.
-#define power_of_two native_exp2
 #define reciprocal native_recip
+
+INLINE float power_of_two(float x) {
+#ifdef __NV_CL_C_VERSION // its native_exp2 spends three more instructions on denormal results
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return native_exp2(x);
+#endif
+}
 
 INLINE float exponential(float x) {
     return power_of_two(x * LOG2_E);

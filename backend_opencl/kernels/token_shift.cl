@@ -18,7 +18,8 @@
         d_state_in, slots_in, slots_out, workspace, first_group
 
 #define GROUP_ITEMS (SHIFT_TOKENS * LANES)
-#define QUADS 2 // that a lane has in flight from each row
+#define PARTS_PITCH (GROUP_ITEMS + 1) // spreads the rows over the banks
+#define QUADS (ACT ? 2 : 1)           // that a lane has in flight from each row
 #define COLUMN(first, i) ((first) + (i) * 4 * LANES)
 #define EACH_STEP(first, width)                                                                    \
     for (int first = 4 * LANE; first < (width); first += 4 * LANES * QUADS)
@@ -31,10 +32,6 @@ typedef struct {
     int dtype;
     int width; // 0: it loads as zeros, and is not stored
 } row;
-
-typedef struct {
-    float at[4];
-} quad;
 
 // `known` is the row's type if it is made of aligned quads, and otherwise 0.
 INLINE quad load_quad(row r, int known, int column) {
@@ -125,6 +122,11 @@ INLINE float load_weight(const global void *data, layout l, task t, long token, 
                   : 0.0f;
 }
 
+INLINE void store_weight(global void *data, layout l, task t, float value) {
+    if (l.dtype)
+        store_float(data, (int)l.dtype, position(l, t.segment.tokens.row, t.token, t.head), value);
+}
+
 // The first token of a sequence, and its states.
 INLINE void open_sequence(shift_call c, task t, row now, row to, row before, row last, row after,
                           float curr, float prev) {
@@ -161,17 +163,8 @@ INLINE void forward_head(task t, SHIFT_PARAMETERS) {
     }
 }
 
-// Sums a float over the team, and stores it for its token.
-INLINE void store_weight(global void *data, layout l, task t, const local float *parts) {
-    const sixteen all = team_row(parts + TEAM * LANES);
-    float sum = 0;
-    UNROLLED (i, LANES)
-        sum += all.at[i];
-    if (l.dtype && t.exists && LANE == 0)
-        store_float(data, (int)l.dtype, position(l, t.segment.tokens.row, t.token, t.head), sum);
-}
-
-INLINE void backward_head(task t, local float (*parts)[GROUP_ITEMS], SHIFT_PARAMETERS) {
+// Leaves this item's parts of the gradients of the two weights.
+INLINE void backward_head(task t, local float (*parts)[PARTS_PITCH], SHIFT_PARAMETERS) {
     const sequences_layout s = c.segments.sequences;
     const row now = token_row(x, c.x, c, t, t.token, t.exists);
     const row before = token_row(x, c.x, c, t, t.token - 1, t.exists && !t.opens);
@@ -221,10 +214,6 @@ INLINE void backward_head(task t, local float (*parts)[GROUP_ITEMS], SHIFT_PARAM
 
     parts[0][ITEM] = d_curr;
     parts[1][ITEM] = d_prev;
-    meet();
-    store_weight(d_curr_weight, c.d_curr_weight, t, parts[0]);
-    store_weight(d_prev_weight, c.d_prev_weight, t, parts[1]);
-    meet();
 }
 
 TEAM_KERNEL(GROUP_ITEMS) void shift_forward(SHIFT_PARAMETERS) {
@@ -234,8 +223,24 @@ TEAM_KERNEL(GROUP_ITEMS) void shift_forward(SHIFT_PARAMETERS) {
 }
 
 TEAM_KERNEL(GROUP_ITEMS) void shift_backward(SHIFT_PARAMETERS) {
-    local float parts[2][GROUP_ITEMS] ROWS;
+    local float parts[SHIFT_HEADS * 2][PARTS_PITCH] ROWS;
     task t = find_task(c, workspace, first_group);
-    for (const int end = min(t.head + SHIFT_HEADS, c.heads); t.head < end; t.head++)
-        backward_head(t, parts, SHIFT_ARGUMENTS);
+    const int first = t.head;
+    const int heads = min(c.heads - first, SHIFT_HEADS);
+    for (; t.head < first + heads; t.head++)
+        backward_head(t, parts + 2 * (t.head - first), SHIFT_ARGUMENTS);
+    meet();
+
+    // A lane adds up its team's parts for one weight of one head.
+    t.head = first + (LANE >> 1);
+    if (t.exists && LANE < 2 * heads) {
+        float sum = 0;
+        STEPPED (i, LANES)
+            sum += parts[LANE][TEAM * LANES + i];
+        if (LANE & 1)
+            store_weight(d_prev_weight, c.d_prev_weight, t, sum);
+        else
+            store_weight(d_curr_weight, c.d_curr_weight, t, sum);
+    }
+    meet();
 }

@@ -8,11 +8,11 @@
 // in a split sequence.
 
 #define WKV_PARAMETERS                                                                             \
-    const wkv_call c, const global void *k, const global void *v, const global void *log_decay,    \
-        const global void *bonus, global void *state_in, global void *out, global void *state_out, \
-        global void *d_k, global void *d_v, global void *d_state_in, const global void *slots_in,  \
-        const global void *slots_out, global float *workspace, global float *saved,                \
-        long first_group
+    const wkv_call given, const global void *k, const global void *v,                              \
+        const global void *log_decay, const global void *bonus, global void *state_in,             \
+        global void *out, global void *state_out, global void *d_k, global void *d_v,              \
+        global void *d_state_in, const global void *slots_in, const global void *slots_out,        \
+        global float *workspace, global float *saved, long first_group
 
 typedef struct {
     float num;
@@ -153,6 +153,7 @@ INLINE run own_keys(const local float *tile, int tokens) {
 }
 
 STRIP_KERNEL void wkv_forward(WKV_PARAMETERS) {
+    UNIFORM(wkv_call, c, given);
     local float tiles[3][TILE_FLOATS] ROWS;
     const track t = find_track(c, workspace, first_group);
     if (!takes_part(t.segment, c.second_pass, c.in_place))
@@ -168,12 +169,12 @@ STRIP_KERNEL void wkv_forward(WKV_PARAMETERS) {
         s = merge_earlier(c, t, workspace, decay);
 
     for (int index = 0; index < t.runs; index++) {
-        const run_bits k_bits = request_as(k, ACT, share_of(c.k, t, index));
-        const run_bits v_bits = request_as(v, ACT, share_of(c.v, t, index));
+        const arriving k_strip = request(tiles[0], k, ACT, share_of(c.k, t, index));
+        const arriving v_strip = request(tiles[1], v, ACT, share_of(c.v, t, index));
         if (walks && c.checkpoints >= 0 && (index || !t.segment.first))
             store_sums(saved + c.checkpoints, checkpoint_of(t, index), c, t, s);
-        park(tiles[0], k_bits, ACT, share_of(c.k, t, index));
-        park(tiles[1], v_bits, ACT, share_of(c.v, t, index));
+        park(tiles[0], k_strip, ACT);
+        park(tiles[1], v_strip, ACT);
         meet();
 
         const run keys = own_keys(tiles[0], tokens_in(t, index));
@@ -230,6 +231,7 @@ INLINE void trace_run(trace *r, sums *s, run keys, run values, run d_out, float 
 
 // The first pass finds only the gradients that a segment's own tokens send to the seam before it.
 STRIP_KERNEL void wkv_backward(WKV_PARAMETERS) {
+    UNIFORM(wkv_call, c, given);
     local float tiles[3][TILE_FLOATS] ROWS;
     const track t = find_track(c, workspace, first_group);
     const bool works = t.segment.exists && (c.second_pass || !t.segment.first);
@@ -250,22 +252,21 @@ STRIP_KERNEL void wkv_backward(WKV_PARAMETERS) {
     float d_bonus = 0;
     for (int index = works ? t.runs - 1 : -1; index >= 0; index--) {
         const int tokens = tokens_in(t, index);
-        const run_bits k_bits = request_as(k, ACT, share_of(c.k, t, index));
-        const run_bits v_bits = request_as(v, ACT, share_of(c.v, t, index));
+        const arriving k_strip = request(tiles[0], k, ACT, share_of(c.k, t, index));
+        const arriving v_strip = request(tiles[1], v, ACT, share_of(c.v, t, index));
         sums s;
         if (index || !t.segment.first)
             s = load_sums(saved + c.checkpoints, checkpoint_of(t, index), c, t);
         else
             s = load_state(c, t, state_in, slots_in);
         fetch_gradient(tiles[2], out, c.out, t, index);
-        park(tiles[0], k_bits, ACT, share_of(c.k, t, index));
-        park(tiles[1], v_bits, ACT, share_of(c.v, t, index));
+        park(tiles[0], k_strip, ACT);
+        park(tiles[1], v_strip, ACT);
         meet();
 
-        run keys = own_keys(tiles[0], tokens);
-        run values = own_run(tiles[1]);
         trace r;
-        trace_run(&r, &s, keys, values, own_run(tiles[2]), decay, own_bonus);
+        trace_run(&r, &s, own_keys(tiles[0], tokens), own_run(tiles[1]), own_run(tiles[2]), decay,
+                  own_bonus);
         if (t.segment.last && index + 1 == t.runs) {
             float max;
             s.age -= (float)(RUN - tokens);
@@ -274,6 +275,8 @@ STRIP_KERNEL void wkv_backward(WKV_PARAMETERS) {
             d.den *= rounding;
         }
 
+        run values = own_run(tiles[1]);
+        run keys;
         float run_log_decay = 0;
         float run_bonus = 0;
         UNROLLED (back, RUN) {

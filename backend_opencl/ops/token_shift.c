@@ -7,7 +7,7 @@ lr_status opencl_token_shift_plan(const job *j, plan *p) {
     p->name = "runs";
     plan_sequences(j, 0, p);
     return opencl_fits((const opencl_device *)j->device, GROUP_ITEMS,
-                       2 * (int64_t)sizeof(float) * GROUP_ITEMS);
+                       (int64_t)sizeof(float) * 2 * SHIFT_HEADS * (GROUP_ITEMS + 1));
 }
 
 /* Whether a tensor is absent, or made of aligned quads of one type. */
