@@ -8,7 +8,8 @@ function(linrec_add_isa isa header)
   add_library(
     linrec_${isa} OBJECT
     kernels.c strips.c ops/gated_delta.c ops/gated_delta_chunked.c ops/gated_delta_recurrent.c
-    ops/selective_scan.c ops/token_shift.c ops/wkv4.c)
+    ops/selective_scan.c ops/selective_scan_backward.c ops/token_shift.c
+    ops/wkv4.c ops/wkv4_backward.c)
   target_link_libraries(linrec_${isa} PRIVATE linrec_internal)
   target_compile_definitions(linrec_${isa} PRIVATE ISA=${isa}
                                                    SIMD_HEADER="backend_cpu/simd/${header}.h")

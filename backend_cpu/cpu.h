@@ -4,6 +4,8 @@
 
 #include "core/backend.h"
 
+enum { CACHE_LINE = 64 };
+
 /* ---- threads.c ---- */
 
 int default_threads(void);

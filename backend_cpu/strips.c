@@ -3,49 +3,69 @@
 #include "backend_cpu/strips.h"
 
 static bool has_adjacent_rows(const strip *s) {
-    return s->row_step == 1 && s->channel_step != 1 && s->rows >= LANES / 2;
+    return s->row_step == 1 && s->channel_step != 1;
+}
+
+/* Whether the square of LANES from `row` and `channel` lies within the strip. */
+INLINE bool is_inside(const strip *s, int64_t row, int64_t channel) {
+    return row + LANES <= s->rows && channel + LANES <= s->channels;
+}
+
+/* Whatever the strides. */
+INLINE void load_rows(const strip *s, int32_t dtype, strip_row *to, int64_t first, int64_t end,
+                      int64_t c) {
+    for (int64_t row = first; row < end; row++)
+        to[row][c / LANES] = vec_gather(s->data, dtype, row * s->row_step + c * s->channel_step,
+                                        s->channel_step, s->channels - c);
+}
+
+INLINE void store_rows(const strip *s, int32_t dtype, const strip_row *from, int64_t first,
+                       int64_t end, int64_t c) {
+    for (int64_t row = first; row < end; row++)
+        vec_scatter(s->data, dtype, row * s->row_step + c * s->channel_step, s->channel_step,
+                    s->channels - c, from[row][c / LANES]);
 }
 
 INLINE void load_as(const strip *s, int32_t dtype, strip_row *to) {
     if (!has_adjacent_rows(s)) {
         for (int64_t row = 0; row < s->rows; row++)
             for (int64_t c = 0; c < s->channels; c += LANES)
-                to[row][c / LANES] =
-                    vec_gather(s->data, dtype, row * s->row_step + c * s->channel_step,
-                               s->channel_step, s->channels - c);
+                load_rows(s, dtype, to, row, row + 1, c);
         return;
     }
-    for (int64_t c = 0; c < s->channels; c += LANES)
-        for (int64_t row = 0; row < s->rows; row += LANES) {
+    for (int64_t c = 0; c < s->channels; c += LANES) {
+        int64_t row = 0;
+        for (; is_inside(s, row, c); row += LANES) {
             vec square[LANES];
             UNROLLED (i, LANES)
-                square[i] = vec_gather(s->data, dtype, (c + i) * s->channel_step + row, 1,
-                                       c + i < s->channels ? s->rows - row : 0);
+                square[i] = vec_load_as(s->data, dtype, (c + i) * s->channel_step + row);
             vec_transpose(square);
             UNROLLED (i, LANES)
-                if (row + i < s->rows)
-                    to[row + i][c / LANES] = square[i];
+                to[row + i][c / LANES] = square[i];
         }
+        load_rows(s, dtype, to, row, s->rows, c);
+    }
 }
 
 INLINE void store_as(const strip *s, int32_t dtype, const strip_row *from) {
     if (!has_adjacent_rows(s)) {
         for (int64_t row = 0; row < s->rows; row++)
             for (int64_t c = 0; c < s->channels; c += LANES)
-                vec_scatter(s->data, dtype, row * s->row_step + c * s->channel_step,
-                            s->channel_step, s->channels - c, from[row][c / LANES]);
+                store_rows(s, dtype, from, row, row + 1, c);
         return;
     }
-    for (int64_t c = 0; c < s->channels; c += LANES)
-        for (int64_t row = 0; row < s->rows; row += LANES) {
+    for (int64_t c = 0; c < s->channels; c += LANES) {
+        int64_t row = 0;
+        for (; is_inside(s, row, c); row += LANES) {
             vec square[LANES];
             UNROLLED (i, LANES)
-                square[i] = from[least(row + i, s->rows - 1)][c / LANES];
+                square[i] = from[row + i][c / LANES];
             vec_transpose(square);
-            for (int i = 0; i < LANES && c + i < s->channels; i++)
-                vec_scatter(s->data, dtype, (c + i) * s->channel_step + row, 1, s->rows - row,
-                            square[i]);
+            UNROLLED (i, LANES)
+                vec_store_as(s->data, dtype, (c + i) * s->channel_step + row, square[i]);
         }
+        store_rows(s, dtype, from, row, s->rows, c);
+    }
 }
 
 void load_strip(strip from, strip_row *to) {

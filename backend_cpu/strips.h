@@ -40,11 +40,14 @@ INLINE int slice_vectors(slice channels) {
     return (int)divide_up(channels.count, LANES);
 }
 
-/* Channels do not depend on each other, so a forward pass narrows its slices to use every thread.
+/* Channels do not depend on each other, so a pass that sums nothing over them narrows its slices to
+ * use every thread. Along time their lines may all fall in one set of the cache, so few are best.
  */
-static inline int64_t slice_width(const job *j, int64_t channels, int64_t side_by_side) {
+static inline int64_t slice_width(const job *j, const lr_tensor *input, int64_t channels,
+                                  int64_t side_by_side) {
     const int64_t share = divide_up(channels, divide_up(j->device->threads, side_by_side));
-    return least(round_up(share, LANES), STRIP_CHANNELS);
+    return least(round_up(share, LANES),
+                 view_has_dense_rows(input) ? STRIP_CHANNELS : STRIP_CHANNELS / 2);
 }
 
 static inline strip make_strip(void *origin, int32_t dtype, int64_t rows, int64_t row_step,
@@ -76,7 +79,8 @@ static inline strip array_strip(float *array, int64_t index, int64_t rows, int64
 }
 
 /* Asks for part `part` of RUN of a run's cache lines. Those are far apart, which the processor's
- * own prefetcher does not follow, and asking for all at once would stall. */
+ * own prefetcher does not follow, and it drops a flood of requests. But each waits
+ * for its page, so those of several tensors should come together. */
 INLINE void prefetch_part(const strip *s, int64_t part) {
     enum { LINES = STRIP_CHANNELS / RUN };
     const int64_t size = float_size(s->dtype);

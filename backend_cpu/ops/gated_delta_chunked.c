@@ -10,8 +10,6 @@
  * outputs written once; the next chunk's are prefetched meanwhile. */
 #include "backend_cpu/ops/gated_delta.h"
 
-enum { CACHE_LINE = 64 };
-
 /* The next chunk's rows of k, q, v and out. Those of one head are far apart, which the processor's
  * own prefetcher does not follow, and a burst of requests would stall. So each tile asks for a few.
  */

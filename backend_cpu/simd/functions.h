@@ -17,19 +17,48 @@ INLINE vec vec_polynomial(vec x, const float *terms, int count) {
     return sum;
 }
 
-/* The polynomial is minimax, within 1.3e-7, and closer still near 0, where the error of a decay
- * would add up over a long memory. The ends of the clamp give 0 and infinity. */
+INLINE vec vec_abs(vec x) {
+    return (vec)((vec_u32)x & 0x7fffffff);
+}
+
+/* 2^x for |x| up to 1/2: minimax within 1.3e-7, and closer still near 0, where the error of a decay
+ * would add up over a long memory. */
+static const float EXP2_TERMS[] = {0.00131949333F, 0.00967101019F, 0.0555094009F,
+                                   0.240222524F,   0.693146865F,   1};
+
+#define ROUNDER 0x1.8p23F /* adding it leaves a whole number in the low bits */
+
+/* The ends of the clamp give 0 and infinity. */
 INLINE vec vec_exp2(vec x) {
-    static const float terms[] = {0.00131949333F, 0.00967101019F, 0.0555094009F,
-                                  0.240222524F,   0.693146865F,   1};
-    const float rounder = 0x1.8p23F + 127; /* adding it leaves a biased exponent in the low bits */
     x = vec_at_most(vec_at_least(x, vec_splat(-127)), vec_splat(128));
-    const vec rounded = x + rounder;
-    return vec_polynomial(x - (rounded - rounder), terms, 6) * (vec)((vec_u32)rounded << 23);
+    const vec biased = x + (ROUNDER + 127);
+    return vec_polynomial(x - (biased - (ROUNDER + 127)), EXP2_TERMS, 6) *
+           (vec)((vec_u32)biased << 23);
+}
+
+/* 2^(a b[i]), for up to four b, in two thirds of the time: each |a b| is known to be below
+ * MODERATE. They go step by step, as one alone is a chain too long for the processor to overlap the
+ * next. */
+enum { MODERATE = 125 };
+
+INLINE void vec_exp2_moderate(vec a, const vec *b, int count, vec *powers) {
+    vec rounded[4];
+    vec fraction[4];
+    UNROLLED (i, count)
+        rounded[i] = vec_fma(a, b[i], vec_splat(ROUNDER));
+    UNROLLED (i, count) {
+        fraction[i] = vec_fma(a, b[i], ROUNDER - rounded[i]);
+        powers[i] = vec_splat(EXP2_TERMS[0]);
+    }
+    UNROLLED (term, 5)
+        UNROLLED (i, count)
+            powers[i] = vec_fma(powers[i], fraction[i], vec_splat(EXP2_TERMS[term + 1]));
+    UNROLLED (i, count)
+        powers[i] = (vec)((vec_u32)powers[i] + ((vec_u32)rounded[i] << 23));
 }
 
 INLINE vec vec_exp_of_minus_abs(vec x) {
-    return vec_exp2((vec)((vec_u32)x & 0x7fffffff) * -LOG2_E);
+    return vec_exp2(vec_abs(x) * -LOG2_E);
 }
 
 INLINE vec vec_sigmoid(vec x) {
