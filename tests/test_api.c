@@ -1,5 +1,6 @@
 /* Contexts, settings, reflection and the query. */
 #include "harness.h"
+#include "presets.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -151,19 +152,78 @@ static void query_counts_without_data(void **state) {
     assert_memory_equal(query.outputs[1].shape, ((int64_t[]){3, 4, 16, 8}), 4 * sizeof(int64_t));
 }
 
-static void workspace_is_at_most_the_tensors(void **state) {
-    static const int64_t benchmarks[][6] = {
-        {1, 8192, 16, 32, 128, 128}, {8, 1024, 16, 32, 128, 128}, {1, 32768, 2, 8, 128, 128},
-        {4, 2048, 8, 8, 64, 64},     {64, 1, 16, 32, 128, 128},   {1, 2048, 16, 16, 128, 128}};
+static int64_t tensor_bytes(const problem *p) {
+    int64_t bytes = 0;
+    EACH_OPERAND (x, p)
+        bytes += x->dtype ? operand_elements(x) * lr_dtype_size(x->dtype) : 0;
+    return bytes;
+}
+
+/* Forward needs at most the bytes of its tensors, and training twice those and their gradients'. */
+static void benchmarks_keep_to_their_memory(void **state) {
     lr_context *context = target_context(((const trial *)*state)->target);
-    for (int i = 0; i < COUNT_OF(benchmarks); i++) {
-        const int64_t *s = benchmarks[i];
-        lr_gated_delta_args args = layer(s[0], s[1], s[2], s[3], s[4], s[5]);
-        args.state_in = shaped(LR_F32, 4, (int64_t[]){s[0], s[3], s[4], s[5]});
-        lr_query query = {.size = sizeof query};
-        require_ok(lr_gated_delta_query(context, &args, &query));
-        assert_in_range(query.workspace_bytes, 0, query.min_bytes);
-    }
+    for (const bench_case *c = bench_cases; c->name; c++)
+        for (int train = 0; train < 2; train++) {
+            problem p;
+            placement placed;
+            needs n;
+            require(outline_from_words(&p, c->words, train) &&
+                    place_outline(context, &p, &placed) && query_needs(&placed, &n));
+            require(
+                n.workspace_bytes + n.saved_bytes <= (p.trains ? 2 : 1) * tensor_bytes(&p) ||
+                COMPLAIN("%s needs %ld bytes", c->name, (long)(n.workspace_bytes + n.saved_bytes)));
+            unplace(&placed);
+            problem_free(&p);
+        }
+}
+
+static lr_tensor on_host(float *values, int32_t rank, int64_t time) {
+    lr_tensor view;
+    require_ok(
+        lr_tensor_wrap(values, LR_MEMORY_HOST, LR_F32, rank, (int64_t[]){1, time, 1, 1}, &view));
+    return view;
+}
+
+/* The named functions, on numbers that can be followed by hand. */
+static void a_training_step_by_name(void **state) {
+    (void)state;
+    float x[] = {2, 3};
+    float prev[] = {5, 7};
+    float curr[] = {11, 13};
+    float ones[] = {1, 1};
+    float got[6];
+    const lr_token_shift_args args = {.size = sizeof args,
+                                      .x = on_host(x, 4, 2),
+                                      .prev_weight = on_host(prev, 3, 2),
+                                      .curr_weight = on_host(curr, 3, 2),
+                                      .out = on_host(got, 4, 2)};
+    const lr_token_shift_args grads = {.size = sizeof grads,
+                                       .out = on_host(ones, 4, 2),
+                                       .x = on_host(got + 2, 4, 2),
+                                       .prev_weight = on_host(got + 4, 3, 2)};
+    require_ok(lr_token_shift(reference_context(), &args, NULL));
+    require_ok(lr_token_shift_backward(reference_context(), &args, &grads, NULL));
+    const float want[] = {22, 53, 18, 13, 0, 2};
+    assert_memory_equal(got, want, sizeof want);
+
+    lr_query query = {.size = sizeof query};
+    require_ok(lr_token_shift_backward_query(reference_context(), &args, &grads, &query));
+    assert_int_equal(query.min_bytes, 6 * sizeof x);
+    assert_int_equal(query.output_count, 0);
+}
+
+static void scans_name_their_sizes(void **state) {
+    (void)state;
+    problem p;
+    assert_false(
+        outline_from_words(&p, "selective_scan time=1 channels=6 groups=4 state_dim=1", false));
+    assert_non_null(
+        strstr(complaint(), "channels is 6 (from x), which is not a multiple of groups"));
+    assert_false(
+        outline_from_words(&p, "selective_scan time=1 channels=6 groups=1 state_dim=1025", false));
+    assert_non_null(strstr(complaint(), "the limit of state_dim is 1024"));
+    assert_false(outline_from_words(&p, "wkv4 time=1 channels=6 state=bf16", false));
+    assert_non_null(strstr(complaint(), "state_in is bf16, but must be f32"));
 }
 
 static void sizes_are_related_and_limited(void **state) {
@@ -194,8 +254,10 @@ void add_api_tests(void) {
     ADD(each_thread_has_its_own_error, NULL);
     ADD(reflection_covers_each_descriptor, NULL);
     ADD(sizes_are_related_and_limited, NULL);
+    ADD(scans_name_their_sizes, NULL);
+    ADD(a_training_step_by_name, NULL);
     for (const target *t = targets; t->name; t++) {
         ADD(query_counts_without_data, t);
-        ADD(workspace_is_at_most_the_tensors, t);
+        ADD(benchmarks_keep_to_their_memory, t);
     }
 }

@@ -2,13 +2,13 @@ find_path(LINREC_CJSON_HEADERS cjson/cJSON.h REQUIRED)
 find_library(LINREC_CJSON_LIBRARY cjson REQUIRED)
 
 # Problems, case files and their judging, which the tests share with the command.
-add_library(linrec_problems STATIC cli/accuracy.c cli/case_file.c cli/placement.c cli/problem.c cli/report.c
-                                   cli/safetensors.c cli/shape.c)
+add_library(linrec_problems STATIC cli/accuracy.c cli/case_file.c cli/placement.c cli/presets.c
+                                   cli/problem.c cli/report.c cli/safetensors.c cli/shape.c)
 target_include_directories(linrec_problems PUBLIC cli)
 target_include_directories(linrec_problems SYSTEM PUBLIC ${LINREC_CJSON_HEADERS})
 target_link_libraries(linrec_problems PUBLIC linrec ${LINREC_CJSON_LIBRARY} m)
 
-add_executable(linrec_command cli/bench.c cli/main.c cli/measure.c cli/presets.c cli/run.c
+add_executable(linrec_command cli/bench.c cli/main.c cli/measure.c cli/run.c
                               cli/selftest.c cli/stopwatch_host.c)
 set_target_properties(linrec_command PROPERTIES OUTPUT_NAME linrec)
 set_source_files_properties(cli/stopwatch_host.c PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)

@@ -9,7 +9,7 @@
 // over the warps to finish. Each tensor and checkpoint is read once, and each gradient written
 // once.
 #include "backend_cuda/lanes.cuh"
-#include "backend_cuda/ops/selective_scan_steps.cuh"
+#include "backend_cuda/ops/selective_scan_runs.cuh"
 
 namespace {
 

@@ -5,7 +5,7 @@
 // That is five instructions and one exponential for a token, with nothing crossing lanes, so from 8
 // states up the exponential unit is the bound. x, dt and z are read once (x and dt twice in a split
 // sequence), and training writes the state once a run.
-#include "backend_cuda/ops/selective_scan_steps.cuh"
+#include "backend_cuda/ops/selective_scan_runs.cuh"
 
 namespace {
 

@@ -146,7 +146,7 @@ typedef struct lr_call {
     uint32_t reserved;
     lr_tensor workspace; /* dense scratch memory; with it the call allocates nothing */
     /* Optional and opaque: lr_query.saved_bytes, dense and aligned to 16. Forward fills it, and
-     * backward then need not recompute it. It holds for one build, device and set of inputs. */
+     * backward then need not recompute it. It holds for one build, device and set of views. */
     lr_tensor saved;
 } lr_call;
 

@@ -56,7 +56,7 @@ static const test_case cases[] = {
     {"vmamba-8",        FULL, VMAMBA STATES "batch=2 time=98 state_dim=8", 0},
     {"every-length",    FULL, SMALL STATES "packed=7+8+9+15+16+17+31+32+33+63+64+65+127+128+129", 0},
     {"state-64",        FULL, ALL STATES RAGGED "channels=40 groups=1 state_dim=64 A=-1:0", 0},
-    {"state-512",       FULL, ALL STATES "packed=2+230 channels=5 groups=1 state_dim=512", 0},
+    {"state-1024",      FULL, ALL STATES "packed=2+230 channels=5 groups=1 state_dim=1024", 0},
     {"long",            FULL, MAMBA STATES "packed=1500+5+0+700 A=-0.1:-0.01", 0},
     {"long-pool",       FULL, MAMBA "packed=1500+5+700 shuffled A=-0.1:-0.01", 0},
     /* A memory of 1024 steps, for which the contract gives four times the bound. */

@@ -16,6 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("LINREC_BUILD", ROOT / "build"))
 CASE = ROOT / "tests/golden/small/gated_delta-slots.safetensors"
+TRAINING = ROOT / "tests/golden/small/selective_scan-packed.safetensors"
 CODES = {"F64": "d", "F32": "f", "F16": "e", "I32": "i", "I64": "q", "U8": "B"}
 TINY = ["gated_delta", "time=20", "key_heads=1", "heads=2", "key_dim=8", "value_dim=4"]
 
@@ -92,6 +93,40 @@ class Run(InFolder):
                 want = self.tensors[f"expect.{name}"]
                 self.assertEqual([kind, shape], want[:2])
                 self.assertLess(math.dist(got, want[2]), bound * math.hypot(*want[2]))
+
+    def test_writes_a_gradient_for_each_float_input(self):
+        tensors = load(TRAINING)[1]
+        result = self.succeeds("run", TRAINING, "-o", self.out)
+        written = load(self.out)[1]
+        self.assertEqual(
+            {f"expect.{name}" for name in written}, {n for n in tensors if "expect" in n}
+        )
+        self.assertEqual(result.stdout.count(": ok"), len(written))
+        for name, (_, shape, got) in written.items():
+            want = tensors[f"expect.{name}"]
+            self.assertEqual(shape, want[1])
+            self.assertLess(math.dist(got, want[2]), 2e-4 * math.hypot(*want[2]))
+
+    def test_gradients_as_typed(self):
+        self.succeeds("run", TRAINING, "-o", self.out)
+        clean = self.out.read_bytes()
+        self.metadata, tensors = load(TRAINING)
+        self.tensors = {f" {name.upper()} ": tensor for name, tensor in tensors.items()}
+        self.succeeds("run", self.save(), "-o", self.out)
+        self.assertEqual(self.out.read_bytes(), clean)
+
+    def test_bad_gradients(self):
+        self.metadata, good = load(TRAINING)
+        short = ["F32", [1, 1, 12], [0] * 12]
+        slots = ["I32", [5], [0, 1, 2, 3, 4]]
+        for cause, tensors in (
+            ("grads.out.shape[1] is 1, but time is 140", {**good, "grad.out": short}),
+            ('"grad.x": selective_scan has no such input', {**good, "grad.x": good["x"]}),
+            ("backward takes no slots", {**good, "slots_in": slots}),
+            ("no grad.out", {n: t for n, t in good.items() if not n.startswith("grad.")}),
+        ):
+            self.tensors = tensors
+            self.refuses(cause, "run", self.save(), "-o", self.out)
 
     def test_other_writers_give_the_same_file(self):
         self.succeeds("run", CASE, "-o", self.out)
@@ -187,6 +222,18 @@ class Others(InFolder):
             [line[k] for k in ("case", "pass", "backend")], ["cpu-gdn", "forward", "cpu"]
         )
         self.assertTrue(all(line[key] > 0 for key in ("us", "floor_us", "workspace_bytes")))
+
+    def test_bench_trains(self):
+        words = ["bench", "--json", "--check", "--case", "cpu-scan", "time=40", "channels=8"]
+        lines = [json.loads(line) for line in self.succeeds(*words).stdout.splitlines()]
+        self.assertEqual([line["pass"] for line in lines], ["forward", "train"])
+        self.assertEqual([line["saved_bytes"] > 0 for line in lines], [False, True])
+        self.assertEqual(
+            json.loads(self.succeeds(*words, "--pass", " Train").stdout)["pass"], "train"
+        )
+        self.refuses("forward or train", *words, "--pass", "back")
+        self.refuses("nothing to train", *words, "--pass", "train", "shuffled")
+        self.refuses("has no gradient", *words, "grad.dt_softplus")
 
     def test_bench_takes_sizes_and_logs_its_kernel(self):
         result = self.succeeds("bench", "--check", *TINY, "BF16", LINREC_LOG="1")

@@ -66,13 +66,12 @@ static bool place_operand(placement *placed, const operand *x, arrangement how) 
         *view = *placed_view(placed, x - 1);
         return true;
     }
-    const int32_t dtype = how.widened && x->info.type != LR_TYPE_INDEX ? LR_F32 : x->dtype;
-    if (!ok(lr_tensor_wrap(NULL, LR_MEMORY_HOST, dtype, x->info.rank, x->shape, view)))
-        return false;
+    if (how.widened && x->info.type != LR_TYPE_INDEX)
+        view->dtype = LR_F32;
     const bool transposed = p->transposed && has_role(field_of(p, x), LR_FIELD_STATE);
     const int64_t elements = lay_out(view, how, transposed, x->time_fastest);
     lr_tensor *buffer = &placed->buffers[x - p->operands];
-    if (!ok(lr_tensor_alloc(placed->context, dtype, 1, &elements, buffer)))
+    if (!ok(lr_tensor_alloc(placed->context, view->dtype, 1, &elements, buffer)))
         return false;
     view->data = buffer->data;
     view->memory = buffer->memory;
@@ -82,9 +81,19 @@ static bool place_operand(placement *placed, const operand *x, arrangement how) 
     return !x->values || ok(lr_tensor_copy(placed->context, view, &values, NULL));
 }
 
-bool place(lr_context *context, const problem *p, arrangement how, placement *placed) {
+bool place_outline(lr_context *context, const problem *p, placement *placed) {
     *placed = (placement){.context = context, .problem = p, .args = new_args(p)};
     placed->grads = (char *)placed->args + p->info.args_size;
+    EACH_OPERAND (x, p)
+        if (x->dtype && !ok(lr_tensor_wrap(NULL, LR_MEMORY_HOST, x->dtype, x->info.rank, x->shape,
+                                           placed_view(placed, x))))
+            return COMPLAIN("%s: %s", x->name, complaint());
+    return true;
+}
+
+bool place(lr_context *context, const problem *p, arrangement how, placement *placed) {
+    if (!place_outline(context, p, placed))
+        return false;
     EACH_OPERAND (x, p)
         if (x->dtype && !place_operand(placed, x, how))
             return COMPLAIN("%s: %s", x->name, complaint());

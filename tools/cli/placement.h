@@ -25,6 +25,9 @@ typedef struct {
 bool place(lr_context *context, const problem *p, arrangement how, placement *placed);
 void unplace(placement *placed);
 
+/* The same with dense views and no data, for queries. */
+bool place_outline(lr_context *context, const problem *p, placement *placed);
+
 /* An operand's tensor in the descriptor. */
 lr_tensor *placed_view(const placement *placed, const operand *x);
 

@@ -305,7 +305,7 @@ static bool needs_values(const problem *p, const operand *x) {
     return has_role(x, LR_FIELD_IN) || (has_role(x, LR_FIELD_STATE) && !p->in_place);
 }
 
-static bool read_words(problem *p, char *words, bool train) {
+static bool read_words(problem *p, char *words, bool train, bool draws) {
     char *rest;
     const char *op_name = strtok_r(words, " \t\n", &rest);
     if (!problem_start(p, op_name ? op_name : ""))
@@ -322,15 +322,23 @@ static bool read_words(problem *p, char *words, bool train) {
     if (!settle_shapes(&d))
         return false;
     EACH_OPERAND (x, p)
-        if (needs_values(p, x) && !draw_values(&d, x))
+        if (draws && needs_values(p, x) && !draw_values(&d, x))
             return false;
     return true;
 }
 
-bool problem_from_words(problem *p, const char *words, bool train) {
+static bool read_copy(problem *p, const char *words, bool train, bool draws) {
     const size_t size = strlen(words) + 1;
     char *copy = memcpy(allocate(1, size), words, size);
-    const bool done = read_words(p, copy, train);
+    const bool done = read_words(p, copy, train, draws);
     free(copy);
     return done;
+}
+
+bool problem_from_words(problem *p, const char *words, bool train) {
+    return read_copy(p, words, train, true);
+}
+
+bool outline_from_words(problem *p, const char *words, bool train) {
+    return read_copy(p, words, train, false);
 }

@@ -28,4 +28,7 @@
  * Call problem_free whether or not it succeeds. */
 bool problem_from_words(problem *p, const char *words, bool train);
 
+/* The same with its shapes and types alone: float tensors get no values. */
+bool outline_from_words(problem *p, const char *words, bool train);
+
 #endif

@@ -1,0 +1,166 @@
+// How the selective scan's runs get to a warp and away from it.
+#ifndef BACKEND_CUDA_OPS_SELECTIVE_SCAN_RUNS_CUH
+#define BACKEND_CUDA_OPS_SELECTIVE_SCAN_RUNS_CUH
+
+#include "backend_cuda/ops/selective_scan_steps.cuh"
+
+// A run of B and C on its way to the rows. Half of the lanes take each, and each lane a line along
+// its adjacent axis: a token's states, or a state's tokens. With one state a lane takes one
+// element.
+template <class T>
+struct Projections {
+    static constexpr int IN_PIECE = PIECE / sizeof(T);
+    static constexpr int PIECES = RUN / IN_PIECE;
+
+    uint4 lines[PIECES][WARP];
+    const char *first[WARP]; // of each lane's line, in the segment's first run
+    int alignment;
+
+    DEVICE static const view &own_view(const scan_call &c) {
+        return lane_index() < RUN ? c.B : c.C;
+    }
+
+    DEVICE static bool lines_are_tokens(const scan_call &c) {
+        return c.B.strides[1] != 1 || c.states == 1;
+    }
+
+    DEVICE static int64_t line_step(const scan_call &c) {
+        return own_view(c).strides[lines_are_tokens(c) ? 3 : 1];
+    }
+
+    DEVICE void open(const scan_call &c, const ScanTask &task) {
+        const int own = lane_index() % RUN;
+        const span &tokens = task.segment.tokens;
+        const char *line =
+            element_at(own_view(c), tokens.row, tokens.begin + (lines_are_tokens(c) ? own : 0),
+                       task.group, lines_are_tokens(c) ? 0 : own);
+        const unsigned bits =
+            __reduce_or_sync(ALL_LANES, unsigned(reinterpret_cast<uintptr_t>(line)) |
+                                            (line_step(c) == 1 ? PIECE : 1));
+        first[lane_index()] = line;
+        share(alignment, int(bits & -bits));
+    }
+
+    DEVICE void gather(const char *from, int64_t step, int count) {
+#pragma unroll 1
+        for (int piece = 0; piece < PIECES; piece++) {
+            uint32_t words[4] = {};
+            UNROLLED (i, IN_PIECE)
+                words[i * 4 / IN_PIECE] |= load_if<sizeof(T)>(i < count, from + i * step)
+                                           << (i * 8 * sizeof(T) % 32);
+            lines[piece][lane_index()] = {words[0], words[1], words[2], words[3]};
+            from += IN_PIECE * step;
+            count -= IN_PIECE;
+        }
+    }
+
+    // Returns the lane's element, for `park`.
+    DEVICE uint32_t request(const scan_call &c, const Track &track, int run) {
+        const int64_t stride = lane_index() < RUN ? c.B.strides[1] : c.C.strides[1];
+        const char *from = first[lane_index()] + run * (stride * RUN * int64_t(sizeof(T)));
+        const int own = lane_index() % RUN;
+        const int tokens = track.tokens(run);
+        if (c.states > 1) {
+            const int count =
+                lines_are_tokens(c) ? (own < tokens ? c.states : 0) : (own < c.states ? tokens : 0);
+            const auto copy = [&](int in_units) {
+                UNROLLED (piece, PIECES)
+                    copy_piece(shared_address(&lines[piece][lane_index()]), from + piece * PIECE,
+                               min(max(count * int(sizeof(T)) - piece * PIECE, 0), PIECE),
+                               in_units);
+            };
+            if (alignment == PIECE)
+                copy(PIECE);
+            else if (alignment == 8)
+                copy(8);
+            else
+                gather(from, line_step(c) * int64_t(sizeof(T)), count);
+        }
+        return load_if<sizeof(T)>(c.states == 1 && own < tokens, from);
+    }
+
+    template <class Row>
+    DEVICE void park(const scan_call &c, Row *rows, uint32_t element) const {
+        const int own = lane_index() % RUN;
+        const int which = lane_index() / RUN;
+        if (c.states == 1) {
+            T value;
+            memcpy(static_cast<void *>(&value), &element, sizeof value);
+            rows[0].projections[which][own] = float(value);
+        } else {
+            Run line;
+            UNROLLED (piece, PIECES)
+                widen_piece<T>(lines[piece][lane_index()], line + piece * IN_PIECE);
+            if (lines_are_tokens(c)) {
+                UNROLLED (n, SLAB)
+                    if (n < c.states)
+                        rows[n].projections[which][own] = line[n];
+            } else if (own < c.states) {
+                UNROLLED (i, RUN / 4)
+                    reinterpret_cast<float4 *>(rows[own].projections[which])[i] = {
+                        line[4 * i], line[4 * i + 1], line[4 * i + 2], line[4 * i + 3]};
+            }
+        }
+        __syncwarp();
+    }
+};
+
+// A task and the COUNT strips that it reads, in shared memory.
+template <class T, int COUNT>
+struct Source {
+    StripTile tiles[COUNT];
+    ScanTask task;
+    Mover<COUNT, true> mover;
+    Projections<T> projections;
+
+    DEVICE void open(const scan_call &c) {
+        mover.open(c.inputs, task);
+        projections.open(c, task);
+    }
+
+    DEVICE uint32_t request(const scan_call &c, int run) {
+        mover.fetch(c.inputs, tiles, task, run);
+        return projections.request(c, task, run);
+    }
+
+    DEVICE void read(const scan_call &c, int input, Run &run) const {
+        read_run<T>(c.inputs[input], tiles[input], run);
+    }
+};
+
+// Adds the earlier slabs' share of an output, and unless this is the last, hands the sum on.
+DEVICE void carry(const scan_call &c, const ScanTask &task, int index, int output, Run &run) {
+    auto *carried = reinterpret_cast<char *>(
+        task.in_row(c, c.carried, output * c.tokens + task.segment.number + int64_t(index) * RUN));
+    const int64_t pitch = c.channels * int64_t(sizeof(float));
+    const int tokens = task.lane_exists() && c.outputs[output].data ? task.tokens(index) : 0;
+    UNROLLED (t, RUN)
+        run[t] += __uint_as_float(load_if<4>(t < tokens && !c.first_slab, carried + t * pitch));
+    UNROLLED (t, RUN)
+        store_if<4>(t < tokens && !c.last_slab, carried + t * pitch, __float_as_uint(run[t]));
+}
+
+// The COUNT strips that a task writes, which take turns in one tile.
+template <int COUNT>
+struct Sink {
+    StripTile tile[1];
+    Mover<1, true> movers[COUNT];
+
+    DEVICE void open(const scan_call &c, const ScanTask &task) {
+#pragma unroll 1
+        for (int i = 0; i < COUNT; i++)
+            movers[i].open(&c.outputs[i], task);
+    }
+
+    DEVICE void emit(const scan_call &c, const ScanTask &task, int index, int output, Run &run) {
+        if (__builtin_expect(!(c.first_slab && c.last_slab), false))
+            carry(c, task, index, output, run);
+        if (!c.last_slab || !c.outputs[output].data)
+            return;
+        __syncwarp();
+        write_run(c.outputs[output], tile[0], run);
+        movers[output].flush(&c.outputs[output], tile, task, index);
+    }
+};
+
+#endif
