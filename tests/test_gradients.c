@@ -21,7 +21,7 @@ static double loss(const problem *p, const results *r, const results *base) {
             double weight = ((const float *)x->values)[i];
             if (field->info.values == LR_VALUES_SCALED_SUMS) {
                 const int64_t max = i + (2 - i / width % 3) * width;
-                weight *= i == max ? 0 : exp(got[max] - base->of[field - p->operands][max]);
+                weight *= i == max ? 0 : exp((double)got[max] - base->of[field - p->operands][max]);
             }
             sum += weight * got[i];
         }
