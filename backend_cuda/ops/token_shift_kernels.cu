@@ -3,71 +3,15 @@
 // A team of lanes owns one head, or 128 elements of it, over a run of tokens, four to a lane, and
 // issues all of the run's loads before it uses any. The first run of a sequence both reads and
 // writes its state, so an update in place needs no order between blocks.
+#include "backend_cuda/four.cuh"
 #include "backend_cuda/lanes.cuh"
 #include "backend_cuda/ops/token_shift.h"
 #include "backend_cuda/segments.cuh"
-
-#include <type_traits>
 
 namespace {
 
 constexpr int THREADS = 128;
 constexpr int TOKENS = SHIFT_TOKENS;
-
-// In place of an element type: one that is known only at run time, with any strides.
-struct Any {};
-
-template <class T>
-using Loaded = Quad<std::conditional_t<std::is_same_v<T, Any>, float, T>>;
-
-// Four elements of a row [head_dim], of which `count` exist.
-struct Four {
-    char *at;
-    int64_t step;  // in bytes, to the next element
-    int64_t pitch; // and to the next token
-    int32_t dtype;
-    int count;
-
-    // This token's, or none. Then moves to the next.
-    DEVICE Four next(bool wanted) {
-        const Four own = {at, step, pitch, dtype, wanted ? count : 0};
-        at += pitch;
-        return own;
-    }
-
-    template <class T>
-    DEVICE Loaded<T> load() const {
-        if constexpr (std::is_same_v<T, Any>) {
-            Quad<float> quad;
-            UNROLLED (i, 4)
-                quad.x[i] = request_if(i < count, at + i * step, dtype).value(dtype);
-            return quad;
-        } else {
-            return load_quad_if(count > 0, reinterpret_cast<const T *>(at));
-        }
-    }
-
-    template <class T>
-    DEVICE void store(const Quad<float> &values) const {
-        if constexpr (std::is_same_v<T, Any>) {
-            UNROLLED (i, 4) {
-                const float x = values.x[i];
-                const uint32_t narrow =
-                    dtype == LR_F16 ? __half_as_ushort(f16(x)) : __bfloat16_as_ushort(bf16(x));
-                store_bits_if(i < count, at + i * step, dtype,
-                              dtype == LR_F32 ? __float_as_uint(x) : narrow);
-            }
-        } else if (count > 0) {
-            *reinterpret_cast<Quad<T> *>(at) = {
-                {T(values.x[0]), T(values.x[1]), T(values.x[2]), T(values.x[3])}};
-        }
-    }
-};
-
-template <class T>
-DEVICE Quad<float> widened(const Quad<T> &quad) {
-    return {{float(quad.x[0]), float(quad.x[1]), float(quad.x[2]), float(quad.x[3])}};
-}
 
 // a p + b q
 DEVICE Quad<float> mix(float a, const Quad<float> &p, float b, const Quad<float> &q) {
@@ -90,7 +34,8 @@ struct Task {
     int head;
     int piece;
     int column;
-    int head_dim; // 0 for such a lane too
+    int apart; // its elements
+    int count;
 
     DEVICE explicit Task(const shift_call &c) {
         const int64_t warp = block_index() * (THREADS / WARP) + warp_index();
@@ -100,22 +45,26 @@ struct Task {
         piece = c.pieces > 1 ? int(within % c.pieces) : 0;
         head = c.pieces > 1 ? int(within / c.pieces)
                             : (int(within) * WARP + lane_index()) >> (__ffs(c.team) - 1);
-        column = (piece * WARP + (lane_index() & (c.team - 1))) * 4;
+        // Where rows cannot be aligned, adjacent lanes take adjacent elements instead of quads.
+        const bool interleaved = c.head_dim % 4;
+        column = piece * WARP * 4 + (lane_index() & (c.team - 1)) * (interleaved ? 1 : 4);
+        apart = interleaved ? c.team : 1;
         tokens = head < c.heads ? int(segment.tokens.end - segment.tokens.begin) : 0;
-        head_dim = head < c.heads ? c.head_dim : 0;
+        count = head < c.heads ? (c.head_dim - column + apart - 1) >> (__ffs(apart) - 1) : 0;
     }
 
     // This lane's part of token t of the run.
     DEVICE Four in_token(const view &v, int64_t t) const {
         const int size = float_bytes(v.dtype);
         return {element_at(v, segment.tokens.row, segment.tokens.begin + t, head, column),
-                v.strides[3] * size, v.strides[1] * size, v.dtype, v.data ? head_dim - column : 0};
+                apart * v.strides[3] * size, v.strides[1] * size, v.dtype, v.data ? count : 0};
     }
 
     DEVICE Four in_pool(const view &pool, const view &slots) const {
         const int64_t row = pool_row(pool, slots, segment.sequence);
-        return {element_at(pool, row, head, column), pool.strides[2] * float_bytes(pool.dtype), 0,
-                pool.dtype, row >= 0 ? head_dim - column : 0};
+        return {element_at(pool, row, head, column),
+                apart * pool.strides[2] * float_bytes(pool.dtype), 0, pool.dtype,
+                row >= 0 ? count : 0};
     }
 
     DEVICE char *weight_at(const view &v, int t) const {
@@ -271,24 +220,21 @@ cudaError_t launch_typed(const shift_call &c, bool backward, cudaStream_t stream
                   grid_of(divide_up(c.split.ids * c.warps, THREADS / WARP)), THREADS, 0, stream, c);
 }
 
-// Whether a tensor is absent, or made of aligned quads of one type.
-bool has_quads(const view &v, int32_t dtype) {
-    return !v.dtype ||
-           (v.dtype == dtype && v.strides[3] == 1 && v.alignment >= (dtype == LR_F32 ? 16 : 8));
-}
-
 } // namespace
 
 cudaError_t launch_token_shift(const shift_call *c, bool backward, cudaStream_t stream) {
     const int32_t act = c->args.x.dtype;
     const view &out = backward ? c->grads.out : c->args.out;
     const bool wide = out.dtype == LR_F32;
-    if (c->head_dim % 4 || !has_quads(c->args.x, act) || !has_quads(c->grads.x, act) ||
-        !has_quads(out, wide ? LR_F32 : act))
-        return launch_typed<Any, Any>(*c, backward, stream);
+    const bool quads = c->head_dim % 4 == 0 && has_quads(c->args.x, 3, act) &&
+                       has_quads(c->grads.x, 3, act) && has_quads(out, 3, wide ? LR_F32 : act);
+    const bool one_type = out.dtype == act && (!c->grads.x.dtype || c->grads.x.dtype == act);
     return with_float_type(act, [&](auto type) {
         using T = decltype(type);
-        return wide ? launch_typed<T, float>(*c, backward, stream)
-                    : launch_typed<T, T>(*c, backward, stream);
+        if (quads)
+            return wide ? launch_typed<T, float>(*c, backward, stream)
+                        : launch_typed<T, T>(*c, backward, stream);
+        return one_type ? launch_typed<Loose<T>, Loose<T>>(*c, backward, stream)
+                        : launch_typed<Any, Any>(*c, backward, stream);
     });
 }
