@@ -5,7 +5,7 @@ add_library(
   ops/gated_delta_prepare.cu ops/gated_delta_recurrent.cu
   ops/gated_delta_summarise.cu ops/gated_delta_walk.cu
   ops/selective_scan.c ops/selective_scan_backward.cu ops/selective_scan_forward.cu
-  ops/selective_scan_short.cu
+  ops/selective_scan_short.cu ops/selective_scan_step.cu
   ops/token_shift.c ops/token_shift_kernels.cu
   ops/wkv4.c ops/wkv4_backward.cu ops/wkv4_forward.cu)
 target_link_libraries(linrec_cuda PRIVATE linrec_internal CUDA::cudart_static)

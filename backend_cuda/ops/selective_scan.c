@@ -25,6 +25,15 @@ static int32_t short_team(const job *j) {
     return suits && runs > 2 && runs <= STRIP_CHANNELS ? (int32_t)double_up(runs, 1) : 0;
 }
 
+/* A packed call with no more tokens than sequences is a decode step too, whatever its lengths. Only
+ * runs keep checkpoints, which so few tokens of a batch row never need. */
+static bool is_decode_step(const job *j) {
+    const bool packed = j->sequences.offsets->dtype;
+    return !j->backward && j->size.of[STATE_DIM] <= STEP_MAX_STATES &&
+           (packed ? j->size.of[TIME] <= j->size.of[SEQUENCES] && !j->saved.dtype
+                   : j->size.of[TIME] <= DECODE_TOKENS);
+}
+
 static scan_call size_call(const job *j) {
     const int64_t *size = j->size.of;
     scan_call c = {
@@ -53,7 +62,10 @@ lr_status cuda_selective_scan_plan(const job *j, plan *p) {
     const scan_call c = size_call(j);
     const int64_t row = c.channels * (int64_t)sizeof(float);
     const int64_t carried = j->size.of[STATE_DIM] <= SLAB ? 0 : j->backward ? SCAN_TENSORS : 1;
-    p->name = c.team ? "short rows" : c.split.row_parts > 1 ? "runs, split in time" : "runs";
+    p->name = is_decode_step(j)       ? "steps"
+              : c.team                ? "short rows"
+              : c.split.row_parts > 1 ? "runs, split in time"
+                                      : "runs";
     p->saved_bytes = capped_product(c.tokens / RUN, j->size.of[STATE_DIM] * row);
     plan_bounds(j, p);
     p->region[SEAMS] = plan_reserve(p, c.split.most_seams, row * 2 * c.states);
@@ -141,9 +153,35 @@ static cudaError_t forward_slab(const job *j, scan_call c) {
     return launch_scan_forward(&c, true, j->queue);
 }
 
+static cudaError_t run_steps(const job *j, const sequences *s) {
+    const lr_selective_scan_args *a = &j->args.selective_scan;
+    const step_call c = {
+        .x = make_view(&a->x),
+        .dt = make_view(&a->dt),
+        .z = make_view(&a->z),
+        .A = make_view(&a->A),
+        .B = make_view(&a->B),
+        .C = make_view(&a->C),
+        .D = make_view(&a->D),
+        .dt_bias = make_view(&a->dt_bias),
+        .out = make_view(&a->out),
+        .state_in = make_view(&a->state_in),
+        .state_out = make_view(&a->state_out),
+        .sequences = *s,
+        .channels = (int32_t)j->size.of[CHANNELS],
+        .group_channels = (int32_t)(j->size.of[CHANNELS] / j->size.of[GROUPS]),
+        .states = (int32_t)j->size.of[STATE_DIM],
+        .team_shift = __builtin_ctzll(double_up(divide_up(j->size.of[STATE_DIM], 4), 1)),
+        .softplus = a->dt_softplus,
+    };
+    return launch_scan_step(&c, j->queue);
+}
+
 cudaError_t enqueue_selective_scan_forward(const job *j, const plan *p) {
     sequences s;
     CUDA_TRY(enqueue_sequences(j, p, &s));
+    if (s.count && is_decode_step(j))
+        return run_steps(j, &s);
     for (int64_t first = 0; s.count && first < j->size.of[STATE_DIM]; first += SLAB)
         CUDA_TRY(forward_slab(j, slab_call(j, p, &s, first)));
     return cudaSuccess;

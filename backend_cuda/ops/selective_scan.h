@@ -12,6 +12,9 @@ extern "C" {
  * Every result is a sum over the slabs, which the launches hand on in `carried`. */
 enum { SLAB = 16 };
 
+/* A sequence this short takes steps; among longer ones, it skips most of its run's exponentials. */
+enum { DECODE_TOKENS = 4 };
+
 /* The warps that a multiprocessor's registers hold. A gate takes backward two more runs of them. */
 enum { SCAN_WARPS = 12, SCAN_GATED_BACKWARD_WARPS = 8 };
 
@@ -61,6 +64,30 @@ cudaError_t launch_scan_backward(const scan_call *c, bool summarise, cudaStream_
 
 /* The short form, whose strips have lines of `team` runs. It uses no checkpoints. */
 cudaError_t launch_scan_short(const scan_call *c, bool backward, cudaStream_t stream);
+
+/* The decode kernel. It takes the whole state at once, and its views are no strips or slabs. */
+enum { STEP_MAX_STATES = 128 };
+typedef struct {
+    view x;
+    view dt;
+    view z;
+    view A;
+    view B;
+    view C;
+    view D;
+    view dt_bias;
+    view out;
+    view state_in;
+    view state_out;
+    sequences sequences;
+    int32_t channels;
+    int32_t group_channels;
+    int32_t states;
+    int32_t team_shift; /* log2 of the lanes that share a channel */
+    bool softplus;
+} step_call;
+
+cudaError_t launch_scan_step(const step_call *c, cudaStream_t stream);
 
 #ifdef __cplusplus
 }

@@ -11,8 +11,7 @@ namespace {
 
 using Row = StateRow<2>;
 
-constexpr int TOGETHER = 4;
-constexpr int DECODE_TOKENS = 4; // a run this short skips the rest of its exponentials
+constexpr int TOGETHER = 4; // elements of the state
 
 // Takes ROWS elements of the state through a run together, which hides each one's latencies.
 template <int TOKENS, int ROWS, bool READS>

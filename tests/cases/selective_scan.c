@@ -44,6 +44,8 @@ static const test_case cases[] = {
     {"mamba-bf16-pool", FULL, MAMBA RAGGED "shuffled state=bf16 transposed time-fastest", 0},
     {"mamba-decode",    FULL, MAMBA "batch=9 time=1 shuffled", 0},
     {"mamba-drafts",    FULL, MAMBA "batch=9 time=3 shuffled state=f16 out=f32 groups=2", 0},
+    {"decode-128",      FULL, MAMBA "packed=3x1+0+0+3 shuffled state_dim=128 groups=3", 0},
+    {"decode-training", FULL, MAMBA STATES "packed=40x0+35+1", 0},
     {"decode-wide",     FULL, MAMBA STATES "batch=3 time=1 state_dim=131", 0},
     {"vmamba-1",        FULL, VMAMBA "batch=2 time=196 state_dim=1 out=f32", 0},
     {"vmamba-49",       FULL, VMAMBA "batch=3 time=49 state_dim=1 out=f32", 0},
