@@ -98,6 +98,12 @@ typedef struct {
     float at[4];
 } quad;
 
+// For stores, which compilers join. Oclgrind takes a vector that is built from scalars for
+// undefined.
+typedef struct __attribute__((aligned(16))) {
+    float at[4];
+} aligned_quad;
+
 INLINE quad read_quad(const local float *aligned) {
     const float4 four = *(const local float4 *)aligned;
     const quad q = {{four.x, four.y, four.z, four.w}};

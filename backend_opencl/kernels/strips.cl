@@ -95,8 +95,8 @@ INLINE run read_line(const local float *line) {
 
 INLINE void write_line(local float *line, run r) {
     UNROLLED (i, RUN / 4)
-        ((local float4 *)line)[i] =
-            (float4)(r.at[4 * i], r.at[4 * i + 1], r.at[4 * i + 2], r.at[4 * i + 3]);
+        UNROLLED (k, 4)
+            ((local aligned_quad *)line)[i].at[k] = r.at[4 * i + k];
 }
 
 INLINE run own_run(const local float *tile) {

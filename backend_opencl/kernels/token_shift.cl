@@ -56,18 +56,20 @@ INLINE quad load_quad(row r, int known, int column) {
 }
 
 INLINE void store_quad(row r, int known, int column, quad q) {
-    uint bits[4];
-    UNROLLED (i, 4) {
-        bits[i] = float_to_bits(q.at[i], known);
-        if (!known && column + i < r.width)
-            store_float(r.data, r.dtype, r.at + (column + i) * r.step, q.at[i]);
+    const long at = r.at + column * (known ? 1 : r.step);
+    if (!known) {
+        UNROLLED (i, 4)
+            if (column + i < r.width)
+                store_float(r.data, r.dtype, at + i * r.step, q.at[i]);
+    } else if (column < r.width && known == F32) {
+        UNROLLED (i, 4)
+            ((global aligned_quad *)((global float *)r.data + at))->at[i] = q.at[i];
+    } else if (column < r.width) {
+        ulong bits = 0;
+        UNROLLED (i, 4)
+            bits |= (ulong)float_to_bits(q.at[i], known) << 16 * i;
+        *(global ulong *)((global ushort *)r.data + at) = bits;
     }
-    if (column < r.width && known == F32)
-        *(global uint4 *)((global uint *)r.data + r.at + column) =
-            (uint4)(bits[0], bits[1], bits[2], bits[3]);
-    else if (column < r.width && known)
-        *(global uint2 *)((global ushort *)r.data + r.at + column) =
-            (uint2)(bits[0] | bits[1] << 16, bits[2] | bits[3] << 16);
 }
 
 // a p + b q
