@@ -5,8 +5,8 @@
 
 enum { BLOCK = 256 }; /* adjacent elements of one row, for a task */
 
-/* to[i / time, i % time, group, row] = sum over p of parts[group][p][row][i], for i in [first, end)
- */
+/* to[i / time, i % time, group, row] = sum over p of parts[group][p][row][i], for i in
+ * [first, end) */
 typedef struct {
     const lr_tensor *to;
     const float *parts;

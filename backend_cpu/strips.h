@@ -41,8 +41,8 @@ INLINE int slice_vectors(slice channels) {
 }
 
 /* Channels do not depend on each other, so a pass that sums nothing over them narrows its slices to
- * use every thread. Along time their lines may all fall in one set of the cache, so few are best.
- */
+ * use every thread. Along time their lines may all fall in one set of the cache, so few
+ * are best. */
 static inline int64_t slice_width(const job *j, const lr_tensor *input, int64_t channels,
                                   int64_t side_by_side) {
     const int64_t share = divide_up(channels, divide_up(j->device->threads, side_by_side));

@@ -97,8 +97,8 @@ typedef struct {
     int32_t count;
 } token_outputs;
 
-/* With offsets: bounds them, zeroes the outputs outside every sequence, and fills in the schedule.
- */
+/* With offsets: bounds them, zeroes the outputs outside every sequence, and fills in
+ * the schedule. */
 cudaError_t launch_schedule(const sequences *s, const schedule *work, const token_outputs *outputs,
                             cudaStream_t stream);
 

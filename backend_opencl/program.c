@@ -49,8 +49,8 @@ static cl_program load_cached(const opencl_device *d, const build *b) {
     return program;
 }
 
-/* A program has a binary for each device of its context, and an adopted context may have several.
- */
+/* A program has a binary for each device of its context, and an adopted context may
+ * have several. */
 static void store_cached(const opencl_device *d, const build *b, cl_program program) {
     enum { MAX_DEVICES = 16 };
     cl_device_id ids[MAX_DEVICES] = {NULL};

@@ -46,8 +46,8 @@ typedef struct {
     char options[MAX_OPTIONS];
 } recipe;
 
-/* Builds the program on first use, from the disk cache if it is there. The device keeps the kernel.
- */
+/* Builds the program on first use, from the disk cache if it is there. The device keeps
+ * the kernel. */
 lr_status opencl_kernel(opencl_device *d, const recipe *r, const char *name, cl_kernel *result);
 void opencl_release_kernels(opencl_device *d);
 
@@ -59,8 +59,8 @@ layout make_layout(const lr_tensor *tensor);
  * this many updates of a state's element by products take under one. */
 #define LAUNCH_UPDATES ((int64_t)1 << 35)
 
-/* A kernel's parameters are one struct, then buffers, then the index of the launch's first group.
- */
+/* A kernel's parameters are one struct, then buffers, then the index of the launch's
+ * first group. */
 typedef struct {
     const void *call;
     size_t call_bytes;
@@ -82,8 +82,8 @@ lr_status opencl_copy(device *d, void *queue, const lr_tensor *to, const lr_tens
 /* The regions of a plan that sequences use. An op numbers its own from SEQUENCE_REGIONS. */
 enum { BOUNDS, CARRY, SEQUENCE_REGIONS };
 
-/* For an op that walks windows with `state_floats` floats for each sequence; otherwise that is 0.
- */
+/* For an op that walks windows with `state_floats` floats for each sequence; otherwise that
+ * is 0. */
 void plan_sequences(const job *j, int64_t state_floats, plan *p);
 sequences_layout make_sequences(const job *j, int64_t state_floats, const plan *p);
 
@@ -103,8 +103,8 @@ lr_status walk_windows(const job *j, sequences_layout *s, cl_kernel function, co
 /* The tokens of a run. Intel's GPUs have half the registers for an item. */
 int run_tokens(const job *j);
 
-/* Splits time until `slices` work-groups to a segment fill the device, and bounds a group's work.
- */
+/* Splits time until `slices` work-groups to a segment fill the device, and bounds a
+ * group's work. */
 segmentation split_time(const job *j, int64_t slices);
 segments_layout make_segments(const job *j, const plan *p, segmentation split);
 

@@ -48,8 +48,8 @@ static double moved_loss(const problem *p, const operand *x, double step, const 
     return value;
 }
 
-/* A difference of the fourth order, whose step is large enough for outputs that are rounded to f32.
- */
+/* A difference of the fourth order, whose step is large enough for outputs that are rounded
+ * to f32. */
 static void matches_finite_differences(void **state) {
     const double step = 0x1p-8;
     problem p;

@@ -11,8 +11,8 @@
 #include "backend_cpu/ops/gated_delta.h"
 
 /* The next chunk's rows of k, q, v and out. Those of one head are far apart, which the processor's
- * own prefetcher does not follow, and a burst of requests would stall. So each tile asks for a few.
- */
+ * own prefetcher does not follow, and a burst of requests would stall. So each tile asks for
+ * a few. */
 typedef struct {
     struct {
         const char *at;

@@ -4,8 +4,8 @@
  *
  * Each token passes over the state twice. An f32 pool with whole vectors is updated where it lies,
  * in either memory order; any other goes through panels. Both orders sum over the keys in the same
- * way, as LANES interleaved partial sums that are then added in turn, so they give the same bits.
- */
+ * way, as LANES interleaved partial sums that are then added in turn, so they give the
+ * same bits. */
 #include "backend_cpu/ops/gated_delta.h"
 
 /* Eight sums in flight hide the latency of an FMA, and still fit AVX2's registers. */
@@ -21,8 +21,8 @@ typedef struct {
     float out[MAX_COLUMNS];
 } token;
 
-/* Where a step reads and writes the state. A pitch is the stride of the axis that is not adjacent.
- */
+/* Where a step reads and writes the state. A pitch is the stride of the axis that is
+ * not adjacent. */
 typedef struct {
     const float *from;
     int64_t from_pitch;

@@ -79,8 +79,8 @@ static void column_back(task *t, const tape *w, int v, int64_t tokens) {
     w->partial[t->states + BIAS][v] += d_bias;
 }
 
-/* Sums a run's d_b and d_c over the lanes, into `parts` [2][states][tokens] from its first token.
- */
+/* Sums a run's d_b and d_c over the lanes, into `parts` [2][states][tokens] from its
+ * first token. */
 static void store_projections(const task *t, const tape *w, int64_t tokens, float *parts) {
     for (int64_t row = 0; row < 2 * t->states; row++, parts += token_count(t->job))
         for (int64_t first = 0; first < tokens; first += LANES) {

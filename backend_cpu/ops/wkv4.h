@@ -2,8 +2,8 @@
  * channel to a lane.
  *
  * The running maximum is never summed. It is held as the key that set it and that key's age, so
- * max = key + age log_decay has no drift, and no key is so large that the decay vanishes beside it.
- */
+ * max = key + age log_decay has no drift, and no key is so large that the decay vanishes
+ * beside it. */
 #ifndef BACKEND_CPU_OPS_WKV4_H
 #define BACKEND_CPU_OPS_WKV4_H
 
@@ -196,8 +196,8 @@ static inline wkv_call open_call(const job *j, const plan *p) {
     return call;
 }
 
-/* The forward pass. In a backward call the outputs are absent, and it fills the checkpoints alone.
- */
+/* The forward pass. In a backward call the outputs are absent, and it fills the
+ * checkpoints alone. */
 void FOR_ISA(wkv4_walk)(wkv_call call);
 
 #endif

@@ -3,9 +3,8 @@
  * Tensors are read once, or twice in a split sequence. */
 #include "backend_cpu/ops/wkv4.h"
 
-enum {
-    FACTOR = DEN + 1
-}; /* the row of a seam that says how much of a gradient crosses a segment */
+/* The row of a seam that says how much of a gradient crosses its segment. */
+enum { FACTOR = DEN + 1 };
 
 /* What the way back needs of a token. */
 typedef struct {

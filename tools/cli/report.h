@@ -1,5 +1,5 @@
-/* Failures and text, for the command and the tests. A function that returns false has complained.
- */
+/* Failures and text, for the command and the tests. A function that returns false
+ * has complained. */
 #ifndef TOOLS_CLI_REPORT_H
 #define TOOLS_CLI_REPORT_H
 

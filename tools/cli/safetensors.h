@@ -1,5 +1,5 @@
-/* The safetensors format: a 64-bit length, a JSON header of that length, then little-endian data.
- */
+/* The safetensors format: a 64-bit length, a JSON header of that length, then
+ * little-endian data. */
 #ifndef TOOLS_CLI_SAFETENSORS_H
 #define TOOLS_CLI_SAFETENSORS_H
 

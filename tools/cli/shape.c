@@ -27,16 +27,16 @@ typedef struct {
     uint64_t random;
 } draft;
 
-/* Slow decay, because a fast one hides what is carried wrongly. Unit rows have their length here.
- */
+/* Slow decay, because a fast one hides what is carried wrongly. Unit rows have their
+ * length here. */
 static const range usual_ranges[] = {
     [LR_VALUES_ANY] = {-1.5, 1.5},         [LR_VALUES_LOG_DECAY] = {-0.002, 0},
     [LR_VALUES_FRACTION] = {0, 1},         [LR_VALUES_UNIT_ROWS] = {0.5, 1},
     [LR_VALUES_SCALED_SUMS] = {-1.5, 1.5},
 };
 
-/* The place of a size's value, which is negative until it is given. NULL if no axis has the name.
- */
+/* The place of a size's value, which is negative until it is given. NULL if no axis has
+ * the name. */
 static int64_t *size_named(draft *d, const char *name) {
     for (int i = 0; i < MAX_SIZES && d->sizes[i].name; i++)
         if (is_word(name, d->sizes[i].name))
