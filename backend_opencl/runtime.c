@@ -106,6 +106,8 @@ static lr_status read_properties(opencl_device *d) {
     cl_ulong local_bytes = 0;
     size_t group_items = 0;
     cl_uint units = 0;
+    cl_device_type type = 0;
+    QUERY(GetDeviceInfo, d->id, CL_DEVICE_TYPE, type);
     QUERY(GetDeviceInfo, d->id, CL_DEVICE_MAX_COMPUTE_UNITS, units);
     QUERY(GetDeviceInfo, d->id, CL_DEVICE_MAX_MEM_ALLOC_SIZE, buffer_bytes);
     QUERY(GetDeviceInfo, d->id, CL_DEVICE_LOCAL_MEM_SIZE, local_bytes);
@@ -114,6 +116,7 @@ static lr_status read_properties(opencl_device *d) {
     d->local_bytes = (int64_t)local_bytes;
     d->max_group_items = (int64_t)group_items;
     d->compute_units = units;
+    d->is_gpu = type & CL_DEVICE_TYPE_GPU;
     d->sub_groups = has_sub_groups(d->id);
 
     device_summary summary = {0};

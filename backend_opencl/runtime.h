@@ -17,6 +17,7 @@ typedef struct {
     int64_t max_group_items;
     int64_t compute_units;
     bool sub_groups; /* Intel's, of 16 */
+    bool is_gpu;
     bool log;
     uint64_t identity; /* a hash of the device and its driver, for the program cache */
     built_kernel *kernels;
@@ -100,7 +101,7 @@ lr_status walk_windows(const job *j, sequences_layout *s, cl_kernel function, co
 
 /* ---- segments.c: for ops that take a run of tokens at a time, with a channel to each item ---- */
 
-/* The tokens of a run. Intel's GPUs have half the registers for an item. */
+/* The tokens of a run. Intel's GPUs, and CPUs, have too few registers for the longer one. */
 int run_tokens(const job *j);
 
 /* Splits time until `slices` work-groups to a segment fill the device, and bounds a

@@ -13,7 +13,7 @@ static const opencl_device *device_of(const job *j) {
 }
 
 int run_tokens(const job *j) {
-    return device_of(j)->sub_groups ? 8 : 16;
+    return device_of(j)->is_gpu && !device_of(j)->sub_groups ? 16 : 8;
 }
 
 /* Intel's compute unit is one vector engine, and other vendors' a whole multiprocessor. */

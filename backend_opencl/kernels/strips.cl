@@ -196,18 +196,19 @@ INLINE float load_parameter(const global void *data, layout l, track t) {
 
 #define LOG2_E 1.44269504f
 
-// The standard leaves the accuracy of native functions to the device, and `linrec selftest` checks
-// it.
+// Native functions may be far less accurate than f32, and on Intel's CPU runtime they are. NVIDIA's
+// are not, but its native_exp2 spends three more instructions on denormal results.
+#ifdef __NV_CL_C_VERSION
 #define reciprocal native_recip
 
 INLINE float power_of_two(float x) {
-#ifdef __NV_CL_C_VERSION // its native_exp2 spends three more instructions on denormal results
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
-#else
-    return native_exp2(x);
-#endif
 }
+#else
+#define reciprocal(x) (1 / (x))
+#define power_of_two exp2
+#endif
 
 INLINE float exponential(float x) {
     return power_of_two(x * LOG2_E);
