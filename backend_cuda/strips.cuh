@@ -102,6 +102,7 @@ DEVICE void for_each_unit(const strip &s, const Place &at, Move move) {
                      line < lines && within < line_bytes);
             }
     };
+    // NOLINTBEGIN(bugprone-branch-clone): the types differ
     if (misaligned % 16 == 0)
         in_units(uint4());
     else if (misaligned % 8 == 0)
@@ -110,6 +111,7 @@ DEVICE void for_each_unit(const strip &s, const Place &at, Move move) {
         in_units(uint32_t());
     else
         in_units(uint16_t());
+    // NOLINTEND(bugprone-branch-clone)
 }
 
 // The general movers serve the edges and odd alignments.
@@ -260,7 +262,7 @@ template <class T>
 DEVICE void read_line(const StripTile &tile, Run &run) {
     UNROLLED (piece, RUN * sizeof(T) / PIECE)
         widen_piece<T>(*reinterpret_cast<const uint4 *>(tile.bytes + own_piece<T>(piece)),
-                       run + piece * PIECE / sizeof(T));
+                       &run[piece * PIECE / int(sizeof(T))]);
 }
 
 // This lane's channel of a strip that has arrived.

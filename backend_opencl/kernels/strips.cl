@@ -8,18 +8,6 @@
 #define STRIP_KERNEL kernel __attribute__((reqd_work_group_size(STRIP_ITEMS, 1, 1)))
 #define OWN ((int)get_local_id(0))
 
-// Declares a constant that every item has. Intel's GPUs would keep it in registers, even if it is a
-// kernel's parameter, and the arithmetic needs those.
-#if SUB_GROUPS
-#define UNIFORM(type, name, value)                                                                 \
-    local type name;                                                                               \
-    if (OWN == 0)                                                                                  \
-        name = value;                                                                              \
-    meet()
-#else
-#define UNIFORM(type, name, value) const type name = value
-#endif
-
 #define LINE_PITCH (RUN + 4) // spreads the lines over the banks
 #define TILE_FLOATS (STRIP_ITEMS * LINE_PITCH)
 

@@ -13,9 +13,9 @@
         global void *d_curr_weight, global void *d_state_in, const global void *slots_in,          \
         const global void *slots_out, const global void *workspace, long first_group
 
-#define SHIFT_ARGUMENTS                                                                            \
-    c, x, prev_weight, curr_weight, state_in, out, state_out, d_x, d_prev_weight, d_curr_weight,   \
-        d_state_in, slots_in, slots_out, workspace, first_group
+#define SHIFT_ARGUMENTS(call)                                                                      \
+    call, x, prev_weight, curr_weight, state_in, out, state_out, d_x, d_prev_weight,               \
+        d_curr_weight, d_state_in, slots_in, slots_out, workspace, first_group
 
 #define GROUP_ITEMS (SHIFT_TOKENS * LANES)
 #define PARTS_PITCH (GROUP_ITEMS + 1) // spreads the rows over the banks
@@ -37,9 +37,13 @@ typedef struct {
 INLINE quad load_quad(row r, int known, int column) {
     quad q = {{0, 0, 0, 0}};
     if (!known) {
-        UNROLLED (i, 4)
-            if (column + i < r.width)
-                q.at[i] = load_float(r.data, r.dtype, r.at + (column + i) * r.step);
+        STEPPED (i, 4) {
+            const float value = column + i < r.width
+                                    ? load_float(r.data, r.dtype, r.at + (column + i) * r.step)
+                                    : 0.0f;
+            UNROLLED (k, 4) // an index that is not constant would send the quad to memory
+                q.at[k] = k == i ? value : q.at[k];
+        }
         return q;
     }
     uint4 wide = 0;
@@ -221,16 +225,20 @@ INLINE void backward_head(task t, local float (*parts)[PARTS_PITCH], SHIFT_PARAM
 TEAM_KERNEL(GROUP_ITEMS) void shift_forward(SHIFT_PARAMETERS) {
     task t = find_task(c, workspace, first_group);
     for (const int end = min(t.head + SHIFT_HEADS, c.heads); t.head < end; t.head++)
-        forward_head(t, SHIFT_ARGUMENTS);
+        forward_head(t, SHIFT_ARGUMENTS(c));
 }
 
 TEAM_KERNEL(GROUP_ITEMS) void shift_backward(SHIFT_PARAMETERS) {
     local float parts[SHIFT_HEADS * 2][PARTS_PITCH] ROWS;
+    UNIFORM(shift_call, call, c);
     task t = find_task(c, workspace, first_group);
     const int first = t.head;
     const int heads = min(c.heads - first, SHIFT_HEADS);
-    for (; t.head < first + heads; t.head++)
-        backward_head(t, parts + 2 * (t.head - first), SHIFT_ARGUMENTS);
+    for (; t.head < first + heads; t.head++) {
+        backward_head(t, parts + 2 * (t.head - first), SHIFT_ARGUMENTS(call));
+        if (SUB_GROUPS) // or Intel's compiler keeps every row's address in registers, and spills
+            meet();
+    }
     meet();
 
     // A lane adds up its team's parts for one weight of one head.
