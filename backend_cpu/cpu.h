@@ -31,6 +31,10 @@ int64_t plan_offsets(const job *j, plan *p);
  * sequence. */
 void resolve_offsets(const job *j, int64_t *bounds);
 
+/* For LINREC_LOG: the forms that the job's sequences may take, if those from `shortest` are
+ * chunked. */
+const char *name_forms(const job *j, int64_t shortest);
+
 span sequence_span(const job *j, const int64_t *bounds, int64_t sequence);
 
 typedef struct {

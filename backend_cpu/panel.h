@@ -45,6 +45,30 @@ INLINE void tile_store(float *to, int64_t pitch, const tile *t, int vectors) {
             vec_store(to + row * pitch + v * LANES, t->at[row][v]);
 }
 
+/* panel <- decay panel + a b, for a [rows, depth] and b [depth, PANEL]. */
+INLINE void update_panel(float *panel, int64_t rows, float decay, const float *a, const float *b,
+                         int64_t depth) {
+    for (int64_t row = 0; row < rows; row += TILE_ROWS) {
+        tile sum;
+        tile_load(&sum, panel + row * PANEL, PANEL, decay);
+        tile_multiply(&sum, a + row * depth, depth, b, PANEL, depth, PANEL_VECTORS);
+        tile_store(panel + row * PANEL, PANEL, &sum, PANEL_VECTORS);
+    }
+}
+
+/* From [rows, columns] to [columns, rows]. Both are multiples of LANES. */
+INLINE void transpose_rows(float *to, const float *from, int64_t rows, int64_t columns) {
+    for (int64_t column = 0; column < columns; column += LANES)
+        for (int64_t row = 0; row < rows; row += LANES) {
+            vec block[LANES];
+            UNROLLED (i, LANES)
+                block[i] = vec_load(from + (row + i) * columns + column);
+            vec_transpose(block);
+            UNROLLED (i, LANES)
+                vec_store(to + (column + i) * rows + row, block[i]);
+        }
+}
+
 /* A caller's matrix, of any float type and any strides. */
 typedef struct {
     void *data; /* NULL: all zeros */

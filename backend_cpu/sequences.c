@@ -33,6 +33,13 @@ void resolve_offsets(const job *j, int64_t *bounds) {
     }
 }
 
+const char *name_forms(const job *j, int64_t shortest) {
+    if (shortest > j->size.of[TIME])
+        return "recurrent";
+    return shortest == 1 || !j->sequences.offsets->dtype ? "chunked"
+                                                         : "chunked or recurrent, by length";
+}
+
 span sequence_span(const job *j, const int64_t *bounds, int64_t sequence) {
     if (j->sequences.offsets->dtype)
         return (span){0, bounds[sequence], bounds[sequence + 1]};

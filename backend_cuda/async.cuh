@@ -53,6 +53,10 @@ DEVICE void await_all_copies() {
     __syncwarp();
 }
 
+DEVICE int next_stage(int stage, int stages) {
+    return stage + 1 == stages ? 0 : stage + 1;
+}
+
 // A barrier of the whole block, which warps in different roles reach from different code.
 DEVICE void meet() {
     asm volatile("barrier.sync 0;" ::: "memory");

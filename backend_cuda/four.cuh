@@ -20,6 +20,10 @@ constexpr bool IS_LOOSE = false;
 template <class T>
 constexpr bool IS_LOOSE<Loose<T>> = true;
 
+// T, or Loose<T> if X is loose.
+template <class X, class T>
+using Like = std::conditional_t<IS_LOOSE<X>, Loose<T>, T>;
+
 // What a load gives. `widened` waits for it.
 template <class T>
 using Loaded =

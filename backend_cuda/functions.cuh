@@ -33,6 +33,10 @@ DEVICE float sigmoid(float x) {
     return reciprocal(1 + exponential(-x));
 }
 
+DEVICE float silu(float x) {
+    return x * sigmoid(x);
+}
+
 // max(x, 0) + log(1 + e), with e = exp(-|x|). The unit's logarithm would lose a small e beside the
 // 1, so this is a minimax polynomial, within 2.2e-7 of the result.
 DEVICE float softplus(float x) {

@@ -14,6 +14,13 @@
 extern "C" {
 #endif
 
+#define CUDA_TRY(call)                                                                             \
+    do {                                                                                           \
+        const cudaError_t tried = (call);                                                          \
+        if (tried != cudaSuccess)                                                                  \
+            return tried;                                                                          \
+    } while (0)
+
 /* A tensor of rank 4 or less. */
 typedef struct {
     char *data; /* element [0, ..., 0]; null if absent */
@@ -87,6 +94,13 @@ typedef struct {
     segment *summarised;
     chain *chains;
 } schedule;
+
+enum {
+    MIN_TILE_KEYS = 64,  /* the tensor-core kernels are built for these sizes and the one between */
+    MAX_TILE_KEYS = 256, /* a warp holds 16 columns of them in 128 registers */
+    /* One block: a longer chunk's triangles would cost more than they save at f32 accuracy. */
+    PRECISE_CHUNK = 16,
+};
 
 /* The tensors [batch, time, rows, columns] that a pass writes. */
 enum { MAX_CLEARED = 5 };

@@ -67,6 +67,21 @@ fold parameter_fold(const lr_tensor *gradient, const float *parts, int64_t count
     };
 }
 
+/* Splitting pays only while its segments have multiprocessors to themselves. */
+void allow_splits(const job *j, schedule *work, block_cost summary) {
+    pacing *p = &work->pacing;
+    const int64_t slices = p->walks[p->walks[WIDE].slices ? WIDE : NARROW].slices;
+    const int64_t side_by_side = p->multiprocessors / (p->heads * slices);
+    if (side_by_side < 2 || j->size.of[TIME] <= work->chunk_tokens * 2 * MIN_SEGMENT_CHUNKS)
+        return;
+    p->summary = summary;
+    p->most_summaries = least(side_by_side * 3 / 2, work->chunk_bound / MIN_SEGMENT_CHUNKS);
+}
+
+bool takes_only_steps(const job *j, int32_t algorithm) {
+    return algorithm == LR_ALGORITHM_AUTO && j->sequences.offsets->dtype && is_decode_step(j);
+}
+
 void plan_schedule(const job *j, const schedule *work, plan *p) {
     p->region[BOUNDS] = plan_reserve(p, j->sequences.offsets->shape[0], sizeof(int64_t));
     if (!work->chunk_tokens || !j->sequences.offsets->dtype)

@@ -70,6 +70,12 @@ class BlockWriter {
         else
             store_elements(blocks, rows);
     }
+
+    // Passes over a multiple of eight tokens.
+    DEVICE void skip(int tokens) {
+        row += tokens / 8 * eight_rows;
+        rows_left -= tokens;
+    }
 };
 
 #endif

@@ -11,6 +11,8 @@ typedef struct {
     int block_shared_bytes; /* the most that a block may have */
 } cuda_device;
 
+enum { STATIC_SHARED_BYTES = 512 }; /* that a walk has besides what its launch asks for */
+
 /* An op's passes run with the job's device current. */
 #define CUDA_KERNEL(name)                                                                          \
     lr_status cuda_##name##_plan(const job *, plan *);                                             \
@@ -18,13 +20,6 @@ typedef struct {
 #define CUDA_BACKWARD(name) cudaError_t enqueue_##name##_backward(const job *, const plan *);
 OPS(CUDA_KERNEL)
 BACKWARD_OPS(CUDA_BACKWARD)
-
-#define CUDA_TRY(call)                                                                             \
-    do {                                                                                           \
-        const cudaError_t tried = (call);                                                          \
-        if (tried != cudaSuccess)                                                                  \
-            return tried;                                                                          \
-    } while (0)
 
 /* ---- operands.c ---- */
 
@@ -41,6 +36,13 @@ fold parameter_fold(const lr_tensor *gradient, const float *parts, int64_t count
 
 /* The regions of a plan that a schedule uses. An op numbers its own from SCHEDULE_REGIONS. */
 enum { BOUNDS, COUNTS, FIRST_CHUNK, CHUNKS, SUMMARISED, SEGMENTS, CHAINS, SCHEDULE_REGIONS };
+
+/* Lets a schedule whose walks are set split sequences, where that could pay. */
+void allow_splits(const job *j, schedule *work, block_cost summary);
+
+/* Whether the recurrent kernel takes all of a packed decode step, whatever its lengths, which saves
+ * the launches of a chunked form with nothing to do. */
+bool takes_only_steps(const job *j, int32_t algorithm);
 
 /* Reserves room for the job's offsets, and for a schedule whose sizes are set. */
 void plan_schedule(const job *j, const schedule *work, plan *p);

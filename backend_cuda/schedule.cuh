@@ -46,6 +46,21 @@ DEVICE chain chain_at(const sequences &s, const schedule &work, int index) {
     return s.bounds ? work.chains[index] : chain{index * splits, splits};
 }
 
+// What one block takes: some columns of one head's state, over one segment.
+struct Leg {
+    span tokens;
+    int64_t first_chunk;
+    int chunks;
+    int head;
+    int first_column;
+
+    template <int CHUNK>
+    DEVICE static Leg of(const segment &piece, int head, int first_column) {
+        return {piece.tokens, piece.first_chunk,
+                int(divide_up(piece.tokens.end - piece.tokens.begin, CHUNK)), head, first_column};
+    }
+};
+
 // The item that a block takes after `item`. Ragged lengths go to whichever block is free.
 DEVICE unsigned next_item(const sequences &s, const schedule &work, unsigned item) {
     return gridDim.x + (s.bounds ? atomicAdd(&work.counts->taken, 1) : item);

@@ -15,6 +15,13 @@ layout make_layout(const lr_tensor *tensor) {
     return l;
 }
 
+bool has_quads(const lr_tensor *view, int32_t dtype) {
+    const int last = view->rank - 1;
+    return !view->dtype ||
+           (view->dtype == dtype && view->shape[last] % 4 == 0 && view_has_dense_rows(view) &&
+            view_alignment(view, last) >= 4 * float_size(dtype));
+}
+
 lr_status opencl_launch(void *queue, cl_kernel function, const arguments *a, int64_t groups,
                         int64_t group_items) {
     cl_int error = cl.SetKernelArg(function, 0, a->call_bytes, a->call);

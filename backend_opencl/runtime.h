@@ -33,15 +33,18 @@ BACKWARD_OPS(OPENCL_BACKWARD)
 /* ---- program.c ---- */
 
 /* The files of kernels/, embedded by the build. */
-extern const char opencl_layout_h[], opencl_prelude_cl[], opencl_copy_cl[], opencl_sequences_cl[],
-    opencl_schedule_cl[], opencl_gated_delta_cl[], opencl_gated_delta_recurrent_cl[],
-    opencl_gated_delta_chunked_cl[], opencl_segments_cl[], opencl_strips_cl[], opencl_sums_cl[],
-    opencl_selective_scan_cl[], opencl_selective_scan_forward_cl[],
-    opencl_selective_scan_backward_cl[], opencl_wkv4_cl[], opencl_token_shift_cl[];
+extern const char opencl_layout_h[], opencl_prelude_cl[], opencl_functions_cl[], opencl_copy_cl[],
+    opencl_schedule_cl[], opencl_sequences_cl[], opencl_segments_cl[], opencl_strips_cl[],
+    opencl_sums_cl[], opencl_quads_cl[], opencl_heads_cl[], opencl_chunks_cl[];
+extern const char opencl_gated_delta_cl[], opencl_gated_delta_recurrent_cl[],
+    opencl_gated_delta_chunked_cl[], opencl_selective_scan_cl[], opencl_selective_scan_forward_cl[],
+    opencl_selective_scan_backward_cl[], opencl_wkv4_cl[], opencl_token_shift_cl[], opencl_ssd_cl[],
+    opencl_ssd_recurrent_cl[], opencl_ssd_chunked_cl[], opencl_causal_conv_cl[],
+    opencl_rms_norm_cl[];
 
 enum { MAX_SOURCES = 5, MAX_OPTIONS = 128 };
 
-/* A program: layout.h and prelude.cl, then these sources, with these -D options. */
+/* A program: layout.h, prelude.cl and functions.cl, then these sources, with these -D options. */
 typedef struct {
     const char *sources[MAX_SOURCES];
     char options[MAX_OPTIONS];
@@ -55,6 +58,9 @@ void opencl_release_kernels(opencl_device *d);
 /* ---- launch.c ---- */
 
 layout make_layout(const lr_tensor *tensor);
+
+/* Whether a tensor is absent, or its last axis is made of aligned quads of one type. */
+bool has_quads(const lr_tensor *view, int32_t dtype);
 
 /* A driver may reset a GPU whose launch runs for seconds. At 0.3 TFLOP/s, a small integrated GPU,
  * this many updates of a state's element by products take under one. */
@@ -98,6 +104,36 @@ int64_t region_floats(const job *j, const plan *p, int region);
  * of tokens. `s` is the part of a->call that it steps through the windows. */
 lr_status walk_windows(const job *j, sequences_layout *s, cl_kernel function, const arguments *a,
                        int64_t groups_each, int64_t group_items);
+
+/* ---- heads.c: for ops whose state is a matrix [keys, columns] for each head ---- */
+
+typedef struct {
+    const lr_tensor *q;
+    const lr_tensor *k;
+    const lr_tensor *v;
+    const lr_tensor *out;
+    const lr_tensor *state_in;
+    const lr_tensor *state_out;
+    bool keys_last; /* in its states */
+    int32_t algorithm;
+    int strips;          /* of a chunked walk */
+    int record_matrices; /* a record has this many rows for each token, and one more for each vector
+                          */
+    int record_vectors;
+    const char *source; /* that both forms share */
+    const char *recurrent_source;
+    const char *chunked_source;
+    const char *recurrent; /* the names of its kernels */
+    const char *prepare;
+    const char *walk;
+} head_op;
+
+lr_status plan_heads(const job *j, const head_op *op, plan *p);
+
+/* `call` begins with a walk_layout, which this fills in. Its buffers are those after WALK_BUFFERS.
+ */
+lr_status run_heads(const job *j, const head_op *op, const plan *p, walk_layout *call,
+                    arguments own);
 
 /* ---- segments.c: for ops that take a run of tokens at a time, with a channel to each item ---- */
 

@@ -145,6 +145,11 @@ segmentation job_segments(const job *j, split_rule rule);
 /* Cuts every sequence into pieces of `length` tokens, for an op that needs no seams. */
 segmentation job_runs(const job *j, int64_t length);
 
+/* No more tokens than sequences. If they are packed, one of them may still have them all. */
+static inline bool is_decode_step(const job *j) {
+    return j->size.of[BATCH] * j->size.of[TIME] <= j->size.of[SEQUENCES];
+}
+
 /* A sequence takes the chunked form from this many tokens, given the backend's break-even. */
 int64_t shortest_chunked(int32_t algorithm, int64_t break_even);
 

@@ -50,6 +50,7 @@ lr_status lr_op_field(const lr_op *op, int32_t index, lr_field_info *info) {
         .values = f->values,
         .rank = field_rank(f),
         .choices = f->choices,
+        .shared_by = f->shared_by ? size_name(f->shared_by) : NULL,
     };
     for (int axis = 0; axis < ours.rank; axis++)
         ours.axes[axis] = size_name(f->axes[axis]);

@@ -8,7 +8,8 @@
 #include <stddef.h>
 
 /* Every op. Each has a descriptor lr_NAME_args and a schema NAME_op in core/ops/NAME.c. */
-#define OPS(X) X(gated_delta) X(selective_scan) X(wkv4) X(token_shift)
+#define OPS(X)                                                                                     \
+    X(gated_delta) X(selective_scan) X(wkv4) X(token_shift) X(ssd) X(causal_conv) X(rms_norm)
 
 /* Those that have a backward pass. */
 #define BACKWARD_OPS(X) X(selective_scan) X(wkv4) X(token_shift)
@@ -38,6 +39,9 @@ typedef enum {
     GROUPS,
     STATE_DIM,
     THREE,
+    TAPS,       /* a filter's width */
+    OLDER_TAPS, /* taps - 1 */
+    WIDTH,      /* a norm's */
     SIZE_COUNT
 } size_id;
 
@@ -46,7 +50,12 @@ typedef struct {
     const char *source[SIZE_COUNT]; /* the field that gave each; NULL until one has */
 } sizes;
 
-enum { MAX_FIELDS = 32 };
+enum {
+    MAX_FIELDS = 32,
+    MAX_KEY_DIM = 512, /* a state's column stays in registers */
+    MAX_VALUE_DIM = 4096,
+    MAX_TAPS = 16,
+};
 
 typedef struct {
     const char *name;
@@ -54,6 +63,7 @@ typedef struct {
     int32_t role;
     int32_t type;
     size_id axes[LR_MAX_RANK];
+    size_id shared_by; /* an axis that may be left out; kernels then see it with a stride of 0 */
     int32_t values;
     const char *const *choices;
 } field;
@@ -123,6 +133,10 @@ const char *size_name(size_id size);
 
 /* For `relate`: fails unless one size divides another. */
 lr_status divides(const sizes *s, size_id part, size_id whole);
+
+/* For `relate`: fails if an option is negative, or a size is above the op's own limit. */
+lr_status not_negative(const char *name, float option);
+lr_status at_most(const sizes *s, size_id size, int64_t limit);
 
 static inline int field_rank(const field *f) {
     int rank = 0;

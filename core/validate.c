@@ -18,13 +18,16 @@ static const struct {
     [SLOTS]      = {"slots",         0, 0},
     [HEADS]      = {"heads",         1, 1 << 20}, /* heads times tiles stays an int */
     [KEY_HEADS]  = {"key_heads",     1, 1 << 20},
-    [KEY_DIM]    = {"key_dim",       1, 512},     /* a state's column stays in registers */
-    [VALUE_DIM]  = {"value_dim",     1, 4096},
+    [KEY_DIM]    = {"key_dim",       1, MAX_KEY_DIM},
+    [VALUE_DIM]  = {"value_dim",     1, MAX_VALUE_DIM},
     [HEAD_DIM]   = {"head_dim",      1, 1 << 24},
     [CHANNELS]   = {"channels",      1, 1 << 24},
     [GROUPS]     = {"groups",        1, 1 << 24},
     [STATE_DIM]  = {"state_dim",     1, 1024},
     [THREE]      = {"3",             3, 3},
+    [TAPS]       = {"width",         1, MAX_TAPS},
+    [OLDER_TAPS] = {"width - 1",     0, 0},
+    [WIDTH]      = {"width",         1, 1 << 24},
 };
 /* clang-format on */
 
@@ -41,6 +44,18 @@ lr_status divides(const sizes *s, size_id part, size_id whole) {
                 "%s is %" PRId64 " (from %s), which is not a multiple of %s, %" PRId64 " (from %s)",
                 size_name(whole), s->of[whole], s->source[whole], size_name(part), s->of[part],
                 s->source[part]);
+}
+
+lr_status not_negative(const char *name, float option) {
+    return option < 0 ? FAIL(LR_ERROR_INVALID, "%s is %g, but must not be negative", name, option)
+                      : LR_OK;
+}
+
+lr_status at_most(const sizes *s, size_id size, int64_t limit) {
+    if (s->of[size] <= limit)
+        return LR_OK;
+    return FAIL(LR_ERROR_UNSUPPORTED, "%s is %" PRId64 " (from %s), but its limit is %" PRId64,
+                size_name(size), s->of[size], s->source[size], limit);
 }
 
 static lr_status check_option(const field *f, const void *value) {
@@ -104,20 +119,55 @@ static lr_status bind_size(sizes *s, const field *f, int axis, int64_t extent) {
     if (!s->source[size])
         s->source[size] = f->name;
     s->of[size] = extent;
+    if (size == TAPS) {
+        s->of[OLDER_TAPS] = extent - 1;
+        s->source[OLDER_TAPS] = f->name;
+    }
     return LR_OK;
 }
 
-static lr_status check_shape(sizes *s, const field *f, const lr_tensor *view) {
-    const int rank = field_rank(f);
-    if (view->rank != rank) {
-        char axes[128] = "";
-        for (int axis = 0; axis < rank; axis++)
-            append_text(axes, sizeof axes, "%s%s", axis ? ", " : "", size_name(f->axes[axis]));
-        return FAIL(LR_ERROR_INVALID, "%s has rank %d, but must be [%s]", f->name, view->rank,
-                    axes);
+static field without_shared_axis(const field *f) {
+    field brief = *f;
+    for (int axis = 0, kept = 0; axis < LR_MAX_RANK; axis++) {
+        brief.axes[axis] = NO_AXIS;
+        if (f->axes[axis] != f->shared_by)
+            brief.axes[kept++] = f->axes[axis];
     }
-    for (int axis = 0; axis < rank; axis++)
-        TRY(bind_size(s, f, axis, view->shape[axis]));
+    return brief;
+}
+
+static void list_axes(const field *f, const char *before, char *text, size_t size) {
+    append_text(text, size, "%s[", before);
+    for (int axis = 0; axis < field_rank(f); axis++)
+        append_text(text, size, "%s%s", axis ? ", " : "", size_name(f->axes[axis]));
+    append_text(text, size, "]");
+}
+
+/* An earlier field has given the size. */
+static void restore_shared_axis(const sizes *s, const field *f, lr_tensor *view) {
+    const lr_tensor brief = *view;
+    view->rank++;
+    for (int axis = 0, given = 0; axis < view->rank; axis++) {
+        const bool shared = f->axes[axis] == f->shared_by;
+        view->shape[axis] = s->of[f->axes[axis]];
+        view->strides[axis] = shared ? 0 : brief.strides[given++];
+    }
+}
+
+static lr_status check_shape(sizes *s, const field *f, lr_tensor *view) {
+    const field brief = without_shared_axis(f);
+    const field *given = view->rank == field_rank(f) ? f : &brief;
+    if (view->rank != field_rank(given)) {
+        char axes[128] = "";
+        list_axes(f, "", axes, sizeof axes);
+        if (f->shared_by)
+            list_axes(&brief, " or ", axes, sizeof axes);
+        return FAIL(LR_ERROR_INVALID, "%s has rank %d, but must be %s", f->name, view->rank, axes);
+    }
+    for (int axis = 0; axis < view->rank; axis++)
+        TRY(bind_size(s, given, axis, view->shape[axis]));
+    if (given == &brief)
+        restore_shared_axis(s, f, view);
     return LR_OK;
 }
 

@@ -6,7 +6,8 @@ add_executable(
   linrec_tests
   checks.c main.c test_api.c test_golden.c test_gradients.c test_ops.c test_properties.c
   test_refusals.c test_tensor.c test_wkv4.c
-  cases/gated_delta.c cases/selective_scan.c cases/token_shift.c cases/wkv4.c)
+  cases/causal_conv.c cases/gated_delta.c cases/rms_norm.c cases/selective_scan.c cases/ssd.c
+  cases/token_shift.c cases/wkv4.c)
 target_include_directories(linrec_tests SYSTEM PRIVATE ${LINREC_CMOCKA_HEADERS})
 target_link_libraries(linrec_tests PRIVATE linrec_problems ${LINREC_CMOCKA_LIBRARY}
                                            Threads::Threads)

@@ -9,9 +9,11 @@
 
 enum { MAX_TESTS = 16384, EXIT_SKIPPED = 77 };
 
-extern const case_table gated_delta_cases, selective_scan_cases, wkv4_cases, token_shift_cases;
-const case_table *const case_tables[] = {&gated_delta_cases, &selective_scan_cases, &wkv4_cases,
-                                         &token_shift_cases, NULL};
+extern const case_table gated_delta_cases, selective_scan_cases, wkv4_cases, token_shift_cases,
+    ssd_cases, causal_conv_cases, rms_norm_cases;
+const case_table *const case_tables[] = {
+    &gated_delta_cases, &selective_scan_cases, &wkv4_cases,     &token_shift_cases,
+    &ssd_cases,         &causal_conv_cases,    &rms_norm_cases, NULL};
 
 const target targets[] = {
     {"reference", "reference", NULL, NULL, false},

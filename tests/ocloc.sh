@@ -10,7 +10,7 @@ compile() {
     local device=$1 options=$2 work report
     shift 2
     work=$(mktemp -d)
-    (cd "$kernels" && cat layout.h prelude.cl "$@") >"$work/program.cl"
+    (cd "$kernels" && cat layout.h prelude.cl functions.cl "$@") >"$work/program.cl"
     if ! (cd "$work" && ocloc compile -q -file program.cl -device "$device" --format zebin \
         -output_no_suffix -output program -options "-cl-std=CL1.2 -DSUB_GROUPS=1 $options"); then
         report="does not compile"
@@ -30,13 +30,13 @@ compile() {
 
 # Neither device has fp64, so a double does not compile.
 compile_all() {
-    local device=$1 status=0 act keys form types
+    local device=$1 status=0 act keys chunk form op options types
     compile "$device" "" copy.cl || status=1
     compile "$device" "" schedule.cl || status=1
     compile "$device" "" sequences.cl segments.cl sums.cl || status=1
     for types in 0,0 1,1 2,1 2,2 3,1 3,3; do
         compile "$device" "-DACT=${types%,*} -DOUT=${types#*,}" \
-            sequences.cl segments.cl token_shift.cl || status=1
+            sequences.cl segments.cl quads.cl token_shift.cl || status=1
     done
     for act in 1 2 3; do
         compile "$device" "-DACT=$act -DRUN=8" sequences.cl segments.cl strips.cl wkv4.cl || status=1
@@ -45,12 +45,22 @@ compile_all() {
                 sequences.cl segments.cl strips.cl selective_scan{,"_$form"}.cl || status=1
         done
         for keys in 32 64 128 256 512; do
-            for form in recurrent chunked; do
-                compile "$device" "-DACT=$act -DKEYS=$keys -DCHUNK=$((keys > 128 ? 2048 / keys : 16))" \
-                    sequences.cl gated_delta.cl "gated_delta_$form.cl" || status=1
+            # Each size in the type that takes most registers, and each type at the usual size.
+            [ $act = 2 ] || [ $keys = 128 ] || continue
+            chunk=$((keys > 128 ? 2048 / keys : 16))
+            for op in gated_delta:$((2 * chunk + 3)) ssd:$((chunk + 2)); do
+                options="-DACT=$act -DKEYS=$keys -DSTRIPS=1 -DCHUNK=$chunk -DRECORD=$((16 * ${op#*:}))"
+                compile "$device" "$options" sequences.cl heads.cl "${op%:*}"{,_recurrent}.cl || status=1
+                compile "$device" "$options" sequences.cl heads.cl chunks.cl "${op%:*}"{,_chunked}.cl || status=1
             done
         done
+        for form in 4,4 4,1 16,1; do
+            compile "$device" "-DACT=$act -DOUT=$act -DTAPS=${form%,*} -DSIDE=${form#*,}" \
+                sequences.cl segments.cl quads.cl causal_conv.cl || status=1
+        done
+        compile "$device" "-DACT=$act -DWEIGHT=1 -DOUT=$act" quads.cl rms_norm.cl || status=1
     done
+    compile "$device" "-DACT=0 -DWEIGHT=0 -DOUT=0" quads.cl rms_norm.cl || status=1
     return $status
 }
 

@@ -92,7 +92,7 @@ static void spoil_handle(victim *v, const operand *x) {
     expect(v, LR_ERROR_INVALID, name);
     view->reserved[1] = 1;
     expect(v, LR_ERROR_INVALID, name);
-    view->rank--;
+    view->rank -= x->info.shared_by ? 2 : 1;
     expect(v, LR_ERROR_INVALID, name);
     view->rank = LR_MAX_RANK + 1;
     expect(v, LR_ERROR_INVALID, name);
@@ -167,9 +167,10 @@ static void struct_sizes(void **state) {
     const uint64_t longer = size + 64;
     memset(v.args, 0, sizeof size);
     expect(&v, LR_ERROR_INVALID, "args.size");
-    if (has_role(&v.problem.operands[v.problem.info.field_count - 1], LR_FIELD_OPTION)) {
+    const operand *last = &v.problem.operands[v.problem.info.field_count - 1];
+    if (has_role(last, LR_FIELD_OPTION) && last->info.offset + sizeof(int32_t) < size) {
         v.args[size - 1] = 0x7f;
-        expect(&v, LR_ERROR_INVALID, "");
+        expect(&v, LR_ERROR_INVALID, "args.reserved");
     }
     memcpy(v.args, &longer, sizeof longer);
     v.args[size + 9] = 1;
@@ -298,7 +299,34 @@ static void offsets_and_slots(void **state) {
     tear_down(&v);
 }
 
+/* What an op's table of fields cannot say. */
+static void relations(void **state) {
+#define SSD "ssd time=2 heads=4 groups=2 head_dim=8 state_dim=8 "
+    static const struct {
+        const char *words;
+        const char *message;
+    } refusals[] = {
+        {SSD "groups=3", "heads is 4 (from x), which is not a multiple of groups, 3 (from B)"},
+        {SSD "dt_min=-0.5", "dt_min is -0.5, but must not be negative"},
+        {SSD "dt_max=-1", "dt_max is -1, but must be 0 (none) or at least dt_min, 0"},
+        {SSD "dt_min=2 dt_max=1", "dt_max is 1, but must be 0 (none) or at least dt_min, 2"},
+        {SSD "state_dim=513", "state_dim is 513 (from B), but its limit is 512"},
+        {SSD "head_dim=4097", "head_dim is 4097 (from x), but its limit is 4096"},
+        {"causal_conv time=2 channels=3 width=17", "the limit of width is 16"},
+        {"rms_norm time=2 groups=1 width=8 eps=-1", "eps is -1, but must not be negative"},
+    };
+    (void)state;
+    for (int i = 0; i < COUNT_OF(refusals); i++) {
+        problem p;
+        assert_false(outline_from_words(&p, refusals[i].words, false));
+        if (!strstr(complaint(), refusals[i].message))
+            fail_msg("\"%s\" lacks \"%s\"", complaint(), refusals[i].message);
+        problem_free(&p);
+    }
+}
+
 void add_refusal_tests(void) {
+    add_test(relations, (trial){0}, "refuses/relations");
 #define ADD(function, backward)                                                                    \
     add_test(function, (trial){t, *table, (*table)->samples, LR_F32, "", backward},                \
              "%s/%srefuses/" #function, (*table)->op, (backward) ? "backward-" : "")

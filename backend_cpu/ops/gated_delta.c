@@ -29,12 +29,9 @@ static int64_t scratch_floats(const job *j) {
 }
 
 lr_status FOR_ISA(gated_delta_plan)(const job *j, plan *p) {
-    const int64_t shortest = shortest_chunked(j->args.gated_delta.algorithm, BREAK_EVEN);
     const int64_t most_tasks = capped_product(
         j->size.of[SEQUENCES], j->size.of[HEADS] * divide_up(j->size.of[VALUE_DIM], PANEL));
-    p->name = shortest > j->size.of[TIME]                     ? "recurrent"
-              : shortest == 1 || !j->sequences.offsets->dtype ? "chunked"
-                                                              : "chunked or recurrent, by length";
+    p->name = name_forms(j, shortest_chunked(j->args.gated_delta.algorithm, BREAK_EVEN));
     plan_dense_rows(j, p);
     p->region[BOUNDS] = plan_offsets(j, p);
     p->region[SCRATCH] = plan_reserve(p, least(j->device->threads, most_tasks),
@@ -101,7 +98,6 @@ lr_status FOR_ISA(gated_delta_forward)(const job *j, const plan *p) {
         .slices = divide_up(j->size.of[VALUE_DIM], columns),
         .shortest_chunked = shortest_chunked(a->algorithm, BREAK_EVEN),
     };
-    const bool decoding = j->size.of[TIME] <= (a->seq_offsets.dtype ? j->size.of[SEQUENCES] : 1);
-    parallel_for(j->device->threads, heads * call.slices, decoding, run_task, &call);
+    parallel_for(j->device->threads, heads * call.slices, is_decode_step(j), run_task, &call);
     return LR_OK;
 }

@@ -3,7 +3,7 @@
 #define BACKEND_CPU_OPS_GATED_DELTA_H
 
 #include "backend_cpu/kernels.h"
-#include "backend_cpu/panel.h"
+#include "backend_cpu/steps.h"
 
 #include <math.h>
 
@@ -12,7 +12,6 @@ enum {
      * shorter chunk would pass over the state too often. */
     CHUNK = 16,
     MAX_COLUMNS = 128, /* a task's state stays in the second-level cache */
-    KEY_MULTIPLE = LANES > TILE_ROWS ? LANES : TILE_ROWS,
 };
 
 /* One task: some value columns of one head of one sequence. Columns do not depend on each other,

@@ -51,15 +51,7 @@ static void load_keys(const delta_task *task, const chunk *c) {
             memset(q, 0, (size_t)keys * sizeof *q);
         }
     }
-    for (int64_t key = 0; key < keys; key += LANES)
-        for (int64_t i = 0; i < CHUNK; i += LANES) {
-            vec block[LANES];
-            UNROLLED (row, LANES)
-                block[row] = vec_load(task->k_and_q + (i + row) * keys + key);
-            vec_transpose(block);
-            UNROLLED (row, LANES)
-                vec_store(task->k_t + (key + row) * CHUNK + i, block[row]);
-        }
+    transpose_rows(task->k_t, task->k_and_q, CHUNK, keys);
 }
 
 static void multiply_keys(const delta_task *task, chunk *c) {
@@ -146,15 +138,6 @@ static void solve(chunk *c) {
     }
 }
 
-static void update(const delta_task *task, const chunk *c, float *panel) {
-    for (int64_t key = 0; key < task->keys; key += TILE_ROWS) {
-        tile sum;
-        tile_load(&sum, panel + key * PANEL, PANEL, c->from_start[CHUNK - 1]);
-        tile_multiply(&sum, task->k_t + key * CHUNK, CHUNK, c->u[0], PANEL, CHUNK, PANEL_VECTORS);
-        tile_store(panel + key * PANEL, PANEL, &sum, PANEL_VECTORS);
-    }
-}
-
 static void run_panel(const delta_task *task, chunk *c, int64_t column) {
     const lr_tensor *v = &task->args->v;
     const lr_tensor *out = &task->args->out;
@@ -172,7 +155,7 @@ static void run_panel(const delta_task *task, chunk *c, int64_t column) {
     solve(c);
     for (int64_t i = 0; i < c->tokens; i++)
         store_row(out_row + i * out_pitch, out->dtype, c->recalled[CHUNK + i], width);
-    update(task, c, panel);
+    update_panel(panel, task->keys, c->from_start[CHUNK - 1], task->k_t, c->u[0], CHUNK);
 }
 
 void FOR_ISA(gated_delta_chunked)(const delta_task *task) {

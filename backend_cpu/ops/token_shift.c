@@ -2,7 +2,7 @@
  * the neighbour of each in the cache. The first run of a sequence both reads and writes its state,
  * so an update in place needs no order between tasks. */
 #include "backend_cpu/kernels.h"
-#include "backend_cpu/simd/simd.h"
+#include "backend_cpu/rows.h"
 
 enum { BOUNDS };
 
@@ -13,13 +13,6 @@ typedef struct {
     const int64_t *bounds;
     segmentation split;
 } shift_call;
-
-/* One head of one token, or of a state. */
-typedef struct {
-    void *data; /* NULL: it loads as zeros, and is not stored */
-    int32_t dtype;
-    int64_t step;
-} row;
 
 lr_status FOR_ISA(token_shift_plan)(const job *j, plan *p) {
     p->name = "runs";
@@ -42,24 +35,6 @@ INLINE float weight_at(const lr_tensor *view, const segment *s, int64_t t, int64
     return load_float(element_at(view, s->tokens.row, t, h), view->dtype, 0);
 }
 
-/* A `dense` type, which is a constant, promises that the row has it and a whole vector at i. */
-INLINE vec row_load(row r, int32_t dense, int64_t i, int64_t width) {
-    if (dense)
-        return vec_load_as(r.data, dense, i);
-    return r.data ? vec_gather(r.data, r.dtype, i * r.step, r.step, width - i) : (vec){0};
-}
-
-INLINE void row_store(row r, int32_t dense, int64_t i, int64_t width, vec v) {
-    if (dense)
-        vec_store_as(r.data, dense, i, v);
-    else if (r.data)
-        vec_scatter(r.data, r.dtype, i * r.step, r.step, width - i, v);
-}
-
-INLINE bool is_dense(row r, int32_t dtype) {
-    return r.data && r.dtype == dtype && r.step == 1;
-}
-
 INLINE void mix_as(int32_t dense, row to, float a, row p, float b, row q, int64_t first,
                    int64_t end) {
     for (int64_t i = first; i < end; i += LANES)
@@ -71,37 +46,23 @@ INLINE void mix_as(int32_t dense, row to, float a, row p, float b, row q, int64_
 /* to = a p + b q */
 INLINE void mix(row to, float a, row p, float b, row q, int64_t width) {
     const bool dense = is_dense(to, p.dtype) && is_dense(p, p.dtype) && is_dense(q, p.dtype);
-    const int64_t whole = dense ? width / LANES * LANES : 0;
-    if (p.dtype == LR_F32)
-        mix_as(LR_F32, to, a, p, b, q, 0, whole);
-    else if (p.dtype == LR_F16)
-        mix_as(LR_F16, to, a, p, b, q, 0, whole);
-    else
-        mix_as(LR_BF16, to, a, p, b, q, 0, whole);
-    mix_as(0, to, a, p, b, q, whole, to.data ? width : 0);
+    if (to.data)
+        OVER_ROW(mix_as, p.dtype, dense, width, to, a, p, b, q);
 }
 
-static void copy_row(row to, row from, int64_t width) {
-    for (int64_t i = 0; i < width && to.data; i += LANES)
-        row_store(to, 0, i, width, row_load(from, 0, i, width));
-}
-
-INLINE vec dot_as(int32_t dense, vec sum, row p, row q, int64_t first, int64_t end) {
+INLINE void add_products(int32_t dense, vec *sum, row p, row q, int64_t first, int64_t end) {
     for (int64_t i = first; i < end; i += LANES)
-        sum = vec_fma(row_load(p, dense, i, end), row_load(q, dense, i, end), sum);
-    return sum;
+        *sum = vec_fma(row_load(p, dense, i, end), row_load(q, dense, i, end), *sum);
 }
 
 INLINE void store_dot(const lr_tensor *to, const segment *s, int64_t t, int64_t h, row p, row q,
                       int64_t width) {
     if (!to->dtype)
         return;
-    const int64_t whole = is_dense(p, p.dtype) && is_dense(q, p.dtype) ? width / LANES * LANES : 0;
-    const vec sum = p.dtype == LR_F32   ? dot_as(LR_F32, (vec){0}, p, q, 0, whole)
-                    : p.dtype == LR_F16 ? dot_as(LR_F16, (vec){0}, p, q, 0, whole)
-                                        : dot_as(LR_BF16, (vec){0}, p, q, 0, whole);
-    store_float(element_at(to, s->tokens.row, t, h), to->dtype, 0,
-                vec_sum(dot_as(0, sum, p, q, whole, width)));
+    vec sum = {0};
+    OVER_ROW(add_products, p.dtype, is_dense(p, p.dtype) && is_dense(q, p.dtype), width, &sum, p,
+             q);
+    store_float(element_at(to, s->tokens.row, t, h), to->dtype, 0, vec_sum(sum));
 }
 
 /* The token before t, which for a sequence's first is its state. */

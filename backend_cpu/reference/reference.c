@@ -19,6 +19,11 @@ void put(const lr_tensor *view, int64_t a, int64_t b, int64_t c, int64_t d, doub
         store_float(view_start(view), view->dtype, position(view, a, b, c, d), (float)value);
 }
 
+double gate_factor(const lr_tensor *gate, int64_t a, int64_t b, int64_t c, int64_t d) {
+    const double x = get(gate, a, b, c, d);
+    return gate->dtype ? x * sigmoid(x) : 1;
+}
+
 void clear_token_outputs(const job *j) {
     const lr_tensor *outputs[MAX_TOKEN_OUTPUTS];
     for (int i = job_token_outputs(j, outputs); i-- > 0;)

@@ -4,6 +4,8 @@
 
 #include "core/backend.h"
 
+#include <math.h>
+
 #define REFERENCE_KERNEL(name)                                                                     \
     lr_status reference_##name##_plan(const job *, plan *);                                        \
     lr_status reference_##name##_forward(const job *, const plan *);
@@ -14,6 +16,17 @@ BACKWARD_OPS(REFERENCE_BACKWARD)
 /* An element of a tensor of rank 4 or less. An absent tensor reads as 0, and takes nothing. */
 double get(const lr_tensor *view, int64_t a, int64_t b, int64_t c, int64_t d);
 void put(const lr_tensor *view, int64_t a, int64_t b, int64_t c, int64_t d, double value);
+
+static inline double sigmoid(double x) {
+    return 1 / (1 + exp(-x));
+}
+
+static inline double softplus(double x) {
+    return (x > 0 ? x : 0) + log1p(exp(-fabs(x)));
+}
+
+/* The factor that a gate gives: silu of its element, or 1 if it is absent. */
+double gate_factor(const lr_tensor *gate, int64_t a, int64_t b, int64_t c, int64_t d);
 
 /* Zeroes the tensors [batch, time, ...] that the pass writes, for the tokens outside sequences. */
 void clear_token_outputs(const job *j);

@@ -24,18 +24,13 @@ lr_status reference_selective_scan_plan(const job *j, plan *p) {
     return LR_OK;
 }
 
-static double sigmoid(double x) {
-    return 1 / (1 + exp(-x));
-}
-
 static int64_t group_of(const lr_selective_scan_args *a, int64_t c) {
     return c / (a->x.shape[2] / a->B.shape[2]);
 }
 
 static token get_token(const lr_selective_scan_args *a, int64_t row, int64_t t, int64_t c) {
     const double raw = get(&a->dt, row, t, c, 0) + get(&a->dt_bias, c, 0, 0, 0);
-    const double softplus = (raw > 0 ? raw : 0) + log1p(exp(-fabs(raw)));
-    return (token){get(&a->x, row, t, c, 0), raw, a->dt_softplus ? softplus : raw,
+    return (token){get(&a->x, row, t, c, 0), raw, a->dt_softplus ? softplus(raw) : raw,
                    get(&a->z, row, t, c, 0)};
 }
 
@@ -62,11 +57,9 @@ static void load_state(const lr_selective_scan_args *a, const sequence *s, int64
 static void forward_channel(const lr_selective_scan_args *a, const sequence *s, int64_t c,
                             double *h) {
     load_state(a, s, c, h);
-    for (int64_t t = s->begin; t < s->end; t++) {
-        const double z = get(&a->z, s->row, t, c, 0);
+    for (int64_t t = s->begin; t < s->end; t++)
         put(&a->out, s->row, t, c, 0,
-            step(a, s->row, t, c, h, h) * (a->z.dtype ? z * sigmoid(z) : 1));
-    }
+            step(a, s->row, t, c, h, h) * gate_factor(&a->z, s->row, t, c, 0));
     const int64_t to = pool_row(&a->state_out, &a->slots_out, s);
     for (int64_t n = 0; to >= 0 && n < a->A.shape[1]; n++)
         put(&a->state_out, to, c, n, 0, h[n]);

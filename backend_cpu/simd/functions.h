@@ -65,6 +65,10 @@ INLINE vec vec_sigmoid(vec x) {
     return 1 / (1 + vec_exp2(x * -LOG2_E));
 }
 
+INLINE vec vec_silu(vec x) {
+    return x / (1 + vec_exp2(x * -LOG2_E));
+}
+
 /* max(x, 0) + log(1 + exp(-|x|)), with a minimax polynomial that is within 2.2e-7 of the result. */
 INLINE vec vec_softplus(vec x) {
     static const float terms[] = {-0.00877894588F, 0.0449866082F, -0.109022864F, 0.17847205F,

@@ -8,7 +8,7 @@ enum { RECORDS = SCHEDULE_REGIONS, SUMMARIES };
 /* Recurrent steps that cost about as much as preparing and walking one chunk. */
 enum { BREAK_EVEN = 12 };
 
-enum { SUMMARY_MULTIPLE = 32, STATIC_SHARED_BYTES = 512 };
+enum { SUMMARY_MULTIPLE = 32 };
 
 typedef struct {
     delta_call call; /* its sizes; no addresses yet */
@@ -36,31 +36,25 @@ static void fit_walk(const cuda_device *d, layout *l) {
     }
 }
 
-/* Splitting pays only while its segments have multiprocessors to themselves. */
 static void fit_summaries(const job *j, delta_call *c) {
     const block_needs needs = delta_summary_needs(c->keys);
-    pacing *p = &c->work.pacing;
-    const int64_t slices = p->walks[p->walks[WIDE].slices ? WIDE : NARROW].slices;
-    const int64_t side_by_side = p->multiprocessors / (p->heads * slices);
-    if (side_by_side < 2 || j->size.of[TIME] <= (int64_t)2 * MIN_SEGMENT_CHUNKS * DELTA_CHUNK ||
-        stages_that_fit((const cuda_device *)j->device, needs) < DELTA_SUMMARY_STAGES)
-        return;
-    p->summary = (block_cost){(int32_t)divide_up(c->summary_columns + c->keys, needs.columns),
-                              needs.chunk_us};
-    p->most_summaries = least(side_by_side * 3 / 2, c->work.chunk_bound / MIN_SEGMENT_CHUNKS);
+    if (stages_that_fit((const cuda_device *)j->device, needs) >= DELTA_SUMMARY_STAGES)
+        allow_splits(j, &c->work,
+                     (block_cost){(int32_t)divide_up(c->summary_columns + c->keys, needs.columns),
+                                  needs.chunk_us});
 }
 
 static layout lay_out(const job *j) {
     const lr_gated_delta_args *a = &j->args.gated_delta;
     const int64_t *size = j->size.of;
     layout l = {
-        .precise = j->act == LR_F32 || size[KEY_DIM] > DELTA_MAX_KEYS,
+        .precise = j->act == LR_F32 || size[KEY_DIM] > MAX_TILE_KEYS,
         .call = {
             .heads = (int32_t)size[HEADS],
             .group = (int32_t)(size[HEADS] / size[KEY_HEADS]),
             .key_dim = (int32_t)size[KEY_DIM],
             .value_dim = (int32_t)size[VALUE_DIM],
-            .keys = (int32_t)double_up(size[KEY_DIM], DELTA_MIN_KEYS),
+            .keys = (int32_t)double_up(size[KEY_DIM], MIN_TILE_KEYS),
             .summary_columns = (int32_t)round_up(size[VALUE_DIM], SUMMARY_MULTIPLE),
             .scale = a->scale,
             .l2norm = a->qk_l2norm,
@@ -77,13 +71,6 @@ static layout lay_out(const job *j) {
         fit_summaries(j, &l.call);
     }
     return l;
-}
-
-/* A packed call with no more tokens than sequences is a decode step. The recurrent kernel takes all
- * of it, whatever its lengths, which saves the launches of a chunked form with nothing to do. */
-static bool is_decode_step(const job *j) {
-    return j->args.gated_delta.algorithm == LR_ALGORITHM_AUTO && j->sequences.offsets->dtype &&
-           j->size.of[TIME] <= j->size.of[SEQUENCES];
 }
 
 static view summaries_view(const delta_call *c) {
@@ -103,10 +90,10 @@ lr_status cuda_gated_delta_plan(const job *j, plan *p) {
     p->name = "recurrent";
     if (!work->chunk_tokens)
         return LR_OK;
-    if (!is_decode_step(j))
+    if (!takes_only_steps(j, j->args.gated_delta.algorithm))
         p->name = l.precise ? "chunked, at f32 accuracy" : "chunked";
     const view summaries = summaries_view(&l.call);
-    const int64_t record_bytes = l.precise ? PRECISE_RECORD_BYTES : DELTA_RECORD_BYTES;
+    const int64_t record_bytes = l.precise ? DELTA_PRECISE_RECORD_BYTES : DELTA_RECORD_BYTES;
     p->region[RECORDS] = plan_reserve(p, work->chunk_bound, l.call.heads * record_bytes);
     p->region[SUMMARIES] =
         plan_reserve(p, summaries.rows, summaries.strides[0] * (int64_t)sizeof(float));
@@ -129,7 +116,7 @@ cudaError_t enqueue_gated_delta_forward(const job *j, const plan *p) {
     const lr_gated_delta_args *a = &j->args.gated_delta;
     layout l = lay_out(j);
     delta_call *c = &l.call;
-    if (is_decode_step(j))
+    if (takes_only_steps(j, a->algorithm))
         c->work = (schedule){.shortest = INT64_MAX, .pacing = c->work.pacing};
     c->q = make_view(&a->q);
     c->k = make_view(&a->k);

@@ -45,12 +45,7 @@ enum {
     DELTA_RECORD_BYTES = 11040,
     DELTA_MAX_STAGES = 3,
     DELTA_SUMMARY_STAGES = 2,
-    DELTA_MIN_KEYS = 64,
-    DELTA_MAX_KEYS = 256, /* a warp holds 16 columns of them in 128 registers */
-
-    /* One block: a longer chunk's triangles would cost more than they save at this accuracy. */
-    PRECISE_CHUNK = 16,
-    PRECISE_RECORD_BYTES = 2272,
+    DELTA_PRECISE_RECORD_BYTES = 2272,
 };
 
 /* What one kind of block needs. */

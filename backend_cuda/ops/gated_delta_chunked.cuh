@@ -42,16 +42,6 @@ DEVICE Record &record_of(const delta_call &c, int64_t chunk, int head) {
     return static_cast<Record *>(c.records)[chunk * c.heads + head];
 }
 
-// Calls `action` with the padded key_dim as a constant.
-template <class Action>
-auto with_keys(int keys, Action action) {
-    if (keys == 64)
-        return action(std::integral_constant<int, 64>());
-    if (keys == 128)
-        return action(std::integral_constant<int, 128>());
-    return action(std::integral_constant<int, DELTA_MAX_KEYS>());
-}
-
 // Calls `action` with a value of the activation type, and that constant.
 template <class Action>
 cudaError_t with_instance(const delta_call &c, Action action) {

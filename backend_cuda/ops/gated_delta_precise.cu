@@ -2,19 +2,12 @@
 // the equations of gated_delta_chunked.cuh with chunks of one block, and with decays as products of
 // steps, which lose nothing to a strong one.
 //
-// Prepare gives a warp one chunk of one key head, and writes a Record for each of its heads. In the
-// walk, a warp holds 64 keys of 16 columns of S^T; the warps that share columns add their parts of
-// K S and Q S through shared memory. Each block reads q, k and the records once.
+// Prepare gives a warp one chunk of one key head, and writes a Record for each of its heads. The
+// walk is precise_walk.cuh's. Each of its blocks reads q, k and the records once.
 #include "backend_cuda/ops/gated_delta.h"
-#include "backend_cuda/output.cuh"
-#include "backend_cuda/precise.cuh"
-#include "backend_cuda/schedule.cuh"
-#include "backend_cuda/state_blocks.cuh"
+#include "backend_cuda/precise_walk.cuh"
 
 namespace {
-
-constexpr int CHUNK = PRECISE_CHUNK;
-static_assert(CHUNK == BLOCK);
 
 struct alignas(PIECE) Record {
     float t[CHUNK][CHUNK];
@@ -24,7 +17,7 @@ struct alignas(PIECE) Record {
     float carry[CHUNK];
     float decay[8];
 };
-static_assert(sizeof(Record) == PRECISE_RECORD_BYTES);
+static_assert(sizeof(Record) == DELTA_PRECISE_RECORD_BYTES);
 
 DEVICE Record &record_of(const delta_call &c, int64_t chunk, int head) {
     return static_cast<Record *>(c.records)[chunk * c.heads + head];
@@ -40,21 +33,6 @@ struct Overlaps {
     float l[CHUNK][CHUNK];
     float q_squares[CHUNK];
 };
-
-// 16 keys of a chunk, straight from memory. Their order within a row is of no account.
-template <class T>
-DEVICE Accumulator load_keys(const view &v, const span &tokens, int head, int key, int key_dim) {
-    Accumulator a;
-    const int first = key + lane_index() % 4 * 4;
-    UNROLLED (half, 2) {
-        const int64_t t = tokens.begin + row_of(2 * half);
-        const auto *from = reinterpret_cast<const T *>(element_at(v, tokens.row, t, head)) + first;
-        const Quad<T> quad = load_quad(from, t < tokens.end ? key_dim - first : 0, v.alignment);
-        UNROLLED (i, 4)
-            a.x[2 * half + i % 2 + i / 2 * 4] = float(quad.x[i]);
-    }
-    return a;
-}
 
 template <class T>
 DEVICE void find_overlaps(const delta_call &c, const span &tokens, int key_head, Overlaps &to) {
@@ -150,173 +128,48 @@ __global__ void __launch_bounds__(PREPARING_WARPS *WARP)
 
 // ---- Walk ----
 
-constexpr int WARP_KEY_BLOCKS = 4;
-constexpr int WARP_KEYS = WARP_KEY_BLOCKS * BLOCK;
-constexpr int PADDING = 8; // elements after each row, which spread a block's rows over the banks
+enum { BY_K, BY_Q };
 
 template <class T, int KEYS>
-struct Walk {
-    static constexpr int KEY_WARPS = KEYS / WARP_KEYS;
-    static constexpr int WARPS = KEY_WARPS < 4 ? 4 : KEY_WARPS;
-    static constexpr int THREADS = WARPS * WARP;
-    static constexpr int COLUMNS = WARPS / KEY_WARPS * BLOCK;
-    static constexpr int ROW_BYTES = KEYS * sizeof(T);
-    static constexpr int STAGES = ROW_BYTES <= 512 ? 3 : ROW_BYTES <= 1024 ? 2 : 1; // in 99 KiB
-
-    struct Stage {
-        T q[CHUNK][KEYS + PADDING];
-        T k[CHUNK][KEYS + PADDING];
-        T v[CHUNK][COLUMNS + PADDING];
-        Record record;
-    };
-
-    // The block's shared memory.
-    Stage stages[STAGES];
-    ParkedSum recalled[WARPS]; // parts of (K S)^T
-    ParkedSum queried[WARPS];  // parts of Q S
-
-    template <int PITCH>
-    static DEVICE void fill(T (&to)[CHUNK][PITCH], const Rows &rows) {
-        constexpr int PIECES = (PITCH - PADDING) * sizeof(T) / PIECE;
-        constexpr int COPYING = CHUNK * PIECES < THREADS ? CHUNK * PIECES : THREADS;
-        if (threadIdx.x < COPYING)
-            copy_rows<CHUNK, PIECES, COPYING>(rows, threadIdx.x, [&](int row, int piece) {
-                return shared_address(to[row]) + piece * PIECE;
-            });
-    }
-
-    DEVICE void start_loading(const delta_call &c, const segment &piece, int head, int column,
-                              int64_t chunk) {
-        const span tokens = cut(piece.tokens, chunk, CHUNK);
-        if (tokens.begin < tokens.end) {
-            Stage &to = stages[chunk % STAGES];
-            fill(to.q, token_rows<T>(c.q, tokens, head / c.group, 0, c.key_dim));
-            fill(to.k, token_rows<T>(c.k, tokens, head / c.group, 0, c.key_dim));
-            fill(to.v, token_rows<T>(c.v, tokens, head, column, c.value_dim));
-            copy_bytes<sizeof(Record), THREADS>(
-                &to.record, &record_of(c, piece.first_chunk + chunk, head), threadIdx.x);
-        }
-        commit_copies();
-    }
-
-    DEVICE void recall(const Stage &stage, const Accumulator (&state)[WARP_KEY_BLOCKS], int warp) {
-        Accumulator by_k = {};
-        Accumulator by_q = {};
-        UNROLLED (d, WARP_KEY_BLOCKS) {
-            const int key = warp % KEY_WARPS * WARP_KEYS + d * BLOCK;
-            const Split s = split(state[d]);
-            add(by_k, product(s, split(load_block(&stage.k[0][key], KEYS + PADDING))));
-            add(by_q, product(split(load_block(&stage.q[0][key], KEYS + PADDING)), s));
-        }
-        recalled[warp].store(by_k);
-        queried[warp].store(by_q);
-    }
-
-    static DEVICE Accumulator total(const ParkedSum (&parts)[WARPS], int warp) {
-        Accumulator sum = {};
-        UNROLLED (part, KEY_WARPS)
-            add(sum, parts[warp / KEY_WARPS * KEY_WARPS + part].load());
-        return sum;
-    }
-
-    // U^T
-    DEVICE Accumulator solve(const Stage &stage, int warp) const {
-        Accumulator residual = scaled(total(recalled, warp), ColumnFactors(stage.record.recall));
-        add(residual,
-            load_block_transposed(&stage.v[0][warp / KEY_WARPS * BLOCK], COLUMNS + PADDING));
-        return product(split(residual), split(load_block(stage.record.t[0], CHUNK)));
-    }
-
-    static DEVICE void update(const Stage &stage, const Accumulator &u,
-                              Accumulator (&state)[WARP_KEY_BLOCKS], int warp) {
-        const Split carried = split(scaled(u, ColumnFactors(stage.record.carry)));
-        UNROLLED (d, WARP_KEY_BLOCKS) {
-            const int key = warp % KEY_WARPS * WARP_KEYS + d * BLOCK;
-            const Accumulator step =
-                product(carried, split(load_block_transposed(&stage.k[0][key], KEYS + PADDING)));
-            UNROLLED (e, 8)
-                state[d].x[e] = fmaf(stage.record.decay[0], state[d].x[e], step.x[e]);
-        }
-    }
-
-    DEVICE Accumulator outputs(const Stage &stage, const Accumulator &u, int warp) const {
-        Accumulator out = scaled(total(queried, warp), RowFactors(stage.record.query));
-        add(out, product(split(load_block(stage.record.p[0], CHUNK)), split(u)));
-        return out;
-    }
-};
-
-template <class T, int KEYS>
-__global__ void __launch_bounds__(Walk<T, KEYS>::THREADS)
-    precise_walk_kernel(const __grid_constant__ delta_call c, int slices) {
-    using W = Walk<T, KEYS>;
-    extern __shared__ __align__(128) char memory[];
-    W &walk = *reinterpret_cast<W *>(memory);
-    const unsigned index = blockIdx.x / slices / c.heads;
-    if (index >= counts_of(c.sequences, c.work).segments)
+__global__ void __launch_bounds__(PreciseWalk<T, KEYS, Record>::THREADS, 1)
+    precise_walk_kernel(const __grid_constant__ delta_call c) {
+    PreciseWalk<T, KEYS, Record> walk;
+    if (!walk.find_work(c, c.value_dim))
         return;
-    const segment piece = segment_at(c.sequences, c.work, false, index);
-    const int head = int(blockIdx.x / slices % c.heads);
-    const int column = int(blockIdx.x % slices) * W::COLUMNS;
-    const int warp = warp_index();
-    const int first_key = warp % W::KEY_WARPS * WARP_KEYS;
-    const int strip = warp / W::KEY_WARPS * BLOCK;
-    const auto in_pool = [&](const view &pool, const view &slots) {
-        return state_view(pool, pool_row(pool, slots, piece.sequence), head, c.key_dim, column,
-                          c.value_dim);
-    };
+    walk.run(c, {c.q, c.k, c.v, c.key_dim, c.value_dim},
+             [&](const auto &stage, const span &, auto write) {
+                 Accumulator by_k = {}; // (K S)^T
+                 Accumulator by_q = {};
+                 UNROLLED (d, walk.WARP_KEY_BLOCKS) {
+                     const Split s = split(walk.state[0][d]);
+                     add(by_k, product(s, walk.keys(stage.k, d)));
+                     add(by_q, product(walk.keys(stage.q, d), s));
+                 }
+                 walk.share(BY_K, by_k);
+                 walk.share(BY_Q, by_q);
+                 __syncthreads();
 
-    for (int chunk = 0; chunk < W::STAGES - 1; chunk++)
-        walk.start_loading(c, piece, head, column, chunk);
-    Accumulator state[1][WARP_KEY_BLOCKS];
-    load_state(state, in_pool(c.state_in, c.sequences.slots_in), first_key, strip);
-
-    BlockWriter<T, 1, 1> writer(c.out, piece.tokens, head, column + strip, c.value_dim);
-    const int64_t chunks = divide_up(piece.tokens.end - piece.tokens.begin, CHUNK);
-    for (int64_t chunk = 0; chunk < chunks; chunk++) {
-        await_copies<(W::STAGES > 2)>();
-        __syncthreads();
-        walk.start_loading(c, piece, head, column, chunk + W::STAGES - 1);
-        if (W::STAGES == 1) {
-            await_copies<0>();
-            __syncthreads();
-        }
-        const auto &stage = walk.stages[chunk % W::STAGES];
-        walk.recall(stage, state[0], warp);
-        __syncthreads();
-        const Accumulator u = walk.solve(stage, warp);
-        W::update(stage, u, state[0], warp);
-        if (first_key == 0) {
-            const Accumulator out[1][1] = {{walk.outputs(stage, u, warp)}};
-            writer.store_next(out);
-        }
-    }
-    store_state(state, in_pool(c.state_out, c.sequences.slots_out), first_key, strip);
-}
-
-template <class T, int KEYS>
-cudaError_t launch_both(const delta_call &c, int64_t sequences, cudaStream_t stream) {
-    using W = Walk<T, KEYS>;
-    const auto preparing =
-        unsigned(divide_up(c.work.chunk_bound * (c.heads / c.group), PREPARING_WARPS));
-    const cudaError_t error =
-        launch(precise_prepare_kernel<T>, preparing, PREPARING_WARPS * WARP, 0, stream, c);
-    if (error != cudaSuccess)
-        return error;
-    const int slices = int(divide_up(c.value_dim, W::COLUMNS));
-    return launch(precise_walk_kernel<T, KEYS>, unsigned(sequences * c.heads * slices), W::THREADS,
-                  sizeof(W), stream, c, slices);
+                 Accumulator residual =
+                     scaled(walk.total(BY_K), ColumnFactors(stage.record.recall));
+                 add(residual, walk.values(stage));
+                 const Accumulator u =
+                     product(split(residual), split(load_block(stage.record.t[0], CHUNK)));
+                 walk.update(stage, u, stage.record.decay[0]);
+                 if (walk.first_key == 0)
+                     write(walk.outputs(stage, BY_Q, u));
+             });
 }
 
 } // namespace
 
-cudaError_t launch_delta_precise(const delta_call *call, int64_t sequence_bound,
-                                 cudaStream_t stream) {
-    const auto both = call->q.dtype == LR_F16    ? launch_both<f16, 512>
-                      : call->q.dtype == LR_BF16 ? launch_both<bf16, 512>
-                      : call->keys == 64         ? launch_both<float, 64>
-                      : call->keys == 128        ? launch_both<float, 128>
-                      : call->keys == 256        ? launch_both<float, 256>
-                                                 : launch_both<float, 512>;
-    return both(*call, sequence_bound, stream);
+cudaError_t launch_delta_precise(const delta_call *c, int64_t sequence_bound, cudaStream_t stream) {
+    const auto preparing =
+        unsigned(divide_up(c->work.chunk_bound * (c->heads / c->group), PREPARING_WARPS));
+    return with_precise_instance(c->q.dtype, c->keys, [&](auto type, auto keys) {
+        using T = decltype(type);
+        CUDA_TRY(
+            launch(precise_prepare_kernel<T>, preparing, PREPARING_WARPS * WARP, 0, stream, *c));
+        return PreciseWalk<T, keys, Record>::start(precise_walk_kernel<T, keys>, *c, sequence_bound,
+                                                   c->value_dim, stream);
+    });
 }

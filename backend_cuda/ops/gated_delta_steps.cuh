@@ -6,20 +6,6 @@
 #include "backend_cuda/ops/gated_delta_chunked.cuh"
 #include "backend_cuda/state_blocks.cuh"
 
-// What one block takes: some value columns of one head, over one segment.
-struct Leg {
-    span tokens;
-    int64_t first_chunk;
-    int chunks;
-    int head;
-    int first_column;
-
-    DEVICE static Leg of(const segment &piece, int head, int first_column) {
-        return {piece.tokens, piece.first_chunk,
-                int(divide_up(piece.tokens.end - piece.tokens.begin, CHUNK)), head, first_column};
-    }
-};
-
 DEVICE StateView in_pool(const delta_call &c, const Leg &leg, const view &pool, const view &slots,
                          int64_t sequence) {
     return state_view(pool, pool_row(pool, slots, sequence), leg.head, c.key_dim, leg.first_column,

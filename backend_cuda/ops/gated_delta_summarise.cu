@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     if (blockIdx.z >= counts_of(c.sequences, c.work).summaries)
         return;
     const segment piece = segment_at(c.sequences, c.work, true, blockIdx.z);
-    const Leg leg = Leg::of(piece, int(blockIdx.y), int(blockIdx.x) * COLUMNS);
+    const Leg leg = Leg::of<CHUNK>(piece, int(blockIdx.y), int(blockIdx.x) * COLUMNS);
     const int columns = c.summary_columns + (piece.first ? 0 : KEYS);
     if (leg.first_column >= columns)
         return;

@@ -66,17 +66,14 @@ DEVICE void find_errand(const delta_call &c, int shape, int columns, unsigned it
     if (index >= counts_of(c.sequences, c.work).segments)
         return;
     const segment piece = segment_at(c.sequences, c.work, false, index);
-    const Leg leg = Leg::of(piece, int(item / slices % c.heads), int(item % slices) * columns);
+    const Leg leg =
+        Leg::of<CHUNK>(piece, int(item / slices % c.heads), int(item % slices) * columns);
     errand.leg = leg;
     errand.from = piece.first && piece.last
                       ? in_pool(c, leg, c.state_in, c.sequences.slots_in, piece.sequence)
                       : in_summary(c, leg, piece.summary - !piece.first, piece.first);
     errand.to = piece.last ? in_pool(c, leg, c.state_out, c.sequences.slots_out, piece.sequence)
                            : StateView{};
-}
-
-DEVICE int next_stage(int stage, int stages) {
-    return stage + 1 == stages ? 0 : stage + 1;
 }
 
 template <class S>

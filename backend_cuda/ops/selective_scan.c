@@ -27,11 +27,10 @@ static int32_t short_team(const job *j) {
 
 /* A packed call with no more tokens than sequences is a decode step too, whatever its lengths. Only
  * runs keep checkpoints, which so few tokens of a batch row never need. */
-static bool is_decode_step(const job *j) {
+static bool takes_steps(const job *j) {
     const bool packed = j->sequences.offsets->dtype;
     return !j->backward && j->size.of[STATE_DIM] <= STEP_MAX_STATES &&
-           (packed ? j->size.of[TIME] <= j->size.of[SEQUENCES] && !j->saved.dtype
-                   : j->size.of[TIME] <= DECODE_TOKENS);
+           (packed ? is_decode_step(j) && !j->saved.dtype : j->size.of[TIME] <= DECODE_TOKENS);
 }
 
 static scan_call size_call(const job *j) {
@@ -62,7 +61,7 @@ lr_status cuda_selective_scan_plan(const job *j, plan *p) {
     const scan_call c = size_call(j);
     const int64_t row = c.channels * (int64_t)sizeof(float);
     const int64_t carried = j->size.of[STATE_DIM] <= SLAB ? 0 : j->backward ? SCAN_TENSORS : 1;
-    p->name = is_decode_step(j)       ? "steps"
+    p->name = takes_steps(j)          ? "steps"
               : c.team                ? "short rows"
               : c.split.row_parts > 1 ? "runs, split in time"
                                       : "runs";
@@ -180,7 +179,7 @@ static cudaError_t run_steps(const job *j, const sequences *s) {
 cudaError_t enqueue_selective_scan_forward(const job *j, const plan *p) {
     sequences s;
     CUDA_TRY(enqueue_sequences(j, p, &s));
-    if (s.count && is_decode_step(j))
+    if (s.count && takes_steps(j))
         return run_steps(j, &s);
     for (int64_t first = 0; s.count && first < j->size.of[STATE_DIM]; first += SLAB)
         CUDA_TRY(forward_slab(j, slab_call(j, p, &s, first)));

@@ -17,25 +17,18 @@ typedef struct {
 INLINE token load_token(delta_call c, task t, long i, const global void *q, const global void *k,
                         const global void *v, const global void *log_decay,
                         const global void *beta) {
-    const int key_head = t.head / c.group;
-    const int key = min(ITEM, c.key_dim - 1);
-    const int column = min(t.first_column + LANE, c.value_dim - 1);
+    const int key_head = t.head / c.walk.group;
+    const int key = min(ITEM, c.walk.key_dim - 1);
+    const int column = min(t.first_column + LANE, c.walk.value_dim - 1);
     token x = {0, 0, 0, 0, 0};
     if (i >= t.tokens.length)
         return x;
-    x.q = load_bits(q, ACT, token_at(c.q, t.tokens, i, key_head) + key);
-    x.k = load_bits(k, ACT, token_at(c.k, t.tokens, i, key_head) + key);
-    x.v = load_bits(v, ACT, token_at(c.v, t.tokens, i, t.head) + column);
+    x.q = load_bits(q, ACT, token_at(c.walk.q, t.tokens, i, key_head) + key);
+    x.k = load_bits(k, ACT, token_at(c.walk.k, t.tokens, i, key_head) + key);
+    x.v = load_bits(v, ACT, token_at(c.walk.v, t.tokens, i, t.head) + column);
     x.log_decay = gate_bits(log_decay, c.log_decay, t.tokens, i, t.head);
     x.beta = gate_bits(beta, c.beta, t.tokens, i, t.head);
     return x;
-}
-
-INLINE float sum_over_teams(const local float *parts, int pitch) {
-    float sum = 0;
-    STEPPED (team, TEAMS)
-        sum += parts[team * pitch];
-    return sum;
 }
 
 TEAM_KERNEL(KEYS) void delta_recurrent(DELTA_PARAMETERS) {
@@ -45,20 +38,20 @@ TEAM_KERNEL(KEYS) void delta_recurrent(DELTA_PARAMETERS) {
     local float *by_k = scratch;
     local float *by_q = scratch + KEYS;
 
-    const task t = find_task(c, workspace, first_group);
-    const stint work = window_stint(c.sequences, t.tokens, 1);
-    if (!work.is_due || t.tokens.length >= c.shortest)
+    const task t = find_task(c.walk, workspace, first_group);
+    const stint work = window_stint(c.walk.sequences, t.tokens, 1);
+    if (!work.is_due || t.tokens.length >= c.walk.shortest)
         return;
     token next = load_token(c, t, work.first, q, k, v, log_decay, beta);
-    sixteen state = open_state(c, t, work, state_in, slots_in, workspace, scratch);
+    sixteen state = open_state(c.walk, t, 0, work, state_in, slots_in, workspace, scratch);
 
     for (long i = work.first; i < work.end; i++) {
         const token x = next;
         next = load_token(c, t, i + 1, q, k, v, log_decay, beta);
         local float *k_row = keys[i & 1][0] + TEAM * LANES;
         local float *q_row = keys[i & 1][1] + TEAM * LANES;
-        k_row[LANE] = key_value(c, x.k);
-        q_row[LANE] = key_value(c, x.q);
+        k_row[LANE] = key_value(c.walk, x.k);
+        q_row[LANE] = key_value(c.walk, x.q);
         meet();
 
         by_k[ITEM] = dot16(team_row(k_row), state);
@@ -77,14 +70,12 @@ TEAM_KERNEL(KEYS) void delta_recurrent(DELTA_PARAMETERS) {
         const float u = bits_to_float(x.beta, (int)c.beta.dtype) * k_norm * residual;
         state = add16(scale16(state, decay), u, team_row(k_row));
 
-        const int column = t.first_column + LANE;
-        if (TEAM == 0 && column < c.value_dim) {
+        if (TEAM == 0) {
             const float q_norm = c.scale * norm_factor(c, sum_over_teams(overlaps[1], 1));
             const float read =
                 fma(sum_over_teams(overlaps[2], 1), u, decay * sum_over_teams(by_q + LANE, LANES));
-            store_float(out, c.out.dtype == F32 ? F32 : ACT,
-                        token_at(c.out, t.tokens, i, t.head) + column, q_norm * read);
+            store_output(out, c.walk, t, i, t.first_column + LANE, q_norm * read);
         }
     }
-    close_state(state, c, t, work, state_out, slots_out, workspace, scratch);
+    close_state(state, c.walk, t, 0, work, state_out, slots_out, workspace, scratch);
 }

@@ -52,12 +52,13 @@ typedef struct {
     int64_t columns;
 } schedule_call;
 
+/* ---- Ops whose state is a matrix [keys, columns] for each head ---- */
+
+/* Under gated_delta's names. For ssd, q is C, k is B and v is x. */
 typedef struct {
     layout q;
     layout k;
     layout v;
-    layout log_decay;
-    layout beta;
     layout out;
     layout state_in;
     layout state_out;
@@ -66,15 +67,30 @@ typedef struct {
     int64_t first_chunk;
     int64_t shortest; /* of the chunked sequences */
     int32_t heads;
-    int32_t group; /* heads for each key head */
+    int32_t group; /* heads for each of q and k */
     int32_t key_dim;
     int32_t value_dim;
+} walk_layout;
+
+typedef struct {
+    walk_layout walk;
+    layout log_decay;
+    layout beta;
     float scale;
     int32_t l2norm;
 } delta_call;
 
-/* Two matrices and three vectors, in rows of LANES. */
-#define DELTA_RECORD_FLOATS(chunk) ((2 * (chunk) + 3) * LANES)
+typedef struct {
+    walk_layout walk;
+    layout dt;
+    layout A;
+    layout D;
+    layout z;
+    layout dt_bias;
+    float dt_min;
+    float dt_max;
+    int64_t softplus;
+} ssd_call;
 
 /* ---- Segments, which core/segments.h explains ---- */
 
@@ -191,5 +207,39 @@ typedef struct {
     int32_t heads;
     int32_t head_dim;
 } shift_call;
+
+#define CONV_ITEMS 128
+
+typedef struct {
+    layout x;
+    layout weight;
+    layout bias;
+    layout out;
+    layout state_in;
+    layout state_out;
+    segments_layout segments;
+    int64_t shortest_by_time; /* of the sequences that have their items along time */
+    int32_t channels;
+    int32_t silu;
+} conv_call;
+
+/* ---- The gated norm ---- */
+
+#define NORM_QUADS 4 /* that an item holds */
+
+typedef struct {
+    layout x;
+    layout gate;
+    layout weight;
+    layout out;
+    int64_t rows; /* batch * time * groups */
+    int64_t time;
+    int32_t groups;
+    int32_t width;
+    int32_t log2_crew; /* of the items that share a row */
+    int32_t pieces;
+    int32_t gate_first;
+    float eps;
+} norm_call;
 
 #endif

@@ -129,20 +129,6 @@ INLINE void fetch_projections(local float *rows, const global void *B, const glo
         fetch_states(rows, B, C, c, t, index, SCAN_SLAB * RUN / STRIP_ITEMS);
 }
 
-INLINE float sigmoid(float value) {
-    return reciprocal(1 + exponential(-value));
-}
-
-// max(value, 0) + log(1 + e), with e = exp(-|value|) and a minimax polynomial that is within 2.2e-7
-// of the result.
-INLINE float softplus(float value) {
-    const float e = exponential(-fabs(value));
-    float series = fma(-0.00877894588f, e, 0.0449866082f);
-    series = fma(fma(fma(series, e, -0.109022864f), e, 0.17847205f), e, -0.245368651f);
-    series = fma(fma(fma(series, e, 0.332840636f), e, -0.499981803f), e, 1.0f);
-    return fma(series, e, fmax(value, 0.0f));
-}
-
 // Past the end the steps are 0, which leaves the state as it is.
 INLINE run own_steps(const local float *tile, scan_call c, float bias, int tokens) {
     run step = own_run(tile);

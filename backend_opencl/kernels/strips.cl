@@ -179,30 +179,3 @@ INLINE float load_parameter(const global void *data, layout l, track t) {
                ? load_float(data, (int)l.dtype, position(l, t.channel + OWN, 0, 0))
                : 0.0f;
 }
-
-// ---- Activation functions ----
-
-#define LOG2_E 1.44269504f
-
-// Native functions may be far less accurate than f32, and on Intel's CPU runtime they are. NVIDIA's
-// are not, but its native_exp2 spends three more instructions on denormal results.
-#ifdef __NV_CL_C_VERSION
-#define reciprocal native_recip
-
-INLINE float power_of_two(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-#else
-#define reciprocal(x) (1 / (x))
-#define power_of_two exp2
-#endif
-
-INLINE float exponential(float x) {
-    return power_of_two(x * LOG2_E);
-}
-
-// A log decay that can be multiplied by 0.
-INLINE float finite_decay(float log_decay) {
-    return log_decay < -FLT_MAX ? -FLT_MAX : log_decay;
-}

@@ -24,58 +24,6 @@
 #define EACH_STEP(first, width)                                                                    \
     for (int first = 4 * LANE; first < (width); first += 4 * LANES * QUADS)
 
-// One head of one token, or of a state.
-typedef struct {
-    global void *data;
-    long at;
-    long step;
-    int dtype;
-    int width; // 0: it loads as zeros, and is not stored
-} row;
-
-// `known` is the row's type if it is made of aligned quads, and otherwise 0.
-INLINE quad load_quad(row r, int known, int column) {
-    quad q = {{0, 0, 0, 0}};
-    if (!known) {
-        STEPPED (i, 4) {
-            const float value = column + i < r.width
-                                    ? load_float(r.data, r.dtype, r.at + (column + i) * r.step)
-                                    : 0.0f;
-            UNROLLED (k, 4) // an index that is not constant would send the quad to memory
-                q.at[k] = k == i ? value : q.at[k];
-        }
-        return q;
-    }
-    uint4 wide = 0;
-    uint2 narrow = 0;
-    if (column < r.width && known == F32)
-        wide = *(const global uint4 *)((const global uint *)r.data + r.at + column);
-    else if (column < r.width)
-        narrow = *(const global uint2 *)((const global ushort *)r.data + r.at + column);
-    q.at[0] = bits_to_float(known == F32 ? wide.x : narrow.x & 0xffff, known);
-    q.at[1] = bits_to_float(known == F32 ? wide.y : narrow.x >> 16, known);
-    q.at[2] = bits_to_float(known == F32 ? wide.z : narrow.y & 0xffff, known);
-    q.at[3] = bits_to_float(known == F32 ? wide.w : narrow.y >> 16, known);
-    return q;
-}
-
-INLINE void store_quad(row r, int known, int column, quad q) {
-    const long at = r.at + column * (known ? 1 : r.step);
-    if (!known) {
-        UNROLLED (i, 4)
-            if (column + i < r.width)
-                store_float(r.data, r.dtype, at + i * r.step, q.at[i]);
-    } else if (column < r.width && known == F32) {
-        UNROLLED (i, 4)
-            ((global aligned_quad *)((global float *)r.data + at))->at[i] = q.at[i];
-    } else if (column < r.width) {
-        ulong bits = 0;
-        UNROLLED (i, 4)
-            bits |= (ulong)float_to_bits(q.at[i], known) << 16 * i;
-        *(global ulong *)((global ushort *)r.data + at) = bits;
-    }
-}
-
 // a p + b q
 INLINE quad mix_quads(float a, quad p, float b, quad q) {
     UNROLLED (i, 4)

@@ -10,13 +10,6 @@ lr_status opencl_token_shift_plan(const job *j, plan *p) {
                        (int64_t)sizeof(float) * 2 * SHIFT_HEADS * (GROUP_ITEMS + 1));
 }
 
-/* Whether a tensor is absent, or made of aligned quads of one type. */
-static bool has_quads(const lr_tensor *view, int32_t dtype) {
-    return !view->dtype ||
-           (view->dtype == dtype && view->shape[3] % 4 == 0 && view_has_dense_rows(view) &&
-            view_alignment(view, 3) >= 4 * float_size(dtype));
-}
-
 static lr_status run_pass(const job *j, const plan *p, const lr_token_shift_args *outputs,
                           const char *name) {
     const lr_token_shift_args *a = &j->args.token_shift;
@@ -24,7 +17,8 @@ static lr_status run_pass(const job *j, const plan *p, const lr_token_shift_args
     const int32_t out = outputs->out.dtype == LR_F32 ? LR_F32 : j->act;
     const bool quads =
         has_quads(&a->x, j->act) && has_quads(&g->x, j->act) && has_quads(&outputs->out, out);
-    recipe r = {.sources = {opencl_sequences_cl, opencl_segments_cl, opencl_token_shift_cl}};
+    recipe r = {.sources = {opencl_sequences_cl, opencl_segments_cl, opencl_quads_cl,
+                            opencl_token_shift_cl}};
     append_text(r.options, sizeof r.options, "-DACT=%d -DOUT=%d", quads ? j->act : 0,
                 quads ? out : 0);
     cl_kernel function;

@@ -155,6 +155,82 @@ LR_API lr_status lr_token_shift_backward(lr_context *context, const lr_token_shi
 LR_API lr_status lr_token_shift_backward_query(lr_context *context, const lr_token_shift_args *args,
                                                const lr_token_shift_args *grads, lr_query *query);
 
+/* The Mamba-2 scan (Nemotron-H, Granite 4). For each token and head:
+ *
+ *     delta = clamp(softplus(dt + dt_bias), dt_min, dt_max)
+ *     S <- exp(delta A) S + delta x B^T
+ *     out = (S C + D x) silu(z)
+ *
+ * Head h uses group h / (heads / groups). */
+typedef struct lr_ssd_args {
+    uint64_t size;
+    lr_tensor x;         /* act   [batch, time, heads, head_dim] */
+    lr_tensor dt;        /*       [batch, time, heads] */
+    lr_tensor A;         /*       [heads], the rate itself, at most 0 */
+    lr_tensor B;         /* act   [batch, time, groups, state_dim] */
+    lr_tensor C;         /* act   [batch, time, groups, state_dim] */
+    lr_tensor D;         /*     ? [heads, head_dim] or [heads] */
+    lr_tensor z;         /* act ? [batch, time, heads, head_dim]; absent: no gate */
+    lr_tensor dt_bias;   /*     ? [heads] */
+    lr_tensor out;       /*       [batch, time, heads, head_dim] */
+    lr_tensor state_in;  /*     ? [slots, heads, head_dim, state_dim] */
+    lr_tensor state_out; /*     ? [slots, heads, head_dim, state_dim] */
+    lr_tensor seq_offsets;
+    lr_tensor slots_in;
+    lr_tensor slots_out;
+    int32_t dt_softplus; /* 0: the clamp takes dt + dt_bias itself */
+    int32_t algorithm;   /* LR_ALGORITHM_* */
+    float dt_min;        /* at least 0; it always applies */
+    float dt_max;        /* 0: none */
+} lr_ssd_args;
+
+LR_API lr_status lr_ssd(lr_context *context, const lr_ssd_args *args, const lr_call *call);
+LR_API lr_status lr_ssd_query(lr_context *context, const lr_ssd_args *args, lr_query *query);
+
+/* Depthwise causal convolution. For each channel:
+ *
+ *     out[t] = silu(bias + sum over j of weight[j] x[t - (width - 1) + j])
+ *
+ * The state is the last width - 1 inputs, oldest first. */
+typedef struct lr_causal_conv_args {
+    uint64_t size;
+    lr_tensor x;         /* act [batch, time, channels] */
+    lr_tensor weight;    /*     [channels, width] */
+    lr_tensor bias;      /* ?   [channels] */
+    lr_tensor out;       /*     [batch, time, channels] */
+    lr_tensor state_in;  /* ?   [slots, channels, width - 1] */
+    lr_tensor state_out; /* ?   [slots, channels, width - 1] */
+    lr_tensor seq_offsets;
+    lr_tensor slots_in;
+    lr_tensor slots_out;
+    int32_t silu; /* 0: out is the sum itself */
+    int32_t reserved;
+} lr_causal_conv_args;
+
+LR_API lr_status lr_causal_conv(lr_context *context, const lr_causal_conv_args *args,
+                                const lr_call *call);
+LR_API lr_status lr_causal_conv_query(lr_context *context, const lr_causal_conv_args *args,
+                                      lr_query *query);
+
+/* Grouped, gated RMS normalisation. With norm(y) = y rsqrt(mean(y^2) + eps) over `width`:
+ *
+ *     out = norm(x) weight silu(gate)
+ *     out = norm(x silu(gate)) weight      with gate_first */
+typedef struct lr_rms_norm_args {
+    uint64_t size;
+    lr_tensor x;      /* act   [batch, time, groups, width] */
+    lr_tensor gate;   /* act ? [batch, time, groups, width] */
+    lr_tensor weight; /*     ? [groups, width] or [width] */
+    lr_tensor out;    /*       [batch, time, groups, width] */
+    float eps;        /* 0: 1e-5 */
+    int32_t gate_first;
+} lr_rms_norm_args;
+
+LR_API lr_status lr_rms_norm(lr_context *context, const lr_rms_norm_args *args,
+                             const lr_call *call);
+LR_API lr_status lr_rms_norm_query(lr_context *context, const lr_rms_norm_args *args,
+                                   lr_query *query);
+
 #ifdef __cplusplus
 }
 #endif

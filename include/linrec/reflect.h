@@ -60,8 +60,10 @@ typedef struct lr_field_info {
     int32_t type;    /* LR_TYPE_* */
     int32_t values;  /* LR_VALUES_* */
     int32_t rank;
-    const char *axes[LR_MAX_RANK]; /* "batch", "time", "slots", "sequences + 1", "3", ... */
-    const char *const *choices;    /* LR_TYPE_CHOICE: the values' names, then NULL */
+    const char
+        *axes[LR_MAX_RANK]; /* "batch", "time", "slots", "sequences + 1", "width - 1", "3", ... */
+    const char *const *choices; /* LR_TYPE_CHOICE: the values' names, then NULL */
+    const char *shared_by;      /* an axis that the tensor may leave out, or NULL */
 } lr_field_info;
 
 LR_API lr_status lr_op_describe(const lr_op *op, lr_op_info *info);

@@ -1,20 +1,17 @@
-#include "../harness.h"
+#include "cases.h"
 
 /* Slow decay, key_dim unlike value_dim and four heads, or carries and transposes could hide. */
 #define SMALL "key_heads=2 heads=4 key_dim=20 value_dim=12 "
 #define NARROW "key_heads=1 heads=2 key_dim=16 value_dim=8 "
 #define QWEN "key_heads=2 heads=4 key_dim=128 value_dim=128 qk_l2norm "
-#define STATES "state_in state_out "
-#define RAGGED "packed=1+150+0+3+64+17 "
 
 /* clang-format off */
 static const test_case cases[] = {
     {"plain",           TINY, SMALL "batch=2 time=35", 0},
     {"two-chunks",      TINY, NARROW STATES "time=133 qk_l2norm k=2:5", 0},
-    {"decode",          TINY, SMALL "batch=3 time=1 qk_l2norm shuffled", 0},
+    {"decode-l2norm",   TINY, SMALL "batch=3 time=1 qk_l2norm shuffled", 0},
     {"decode-vectors",  TINY, NARROW "batch=2 time=2 key_dim=32 value_dim=32 in_place", 0},
     {"decode-by-keys",  TINY, NARROW "batch=2 time=2 key_dim=32 value_dim=16 in_place transposed", 0},
-    {"decode-packed",   TINY, NARROW "packed=3x1+0+0+3 shuffled", 0},
     {"recurrent",       TINY, NARROW STATES "packed=19+0+2 algorithm=recurrent", 0},
     {"chunked",         TINY, NARROW STATES "packed=1+0+18 algorithm=chunked transposed", 0},
     {"sizes-of-one",    TINY, "f32 " STATES "time=21 key_heads=1 heads=1 key_dim=1 value_dim=1", 0},
@@ -28,15 +25,7 @@ static const test_case cases[] = {
     {"strong-decay",    TINY, NARROW STATES "packed=40+2 log_decay=-60:0", 0},
     {"total-decay",     TINY, NARROW STATES "packed=20+2 log_decay=-inf:-inf", 0},
     {"zero-keys",       TINY, NARROW STATES "packed=20+2 k=0:0 qk_l2norm", 0},
-    {"no-tokens",       TINY, NARROW STATES "batch=2 time=0", 0},
-    {"no-batch",        TINY, NARROW STATES "batch=0 time=20 slots=2", 0},
-    {"no-sequences",    TINY, NARROW STATES "time=20 seq_offsets=7 slots=1", 0},
-    {"outside",         TINY, NARROW STATES "time=30 seq_offsets=3,5,22", 0},
-    {"bad-offsets",     TINY, NARROW STATES "time=30 seq_offsets=-4,17,2,19,2147483647,8", 0},
-    {"forks",           TINY, NARROW "packed=18+1+0+2+20 in_place slots=7 slots_in=-1,4,0,0,0 "
-                              "slots_out=2,4,5,-1,6", 0},
-    {"bad-slots",       TINY, NARROW STATES "packed=18+1+18+2 slots=4 slots_in=4,4294967297,-9,1 "
-                              "slots_out=4294967296,3,0,4 slots_in=i64 slots_out=i64", 0},
+    SEQUENCE_CASES(NARROW),
 
     {"qwen",            FULL, QWEN STATES "batch=2 time=200", 0},
     {"qwen-pool",       FULL, QWEN RAGGED "shuffled", 0},

@@ -1,9 +1,7 @@
-#include "../harness.h"
+#include "cases.h"
 
 #define SMALL "heads=3 head_dim=8 "
 #define FOX "heads=4 head_dim=128 "
-#define STATES "state_in state_out "
-#define RAGGED "packed=1+150+0+3+64+17 "
 
 /* clang-format off */
 static const test_case cases[] = {
@@ -14,19 +12,8 @@ static const test_case cases[] = {
     {"other-types",     TINY, SMALL "packed=20+1+0 out=f32 prev_weight=bf16 curr_weight=f16 state_in=f16 "
                              "state_out=bf16 grad.x=f32 seq_offsets=i64", 0},
     {"narrow-grad",     TINY, SMALL "time=20 grad.out=bf16 grad.x=f16", 0},
-    {"no-tokens",       TINY, SMALL STATES "batch=2 time=0", 0},
-    {"no-batch",        TINY, SMALL STATES "batch=0 time=20 slots=2", 0},
-    {"no-sequences",    TINY, SMALL STATES "time=20 seq_offsets=7 slots=1", 0},
-    {"outside",         TINY, SMALL STATES "time=30 seq_offsets=3,5,22", 0},
-    {"bad-offsets",     TINY, SMALL STATES "time=30 seq_offsets=-4,17,2,19,2147483647,8", 0},
-    {"spare-rows",      TINY, SMALL STATES "batch=2 time=3 slots=4", 0},
     {"no-state-in",     TINY, SMALL "batch=2 time=3 grad.state_in grad.state_out", 0},
-    {"decode",          TINY, SMALL "batch=3 time=1 shuffled", 0},
-    {"decode-packed",   TINY, SMALL "packed=3x1+0+0+3 shuffled", 0},
-    {"forks",           TINY, SMALL "packed=18+1+0+2+20 in_place slots=7 slots_in=-1,4,0,0,0 "
-                             "slots_out=2,4,5,-1,6", 0},
-    {"bad-slots",       TINY, SMALL STATES "packed=18+1+18+2 slots=4 slots_in=4,4294967297,-9,1 "
-                             "slots_out=4294967296,3,0,4 slots_in=i64 slots_out=i64", 0},
+    SEQUENCE_CASES(SMALL),
 
     {"fox",             FULL, FOX STATES "batch=2 time=200", 0},
     {"fox-pool",        FULL, FOX RAGGED "shuffled state=bf16", 0},

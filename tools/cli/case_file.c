@@ -62,8 +62,8 @@ static const char *after(const char *name, const char *prefix) {
     return strncasecmp(name, prefix, strlen(prefix)) ? NULL : name + strlen(prefix);
 }
 
-static bool read_values(const tensor_file *file, const cJSON *entry, const operand *x,
-                        void **values, int64_t *shape) {
+static bool read_values(const tensor_file *file, const cJSON *entry, operand *x, void **values,
+                        int64_t *shape) {
     if (*values)
         return COMPLAIN("the file has it twice");
     lr_tensor tensor;
@@ -74,6 +74,8 @@ static bool read_values(const tensor_file *file, const cJSON *entry, const opera
         return false;
     if ((tensor.dtype == LR_I64) != (x->info.type == LR_TYPE_INDEX))
         return COMPLAIN("it must be of %s type", tensor.dtype == LR_I64 ? "a float" : "an integer");
+    if (tensor.rank == x->info.rank - 1)
+        drop_shared_axis(x);
     char axes[128] = "";
     for (int axis = 0; axis < x->info.rank; axis++)
         append(axes, sizeof axes, "%s%s", axis ? ", " : "", x->info.axes[axis]);
@@ -92,7 +94,7 @@ static bool read_input(const tensor_file *file, const cJSON *entry, problem *p) 
 
 static bool read_answer(const tensor_file *file, const cJSON *entry, const char *name,
                         case_file *c) {
-    const operand *x = find_operand(&c->problem, name);
+    operand *x = find_operand(&c->problem, name);
     if (x && x->is_gradient && !c->problem.trains)
         return COMPLAIN("the file has no grad.out or grad.state_out to start from");
     if (!x || !is_output(x))

@@ -8,6 +8,11 @@
 #define SCAN "selective_scan D dt_bias dt_softplus "
 #define MAMBA SCAN "z groups=1 state_dim=16 "
 #define VMAMBA SCAN "batch=128 groups=4 time-fastest "
+#define SSD "ssd D=shared dt_bias dt_softplus state_out head_dim=64 state_dim=128 "
+#define NEMOTRON SSD "bf16 heads=128 groups=8 "
+#define CPU_SSD SSD "f32 heads=48 groups=1 "
+#define CONV "causal_conv width=4 bias silu "
+#define NORM "rms_norm gate weight gate_first "
 
 const bench_case bench_cases[] = {
     {"gdn-prefill", QWEN "time=8192", false, false},
@@ -18,6 +23,10 @@ const bench_case bench_cases[] = {
     {"gdn-decode-1", QWEN "time=1 shuffled", false, true},
     {"gdn-decode-64", QWEN "batch=64 time=1 shuffled", false, true},
     {"gdn-mixed", QWEN "packed=2048+63x1 shuffled", false, false},
+    {"ssd-prefill", NEMOTRON "time=8192", false, false},
+    {"ssd-batch", SSD "bf16 batch=4 time=2048 heads=80 groups=1", false, false},
+    {"ssd-decode-1", NEMOTRON "time=1 shuffled", false, true},
+    {"ssd-decode-64", NEMOTRON "batch=64 time=1 shuffled", false, true},
     {"scan-mamba", MAMBA "bf16 batch=8 time=2048 channels=4096 time-fastest", false, false},
     {"scan-long", MAMBA "bf16 time=8192 channels=1536 time-fastest", false, false},
     {"scan-vmamba-f32", VMAMBA "f32 time=3136 channels=384 state_dim=8", false, false},
@@ -28,11 +37,19 @@ const bench_case bench_cases[] = {
     {"wkv-long", "wkv4 f32 time=16384 channels=2048", false, false},
     {"shift-f32", "token_shift f32 batch=4 time=2088 heads=12 head_dim=128", false, false},
     {"shift-bf16", "token_shift bf16 batch=8 time=4096 heads=16 head_dim=128", false, false},
+    {"conv-prefill", CONV "bf16 time=8192 channels=10240", false, false},
+    {"conv-time-fastest", CONV "bf16 batch=8 time=2048 channels=4096 time-fastest", false, false},
+    {"conv-decode-64", CONV "bf16 batch=64 time=1 channels=10240 state=bf16 shuffled", false, true},
+    {"norm", NORM "bf16 time=8192 groups=8 width=1024", false, false},
     {"cpu-gdn", CPU_GDN "time=2048", true, false},
     {"cpu-gdn-decode", CPU_GDN "time=1 shuffled", true, true},
+    {"cpu-ssd", CPU_SSD "time=2048", true, false},
+    {"cpu-ssd-decode", CPU_SSD "time=1 shuffled", true, true},
     {"cpu-scan", MAMBA "f32 time=2048 channels=1536", true, false},
+    {"cpu-conv", CONV "f32 time=2048 channels=6144", true, false},
     {"cpu-wkv", "wkv4 f32 time=2048 channels=768", true, false},
     {"cpu-shift", "token_shift f32 time=8192 heads=12 head_dim=128", true, false},
+    {"cpu-norm", NORM "f32 time=2048 groups=1 width=4096", true, false},
     {NULL, NULL, false, false},
 };
 
@@ -46,5 +63,10 @@ const char *const selftest_cases[] = {
     "wkv4 batch=2 time=200 channels=100 state_in state_out",
     "token_shift packed=1+150+0+3+70 heads=3 head_dim=64 shuffled",
     "token_shift batch=2 time=67 heads=4 head_dim=37 state_in state_out",
+    SSD "packed=1+150+0+3+70 heads=4 groups=2 z shuffled",
+    SSD "batch=3 time=1 heads=4 groups=1 head_dim=60 shuffled transposed",
+    CONV "packed=1+150+0+3+70 channels=72 shuffled",
+    CONV "batch=2 time=67 channels=37 state_in state_out time-fastest",
+    NORM "batch=2 time=9 groups=3 width=100",
     NULL,
 };

@@ -56,6 +56,18 @@ void results_free(results *r) {
     *r = (results){0};
 }
 
+bool drop_shared_axis(operand *x) {
+    if (!x->info.shared_by)
+        return false;
+    int kept = 0;
+    for (int axis = 0; axis < x->info.rank; axis++)
+        if (strcmp(x->info.axes[axis], x->info.shared_by) != 0)
+            x->info.axes[kept++] = x->info.axes[axis];
+    x->info.rank = kept;
+    x->info.shared_by = NULL;
+    return true;
+}
+
 operand *find_operand(const problem *p, const char *name) {
     EACH_OPERAND (x, p)
         if (is_word(name, x->name))

@@ -44,6 +44,14 @@ static int64_t *size_named(draft *d, const char *name) {
     return NULL;
 }
 
+/* Negative until its size is given. An axis "width - 1" follows the size "width". */
+static int64_t axis_extent(draft *d, const char *axis) {
+    const char *minus = strstr(axis, " - 1");
+    char name[32] = "";
+    append(name, sizeof name, "%.*s", (int)(minus ? (size_t)(minus - axis) : strlen(axis)), axis);
+    return *size_named(d, name) - (minus != NULL);
+}
+
 static void start_draft(draft *d) {
     int count = 0;
     EACH_OPERAND (x, d->p) {
@@ -54,7 +62,7 @@ static void start_draft(draft *d) {
         if (x->is_gradient)
             x->dtype = LIKE_ITS_FIELD;
         for (int axis = 0; axis < x->info.rank && x->info.type != LR_TYPE_INDEX; axis++)
-            if (!size_named(d, x->info.axes[axis])) {
+            if (!size_named(d, x->info.axes[axis]) && !strstr(x->info.axes[axis], " - 1")) {
                 int64_t value;
                 d->sizes[count].name = x->info.axes[axis];
                 if (!parse_integer(x->info.axes[axis], &value))
@@ -137,6 +145,8 @@ static bool read_tensor_word(draft *d, operand *x, char *value) {
         x->dtype = 0;
     else if (is_word(value, "time-fastest") && has_time(x))
         x->time_fastest = true;
+    else if (is_word(value, "shared"))
+        return drop_shared_axis(x) || COMPLAIN("%s has no axis that it may leave out", x->name);
     else if (index && (is_word(value, "i32") || is_word(value, "i64")))
         x->dtype = is_word(value, "i32") ? LR_I32 : LR_I64;
     else if (index)
@@ -266,7 +276,7 @@ static bool settle_shapes(draft *d) {
         if (index && x->dtype && !x->values && !d->shuffled)
             return COMPLAIN("%s needs its values, as in %s=0,1", x->name, x->name);
         for (int axis = 0; axis < x->info.rank && x->dtype && !index; axis++) {
-            x->shape[axis] = *size_named(d, x->info.axes[axis]);
+            x->shape[axis] = axis_extent(d, x->info.axes[axis]);
             if (x->shape[axis] < 0)
                 return COMPLAIN("%s needs %s=N", p->info.name, x->info.axes[axis]);
         }

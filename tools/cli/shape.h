@@ -16,6 +16,7 @@
     "  FIELD               adds an optional tensor: state_in\n"                                    \
     "  FIELD=none          leaves one out: log_decay=none\n"                                       \
     "  FIELD=TYPE          out=f32, slots_in=i64; state=bf16 sets every pool\n"                    \
+    "  FIELD=shared        without the axis that it may leave out: D=shared\n"                     \
     "  FIELD=LOW:HIGH      the range of its values: beta=0:2\n"                                    \
     "  FIELD=A,B,...       an index tensor's values: slots_in=3,-1\n"                              \
     "  time-fastest        memory order [batch, ..., time]; for one tensor, dt=time-fastest\n"     \

@@ -1,0 +1,113 @@
+/* The gated norm on the CPU. A task takes some rows, each of which is one group of one token. The
+ * first pass over a row leaves it gated in scratch memory, where the second finds it in the cache.
+ * Each pass prefetches what the next will touch, so that reads and writes overlap. */
+#include "backend_cpu/kernels.h"
+#include "backend_cpu/rows.h"
+#include "backend_cpu/simd/functions.h"
+
+enum { SCRATCH };
+
+enum { TASK_ELEMENTS = 1 << 14 }; /* enough to pay for a thread */
+
+typedef struct {
+    const job *job;
+    float *scratch;
+    int64_t rows;
+    int64_t task_rows;
+} norm_call;
+
+typedef struct {
+    row x;
+    row gate;
+    row weight;
+    row out;
+} operands;
+
+static int64_t count_rows(const job *j) {
+    return j->size.of[BATCH] * j->size.of[TIME] * j->size.of[GROUPS];
+}
+
+static int64_t scratch_floats(const job *j) {
+    return round_up(j->size.of[WIDTH], WORKSPACE_ALIGNMENT);
+}
+
+lr_status FOR_ISA(rms_norm_plan)(const job *j, plan *p) {
+    p->name = "rows";
+    p->region[SCRATCH] = plan_reserve(p, least(j->device->threads, count_rows(j)),
+                                      scratch_floats(j) * (int64_t)sizeof(float));
+    return LR_OK;
+}
+
+INLINE row token_row(const lr_tensor *view, int64_t b, int64_t t, int64_t g) {
+    return (row){view->dtype ? element_at(view, b, t, g) : NULL, view->dtype, view->strides[3]};
+}
+
+static operands find_operands(const lr_rms_norm_args *a, int64_t index) {
+    const int64_t g = index % a->x.shape[2];
+    const int64_t t = index / a->x.shape[2] % a->x.shape[1];
+    const int64_t b = index / a->x.shape[2] / a->x.shape[1];
+    const lr_tensor *weight = &a->weight;
+    return (operands){
+        token_row(&a->x, b, t, g),
+        token_row(&a->gate, b, t, g),
+        {weight->dtype ? element_at(weight, g, 0, 0) : NULL, weight->dtype, weight->strides[1]},
+        token_row(&a->out, b, t, g)};
+}
+
+/* y = x silu(gate), and the squares of what is normalised. */
+INLINE void apply_gate(int32_t dense, operands r, bool gate_first, float *y, vec *squares,
+                       int64_t first, int64_t end) {
+    vec sum = *squares;
+    for (int64_t i = first; i < end; i += LANES) {
+        row_prefetch(r.out, dense, i);
+        const vec x = row_load(r.x, dense, i, end);
+        const vec gated = r.gate.data ? x * vec_silu(row_load(r.gate, dense, i, end)) : x;
+        vec_store(y + i, gated);
+        sum = gate_first ? vec_fma(gated, gated, sum) : vec_fma(x, x, sum);
+    }
+    *squares = sum;
+}
+
+/* Here `dense` is the type of out, and promises that the weight is dense too. */
+INLINE void apply_scale(int32_t dense, operands r, operands next, const float *y, float scale,
+                        int64_t first, int64_t end) {
+    for (int64_t i = first; i < end; i += LANES) {
+        row_prefetch(next.x, dense, i);
+        row_prefetch(next.gate, dense, i);
+        vec scaled = vec_load(y + i) * scale;
+        if (r.weight.data)
+            scaled *= dense ? vec_load_as(r.weight.data, r.weight.dtype, i)
+                            : row_load(r.weight, 0, i, end);
+        row_store(r.out, dense, i, end, scaled);
+    }
+}
+
+INLINE bool is_absent_or_dense(row r) {
+    return !r.data || r.step == 1;
+}
+
+static void run_task(const void *shared, int64_t index, int thread) {
+    const norm_call *call = shared;
+    const lr_rms_norm_args *a = &call->job->args.rms_norm;
+    const int64_t width = a->x.shape[3];
+    const int64_t end = least((index + 1) * call->task_rows, call->rows);
+    float *y = call->scratch + thread * scratch_floats(call->job);
+    operands next = find_operands(a, index * call->task_rows);
+    for (int64_t at = index * call->task_rows; at < end; at++) {
+        const operands r = next;
+        next = find_operands(a, least(at + 1, call->rows - 1));
+        vec squares = {0};
+        OVER_ROW(apply_gate, r.x.dtype, r.x.step == 1 && is_absent_or_dense(r.gate), width, r,
+                 a->gate_first, y, &squares);
+        const float scale = 1 / __builtin_sqrtf(vec_sum(squares) / (float)width + a->eps);
+        OVER_ROW(apply_scale, r.out.dtype, r.out.step == 1 && is_absent_or_dense(r.weight), width,
+                 r, next, y, scale);
+    }
+}
+
+lr_status FOR_ISA(rms_norm_forward)(const job *j, const plan *p) {
+    const norm_call call = {j, job_region(j, p, SCRATCH), count_rows(j),
+                            divide_up(TASK_ELEMENTS, j->size.of[WIDTH])};
+    parallel_for(j->device->threads, divide_up(call.rows, call.task_rows), true, run_task, &call);
+    return LR_OK;
+}

@@ -1,0 +1,102 @@
+/* The Mamba-2 scan on the CPU: shares out each group's columns a panel at a time, and gives each
+ * task to the form that suits its length. */
+#include "backend_cpu/ops/ssd.h"
+
+enum { BOUNDS, SCRATCH };
+
+/* A chunk costs about as much as this many recurrent steps, loading and storing the state. */
+enum { BREAK_EVEN = 12 };
+
+typedef struct {
+    const job *job;
+    const int64_t *bounds;
+    float *scratch;
+    int64_t slices; /* tasks in a group */
+} ssd_call;
+
+static int64_t padded_keys(const job *j) {
+    return round_up(j->size.of[STATE_DIM], KEY_MULTIPLE);
+}
+
+static int64_t head_panels(const job *j) {
+    return divide_up(j->size.of[HEAD_DIM], PANEL);
+}
+
+static int64_t group_panels(const job *j) {
+    return j->size.of[HEADS] / j->size.of[GROUPS] * head_panels(j);
+}
+
+static int64_t scratch_floats(const job *j) {
+    const int64_t columns = least(group_panels(j) * PANEL, TASK_COLUMNS);
+    return round_up(padded_keys(j) * (3 * CHUNK + columns), WORKSPACE_ALIGNMENT);
+}
+
+lr_status FOR_ISA(ssd_plan)(const job *j, plan *p) {
+    const int64_t most_tasks =
+        capped_product(j->size.of[SEQUENCES], j->size.of[HEADS] * head_panels(j));
+    p->name = name_forms(j, shortest_chunked(j->args.ssd.algorithm, BREAK_EVEN));
+    plan_dense_rows(j, p);
+    p->region[BOUNDS] = plan_offsets(j, p);
+    p->region[SCRATCH] = plan_reserve(p, least(j->device->threads, most_tasks),
+                                      scratch_floats(j) * (int64_t)sizeof(float));
+    return LR_OK;
+}
+
+/* Panels [first, end), which are numbered through all heads. */
+static void list_pieces(const job *j, ssd_task *task, int64_t first, int64_t end, float *panels) {
+    while (first < end) {
+        const int64_t within = first % head_panels(j);
+        const int64_t count = least(end - first, head_panels(j) - within);
+        task->pieces[task->piece_count++] = (piece){
+            .head = first / head_panels(j),
+            .first_column = within * PANEL,
+            .columns = least(count * PANEL, j->size.of[HEAD_DIM] - within * PANEL),
+            .panels = panels,
+        };
+        panels += count * PANEL * task->keys;
+        first += count;
+    }
+}
+
+static void run_task(const void *shared, int64_t index, int thread) {
+    const ssd_call *call = shared;
+    const job *j = call->job;
+    const int64_t slice = index % call->slices;
+    const int64_t panels = group_panels(j);
+    ssd_task task = {
+        .args = &j->args.ssd,
+        .sequence = index / call->slices / j->size.of[GROUPS],
+        .group = index / call->slices % j->size.of[GROUPS],
+        .keys = padded_keys(j),
+        .B = call->scratch + thread * scratch_floats(j),
+    };
+    task.tokens = sequence_span(j, call->bounds, task.sequence);
+    task.C = task.B + CHUNK * task.keys;
+    task.B_t = task.C + CHUNK * task.keys;
+    list_pieces(j, &task, task.group * panels + slice * panels / call->slices,
+                task.group * panels + (slice + 1) * panels / call->slices,
+                task.B_t + CHUNK * task.keys);
+
+    if (task.tokens.end - task.tokens.begin >= shortest_chunked(task.args->algorithm, BREAK_EVEN))
+        FOR_ISA(ssd_chunked)(&task);
+    else
+        FOR_ISA(ssd_recurrent)(&task);
+}
+
+lr_status FOR_ISA(ssd_forward)(const job *j, const plan *p) {
+    int64_t *bounds = job_region(j, p, BOUNDS);
+    resolve_offsets(j, bounds);
+    const int64_t groups = j->size.of[SEQUENCES] * j->size.of[GROUPS];
+    if (!groups)
+        return LR_OK;
+
+    /* Narrower tasks repeat the work on B and C, so there are just enough to go round the threads
+     * evenly. A packed call's tokens may all be in one sequence. */
+    const bool ragged = j->sequences.offsets->dtype && !is_decode_step(j);
+    const int64_t threads_each =
+        divide_up(j->device->threads, ragged ? j->size.of[GROUPS] : groups);
+    const int64_t slices = round_up(divide_up(group_panels(j), MAX_PIECES), threads_each);
+    const ssd_call call = {j, bounds, job_region(j, p, SCRATCH), least(slices, group_panels(j))};
+    parallel_for(j->device->threads, groups * call.slices, is_decode_step(j), run_task, &call);
+    return LR_OK;
+}

@@ -1,0 +1,40 @@
+/* What the convolution's host code passes to its kernels. One has lanes along the channels, and
+ * takes any strides. The other has them along time, for long sequences that have it adjacent.
+ *
+ * Both add the taps to the bias oldest first, and so give the same bits. In both, the first run of
+ * a sequence reads and writes its state, so an update in place needs no order between blocks. */
+#ifndef BACKEND_CUDA_OPS_CAUSAL_CONV_H
+#define BACKEND_CUDA_OPS_CAUSAL_CONV_H
+
+#include "backend_cuda/launch.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Kernels are built for these widths. A narrower filter leaves out their oldest taps. */
+enum { USUAL_TAPS = 4, MOST_TAPS = 16 };
+
+typedef struct {
+    view x;
+    view weight;
+    view bias;
+    view out;
+    view state_in;
+    view state_out;
+    sequences sequences;
+    segmentation split;
+    int64_t shortest_by_time; /* of the sequences that take the second kernel */
+    int32_t channels;
+    int32_t width;
+    bool silu;
+} conv_call;
+
+/* With `steps`, sequences are expected to have a token or so. */
+cudaError_t launch_conv_by_channel(const conv_call *c, bool steps, cudaStream_t stream);
+cudaError_t launch_conv_by_time(const conv_call *c, cudaStream_t stream);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,164 @@
+// The causal convolution with lanes along time. It is bound by memory.
+//
+// A warp owns one channel over a run of tokens. A lane loads an aligned quad of them, and gets the
+// inputs before it from its neighbours. The few tokens at the ends that fill no quad take a lane
+// each. x is read once and out is written once.
+#include "backend_cuda/four.cuh"
+#include "backend_cuda/functions.cuh"
+#include "backend_cuda/ops/causal_conv.h"
+#include "backend_cuda/segments.cuh"
+
+namespace {
+
+constexpr int WARPS = 4;
+constexpr int PASS_TOKENS = 4 * WARP;
+
+// One channel of one sequence, with tokens numbered from a run's first.
+template <class T>
+struct Line {
+    const T *x;
+    int64_t start;         // of the sequence
+    const char *state_end; // past its newest entry, or null
+    int64_t state_step;
+    int32_t state_dtype;
+
+    // Any token that the filter reaches; 0 if it is not wanted.
+    DEVICE float at(int64_t t, bool wanted) const {
+        const Arriving stored = request_if(wanted & (t < start) & (state_end != nullptr),
+                                           state_end + (t - start) * state_step, state_dtype);
+        const T given = wanted & (t >= start) ? x[t] : T(0.0F);
+        return t < start ? stored.value(state_dtype) : float(given);
+    }
+};
+
+template <int TAPS>
+struct Filter {
+    float tap[TAPS];
+    float bias;
+
+    DEVICE Filter(const conv_call &c, int channel) {
+        const int j = lane_index() - (TAPS - c.width);
+        const Arriving own = request_if((j >= 0) & (j < c.width),
+                                        element_at(c.weight, channel, j, 0), c.weight.dtype);
+        bias = load_float(element_at(c.bias, channel, 0, 0), c.bias.dtype);
+        UNROLLED (i, TAPS)
+            tap[i] = __shfl_sync(ALL_LANES, own.value(c.weight.dtype), i);
+    }
+
+    // An unused tap is skipped rather than zero, or it would carry a NaN too far.
+    DEVICE float apply(const conv_call &c, const float *oldest) const {
+        float sum = bias;
+        UNROLLED (j, TAPS)
+            if (j + c.width >= TAPS)
+                sum = fmaf(tap[j], oldest[j], sum);
+        return c.silu ? silu(sum) : sum;
+    }
+};
+
+// A lane's four outputs, from its quad in this pass and in the one before.
+template <int TAPS>
+DEVICE Quad<float> convolve(const conv_call &c, const Filter<TAPS> &filter,
+                            const Quad<float> &before, const Quad<float> &now) {
+    float window[TAPS + 3];
+    UNROLLED (i, TAPS + 3) {
+        const int back = (TAPS + 2 - i) / 4; // lanes
+        const int e = (i + 1) % 4;
+        const float offered = lane_index() + back < WARP ? now.x[e] : before.x[e];
+        window[i] = back ? __shfl_sync(ALL_LANES, offered, lane_index() - back) : now.x[e];
+    }
+    Quad<float> y;
+    UNROLLED (i, 4)
+        y.x[i] = filter.apply(c, window + i);
+    return y;
+}
+
+template <class T>
+DEVICE void store_outputs(const Four &to, bool aligned, const Quad<float> &y) {
+    if (!aligned)
+        to.store<Any>(y);
+    else if (to.dtype == LR_F32)
+        to.store<float>(y);
+    else
+        to.store<T>(y);
+}
+
+// PASSES quads of each lane are in flight at once.
+template <class T, int TAPS, int PASSES>
+__global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_constant__ conv_call c) {
+    const int lane = lane_index();
+    const int64_t item = block_index() * WARPS + warp_index();
+    const int64_t id = item / c.channels;
+    const int channel = int(item - id * c.channels);
+    const Segment run = find_segment(c.sequences, c.split, id);
+    const span all = sequence_span(c.sequences, run.sequence);
+    if (!run.exists || all.end - all.begin < c.shortest_by_time)
+        return;
+    const int history = c.width - 1;
+    const int64_t row_in = pool_row(c.state_in, c.sequences.slots_in, run.sequence);
+    const Line<T> line = {element_at<T>(c.x, all.row, run.tokens.begin, channel),
+                          all.begin - run.tokens.begin,
+                          row_in < 0 ? nullptr : element_at(c.state_in, row_in, channel, history),
+                          c.state_in.strides[2] * float_bytes(c.state_in.dtype), c.state_in.dtype};
+
+    // Tokens [first, end) are whole quads.
+    const int tokens = int(run.tokens.end - run.tokens.begin);
+    const int first = min(int(-uintptr_t(line.x) / sizeof(T) % 4), tokens);
+    const int end = first + (tokens - first) / 4 * 4;
+    Quad<T> quads[PASSES];
+    const auto request = [&](int from) {
+        UNROLLED (pass, PASSES) {
+            const int t = from + pass * PASS_TOKENS + 4 * lane;
+            quads[pass] = load_quad_if(t < end, line.x + t);
+        }
+    };
+    request(first);
+    Quad<float> before;
+    UNROLLED (i, 4) {
+        const int t = first - PASS_TOKENS + 4 * lane + i;
+        before.x[i] = line.at(t, t >= first - history);
+    }
+    const Filter<TAPS> filter(c, channel);
+
+    char *out = element_at(c.out, all.row, run.tokens.begin, channel);
+    const int size = float_bytes(c.out.dtype);
+    const int64_t step = c.out.strides[1] * size;
+    Four to = {out + (first + 4 * lane) * step, step, PASS_TOKENS * step, c.out.dtype, 4};
+    const bool aligned = step == size && !(uintptr_t(to.at) & (4 * size - 1));
+#pragma unroll 1
+    for (int t = first; t < end; request(t))
+        UNROLLED (pass, PASSES) {
+            if (t >= end)
+                break;
+            const Quad<float> now = widened(quads[pass]);
+            store_outputs<T>(to.next(t + 4 * lane < end), aligned,
+                             convolve(c, filter, before, now));
+            before = now;
+            t += PASS_TOKENS;
+        }
+
+    const int odd = lane < first ? lane : end + lane - first;
+    if (odd < tokens) {
+        float window[TAPS];
+        UNROLLED (j, TAPS)
+            window[j] = line.at(odd - (TAPS - 1) + j, j + c.width >= TAPS);
+        store_float(out + odd * step, c.out.dtype, filter.apply(c, window));
+    }
+    const int64_t row_out = pool_row(c.state_out, c.sequences.slots_out, run.sequence);
+    __syncwarp();
+    if (run.first && row_out >= 0 && lane < history) // the sequence is longer than that
+        store_float(element_at(c.state_out, row_out, channel, lane), c.state_out.dtype,
+                    float(line.x[all.end - all.begin - history + lane]));
+}
+
+} // namespace
+
+cudaError_t launch_conv_by_time(const conv_call *c, cudaStream_t stream) {
+    return with_float_type(c->x.dtype, [&](auto type) {
+        using T = decltype(type);
+        constexpr int PASSES = 16 / sizeof(T); // 2 KiB for a warp
+        return launch(c->width <= USUAL_TAPS ? by_time_kernel<T, USUAL_TAPS, PASSES>
+                                             : by_time_kernel<T, MOST_TAPS, PASSES>,
+                      grid_of(divide_up(c->split.ids * c->channels, WARPS)), WARPS * WARP, 0,
+                      stream, *c);
+    });
+}

@@ -1,0 +1,114 @@
+// The Mamba-2 scan, a token at a time. This is the decode kernel.
+//
+//     S <- decay S + B (delta x)^T;   out = (S^T C + D x) silu(z)
+//
+// A warp holds its part of the state as squares.cuh says. The state is read once and written once;
+// nothing else of any size moves.
+#include "backend_cuda/ops/ssd_steps.cuh"
+#include "backend_cuda/squares.cuh"
+
+namespace {
+
+// One token's inputs as they come from memory.
+template <class T>
+struct Token {
+    Quad<T> B[SQUARES];
+    Quad<T> C[SQUARES];
+    Quad<T> x;
+    Quad<T> z;
+    Arriving dt;
+};
+
+template <Runs RUNS, class T>
+DEVICE Token<T> load_token(const ssd_call &c, const Place &place, const span &rest, int head) {
+    const bool exists = rest.begin < rest.end;
+    const int keys = exists ? c.state_dim : 0;
+    const int columns = exists ? c.head_dim - place.column : 0;
+    const T *B = element_at<T>(c.B, rest.row, rest.begin, head / c.group);
+    const T *C = element_at<T>(c.C, rest.row, rest.begin, head / c.group);
+    Token<T> token;
+    UNROLLED (n, SQUARES) {
+        token.B[n] = load_run<RUNS>(B + place.first_key(n), keys - place.first_key(n));
+        token.C[n] = load_run<RUNS>(C + place.first_key(n), keys - place.first_key(n));
+    }
+    token.x =
+        load_run<RUNS>(element_at<T>(c.x, rest.row, rest.begin, head) + place.column, columns);
+    token.z = load_run<RUNS>(element_at<T>(c.z, rest.row, rest.begin, head) + place.column,
+                             c.z.data ? columns : 0);
+    token.dt = request_if(exists, element_at(c.dt, rest.row, rest.begin, head), c.dt.dtype);
+    return token;
+}
+
+// Every sum is an explicit fmaf, so that all instances give the same bits.
+template <class T>
+DEVICE void advance(const Token<T> &token, Step step, Square (&state)[SQUARES], float (&out)[4]) {
+    const float decay = decay_factor(step.log_decay);
+    float written[4];
+    UNROLLED (column, 4) {
+        written[column] = step.delta * float(token.x.x[column]);
+        out[column] = 0;
+    }
+    UNROLLED (i, LANE_KEYS)
+        UNROLLED (column, 4) {
+            float &s = state[i / 4][i % 4][column];
+            s = fmaf(float(token.B[i / 4].x[i % 4]), written[column], decay * s);
+            out[column] = fmaf(float(token.C[i / 4].x[i % 4]), s, out[column]);
+        }
+}
+
+template <Runs RUNS, class T>
+DEVICE void run_sequence(const ssd_call &c, const Place &place, int64_t sequence, int head) {
+    const int64_t row_in = pool_row(c.state_in, c.sequences.slots_in, sequence);
+    const int64_t row_out = pool_row(c.state_out, c.sequences.slots_out, sequence);
+    span rest = sequence_span(c.sequences, sequence);
+    if (rest.end - rest.begin >= c.work.shortest)
+        return;
+
+    Token<T> token = load_token<RUNS, T>(c, place, rest, head);
+    const HeadRates rates(c, head);
+    Arriving D[4];
+    UNROLLED (i, 4)
+        D[i] = request_skip(c, head, place.column + i);
+    Square state[SQUARES];
+    load_squares<RUNS>(state, state_view(c.state_in, row_in, head, c.state_dim, 0, c.head_dim),
+                       place);
+#pragma unroll 1
+    while (rest.begin < rest.end) {
+        float out[4];
+        advance(token, rates.step(c, token.dt), state, out);
+        place.sum_over_keys(out);
+        UNROLLED (i, 4) {
+            out[i] = fmaf(D[i].value(c.D.dtype), float(token.x.x[i]), out[i]);
+            if (c.z.data)
+                out[i] *= silu(float(token.z.x[i]));
+        }
+        store_output<RUNS, T>(c.out, rest, head, place, c.head_dim, out);
+        if (++rest.begin < rest.end)
+            token = load_token<RUNS, T>(c, place, rest, head);
+    }
+    store_squares<RUNS>(state, state_view(c.state_out, row_out, head, c.state_dim, 0, c.head_dim),
+                        place);
+}
+
+template <Runs RUNS, class T>
+SQUARE_KERNEL(RUNS, T)
+recurrent_kernel(const __grid_constant__ ssd_call c, const SquareGrid grid) {
+    grid.take<RUNS>([&](const Place &place, int64_t sequence, int head) {
+        run_sequence<RUNS, T>(c, place, sequence, head);
+    });
+}
+
+} // namespace
+
+cudaError_t launch_ssd_recurrent(const ssd_call *c, cudaStream_t stream) {
+    const SquareGrid grid(c->sequences.count, c->heads, c->state_dim, c->head_dim);
+    const Runs runs = runs_of(c->state_dim, c->head_dim, {&c->x, &c->z, &c->B, &c->C, &c->out},
+                              c->state_in, c->state_out);
+    return with_float_type(c->x.dtype, [&](auto type) {
+        using T = decltype(type);
+        const auto kernel = runs == ALONG_COLUMNS ? recurrent_kernel<ALONG_COLUMNS, T>
+                            : runs == ALONG_KEYS  ? recurrent_kernel<ALONG_KEYS, T>
+                                                  : recurrent_kernel<IRREGULAR, T>;
+        return grid.run(kernel, *c, stream);
+    });
+}

@@ -1,0 +1,211 @@
+// Walking a state through chunks of one block at f32 accuracy: what gated_delta and ssd share.
+//
+// A block takes some columns of one head of one sequence. A warp holds 64 keys of 16 columns of
+// S^T, and the warps that share columns add their parts of a product with S through shared memory.
+// In gated_delta's terms, S is read by q and written by k and v; ssd's are C, B and x.
+#ifndef BACKEND_CUDA_PRECISE_WALK_CUH
+#define BACKEND_CUDA_PRECISE_WALK_CUH
+
+#include "backend_cuda/output.cuh"
+#include "backend_cuda/precise.cuh"
+#include "backend_cuda/schedule.cuh"
+#include "backend_cuda/state_blocks.cuh"
+
+constexpr int CHUNK = PRECISE_CHUNK;
+static_assert(CHUNK == BLOCK);
+
+// 16 keys of a chunk, straight from memory. Their order within a row is of no account.
+template <class T>
+DEVICE Accumulator load_keys(const view &v, const span &tokens, int head, int key, int key_dim) {
+    Accumulator a;
+    const int first = key + lane_index() % 4 * 4;
+    UNROLLED (half, 2) {
+        const int64_t t = tokens.begin + row_of(2 * half);
+        const auto *from = reinterpret_cast<const T *>(element_at(v, tokens.row, t, head)) + first;
+        const Quad<T> quad = load_quad(from, t < tokens.end ? key_dim - first : 0, v.alignment);
+        UNROLLED (i, 4)
+            a.x[2 * half + i % 2 + i / 2 * 4] = float(quad.x[i]);
+    }
+    return a;
+}
+
+// The operands of a walk, under gated_delta's names.
+struct PreciseOperands {
+    const view &q;
+    const view &k;
+    const view &v;
+    int key_dim;
+    int value_dim;
+};
+
+// Record is what an op's `prepare` leaves for one chunk of one head.
+template <class T, int KEYS, class Record>
+struct PreciseWalk {
+    static constexpr int WARP_KEY_BLOCKS = 4;
+    static constexpr int WARP_KEYS = WARP_KEY_BLOCKS * BLOCK;
+    static constexpr int PADDING = 8; // elements after each row, which spread rows over the banks
+    static constexpr int KEY_WARPS = KEYS / WARP_KEYS;
+    static constexpr int WARPS = KEY_WARPS < 4 ? 4 : KEY_WARPS;
+    static constexpr int THREADS = WARPS * WARP;
+    static constexpr int COLUMNS = WARPS / KEY_WARPS * BLOCK;
+    static constexpr int ROW_BYTES = KEYS * sizeof(T);
+    static constexpr int STAGES = ROW_BYTES <= 512 ? 3 : ROW_BYTES <= 1024 ? 2 : 1; // in 99 KiB
+
+    struct Stage {
+        T q[CHUNK][KEYS + PADDING];
+        T k[CHUNK][KEYS + PADDING];
+        T v[CHUNK][COLUMNS + PADDING];
+        Record record;
+    };
+
+    // The block's shared memory.
+    struct Shared {
+        Stage stages[STAGES];
+        ParkedSum parts[2][WARPS];
+    };
+
+    const int warp = warp_index();
+    const int first_key = warp % KEY_WARPS * WARP_KEYS;
+    const int strip = warp / KEY_WARPS * BLOCK; // its first column, among the block's
+    segment piece;
+    int head;
+    int column; // the block's first
+    Accumulator state[1][WARP_KEY_BLOCKS];
+
+    static DEVICE Shared &shared() {
+        extern __shared__ __align__(128) char memory[];
+        return *reinterpret_cast<Shared *>(memory);
+    }
+
+    template <class Call>
+    static cudaError_t start(void (*kernel)(Call), const Call &c, int64_t sequences, int value_dim,
+                             cudaStream_t stream) {
+        return launch(kernel, grid_of(sequences * c.heads * divide_up(value_dim, COLUMNS)), THREADS,
+                      sizeof(Shared), stream, c);
+    }
+
+    // False if the block has no work.
+    template <class Call>
+    DEVICE bool find_work(const Call &c, int value_dim) {
+        const int64_t slices = divide_up(value_dim, COLUMNS);
+        const int64_t index = block_index() / slices / c.heads;
+        if (index >= counts_of(c.sequences, c.work).segments)
+            return false;
+        piece = segment_at(c.sequences, c.work, false, unsigned(index));
+        head = int(block_index() / slices % c.heads);
+        column = int(block_index() % slices) * COLUMNS;
+        return true;
+    }
+
+    // Block d of this warp's keys, in q or k.
+    DEVICE Split keys(const T (&tile)[CHUNK][KEYS + PADDING], int d) const {
+        return split(load_block(&tile[0][first_key + d * BLOCK], KEYS + PADDING));
+    }
+
+    // This warp's columns of V^T.
+    DEVICE Accumulator values(const Stage &stage) const {
+        return load_block_transposed(&stage.v[0][strip], COLUMNS + PADDING);
+    }
+
+    DEVICE void share(int which, const Accumulator &part) const {
+        shared().parts[which][warp].store(part);
+    }
+
+    // Of the parts that this warp and the others of its columns shared before a barrier.
+    DEVICE Accumulator total(int which) const {
+        Accumulator sum = {};
+        UNROLLED (part, KEY_WARPS)
+            add(sum, shared().parts[which][warp / KEY_WARPS * KEY_WARPS + part].load());
+        return sum;
+    }
+
+    // S <- decay S + K^T diag(carry) U, given U^T
+    DEVICE void update(const Stage &stage, const Accumulator &u, float decay) {
+        const Split carried = split(scaled(u, ColumnFactors(stage.record.carry)));
+        UNROLLED (d, WARP_KEY_BLOCKS) {
+            const T *k = &stage.k[0][first_key + d * BLOCK];
+            const Accumulator step =
+                product(carried, split(load_block_transposed(k, KEYS + PADDING)));
+            UNROLLED (e, 8)
+                state[0][d].x[e] = fmaf(decay, state[0][d].x[e], step.x[e]);
+        }
+    }
+
+    // diag(query) Q S + P U, from the parts of Q S and from U^T
+    DEVICE Accumulator outputs(const Stage &stage, int which, const Accumulator &u) const {
+        Accumulator out = scaled(total(which), RowFactors(stage.record.query));
+        add(out, product(split(load_block(stage.record.p[0], CHUNK)), split(u)));
+        return out;
+    }
+
+    // Takes the state from its pool to its pool, with `step(stage, tokens, write)` for each chunk.
+    // One warp of each 16 columns passes `write` the chunk's outputs.
+    template <class Call, class Step>
+    DEVICE void run(const Call &c, const PreciseOperands &in, Step step) {
+        const auto in_pool = [&](const view &pool, const view &slots) {
+            return state_view(pool, pool_row(pool, slots, piece.sequence), head, in.key_dim, column,
+                              in.value_dim);
+        };
+        for (int chunk = 0; chunk < STAGES - 1; chunk++)
+            start_loading(c, in, chunk);
+        load_state(state, in_pool(c.state_in, c.sequences.slots_in), first_key, strip);
+
+        BlockWriter<T, 1, 1> writer(c.out, piece.tokens, head, column + strip, in.value_dim);
+        const int64_t chunks = divide_up(piece.tokens.end - piece.tokens.begin, CHUNK);
+        for (int64_t chunk = 0; chunk < chunks; chunk++) {
+            await_copies<(STAGES > 2)>();
+            __syncthreads();
+            start_loading(c, in, chunk + STAGES - 1);
+            if (STAGES == 1) {
+                await_copies<0>();
+                __syncthreads();
+            }
+            step(shared().stages[chunk % STAGES], cut(piece.tokens, chunk, CHUNK),
+                 [&](const Accumulator &out) {
+                     const Accumulator blocks[1][1] = {{out}};
+                     writer.store_next(blocks);
+                 });
+        }
+        store_state(state, in_pool(c.state_out, c.sequences.slots_out), first_key, strip);
+    }
+
+  private:
+    template <int PITCH>
+    static DEVICE void fill(T (&to)[CHUNK][PITCH], const Rows &rows) {
+        constexpr int PIECES = (PITCH - PADDING) * sizeof(T) / PIECE;
+        constexpr int COPYING = CHUNK * PIECES < THREADS ? CHUNK * PIECES : THREADS;
+        if (threadIdx.x < COPYING)
+            copy_rows<CHUNK, PIECES, COPYING>(rows, threadIdx.x, [&](int row, int piece) {
+                return shared_address(to[row]) + piece * PIECE;
+            });
+    }
+
+    template <class Call>
+    DEVICE void start_loading(const Call &c, const PreciseOperands &in, int64_t chunk) const {
+        const span tokens = cut(piece.tokens, chunk, CHUNK);
+        if (tokens.begin < tokens.end) {
+            Stage &to = shared().stages[chunk % STAGES];
+            fill(to.q, token_rows<T>(in.q, tokens, head / c.group, 0, in.key_dim));
+            fill(to.k, token_rows<T>(in.k, tokens, head / c.group, 0, in.key_dim));
+            fill(to.v, token_rows<T>(in.v, tokens, head, column, in.value_dim));
+            copy_bytes<sizeof(Record), THREADS>(&to.record,
+                                                static_cast<Record *>(c.records) +
+                                                    (piece.first_chunk + chunk) * c.heads + head,
+                                                threadIdx.x);
+        }
+        commit_copies();
+    }
+};
+
+// Calls `action` with a value of the activation type, and the padded keys as a constant.
+template <class Action>
+cudaError_t with_precise_instance(int32_t dtype, int keys, Action action) {
+    constexpr std::integral_constant<int, 2 * MAX_TILE_KEYS> MOST;
+    if (dtype != LR_F32)
+        return dtype == LR_F16 ? action(f16(), MOST) : action(bf16(), MOST);
+    if (keys == MOST)
+        return action(float(), MOST);
+    return with_keys(keys, [&](auto padded) { return action(float(), padded); });
+}
+
+#endif

@@ -1,0 +1,174 @@
+// What the chunked forms share, beyond heads.cl. Built for chunks of CHUNK tokens, each of which
+// leaves a record of RECORD floats for each head. A first kernel prepares those, and a second walks
+// the state.
+
+INLINE long record_at(walk_layout c, long id, int head) {
+    return c.records + (id * c.heads + head) * RECORD;
+}
+
+// ---- Preparing: a work-group for each chunk and head of k, and an item for each entry (i, j) ----
+
+typedef struct {
+    span tokens;
+    long id;
+    long first; // token, in its sequence
+    int key_head;
+    int exists;
+} prepared;
+
+INLINE prepared find_prepared(walk_layout c, const global void *workspace, long first_group) {
+    long group = first_group + (long)get_group_id(0);
+    prepared p;
+    p.key_head = (int)take_digit(&group, c.heads / c.group);
+    p.id = c.first_chunk + group;
+    const long sequence = sequence_of_chunk(c.sequences, workspace, p.id, CHUNK);
+    p.tokens = sequence_span(c.sequences, workspace, sequence);
+    p.first = (p.id - first_chunk_id(p.tokens.number, sequence, CHUNK)) * CHUNK;
+    p.exists = p.first >= 0 && p.first < p.tokens.length && p.tokens.length >= c.shortest;
+    return p;
+}
+
+#define PITCH (KEYS / 4 + 1) // of a token's keys, in float4s; the odd one spreads the banks
+
+INLINE void load_tile(local float4 *tile, const global void *data, layout l, prepared p,
+                      int key_dim) {
+    const int rows = (int)min(p.tokens.length - p.first, (long)CHUNK);
+    const long corner = token_at(l, p.tokens, p.first, p.key_head);
+    UNROLLED (pass, CHUNK * KEYS / PLAIN_ITEMS) {
+        const int i = (int)((pass * PLAIN_ITEMS + (uint)get_local_id(0)) / KEYS);
+        const int key = (int)((pass * PLAIN_ITEMS + (uint)get_local_id(0)) % KEYS);
+        const float x =
+            load_float(data, ACT, corner + min(i, rows - 1) * l.strides[1] + min(key, key_dim - 1));
+        ((local float *)(tile + i * PITCH))[key] = (i < rows) & (key < key_dim) ? x : 0.0f;
+    }
+}
+
+// ---- Walking. Between the products with S, team t takes tokens t, t + TEAMS, ... ----
+
+#define TEAM_TOKENS ((CHUNK + TEAMS - 1) / TEAMS)
+#define RECORD_SHARE ((RECORD + KEYS - 1) / KEYS)
+
+typedef struct {
+    float k[CHUNK][KEYS];
+    float q[CHUNK][KEYS];
+    float record[RECORD];
+    float v[COLUMNS][LANES + 4]; // by column; the padding spreads the banks
+} chunk_inputs;
+
+// Declares `name`, a pointer to local memory that also serves to load and store the state.
+#define SHARED_CHUNK(type, name)                                                                   \
+    enum { CHUNK_FLOATS = sizeof(type) / sizeof(float), STATE_FLOATS = SQUARE_PITCH * KEYS };      \
+    local float scratch[CHUNK_FLOATS > STATE_FLOATS ? CHUNK_FLOATS : STATE_FLOATS] ROWS;           \
+    local type *name = (local type *)scratch
+
+// Where a chunk's inputs are for this item. Past the sequence's end it repeats the last token, to
+// which the record gives no weight.
+typedef struct {
+    long k;
+    long q;
+    long v;
+    long record;
+    int last;
+    int column;
+} chunk_source;
+
+INLINE chunk_source find_chunk(walk_layout c, task t, long chunk) {
+    const long first = chunk * CHUNK;
+    const int key = min(ITEM, c.key_dim - 1);
+    const chunk_source from = {
+        token_at(c.k, t.tokens, first, t.head / c.group) + key,
+        token_at(c.q, t.tokens, first, t.head / c.group) + key,
+        token_at(c.v, t.tokens, first, t.head),
+        record_at(c, first_chunk_id(t.tokens.number, t.sequence, CHUNK) + chunk, t.head),
+        (int)min(t.tokens.length - first, (long)CHUNK) - 1,
+        t.first_column + LANE};
+    return from;
+}
+
+#define TOKEN_BITS(name, i) load_bits(name, ACT, from.name + min(i, from.last) * c.name.strides[1])
+
+#define VALUE_BITS(strip, i)                                                                       \
+    load_bits(v, ACT,                                                                              \
+              from.v + min(i, from.last) * c.v.strides[1] +                                        \
+                  min(from.column + (strip) * LANES, c.value_dim - 1))
+
+#if SUB_GROUPS
+// Intel's GPUs hide a load behind other threads, and have too few registers to hold a chunk.
+typedef int fetched;
+
+#define fetch(...)
+
+INLINE void load_chunk(local chunk_inputs *s, walk_layout c, chunk_source from,
+                       const global void *q, const global void *k, const global void *v,
+                       const global float *workspace) {
+    ROLLED (i, CHUNK) {
+        s->k[i][ITEM] = key_value(c, TOKEN_BITS(k, i));
+        s->q[i][ITEM] = key_value(c, TOKEN_BITS(q, i));
+    }
+    ROLLED (n, TEAM_TOKENS)
+        UNROLLED (strip, STRIPS)
+            if (n * TEAMS + TEAM < CHUNK)
+                s->v[strip * LANES + LANE][n * TEAMS + TEAM] =
+                    bits_to_float(VALUE_BITS(strip, n * TEAMS + TEAM), ACT);
+#pragma unroll 1
+    for (int row = TEAM; row < RECORD / LANES; row += TEAMS)
+        s->record[row * LANES + LANE] = team_read(workspace + from.record + row * LANES);
+}
+#else
+// Other devices fetch each chunk into registers while they work on the one before.
+typedef struct {
+    uint k[CHUNK];
+    uint q[CHUNK];
+    uint v[TEAM_TOKENS][STRIPS];
+    float record[RECORD_SHARE];
+} fetched;
+
+INLINE void fetch(fetched *x, walk_layout c, chunk_source from, const global void *q,
+                  const global void *k, const global void *v, const global float *workspace) {
+    UNROLLED (i, CHUNK) {
+        x->k[i] = TOKEN_BITS(k, i);
+        x->q[i] = TOKEN_BITS(q, i);
+    }
+    UNROLLED (n, TEAM_TOKENS)
+        UNROLLED (strip, STRIPS)
+            x->v[n][strip] = VALUE_BITS(strip, n * TEAMS + TEAM);
+    UNROLLED (n, RECORD_SHARE)
+        x->record[n] = workspace[from.record + min(n * KEYS + ITEM, RECORD - 1)];
+}
+
+INLINE void publish(const fetched *x, local chunk_inputs *s, walk_layout c) {
+    UNROLLED (i, CHUNK) {
+        s->k[i][ITEM] = key_value(c, x->k[i]);
+        s->q[i][ITEM] = key_value(c, x->q[i]);
+    }
+    UNROLLED (n, TEAM_TOKENS)
+        UNROLLED (strip, STRIPS)
+            if (n * TEAMS + TEAM < CHUNK)
+                s->v[strip * LANES + LANE][n * TEAMS + TEAM] = bits_to_float(x->v[n][strip], ACT);
+    UNROLLED (n, RECORD_SHARE)
+        if (n * KEYS + ITEM < RECORD)
+            s->record[n * KEYS + ITEM] = x->record[n];
+}
+#endif
+
+// Puts a chunk's inputs in local memory, between two barriers. `x` starts with the stint's first
+// chunk.
+INLINE void next_chunk(fetched *x, local chunk_inputs *s, walk_layout c, task t, stint work,
+                       long chunk, const global void *q, const global void *k, const global void *v,
+                       const global float *workspace) {
+    meet();
+#if SUB_GROUPS
+    load_chunk(s, c, find_chunk(c, t, chunk), q, k, v, workspace);
+#else
+    publish(x, s, c);
+    fetch(x, c, find_chunk(c, t, min(chunk + 1, work.end - 1)), q, k, v, workspace);
+#endif
+    meet();
+}
+
+// A store to local memory holds back the loads after it, so take several tokens between stores.
+#define RECALLED_AT_ONCE (SUB_GROUPS ? 1 : 4)
+
+INLINE float4 four_of(const local float *row, int index) {
+    return ((const local float4 *)row)[index];
+}

@@ -1,0 +1,44 @@
+// Activation functions, which every program has.
+
+#define LOG2_E 1.44269504f
+
+// Native functions may be far less accurate than f32, and on Intel's CPU runtime they are. NVIDIA's
+// are not, but its native_exp2 spends three more instructions on denormal results.
+#ifdef __NV_CL_C_VERSION
+#define reciprocal native_recip
+
+INLINE float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+#else
+#define reciprocal(x) (1 / (x))
+#define power_of_two exp2
+#endif
+
+INLINE float exponential(float x) {
+    return power_of_two(x * LOG2_E);
+}
+
+// A log decay that can be multiplied by 0.
+INLINE float finite_decay(float log_decay) {
+    return log_decay < -FLT_MAX ? -FLT_MAX : log_decay;
+}
+
+INLINE float sigmoid(float value) {
+    return reciprocal(1 + exponential(-value));
+}
+
+INLINE float silu(float value) {
+    return value * sigmoid(value);
+}
+
+// max(value, 0) + log(1 + e), with e = exp(-|value|) and a minimax polynomial that is within 2.2e-7
+// of the result.
+INLINE float softplus(float value) {
+    const float e = exponential(-fabs(value));
+    float series = fma(-0.00877894588f, e, 0.0449866082f);
+    series = fma(fma(fma(series, e, -0.109022864f), e, 0.17847205f), e, -0.245368651f);
+    series = fma(fma(fma(series, e, 0.332840636f), e, -0.499981803f), e, 1.0f);
+    return fma(series, e, fmax(value, 0.0f));
+}

@@ -1,0 +1,155 @@
+// The Mamba-2 scan, CHUNK tokens at a time, in f32. With a_i the decay from the chunk's start
+// through token i, and g_ij the decay from after token j through token i:
+//
+//     P = lower(C B^T o g) diag(delta)
+//     Y = diag(a) C S + P X
+//     S <- a_last S + B^T diag(g_last delta) X
+//
+// `ssd_prepare` finds C B^T once for a group's heads, and from it each head's P. Decays are
+// products of steps, so any strength is exact. `ssd_walk` then needs three barriers a chunk, and
+// with two strips it uses each row that it reads from local memory twice.
+
+// A record, in rows of LANES floats.
+enum { P_ROWS = 0, QUERY_ROW = CHUNK, CARRY_ROW };
+
+// ---- Prepare ----
+
+#define HEADS_AT_ONCE (PLAIN_ITEMS / LANES)
+
+// Column j of P, and entry j of the two rows.
+INLINE void write_record(global float *record, const local float (*overlap)[LANES],
+                         const local float *decays, float delta, int j) {
+    float from_start = 1;
+    float weight = 0;
+    STEPPED (i, CHUNK) {
+        from_start *= i <= j ? decays[i] : 1.0f;
+        weight = i == j ? delta : weight * decays[i];
+        record[(P_ROWS + i) * LANES + j] = i < j ? 0.0f : overlap[i][j] * weight;
+    }
+    record[QUERY_ROW * LANES + j] = from_start;
+    record[CARRY_ROW * LANES + j] = weight;
+}
+
+PLAIN_KERNEL void ssd_prepare(SSD_PARAMETERS) {
+    local float4 B[CHUNK * PITCH];
+    local float4 C[CHUNK * PITCH];
+    local float overlap[LANES][LANES];
+    local float decays[HEADS_AT_ONCE][LANES];
+
+    const prepared own = find_prepared(c.walk, workspace, first_group);
+    if (!own.exists)
+        return;
+    load_tile(B, k, c.walk.k, own, c.walk.key_dim);
+    load_tile(C, q, c.walk.q, own, c.walk.key_dim);
+    meet();
+
+    const int i = (int)(get_local_id(0) / LANES);
+    const int j = (int)(get_local_id(0) % LANES);
+    float sum = 0;
+    for (int at = 0; at < (i < CHUNK && j <= i ? KEYS / 4 : 0); at++)
+        sum = dot4(C[i * PITCH + at], B[j * PITCH + at], sum);
+    overlap[i][j] = sum;
+
+    // From here on, i counts heads.
+    const bool is_token = j < CHUNK && own.first + j < own.tokens.length;
+    for (int first = 0; first < c.walk.group; first += HEADS_AT_ONCE) {
+        const int head = own.key_head * c.walk.group + min(first + i, c.walk.group - 1);
+        const gates g = find_gates(c, gate_bits(dt, c.dt, own.tokens, own.first + j, head),
+                                   parameter_bits(dt_bias, c.dt_bias, head, 0),
+                                   parameter_bits(A, c.A, head, 0));
+        decays[i][j] = is_token ? g.decay : 1.0f;
+        meet();
+        if (first + i < c.walk.group)
+            write_record(workspace + record_at(c.walk, own.id, head), overlap, decays[i],
+                         is_token ? g.delta : 0.0f, j);
+        meet();
+    }
+}
+
+// ---- Walk ----
+
+typedef struct {
+    chunk_inputs in;
+    float recalled[CHUNK][STRIPS][KEYS]; // each team's part of C S, for each lane
+} shared_chunk;
+
+INLINE void recall(const sixteen state[STRIPS], local shared_chunk *s) {
+    STEPPED (part, CHUNK / RECALLED_AT_ONCE) {
+        const int first = part * RECALLED_AT_ONCE;
+        float sums[RECALLED_AT_ONCE][STRIPS];
+        UNROLLED (i, RECALLED_AT_ONCE) {
+            const sixteen C = team_row(s->in.q[first + i] + TEAM * LANES);
+            UNROLLED (strip, STRIPS)
+                sums[i][strip] = dot16(C, state[strip]);
+        }
+        UNROLLED (i, RECALLED_AT_ONCE)
+            UNROLLED (strip, STRIPS)
+                s->recalled[first + i][strip][ITEM] = sums[i][strip];
+    }
+}
+
+INLINE void update(sixteen state[STRIPS], const local chunk_inputs *in) {
+    UNROLLED (strip, STRIPS)
+        state[strip] = scale16(state[strip], in->record[QUERY_ROW * LANES + CHUNK - 1]);
+    STEPPED (four, CHUNK / 4) {
+        const quad carry = read_quad(in->record + CARRY_ROW * LANES + 4 * four);
+        quad x[STRIPS];
+        UNROLLED (strip, STRIPS)
+            x[strip] = read_quad(in->v[strip * LANES + LANE] + 4 * four);
+        UNROLLED (i, 4) {
+            const sixteen B = team_row(in->k[4 * four + i] + TEAM * LANES);
+            UNROLLED (strip, STRIPS)
+                state[strip] = add16(state[strip], x[strip].at[i] * carry.at[i], B);
+        }
+    }
+}
+
+// Token i of the chunk, before its gate.
+INLINE float find_output(const local shared_chunk *s, int i, int strip, float skip) {
+    const local float *x = s->in.v[strip * LANES + LANE];
+    float y = fma(s->in.record[QUERY_ROW * LANES + i],
+                  sum_over_teams(s->recalled[i][strip] + LANE, LANES), skip * x[i]);
+    STEPPED (four, CHUNK / 4)
+        y = dot4(four_of(s->in.record + (P_ROWS + i) * LANES, four), four_of(x, four), y);
+    return y;
+}
+
+TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
+    SHARED_CHUNK(shared_chunk, shared);
+
+    const task t = find_task(c.walk, workspace, first_group);
+    const stint work = window_stint(c.walk.sequences, t.tokens, CHUNK);
+    if (!work.is_due || t.tokens.length < c.walk.shortest)
+        return;
+    sixteen state[STRIPS];
+    float skip[STRIPS];
+    UNROLLED (strip, STRIPS) {
+        const int column = min(t.first_column + strip * LANES + LANE, c.walk.value_dim - 1);
+        skip[strip] = bits_to_float(parameter_bits(D, c.D, t.head, column), (int)c.D.dtype);
+        state[strip] = open_state(c.walk, t, strip, work, state_in, slots_in, workspace, scratch);
+        meet();
+    }
+    fetched x;
+    fetch(&x, c.walk, find_chunk(c.walk, t, work.first), q, k, v, workspace);
+
+    long chunk = work.first;
+    do {
+        next_chunk(&x, &shared->in, c.walk, t, work, chunk, q, k, v, workspace);
+        recall(state, shared);
+        update(state, &shared->in);
+        meet();
+        STEPPED (n, TEAM_TOKENS) {
+            const int i = n * TEAMS + TEAM;
+            UNROLLED (strip, STRIPS) {
+                const int column = t.first_column + strip * LANES + LANE;
+                const long token = chunk * CHUNK + i;
+                if (i < CHUNK)
+                    store_output(out, c.walk, t, token, column,
+                                 gate_factor(z, c, t, token, column) *
+                                     find_output(shared, i, strip, skip[strip]));
+            }
+        }
+    } while (++chunk < work.end);
+    UNROLLED (strip, STRIPS)
+        close_state(state[strip], c.walk, t, strip, work, state_out, slots_out, workspace, scratch);
+}

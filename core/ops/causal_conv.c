@@ -1,0 +1,33 @@
+#include "core/arithmetic.h"
+#include "core/error.h"
+#include "core/schema.h"
+
+typedef lr_causal_conv_args args;
+
+/* clang-format off */
+static const field fields[] = {
+    FIELD(args, x,      IN,            ACT,        {BATCH, TIME, CHANNELS}),
+    FIELD(args, weight, IN,            FLOAT,      {CHANNELS, TAPS}),
+    FIELD(args, bias,   IN | OPTIONAL, FLOAT,      {CHANNELS}),
+    FIELD(args, out,    OUT,           ACT_OR_F32, {BATCH, TIME, CHANNELS}),
+    STATE_FIELDS(args, state, CHANNELS, OLDER_TAPS),
+    SEQUENCE_FIELDS(args),
+    OPTION(args, silu, FLAG, NULL),
+};
+/* clang-format on */
+
+static token_work count_work(const sizes *s) {
+    return (token_work){.operations = 2 * s->of[CHANNELS] * s->of[TAPS]};
+}
+
+const lr_op causal_conv_op = {
+    .id = OP_causal_conv,
+    .name = "causal_conv",
+    .args_size = sizeof(args),
+    .first_args_size = SIZE_THROUGH(args, reserved),
+    .fields = fields,
+    .field_count = COUNT_OF(fields),
+    .count_work = count_work,
+};
+
+FORWARD_FUNCTIONS(causal_conv)

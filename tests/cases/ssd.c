@@ -1,0 +1,70 @@
+#include "cases.h"
+
+/* Slow decay, head_dim unlike state_dim and four heads, or carries and transposes could hide. */
+#define ALL "z D dt_bias dt_softplus "
+#define SMALL ALL "heads=4 groups=2 head_dim=12 state_dim=20 "
+#define NARROW ALL "heads=2 groups=1 head_dim=8 state_dim=16 "
+#define NEMOTRON "D=shared dt_bias dt_softplus heads=4 groups=2 head_dim=64 state_dim=128 "
+
+/* clang-format off */
+static const test_case cases[] = {
+    {"plain",           TINY, "heads=4 groups=2 head_dim=12 state_dim=20 batch=2 time=35", 0},
+    {"two-chunks",      TINY, NARROW STATES "time=133 D=shared A=-0.1:0", 0},
+    {"decode-vectors",  TINY, NARROW "batch=2 time=2 head_dim=16 state_dim=32 in_place", 0},
+    {"decode-columns",  TINY, NARROW "batch=2 time=2 head_dim=32 in_place transposed", 0},
+    {"recurrent",       TINY, NARROW STATES "packed=19+0+2 algorithm=recurrent", 0},
+    {"chunked",         TINY, NARROW STATES "packed=1+0+18 algorithm=chunked transposed", 0},
+    {"sizes-of-one",    TINY, "f32 " ALL STATES "time=21 heads=1 groups=1 head_dim=1 state_dim=1", 0},
+    {"odd-sizes",       TINY, ALL STATES "packed=21+2 heads=3 groups=1 head_dim=19 state_dim=7", 0},
+    {"other-types",     TINY, NARROW "packed=20+1+0 out=f32 dt=bf16 A=f16 D=bf16 dt_bias=f16 state_in=f16 "
+                              "state_out=bf16 seq_offsets=i64", 0},
+    {"clamp",           TINY, NARROW STATES "packed=20+2 dt_min=0.4 dt_max=0.9 A=-1:0", 0},
+    {"strong-decay",    TINY, NARROW STATES "packed=40+2 A=-60:-20", 0},
+    /* Half of these steps are clamped to 0, and then even this rate decays nothing. */
+    {"total-decay",     TINY, NARROW STATES "packed=20+2 A=-inf:-inf dt_softplus=0 dt_bias=none", 0},
+    {"softplus-high",   TINY, "bf16 " NARROW STATES "packed=20+2 dt=15:100 x=-0.1:0.1", 0},
+    {"softplus-low",    TINY, "f32 " NARROW "packed=20+2 dt=-30:-12 D=none state_out", 0},
+    {"wide-gate",       TINY, "f32 " NARROW "packed=20+2 z=-100:100", 0},
+    SEQUENCE_CASES(NARROW),
+
+    {"nemotron",        FULL, NEMOTRON STATES "batch=2 time=200", 0},
+    {"nemotron-real",   FULL, NEMOTRON STATES "time=200 A=-16:-1 dt_bias=-7:-2 D=none z", 0},
+    {"nemotron-pool",   FULL, NEMOTRON RAGGED "shuffled z", 0},
+    {"pool-by-columns", FULL, NEMOTRON RAGGED "shuffled transposed", 0},
+    {"bf16-pool",       FULL, NEMOTRON RAGGED "shuffled state=bf16", 0},
+    {"f16-pool",        FULL, NEMOTRON RAGGED "shuffled state=f16 transposed out=f32", 0},
+    {"long-recurrent",  FULL, NEMOTRON RAGGED "shuffled algorithm=recurrent", 0},
+    /* C . B passes f16's range, though no step or state does. */
+    {"large-overlaps",  FULL, "f16 " NEMOTRON "time=70 B=20:30 C=20:30 dt=-8:-7 D=none state_out", 0},
+    {"every-length",    FULL, SMALL STATES "packed=7+8+11+12+15+16+17+31+33+47+49+63+64+65+127+128+129", 0},
+    {"one-group",       FULL, ALL STATES RAGGED "heads=21 groups=1 head_dim=40 state_dim=64", 0},
+    {"own-groups",      FULL, ALL STATES RAGGED "heads=5 groups=5 head_dim=100 state_dim=100 transposed", 0},
+    {"head-odd",        FULL, ALL STATES RAGGED "heads=3 groups=1 head_dim=131 state_dim=67", 0},
+    {"head-512",        FULL, ALL STATES "packed=2+70 heads=2 groups=1 head_dim=512 state_dim=16", 0},
+    {"state-256",       FULL, ALL STATES RAGGED "heads=4 groups=2 head_dim=80 state_dim=256", 0},
+    {"state-512",       FULL, ALL STATES "packed=2+70 heads=2 groups=1 head_dim=40 state_dim=512", 0},
+    {"long",            FULL, NEMOTRON "packed=1500+5+700 shuffled z head_dim=72 A=-0.01:-0.004", 0},
+    {"long-64",         FULL, SMALL STATES "batch=2 time=1100 heads=2 A=-0.01:-0.004 transposed", 0},
+    {"long-256",        FULL, SMALL "time=1400 heads=1 groups=1 state_dim=200 A=-0.01:-0.004 state_out", 0},
+    /* A memory of 1024 steps, for which the contract gives four times the bound. */
+    {"slow",            FULL, "f32 " SMALL STATES "time=1024 A=-0.0001:0", 4},
+    {"many-sequences",  FULL, NARROW "packed=300x1+200x13+100x0+70 shuffled", 0},
+
+    /* Enough heads that each of a GPU's blocks takes several. */
+    {"wide-128",        HUGE, "bf16 " NEMOTRON "packed=20x70+9x1+200 heads=16 z shuffled", 0},
+    {"wide-split",      HUGE, "f16 " NEMOTRON STATES "time=6000 heads=8 A=-0.01:-0.001", 0},
+    /* More tokens than OpenCL takes in one launch, and more sequences than a CUDA grid's axis. */
+    {"windows",         HUGE, "f32 " NARROW "packed=65530+20+65522+0+3+70000 shuffled A=-0.1:-0.01", 0},
+    {"windows-batch",   HUGE, "bf16 " NARROW STATES "batch=3 time=50001 A=-0.1:-0.01", 0},
+    {"grid",            HUGE, "f32 " NARROW STATES "heads=1 batch=66000 time=1", 0},
+    {NULL, TINY, NULL, 0},
+};
+
+static const test_case samples[] = {
+    {"small",           TINY, NARROW STATES "packed=2+18+1 state_dim=12 A=-0.5:0", 0},
+    {"model",           FULL, NEMOTRON STATES "packed=3+140+1+0+70 head_dim=80 z", 0},
+    {NULL, TINY, NULL, 0},
+};
+/* clang-format on */
+
+const case_table ssd_cases = {"ssd", cases, samples};
