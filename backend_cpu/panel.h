@@ -9,23 +9,26 @@
 #include <stdbool.h>
 
 enum {
-    PANEL_VECTORS = 2, /* with TILE_ROWS, enough sums in flight to hide the latency of an FMA */
+    PANEL_VECTORS = 2,
     PANEL = PANEL_VECTORS * LANES,
+    /* TILE_ROWS has just enough sums in flight to hide the latency of an FMA, and divides the usual
+     * sizes. This many fill the registers, and so ride out a late load. */
+    TALL_ROWS = TILE_ROWS * 3 / 2,
 };
 
 typedef struct {
-    vec at[TILE_ROWS][PANEL_VECTORS];
+    vec at[TALL_ROWS][PANEL_VECTORS];
 } tile;
 
-/* sum += a b, for a [TILE_ROWS, depth] and b [depth, vectors * LANES]. Pitches are in floats. */
-INLINE void tile_multiply(tile *sum, const float *a, int64_t a_pitch, const float *b,
+/* sum += a b, for a [rows, depth] and b [depth, vectors * LANES]. Pitches are in floats. */
+INLINE void tile_multiply(tile *sum, int rows, const float *a, int64_t a_pitch, const float *b,
                           int64_t b_pitch, int64_t depth, int vectors) {
 #pragma GCC unroll 4
     for (int64_t d = 0; d < depth; d++) {
         vec right[PANEL_VECTORS];
         UNROLLED (v, vectors)
             right[v] = vec_load(b + d * b_pitch + v * LANES);
-        UNROLLED (row, TILE_ROWS) {
+        UNROLLED (row, rows) {
             const vec left = vec_splat(a[row * a_pitch + d]);
             UNROLLED (v, vectors)
                 sum->at[row][v] = vec_fma(left, right[v], sum->at[row][v]);
@@ -33,27 +36,40 @@ INLINE void tile_multiply(tile *sum, const float *a, int64_t a_pitch, const floa
     }
 }
 
-INLINE void tile_load(tile *t, const float *from, int64_t pitch, float factor) {
-    UNROLLED (row, TILE_ROWS)
+INLINE void tile_load(tile *t, int rows, const float *from, int64_t pitch, float factor) {
+    UNROLLED (row, rows)
         UNROLLED (v, PANEL_VECTORS)
             t->at[row][v] = vec_load(from + row * pitch + v * LANES) * factor;
 }
 
-INLINE void tile_store(float *to, int64_t pitch, const tile *t, int vectors) {
-    UNROLLED (row, TILE_ROWS)
+INLINE void tile_store(float *to, int64_t pitch, const tile *t, int rows, int vectors) {
+    UNROLLED (row, rows)
         UNROLLED (v, vectors)
             vec_store(to + row * pitch + v * LANES, t->at[row][v]);
+}
+
+/* Calls function(first, rows, ...) for tiles that cover `count` rows, a multiple of TILE_ROWS. */
+#define OVER_TILES(function, count, ...)                                                           \
+    do {                                                                                           \
+        int64_t first_ = 0;                                                                        \
+        for (; first_ < (count) / (2 * TALL_ROWS) * (2 * TALL_ROWS); first_ += TALL_ROWS)          \
+            function(first_, TALL_ROWS, __VA_ARGS__);                                              \
+        for (; first_ < (count); first_ += TILE_ROWS)                                              \
+            function(first_, TILE_ROWS, __VA_ARGS__);                                              \
+    } while (0)
+
+INLINE void update_tile(int64_t first, int rows, float *panel, float decay, const float *a,
+                        const float *b, int64_t depth) {
+    tile sum;
+    tile_load(&sum, rows, panel + first * PANEL, PANEL, decay);
+    tile_multiply(&sum, rows, a + first * depth, depth, b, PANEL, depth, PANEL_VECTORS);
+    tile_store(panel + first * PANEL, PANEL, &sum, rows, PANEL_VECTORS);
 }
 
 /* panel <- decay panel + a b, for a [rows, depth] and b [depth, PANEL]. */
 INLINE void update_panel(float *panel, int64_t rows, float decay, const float *a, const float *b,
                          int64_t depth) {
-    for (int64_t row = 0; row < rows; row += TILE_ROWS) {
-        tile sum;
-        tile_load(&sum, panel + row * PANEL, PANEL, decay);
-        tile_multiply(&sum, a + row * depth, depth, b, PANEL, depth, PANEL_VECTORS);
-        tile_store(panel + row * PANEL, PANEL, &sum, PANEL_VECTORS);
-    }
+    OVER_TILES(update_tile, rows, panel, decay, a, b, depth);
 }
 
 /* From [rows, columns] to [columns, rows]. Both are multiples of LANES. */

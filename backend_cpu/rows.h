@@ -28,7 +28,7 @@ INLINE void row_store(row r, int32_t dense, int64_t i, int64_t width, vec v) {
 
 /* Asks for element i, of a row that is taken to be dense if the caller's are. */
 INLINE void row_prefetch(row r, int32_t dense, int64_t i) {
-    if (dense && r.data)
+    if (dense)
         __builtin_prefetch((const char *)r.data + i * float_size(r.dtype), 0, 2);
 }
 

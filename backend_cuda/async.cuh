@@ -21,7 +21,15 @@ DEVICE void copy_async(uint32_t to, const char *from, int present = BYTES) {
                      "n"(BYTES), "r"(present));
 }
 
-// The same for all of BYTES or none, from a line of 128 bytes whose rest will be wanted soon.
+// A whole piece or zeros, which takes no arithmetic on the address.
+DEVICE void copy_async_if(bool wanted, uint32_t to, const char *from) {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::
+            "r"(to),
+        "l"(from), "r"(int(wanted)));
+}
+
+// All of BYTES or zeros, from a line of 128 bytes whose rest will be wanted soon.
 template <int BYTES>
 DEVICE void copy_async_from_line(uint32_t to, const char *from, bool wanted) {
     if constexpr (BYTES == PIECE)
@@ -69,6 +77,10 @@ struct Rows {
     int count;
     int bytes; // of each
     int alignment;
+
+    DEVICE bool has_whole_pieces() const {
+        return alignment == PIECE && bytes % PIECE == 0;
+    }
 };
 
 // Columns from `column` on, of one head of an activation [batch, time, heads, columns].
@@ -80,25 +92,24 @@ DEVICE Rows token_rows(const view &v, const span &tokens, int head, int column, 
             int(tokens.end - tokens.begin), (columns - column) * SIZE, v.alignment};
 }
 
-// A thread's part in copying whole, aligned tiles of rows, one after another down a tensor. It is
-// copy_rows with everything that does not change worked out once.
+// A thread's part in copying full tiles of rows that have whole pieces, one after another down a
+// tensor. It is copy_rows with everything that does not change worked out once.
 template <int ROWS, int PIECES, int THREADS>
 struct RowStream {
     static constexpr int ROWS_AT_ONCE = THREADS / PIECES;
     const char *from;
     int64_t step;
-    int present;
+    bool present;
 
     DEVICE RowStream(const Rows &rows, int thread)
         : from(rows.first + thread / PIECES * rows.pitch + thread % PIECES * PIECE),
-          step(ROWS_AT_ONCE * rows.pitch),
-          present(min(max(rows.bytes - thread % PIECES * PIECE, 0), PIECE)) {}
+          step(ROWS_AT_ONCE * rows.pitch), present(thread % PIECES * PIECE < rows.bytes) {}
 
     template <class Tile>
     DEVICE void copy_next(Tile &to, int thread) {
         UNROLLED (pass, ROWS / ROWS_AT_ONCE) {
-            copy_async<PIECE>(to.place(thread / PIECES + pass * ROWS_AT_ONCE, thread % PIECES),
-                              from, present);
+            copy_async_if(present, to.place(thread / PIECES + pass * ROWS_AT_ONCE, thread % PIECES),
+                          from);
             from += step;
         }
     }

@@ -201,4 +201,30 @@ cudaError_t launch(void (*kernel)(Parameters...), dim3 grid, int threads, int sh
     return cudaGetLastError();
 }
 
+// For kernels so short that starting one counts. From sm_90 on, its blocks take their places while
+// the kernel before it ends, and wait in `follow_predecessor`, before which they may only prefetch.
+template <class... Parameters, class... Arguments>
+cudaError_t launch_early(void (*kernel)(Parameters...), dim3 grid, int threads, cudaStream_t stream,
+                         const Arguments &...arguments) {
+    cudaFuncAttributes built = {};
+    CUDA_TRY(cudaFuncGetAttributes(&built, kernel));
+    cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {grid,   unsigned(threads),     0, stream,
+                                       &early, built.ptxVersion >= 90};
+    return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+DEVICE void admit_successor() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void follow_predecessor() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 #endif

@@ -22,6 +22,17 @@ DEVICE int64_t pool_row(const view &pool, const view &slots, int64_t sequence) {
     return row >= 0 && row < pool.rows ? row : -1;
 }
 
+// The same before follow_predecessor, when the slots may still change: good only for a prefetch.
+// The load passes the first-level cache by, so that the true one cannot find a stale value there.
+DEVICE int64_t likely_pool_row(const view &pool, const view &slots, int64_t sequence) {
+    const int64_t at = sequence * slots.strides[0];
+    const int64_t row = !slots.data ? sequence
+                        : slots.dtype == LR_I32
+                            ? reinterpret_cast<const volatile int32_t *>(slots.data)[at]
+                            : reinterpret_cast<const volatile int64_t *>(slots.data)[at];
+    return row >= 0 && row < pool.rows ? row : -1;
+}
+
 // Some columns of one head's state, [keys, columns], wherever it is stored.
 struct StateView {
     char *data; // null: it loads as zeros, and is not stored

@@ -6,6 +6,7 @@
 #ifndef BACKEND_CUDA_SQUARES_CUH
 #define BACKEND_CUDA_SQUARES_CUH
 
+#include "backend_cuda/async.cuh"
 #include "backend_cuda/sequences.cuh"
 
 #include <initializer_list>
@@ -80,6 +81,16 @@ DEVICE void for_each_run(const StateView &s, const Place &place, Move move) {
     }
 }
 
+template <Runs RUNS>
+DEVICE void prefetch_squares(const StateView &s, const Place &place) {
+    const int64_t pitch =
+        (RUNS == ALONG_KEYS ? s.column_stride : s.key_stride) * float_bytes(s.dtype);
+#pragma unroll 1
+    for (int n = 0; n < SQUARES && s.holds(place.first_key(n), place.column); n++)
+        UNROLLED (run, 4)
+            prefetch_to_l2(s.at(place.first_key(n), place.column) + run * pitch);
+}
+
 // Out of line, because there are 64 calls of each.
 static __device__ __noinline__ float load_element(StateView s, int key, int column) {
     return request_if(s.holds(key, column), s.at(key, column), s.dtype).value(s.dtype);
@@ -148,29 +159,34 @@ class SquareGrid {
     static constexpr int MAX_GRID_Y = 65535;
     int64_t sequences;
     int heads;
+    int keys;
+    int columns;
     int log2_key_lanes;
     unsigned head_warps;
+    bool prefetches = false;
 
   public:
-    SquareGrid(int64_t sequence_count, int head_count, int keys, int columns)
-        : sequences(sequence_count), heads(head_count),
+    SquareGrid(int64_t sequence_count, int head_count, int key_count, int column_count)
+        : sequences(sequence_count), heads(head_count), keys(key_count), columns(column_count),
           log2_key_lanes(__builtin_ctzll(double_up(keys, LANE_KEYS) / LANE_KEYS)),
           head_warps(unsigned(divide_up(columns, 4 * WARP >> log2_key_lanes))) {}
 
     template <class Call>
-    cudaError_t run(void (*kernel)(Call, SquareGrid), const Call &call, cudaStream_t stream) const {
+    cudaError_t run(void (*kernel)(Call, SquareGrid), const Call &call, cudaStream_t stream) {
         const int64_t each = int64_t(heads) * head_warps;
         const bool fills = sequences * each >= call.work.pacing.multiprocessors * SQUARE_BLOCKS;
+        prefetches = !fills; // a longer call is bound by memory whenever it starts
         const int warps = fills ? SQUARE_WARPS : 1;
         const dim3 grid(unsigned(divide_up(each, warps)), unsigned(least(sequences, MAX_GRID_Y)),
                         unsigned(divide_up(sequences, MAX_GRID_Y)));
-        return launch(kernel, grid, warps * WARP, 0, stream, call, *this);
+        return launch_early(kernel, grid, warps * WARP, stream, call, *this);
     }
 
     // Calls `work(place, sequence, head)` if this warp has any. Neighbouring lanes take
     // neighbouring squares along the runs.
-    template <Runs RUNS, class Work>
-    DEVICE void take(Work work) const {
+    template <Runs RUNS, class Call, class Work>
+    DEVICE void take(const Call &c, Work work) const {
+        admit_successor();
         const unsigned warp = blockIdx.x * (blockDim.x / WARP) + warp_index();
         const int head = int(warp / head_warps);
         const int64_t sequence = int64_t(blockIdx.z) * gridDim.y + blockIdx.y;
@@ -185,6 +201,12 @@ class SquareGrid {
                                         4 * (first_quad + (lane >> log2_key_lanes))}
                                 : Place{key_lanes, lane * key_lanes / WARP, column_lanes,
                                         4 * (first_quad + (lane & (column_lanes - 1)))};
+        if (RUNS != IRREGULAR && prefetches)
+            prefetch_squares<RUNS>(
+                state_view(c.state_in, likely_pool_row(c.state_in, c.sequences.slots_in, sequence),
+                           head, keys, 0, columns),
+                place);
+        follow_predecessor();
         work(place, sequence, head);
     }
 };
@@ -205,9 +227,5 @@ inline Runs runs_of(int keys, int columns, std::initializer_list<const view *> a
         return ALONG_COLUMNS;
     return has_whole_runs(state_in, 2) && has_whole_runs(state_out, 2) ? ALONG_KEYS : IRREGULAR;
 }
-
-#define SQUARE_KERNEL(RUNS, T)                                                                     \
-    __global__ void __launch_bounds__(SQUARE_WARPS *WARP,                                          \
-                                      (RUNS) == IRREGULAR || sizeof(T) == 4 ? 1 : SQUARE_BLOCKS)
 
 #endif

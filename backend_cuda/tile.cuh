@@ -180,7 +180,7 @@ struct alignas(128) Tile {
     // Starts THREADS threads copying rows in, with zeros for what they lack.
     template <int THREADS>
     DEVICE void fill(const Rows &rows, int thread) {
-        if (rows.alignment == PIECE && rows.count == ROWS)
+        if (rows.has_whole_pieces() && rows.count == ROWS)
             Stream<THREADS>(rows, thread).copy_next(*this, thread);
         else
             fill_slowly<THREADS>(rows, thread);

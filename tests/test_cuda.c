@@ -34,9 +34,11 @@ static void graph_replays_with_new_indices(void **state) {
     require_ok(lr_context_create(&options, &context));
 
     problem p[2];
+    const bool has_sequences = problem_start(p, t->table->op) && find_operand(p, "seq_offsets");
     for (int i = 0; i < 2; i++) {
-        char words[256] = "time=1500 in_place slots=4 ";
-        append(words, sizeof words, "%s", batches[i]);
+        char words[256] = "time=1500 ";
+        if (has_sequences)
+            append(words, sizeof words, "in_place slots=4 %s", batches[i]);
         make_problem(t, words, &p[i]);
     }
     placement placed;
@@ -51,7 +53,7 @@ static void graph_replays_with_new_indices(void **state) {
 
     problem larger;
     results got;
-    make_problem(t, "packed=6000", &larger);
+    make_problem(t, has_sequences ? "packed=6000" : "time=6000", &larger);
     require(solve(context, &larger, &got));
     results_free(&got);
     problem_free(&larger);

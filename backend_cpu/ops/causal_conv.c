@@ -9,10 +9,10 @@
 enum { BOUNDS, SCRATCH };
 
 enum {
-    SLAB = 512, /* channels: the usual filter's weights and inputs stay in the first-level cache */
+    SLAB = 1024,      /* channels: a page of f32, along which the processor prefetches by itself */
     RUN_TOKENS = 512, /* long enough that loading the weights does not count */
     USUAL_TAPS = 4,
-    PREFETCHED_AHEAD = 2, /* rows */
+    AT_ONCE = 4, /* vectors of outputs, whose chains of operations then overlap */
 };
 
 /* A slab's parameters and last inputs, as f32. The padding keeps lines out of each other's sets. */
@@ -21,7 +21,7 @@ typedef float line[SLAB + CACHE_LINE / sizeof(float)];
 typedef struct {
     line bias;
     line weight[MAX_TAPS];
-    line history[MAX_TAPS]; /* oldest first, and one to spare */
+    line history[MAX_TAPS - 1]; /* oldest first */
 } slab;
 
 typedef struct {
@@ -105,84 +105,115 @@ static void store_state(const conv_task *task, int64_t end) {
                  task->channels);
 }
 
-/* One token or one channel, and one to prefetch. */
+/* A token or a channel, and the distances to the next. */
 typedef struct {
     row x;
     row out;
-    row later_x;
-    row later_out;
+    int64_t x_pitch;
+    int64_t out_pitch;
     bool silu;
 } rows;
 
 /* ---- With vectors along the channels ---- */
 
-/* `inputs` are lines of the history, oldest first. The token goes into the last. */
-INLINE void convolve_across(int32_t dense, int taps, const slab *s, float *const *inputs, rows r,
-                            int64_t first, int64_t end) {
+INLINE row row_below(row r, int64_t elements) {
+    r.data = (char *)r.data + elements * float_size(r.dtype);
+    return r;
+}
+
+INLINE void convolve_across(int32_t dense, int taps, int tokens, slab *s, rows r, int64_t first,
+                            int64_t end) {
     for (int64_t c = first; c < end; c += LANES) {
-        row_prefetch(r.later_x, dense, c);
-        row_prefetch(r.later_out, dense, c);
-        const vec x = row_load(r.x, dense, c, end);
-        vec sum = vec_load(s->bias + c);
-        for (int tap = 0; tap < taps - 1; tap++)
-            sum = vec_fma(vec_load(s->weight[tap] + c), vec_load(inputs[tap] + c), sum);
-        sum = vec_fma(vec_load(s->weight[taps - 1] + c), x, sum);
-        vec_store(inputs[taps - 1] + c, x);
-        row_store(r.out, dense, c, end, r.silu ? vec_silu(sum) : sum);
+        vec window[MAX_TAPS - 1 + AT_ONCE];
+        vec sum[AT_ONCE];
+        for (int i = 0; i < taps - 1; i++)
+            window[i] = vec_load(s->history[i] + c);
+        UNROLLED (t, tokens) {
+            window[taps - 1 + t] = row_load(row_below(r.x, t * r.x_pitch), dense, c, end);
+            sum[t] = vec_load(s->bias + c);
+        }
+        for (int tap = 0; tap < taps; tap++)
+            UNROLLED (t, tokens)
+                sum[t] = vec_fma(vec_load(s->weight[tap] + c), window[t + tap], sum[t]);
+        for (int i = 0; i < taps - 1; i++)
+            vec_store(s->history[i] + c, window[tokens + i]);
+        if (r.silu)
+            vec_silu_each(sum, tokens);
+        UNROLLED (t, tokens)
+            row_store(row_below(r.out, t * r.out_pitch), dense, c, end, sum[t]);
     }
 }
 
-INLINE void run_across(const conv_task *task, int taps) {
+INLINE void step_across(const conv_task *task, int taps, int64_t t, int tokens) {
     const lr_causal_conv_args *a = task->args;
-    const span tokens = task->run.tokens;
-    for (int64_t t = tokens.begin; t < tokens.end; t++) {
-        float *inputs[MAX_TAPS];
-        for (int tap = 0; tap < taps; tap++)
-            inputs[tap] = task->slab->history[(t - tokens.begin + tap) % taps];
-        const int64_t later = least(t + PREFETCHED_AHEAD, tokens.end - 1);
-        const rows now = {across(task, &a->x, t), across(task, &a->out, t),
-                          across(task, &a->x, later), across(task, &a->out, later), a->silu};
-        OVER_ROW(convolve_across, now.x.dtype, now.x.step == 1 && is_dense(now.out, now.x.dtype),
-                 task->channels, taps, task->slab, inputs, now);
-    }
+    const rows r = {across(task, &a->x, t), across(task, &a->out, t), a->x.strides[1],
+                    a->out.strides[1], a->silu};
+    OVER_ROW(convolve_across, r.x.dtype, r.x.step == 1 && is_dense(r.out, r.x.dtype),
+             task->channels, taps, tokens, task->slab, r);
+}
+
+INLINE void run_across(const conv_task *task, int taps) {
+    int64_t t = task->run.tokens.begin;
+    for (; t + AT_ONCE <= task->run.tokens.end; t += AT_ONCE)
+        step_across(task, taps, t, AT_ONCE);
+    for (; t < task->run.tokens.end; t++)
+        step_across(task, taps, t, 1);
 }
 
 /* ---- With vectors along time ---- */
 
-INLINE void widen(int32_t dense, float *to, row from, row later, int64_t first, int64_t end) {
-    for (int64_t t = first; t < end; t += LANES) {
-        row_prefetch(later, dense, t);
+INLINE void widen(int32_t dense, float *to, row from, int64_t first, int64_t end) {
+    for (int64_t t = first; t < end; t += LANES)
         vec_store(to + t, row_load(from, dense, t, end));
-    }
 }
 
-INLINE void convolve_along(int32_t dense, int taps, const float *weight, float bias,
-                           const float *inputs, rows r, int64_t first, int64_t end) {
-    for (int64_t t = first; t < end; t += LANES) {
-        row_prefetch(r.later_out, dense, t);
-        vec sum = vec_splat(bias);
-        for (int tap = 0; tap < taps; tap++)
-            sum = vec_fma(vec_splat(weight[tap]), vec_load(inputs + t + tap), sum);
-        row_store(r.out, dense, t, end, r.silu ? vec_silu(sum) : sum);
+/* One channel's filter, and its inputs from the history on. */
+typedef struct {
+    float bias;
+    float weight[MAX_TAPS];
+    float inputs[MAX_TAPS + RUN_TOKENS];
+} channel;
+
+INLINE void convolve_vectors(int32_t dense, int taps, int vectors, const channel *own, rows r,
+                             int64_t t, int64_t end) {
+    vec sum[AT_ONCE];
+    UNROLLED (v, vectors) {
+        row_prefetch(row_below(r.x, r.x_pitch), dense, t + v * LANES);
+        row_prefetch(row_below(r.out, r.out_pitch), dense, t + v * LANES);
+        sum[v] = vec_splat(own->bias);
     }
+    for (int tap = 0; tap < taps; tap++)
+        UNROLLED (v, vectors)
+            sum[v] = vec_fma(vec_splat(own->weight[tap]),
+                             vec_load(own->inputs + t + v * LANES + tap), sum[v]);
+    if (r.silu)
+        vec_silu_each(sum, vectors);
+    UNROLLED (v, vectors)
+        row_store(r.out, dense, t + v * LANES, end, sum[v]);
 }
 
-INLINE void run_along(const conv_task *task, int taps) {
+INLINE void convolve_along(int32_t dense, int taps, const channel *own, rows r, int64_t first,
+                           int64_t end) {
+    for (; dense && first + AT_ONCE * LANES <= end; first += AT_ONCE * LANES)
+        convolve_vectors(dense, taps, AT_ONCE, own, r, first, end);
+    for (; first < end; first += LANES)
+        convolve_vectors(dense, taps, 1, own, r, first, end);
+}
+
+static void run_along(const conv_task *task) {
     const lr_causal_conv_args *a = task->args;
     const int64_t tokens = task->run.tokens.end - task->run.tokens.begin;
+    channel own;
     for (int64_t c = 0; c < task->channels; c++) {
-        float weight[MAX_TAPS];
-        float inputs[MAX_TAPS + RUN_TOKENS];
-        for (int tap = 0; tap < taps; tap++)
-            weight[tap] = task->slab->weight[tap][c];
-        for (int i = 0; i < taps - 1; i++)
-            inputs[i] = task->slab->history[i][c];
-        const int64_t later = least(c + PREFETCHED_AHEAD, task->channels - 1);
-        const rows now = {along(task, &a->x, c), along(task, &a->out, c), along(task, &a->x, later),
-                          along(task, &a->out, later), a->silu};
-        OVER_ROW(widen, now.x.dtype, true, tokens, inputs + taps - 1, now.x, now.later_x);
-        OVER_ROW(convolve_along, now.out.dtype, now.out.step == 1, tokens, taps, weight,
-                 task->slab->bias[c], inputs, now);
+        own.bias = task->slab->bias[c];
+        for (int tap = 0; tap < task->taps; tap++)
+            own.weight[tap] = task->slab->weight[tap][c];
+        for (int i = 0; i < task->taps - 1; i++)
+            own.inputs[i] = task->slab->history[i][c];
+        const rows r = {along(task, &a->x, c), along(task, &a->out, c), a->x.strides[2],
+                        a->out.strides[2], a->silu};
+        OVER_ROW(widen, r.x.dtype, true, tokens, own.inputs + task->taps - 1, r.x);
+        OVER_ROW(convolve_along, r.out.dtype, r.out.step == 1, tokens, task->taps, &own, r);
     }
 }
 
@@ -205,9 +236,11 @@ static void run_task(const void *shared, int64_t index, int thread) {
 
     const int64_t *strides = task.args->x.strides;
     if (strides[1] == 1 && strides[2] != 1 && task.run.tokens.end - task.run.tokens.begin >= LANES)
-        task.taps == USUAL_TAPS ? run_along(&task, USUAL_TAPS) : run_along(&task, task.taps);
+        run_along(&task);
+    else if (task.taps == USUAL_TAPS)
+        run_across(&task, USUAL_TAPS);
     else
-        task.taps == USUAL_TAPS ? run_across(&task, USUAL_TAPS) : run_across(&task, task.taps);
+        run_across(&task, task.taps);
 }
 
 lr_status FOR_ISA(causal_conv_forward)(const job *j, const plan *p) {

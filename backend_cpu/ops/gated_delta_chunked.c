@@ -60,9 +60,9 @@ static void multiply_keys(const delta_task *task, chunk *c) {
         for (int column = 0; column < CHUNK; column += VECTORS * LANES) {
             tile sum = {0};
             if (column < row % CHUNK + TILE_ROWS)
-                tile_multiply(&sum, task->k_and_q + row * task->keys, task->keys,
+                tile_multiply(&sum, TILE_ROWS, task->k_and_q + row * task->keys, task->keys,
                               task->k_t + column, CHUNK, task->keys, VECTORS);
-            tile_store(&c->overlap[row][column], CHUNK, &sum, VECTORS);
+            tile_store(&c->overlap[row][column], CHUNK, &sum, TILE_ROWS, VECTORS);
         }
 }
 
@@ -113,9 +113,9 @@ static void recall(const delta_task *task, const float *panel, chunk *c) {
         prefetch_some(&c->next);
         tile sum = {0};
         if (row % CHUNK < c->tokens)
-            tile_multiply(&sum, task->k_and_q + row * task->keys, task->keys, panel, PANEL,
-                          task->keys, PANEL_VECTORS);
-        tile_store(c->recalled[row], PANEL, &sum, PANEL_VECTORS);
+            tile_multiply(&sum, TILE_ROWS, task->k_and_q + row * task->keys, task->keys, panel,
+                          PANEL, task->keys, PANEL_VECTORS);
+        tile_store(c->recalled[row], PANEL, &sum, TILE_ROWS, PANEL_VECTORS);
     }
 }
 

@@ -100,13 +100,4 @@ INLINE vec load_skip(const lr_tensor *D, const piece *p, int64_t column) {
                          : vec_splat(load_float(first, D->dtype, 0));
 }
 
-/* Gates a vector of a token's columns, and stores it. */
-INLINE void store_output(const ssd_task *task, const piece *p, int64_t t, int64_t column, vec y) {
-    const lr_ssd_args *a = task->args;
-    const int64_t count = p->columns - column;
-    if (a->z.dtype)
-        y *= vec_silu(vec_gather(column_at(task, &a->z, p, t, column), a->z.dtype, 0, 1, count));
-    vec_scatter(column_at(task, &a->out, p, t, column), a->out.dtype, 0, 1, count, y);
-}
-
 #endif

@@ -8,12 +8,25 @@
  * once for all its heads, and finishes a chunk on one panel of the state before it touches the
  * next. Inputs are read and outputs written once; the next chunk's are prefetched meanwhile. */
 #include "backend_cpu/ops/ssd.h"
+#include "backend_cpu/rows.h"
 
 enum { CHUNK_VECTORS = CHUNK / LANES };
+
+/* The next chunk's x, out and z. A task's rows are far apart, which the processor's own prefetcher
+ * does not follow. So each tile asks for a tile's worth, in the order of memory. */
+typedef struct {
+    const char *first[3][MAX_PIECES]; /* each panel's place in token 0 */
+    int64_t pitch[3];
+    int views;
+    int panels;
+    int panel;
+    int64_t token;
+} upcoming;
 
 typedef struct {
     int64_t begin;
     int64_t tokens;
+    upcoming next;
     _Alignas(vec) float overlap[CHUNK][CHUNK]; /* C_i . B_j */
     /* For one head: */
     _Alignas(vec) float weight[CHUNK][CHUNK]; /* of x_j in y_i */
@@ -22,6 +35,8 @@ typedef struct {
     /* For one panel: */
     _Alignas(vec) float x[CHUNK][PANEL];
     _Alignas(vec) float carried[CHUNK][PANEL];
+    _Alignas(vec) float y[CHUNK][PANEL];
+    vec D[PANEL_VECTORS];
 } chunk;
 
 static void multiply_projections(const ssd_task *task, chunk *c) {
@@ -34,13 +49,13 @@ static void multiply_projections(const ssd_task *task, chunk *c) {
     memset(task->B + c->tokens * keys, 0, (size_t)((CHUNK - c->tokens) * keys) * sizeof(float));
     memset(task->C + c->tokens * keys, 0, (size_t)((CHUNK - c->tokens) * keys) * sizeof(float));
     transpose_rows(task->B_t, task->B, CHUNK, keys);
-    for (int row = 0; row < CHUNK; row += TILE_ROWS)
+    for (int i = 0; i < CHUNK; i += TILE_ROWS)
         for (int column = 0; column < CHUNK; column += VECTORS * LANES) {
             tile sum = {0};
-            if (column < row + TILE_ROWS)
-                tile_multiply(&sum, task->C + row * keys, keys, task->B_t + column, CHUNK, keys,
-                              VECTORS);
-            tile_store(&c->overlap[row][column], CHUNK, &sum, VECTORS);
+            if (column < i + TILE_ROWS)
+                tile_multiply(&sum, TILE_ROWS, task->C + i * keys, keys, task->B_t + column, CHUNK,
+                              keys, VECTORS);
+            tile_store(&c->overlap[i][column], CHUNK, &sum, TILE_ROWS, VECTORS);
         }
 }
 
@@ -55,74 +70,118 @@ static void apply_steps(const ssd_task *task, int64_t head, chunk *c) {
         delta[v] = s.delta;
     }
     float from_start = 1;
-    vec row[CHUNK_VECTORS] = {{0}}; /* g_ij delta_j */
+    vec weights[CHUNK_VECTORS] = {{0}}; /* g_ij delta_j */
     for (int i = 0; i < CHUNK; i++) {
         from_start *= decay[i];
         c->from_start[i] = from_start;
         UNROLLED (v, CHUNK_VECTORS) {
             const vec j = vec_load(index + v * LANES);
-            row[v] = vec_select(j < index[i], row[v] * decay[i], delta[v]);
-            vec_store(
-                &c->weight[i][v * LANES],
-                vec_select(j > index[i], (vec){0}, row[v] * vec_load(&c->overlap[i][v * LANES])));
+            weights[v] = vec_select(j < index[i], weights[v] * decay[i], delta[v]);
+            vec_store(&c->weight[i][v * LANES],
+                      vec_select(j > index[i], (vec){0},
+                                 weights[v] * vec_load(&c->overlap[i][v * LANES])));
         }
     }
     UNROLLED (v, CHUNK_VECTORS)
-        vec_store(c->carry + v * LANES, row[v]);
+        vec_store(c->carry + v * LANES, weights[v]);
 }
 
-/* Rows of a panel are far apart, which the processor's own prefetcher does not follow. */
-INLINE void prefetch_rows(const ssd_task *task, const lr_tensor *view, const piece *p, int64_t t,
-                          int64_t column) {
-    if (!view->dtype || t + TILE_ROWS > task->tokens.end)
-        return;
-    const int64_t size = float_size(view->dtype);
-    const char *last = column_at(task, view, p, t, column) + PANEL * size - 1;
-    UNROLLED (row, TILE_ROWS)
-        for (int64_t back = 0; back < PANEL * size; back += CACHE_LINE)
-            __builtin_prefetch(last + row * view->strides[1] * size - back, 0, 2);
-}
-
-static void write_outputs(const ssd_task *task, const piece *p, int64_t column, const chunk *c) {
-    const lr_ssd_args *a = task->args;
-    vec D[PANEL_VECTORS];
-    UNROLLED (v, PANEL_VECTORS)
-        D[v] = load_skip(&a->D, p, column + v * LANES);
-    for (int64_t first = 0; first < c->tokens; first += TILE_ROWS) {
-        prefetch_rows(task, &a->x, p, c->begin + CHUNK + first, column);
-        prefetch_rows(task, &a->z, p, c->begin + CHUNK + first, column);
-        prefetch_rows(task, &a->out, p, c->begin + CHUNK + first, column);
-        tile sum = {0};
-        tile_multiply(&sum, task->C + first * task->keys, task->keys,
-                      p->panels + column * task->keys, PANEL, task->keys, PANEL_VECTORS);
-        UNROLLED (row, TILE_ROWS)
-            UNROLLED (v, PANEL_VECTORS)
-                sum.at[row][v] = vec_fma(D[v], vec_load(&c->x[first + row][v * LANES]),
-                                         sum.at[row][v] * c->from_start[first + row]);
-        tile_multiply(&sum, c->weight[first], CHUNK, c->x[0], PANEL, first + TILE_ROWS,
-                      PANEL_VECTORS);
-
-        float y[TILE_ROWS][PANEL];
-        tile_store(y[0], PANEL, &sum, PANEL_VECTORS);
-        for (int64_t row = 0; row < least(TILE_ROWS, c->tokens - first); row++)
-            UNROLLED (v, PANEL_VECTORS)
-                store_output(task, p, c->begin + first + row, column + v * LANES,
-                             vec_load(&y[row][v * LANES]));
+static void list_panels(const ssd_task *task, upcoming *next) {
+    const lr_tensor *const views[] = {&task->args->x, &task->args->out, &task->args->z};
+    next->views = task->args->z.dtype ? 3 : 2;
+    for (int v = 0; v < next->views; v++) {
+        next->pitch[v] = views[v]->strides[1] * float_size(views[v]->dtype);
+        next->panels = 0;
+        for (const piece *p = task->pieces; p < task->pieces + task->piece_count; p++)
+            for (int64_t column = 0; column < p->columns; column += PANEL)
+                next->first[v][next->panels++] = column_at(task, views[v], p, 0, column);
     }
+}
+
+INLINE void prefetch_some(upcoming *next, int rows, int64_t end) {
+    for (int i = 0; i < rows && next->token < end; i++) {
+        for (int v = 0; v < next->views; v++)
+            for (int at = 0; at < PANEL * (int)sizeof(float); at += CACHE_LINE)
+                __builtin_prefetch(next->first[v][next->panel] + next->token * next->pitch[v] + at,
+                                   0, 2);
+        if (++next->panel == next->panels) {
+            next->panel = 0;
+            next->token++;
+        }
+    }
+}
+
+INLINE void find_outputs(int64_t first, int rows, const ssd_task *task, const float *panel,
+                         chunk *c) {
+    prefetch_some(&c->next, rows, task->tokens.end);
+    tile sum = {0};
+    tile_multiply(&sum, rows, task->C + first * task->keys, task->keys, panel, PANEL, task->keys,
+                  PANEL_VECTORS);
+    UNROLLED (i, rows)
+        UNROLLED (v, PANEL_VECTORS)
+            sum.at[i][v] = vec_fma(c->D[v], vec_load(&c->x[first + i][v * LANES]),
+                                   sum.at[i][v] * c->from_start[first + i]);
+    tile_multiply(&sum, rows, c->weight[first], CHUNK, c->x[0], PANEL, first + rows, PANEL_VECTORS);
+    tile_store(c->y[first], PANEL, &sum, rows, PANEL_VECTORS);
+}
+
+/* A panel's columns of a chunk's tokens, in x, z or out. */
+typedef struct {
+    row first;
+    int64_t pitch; /* in elements */
+} block;
+
+static block block_at(const ssd_task *task, const lr_tensor *view, const piece *p, int64_t column,
+                      const chunk *c) {
+    return (block){
+        {view->dtype ? column_at(task, view, p, c->begin, column) : NULL, view->dtype, 1},
+        view->strides[1]};
+}
+
+INLINE void load_inputs(int32_t dense, chunk *c, block x, int64_t first, int64_t end) {
+    for (int64_t i = 0; i < c->tokens && first < end; i++)
+        for (int64_t at = first; at < end; at += LANES) {
+            const vec own = row_load(x.first, dense, i * x.pitch + at, i * x.pitch + end);
+            vec_store(&c->x[i][at], own);
+            vec_store(&c->carried[i][at], own * c->carry[i]);
+        }
+}
+
+INLINE void apply_gate(int32_t dense, chunk *c, block z, int64_t first, int64_t end) {
+    for (int64_t i = 0; i < c->tokens && first < end; i++)
+        for (int64_t at = first; at < end; at += LANES)
+            vec_store(&c->y[i][at],
+                      vec_load(&c->y[i][at]) *
+                          vec_silu(row_load(z.first, dense, i * z.pitch + at, i * z.pitch + end)));
+}
+
+INLINE void store_outputs(int32_t dense, const chunk *c, block out, int64_t first, int64_t end) {
+    for (int64_t i = 0; i < c->tokens && first < end; i++)
+        for (int64_t at = first; at < end; at += LANES)
+            row_store(out.first, dense, i * out.pitch + at, i * out.pitch + end,
+                      vec_load(&c->y[i][at]));
 }
 
 static void run_panel(const ssd_task *task, const piece *p, int64_t column, chunk *c) {
-    const lr_tensor *x = &task->args->x;
-    const char *first = column_at(task, x, p, c->begin, column);
-    for (int64_t i = 0; i < CHUNK; i++) {
-        load_row(c->x[i], first + least(i, c->tokens - 1) * x->strides[1] * float_size(x->dtype),
-                 x->dtype, i < c->tokens ? p->columns - column : 0, PANEL);
-        UNROLLED (v, PANEL_VECTORS)
-            vec_store(&c->carried[i][v * LANES], vec_load(&c->x[i][v * LANES]) * c->carry[i]);
+    const lr_ssd_args *a = task->args;
+    const int64_t width = least(p->columns - column, PANEL);
+    const block x = block_at(task, &a->x, p, column, c);
+    const block z = block_at(task, &a->z, p, column, c);
+    const block out = block_at(task, &a->out, p, column, c);
+    float *panel = p->panels + column * task->keys;
+    if (width < PANEL || c->tokens < CHUNK) {
+        memset(c->x, 0, sizeof c->x);
+        memset(c->carried, 0, sizeof c->carried);
     }
-    write_outputs(task, p, column, c);
-    update_panel(p->panels + column * task->keys, task->keys, c->from_start[CHUNK - 1], task->B_t,
-                 c->carried[0], CHUNK);
+    UNROLLED (v, PANEL_VECTORS)
+        c->D[v] = load_skip(&a->D, p, column + v * LANES);
+
+    OVER_ROW(load_inputs, a->x.dtype, true, width, c, x);
+    OVER_TILES(find_outputs, round_up(c->tokens, TILE_ROWS), task, panel, c);
+    if (a->z.dtype)
+        OVER_ROW(apply_gate, a->z.dtype, true, width, c, z);
+    OVER_ROW(store_outputs, a->out.dtype, true, width, c, out);
+    update_panel(panel, task->keys, c->from_start[CHUNK - 1], task->B_t, c->carried[0], CHUNK);
 }
 
 void FOR_ISA(ssd_chunked)(const ssd_task *task) {
@@ -133,8 +192,11 @@ void FOR_ISA(ssd_chunked)(const ssd_task *task) {
         load_panels(p->panels, task->keys, &in);
     }
     chunk c;
+    list_panels(task, &c.next);
     for (c.begin = task->tokens.begin; c.begin < task->tokens.end; c.begin += CHUNK) {
         c.tokens = least(CHUNK, task->tokens.end - c.begin);
+        c.next.token = c.begin + CHUNK;
+        c.next.panel = 0;
         multiply_projections(task, &c);
         for (const piece *p = task->pieces; p < end; p++) {
             apply_steps(task, p->head, &c);

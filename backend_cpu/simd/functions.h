@@ -65,8 +65,28 @@ INLINE vec vec_sigmoid(vec x) {
     return 1 / (1 + vec_exp2(x * -LOG2_E));
 }
 
+/* x sigmoid(x), in place, for up to four vectors. They go step by step for the same reason. */
+INLINE void vec_silu_each(vec *x, int count) {
+    vec fraction[4];
+    vec biased[4];
+    vec power[4];
+    UNROLLED (i, count)
+        fraction[i] = vec_at_most(vec_at_least(x[i] * -LOG2_E, vec_splat(-127)), vec_splat(128));
+    UNROLLED (i, count) {
+        biased[i] = fraction[i] + (ROUNDER + 127);
+        fraction[i] -= biased[i] - (ROUNDER + 127);
+        power[i] = vec_splat(EXP2_TERMS[0]);
+    }
+    UNROLLED (term, 5)
+        UNROLLED (i, count)
+            power[i] = vec_fma(power[i], fraction[i], vec_splat(EXP2_TERMS[term + 1]));
+    UNROLLED (i, count)
+        x[i] /= vec_fma(power[i], (vec)((vec_u32)biased[i] << 23), vec_splat(1));
+}
+
 INLINE vec vec_silu(vec x) {
-    return x / (1 + vec_exp2(x * -LOG2_E));
+    vec_silu_each(&x, 1);
+    return x;
 }
 
 /* max(x, 0) + log(1 + exp(-|x|)), with a minimax polynomial that is within 2.2e-7 of the result. */

@@ -3,6 +3,7 @@
 // A lane owns four channels over a run of tokens, with their filters and last inputs in registers.
 // It loads each batch of tokens while it works on the one before. x is read once, but for the
 // inputs before each run, which come from the cache, and out is written once.
+#include "backend_cuda/async.cuh"
 #include "backend_cuda/four.cuh"
 #include "backend_cuda/functions.cuh"
 #include "backend_cuda/ops/causal_conv.h"
@@ -13,6 +14,8 @@ namespace {
 constexpr int THREADS = 128;
 constexpr int BLOCK_CHANNELS = 4 * THREADS;
 constexpr int RUN_BATCH = 8; // tokens in flight
+constexpr int RUN_BLOCKS = 4;
+constexpr int STEP_BLOCKS = 8;
 
 // A lane's channels.
 struct Channels {
@@ -40,6 +43,14 @@ struct Channels {
     }
 };
 
+// Into the last `used` of the rows.
+template <class X, int ROWS>
+DEVICE void request_rows(Loaded<X> (&rows)[ROWS], Four from, int used) {
+    from.at -= (ROWS - used) * from.pitch;
+    UNROLLED (i, ROWS)
+        rows[i] = from.next(i >= ROWS - used).load<X>();
+}
+
 // The last `used` of ENTRIES values of each channel: a filter, or a state. The usual ones move as
 // ENTRIES aligned quads, whichever of their axes is adjacent.
 template <int ENTRIES>
@@ -49,10 +60,13 @@ struct Table {
     DEVICE void load(const Four &from, int used) {
         with_float_type(from.dtype ? from.dtype : LR_F32, [&](auto type) {
             using T = decltype(type);
-            if (has_quads<T>(from, used))
+            if (has_quads<T>(from, used)) {
                 load_quads<T>(from);
-            else
-                load_rows<Loose<T>>(from, used);
+                return;
+            }
+            Loose<T> rows[ENTRIES];
+            request_rows<Loose<T>>(rows, from, used);
+            take(rows);
         });
     }
 
@@ -69,12 +83,8 @@ struct Table {
         });
     }
 
-    template <class X>
-    DEVICE void load_rows(Four from, int used) {
-        Loaded<X> rows[ENTRIES];
-        from.at -= (ENTRIES - used) * from.pitch;
-        UNROLLED (i, ENTRIES)
-            rows[i] = from.next(i >= ENTRIES - used).load<X>();
+    template <class Row>
+    DEVICE void take(const Row (&rows)[ENTRIES]) {
         UNROLLED (i, ENTRIES)
             entry[i] = widened(rows[i]);
     }
@@ -139,64 +149,85 @@ DEVICE Quad<float> convolve(const conv_call &c, const Table<TAPS> &filter, Quad<
     return sum;
 }
 
-// X is the type of x.
+// X is the type of x. Unless it is Loose, out has it too.
 template <class X, int TAPS, int BATCH>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, TAPS > USUAL_TAPS ? 2
+                                           : BATCH > 1       ? RUN_BLOCKS
+                                                             : STEP_BLOCKS)
     by_channel_kernel(const __grid_constant__ conv_call c, int slabs) {
     const int64_t id = block_index() / slabs;
     const Channels own(c, int(block_index() - id * slabs), !IS_LOOSE<X>);
+    admit_successor();
+    follow_predecessor();
     const Segment run = find_segment(c.sequences, c.split, id);
     int64_t left = run.tokens.end - run.tokens.begin;
     if (!run.exists || own.count <= 0 || left >= c.shortest_by_time)
         return;
-    const int64_t row_in = pool_row(c.state_in, c.sequences.slots_in, run.sequence);
-    const int64_t row_out = pool_row(c.state_out, c.sequences.slots_out, run.sequence);
 
+    // Every request that may go to memory comes before the first wait.
     Four x = own.in_token(c.x, run.tokens.row, run.tokens.begin);
-    Loaded<X> upcoming[BATCH];
+    Loaded<X> batch[BATCH];
     UNROLLED (t, BATCH)
-        upcoming[t] = x.next(t < left).load<X>();
+        batch[t] = x.next(t < left).load<X>();
+    const auto inputs_before = [&](int64_t t) {
+        return own.in_token(c.x, run.tokens.row, t - (c.width - 1));
+    };
+    Loaded<X> before[TAPS - 1];
+    request_rows<X>(before, inputs_before(run.tokens.begin), run.first ? 0 : c.width - 1);
+    const int64_t row_in =
+        run.first ? pool_row(c.state_in, c.sequences.slots_in, run.sequence) : -1;
+    const int64_t row_out =
+        run.first ? pool_row(c.state_out, c.sequences.slots_out, run.sequence) : -1;
+    const Four state = own.in_table(c.state_in, 1, row_in);
+    if (row_in >= 0 && c.width > 1)
+        prefetch_to_l2(state.at);
+
     Table<1> bias;
     Table<TAPS> filter;
     Table<TAPS - 1> history;
-    const auto look_back = [&](int64_t from) {
-        history.template load_rows<X>(own.in_token(c.x, run.tokens.row, from - (c.width - 1)),
-                                      c.width - 1);
-    };
     bias.load(own.in_table(c.bias, 0), 1);
     filter.load(own.in_table(c.weight, 0), c.width);
-    if (run.first)
-        history.load(own.in_table(c.state_in, 1, row_in), c.width - 1);
-    else
-        look_back(run.tokens.begin);
+    history.take(before);
+    if (row_in >= 0)
+        history.load(state, c.width - 1);
 
     Four out = own.in_token(c.out, run.tokens.row, run.tokens.begin);
+    const auto step = [&](const Loaded<X> &token) {
+        const Quad<float> y = convolve(c, filter, bias.entry[0], history, widened(token));
+        const Four to = out.next(true);
+        IS_LOOSE<X> &&c.out.dtype == LR_F32 ? to.store<Loose<float>>(y) : to.store<X>(y);
+    };
 #pragma unroll 1
-    for (; left > 0; left -= BATCH) {
-        const int tokens = int(least(left, 2 * BATCH));
-        Loaded<X> batch[BATCH];
+    for (; left >= BATCH; left -= BATCH) {
+        const int more = int(least(left - BATCH, BATCH));
+        Loaded<X> upcoming[BATCH];
+        UNROLLED (t, BATCH)
+            upcoming[t] = x.next(t < more).load<X>();
         UNROLLED (t, BATCH) {
+            step(batch[t]);
             batch[t] = upcoming[t];
-            upcoming[t] = x.next(BATCH + t < tokens).load<X>();
-        }
-        UNROLLED (t, BATCH) {
-            if (t == tokens)
-                break;
-            const Quad<float> y = convolve(c, filter, bias.entry[0], history, widened(batch[t]));
-            const Four to = out.next(true);
-            c.out.dtype == LR_F32 ? to.store<Like<X, float>>(y) : to.store<X>(y);
         }
     }
-    if (!run.first || row_out < 0)
+#pragma unroll 1
+    for (; BATCH > 1 && left > 0; left--) {
+        step(batch[0]);
+        UNROLLED (t, BATCH - 1)
+            batch[t] = batch[t + 1];
+    }
+
+    if (row_out < 0)
         return;
-    if (!run.last)
-        look_back(sequence_span(c.sequences, run.sequence).end);
+    if (!run.last) {
+        request_rows<X>(before, inputs_before(sequence_span(c.sequences, run.sequence).end),
+                        c.width - 1);
+        history.take(before);
+    }
     history.store(own.in_table(c.state_out, 1, row_out), c.width - 1);
 }
 
 template <class X>
 auto kernel_for(const conv_call &c, bool steps) {
-    constexpr int BATCH = IS_LOOSE<X> ? RUN_BATCH / 2 : RUN_BATCH;
+    constexpr int BATCH = sizeof(Loaded<X>) > 8 ? RUN_BATCH / 2 : RUN_BATCH;
     if (c.width > USUAL_TAPS)
         return by_channel_kernel<X, MOST_TAPS, BATCH / 2>;
     return steps ? by_channel_kernel<X, USUAL_TAPS, 1> : by_channel_kernel<X, USUAL_TAPS, BATCH>;
@@ -205,12 +236,12 @@ auto kernel_for(const conv_call &c, bool steps) {
 } // namespace
 
 cudaError_t launch_conv_by_channel(const conv_call *c, bool steps, cudaStream_t stream) {
-    const bool quads = c->channels % 4 == 0 && has_quads(c->x, 2, c->x.dtype) &&
-                       has_quads(c->out, 2, c->out.dtype);
+    const bool quads =
+        c->channels % 4 == 0 && has_quads(c->x, 2, c->x.dtype) && has_quads(c->out, 2, c->x.dtype);
     const int slabs = int(divide_up(c->channels, BLOCK_CHANNELS));
     return with_float_type(c->x.dtype, [&](auto type) {
         using T = decltype(type);
-        return launch(quads ? kernel_for<T>(*c, steps) : kernel_for<Loose<T>>(*c, steps),
-                      grid_of(c->split.ids * slabs), THREADS, 0, stream, *c, slabs);
+        return launch_early(quads ? kernel_for<T>(*c, steps) : kernel_for<Loose<T>>(*c, steps),
+                            grid_of(c->split.ids * slabs), THREADS, stream, *c, slabs);
     });
 }

@@ -22,12 +22,24 @@ struct Line {
     int64_t state_step;
     int32_t state_dtype;
 
+    // A token on its way, from x or from the state.
+    struct Input {
+        Arriving stored;
+        Loose<T> given;
+        bool is_stored;
+    };
+
     // Any token that the filter reaches; 0 if it is not wanted.
-    DEVICE float at(int64_t t, bool wanted) const {
-        const Arriving stored = request_if(wanted & (t < start) & (state_end != nullptr),
-                                           state_end + (t - start) * state_step, state_dtype);
-        const T given = wanted & (t >= start) ? x[t] : T(0.0F);
-        return t < start ? stored.value(state_dtype) : float(given);
+    DEVICE Input request(int64_t t, bool wanted) const {
+        return {
+            request_if(wanted & (t < start) & (state_end != nullptr),
+                       state_end + (t - start) * state_step, state_dtype),
+            {{load_if<sizeof(T)>(wanted & (t >= start), reinterpret_cast<const char *>(x + t))}},
+            t < start};
+    }
+
+    DEVICE float value(const Input &input) const {
+        return input.is_stored ? input.stored.value(state_dtype) : widened(input.given).x[0];
     }
 };
 
@@ -72,17 +84,33 @@ DEVICE Quad<float> convolve(const conv_call &c, const Filter<TAPS> &filter,
     return y;
 }
 
-template <class T>
-DEVICE void store_outputs(const Four &to, bool aligned, const Quad<float> &y) {
-    if (!aligned)
-        to.store<Any>(y);
-    else if (to.dtype == LR_F32)
-        to.store<float>(y);
-    else
-        to.store<T>(y);
+template <class T, int PASSES>
+DEVICE void request_quads(Quad<T> (&quads)[PASSES], const T *x, int first, int end) {
+    UNROLLED (pass, PASSES) {
+        const int t = first + pass * PASS_TOKENS + 4 * lane_index();
+        quads[pass] = load_quad_if(t < end, x + t);
+    }
 }
 
-// PASSES quads of each lane are in flight at once.
+// Tokens [t, end), whose first quads are on their way. Y is the type of out.
+template <class Y, class T, int TAPS, int PASSES>
+DEVICE void stream_quads(const conv_call &c, const Filter<TAPS> &filter, const T *x,
+                         Quad<T> (&quads)[PASSES], Quad<float> before, int t, int end, Four out) {
+#pragma unroll 1
+    for (; t < end; t += PASSES * PASS_TOKENS) {
+        Quad<T> upcoming[PASSES];
+        request_quads(upcoming, x, t + PASSES * PASS_TOKENS, end);
+        UNROLLED (pass, PASSES) {
+            const Quad<float> now = widened(quads[pass]);
+            out.next(t + pass * PASS_TOKENS + 4 * lane_index() < end)
+                .store<Y>(convolve(c, filter, before, now));
+            before = now;
+            quads[pass] = upcoming[pass];
+        }
+    }
+}
+
+// PASSES quads of each lane are in flight while it works on as many.
 template <class T, int TAPS, int PASSES>
 __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_constant__ conv_call c) {
     const int lane = lane_index();
@@ -105,42 +133,29 @@ __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_const
     const int first = min(int(-uintptr_t(line.x) / sizeof(T) % 4), tokens);
     const int end = first + (tokens - first) / 4 * 4;
     Quad<T> quads[PASSES];
-    const auto request = [&](int from) {
-        UNROLLED (pass, PASSES) {
-            const int t = from + pass * PASS_TOKENS + 4 * lane;
-            quads[pass] = load_quad_if(t < end, line.x + t);
-        }
-    };
-    request(first);
-    Quad<float> before;
-    UNROLLED (i, 4) {
-        const int t = first - PASS_TOKENS + 4 * lane + i;
-        before.x[i] = line.at(t, t >= first - history);
-    }
+    request_quads(quads, line.x, first, end);
+    const auto earlier = line.request(first - WARP + lane, WARP - lane <= history);
     const Filter<TAPS> filter(c, channel);
+    Quad<float> before; // only the last lanes' are used
+    UNROLLED (i, 4)
+        before.x[i] = __shfl_sync(ALL_LANES, line.value(earlier), 4 * lane + i);
 
     char *out = element_at(c.out, all.row, run.tokens.begin, channel);
     const int size = float_bytes(c.out.dtype);
     const int64_t step = c.out.strides[1] * size;
-    Four to = {out + (first + 4 * lane) * step, step, PASS_TOKENS * step, c.out.dtype, 4};
-    const bool aligned = step == size && !(uintptr_t(to.at) & (4 * size - 1));
-#pragma unroll 1
-    for (int t = first; t < end; request(t))
-        UNROLLED (pass, PASSES) {
-            if (t >= end)
-                break;
-            const Quad<float> now = widened(quads[pass]);
-            store_outputs<T>(to.next(t + 4 * lane < end), aligned,
-                             convolve(c, filter, before, now));
-            before = now;
-            t += PASS_TOKENS;
-        }
+    const Four to = {out + (first + 4 * lane) * step, step, PASS_TOKENS * step, c.out.dtype, 4};
+    if (c.out.dtype == c.x.dtype && step == sizeof(T) && uintptr_t(to.at) % sizeof(Quad<T>) == 0) {
+        stream_quads<T>(c, filter, line.x, quads, before, first, end, to);
+    } else {
+        Quad<T> one[] = {quads[0]}; // its stores need the registers
+        stream_quads<Any>(c, filter, line.x, one, before, first, end, to);
+    }
 
     const int odd = lane < first ? lane : end + lane - first;
     if (odd < tokens) {
         float window[TAPS];
         UNROLLED (j, TAPS)
-            window[j] = line.at(odd - (TAPS - 1) + j, j + c.width >= TAPS);
+            window[j] = line.value(line.request(odd - (TAPS - 1) + j, j + c.width >= TAPS));
         store_float(out + odd * step, c.out.dtype, filter.apply(c, window));
     }
     const int64_t row_out = pool_row(c.state_out, c.sequences.slots_out, run.sequence);
@@ -155,7 +170,7 @@ __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_const
 cudaError_t launch_conv_by_time(const conv_call *c, cudaStream_t stream) {
     return with_float_type(c->x.dtype, [&](auto type) {
         using T = decltype(type);
-        constexpr int PASSES = 16 / sizeof(T); // 2 KiB for a warp
+        constexpr int PASSES = 4;
         return launch(c->width <= USUAL_TAPS ? by_time_kernel<T, USUAL_TAPS, PASSES>
                                              : by_time_kernel<T, MOST_TAPS, PASSES>,
                       grid_of(divide_up(c->split.ids * c->channels, WARPS)), WARPS * WARP, 0,

@@ -101,9 +101,10 @@ DEVICE void run_sequence(const delta_call &c, const Place &place, int64_t sequen
 }
 
 template <Runs RUNS, class T>
-SQUARE_KERNEL(RUNS, T)
-recurrent_kernel(const __grid_constant__ delta_call c, const SquareGrid grid) {
-    grid.take<RUNS>([&](const Place &place, int64_t sequence, int head) {
+__global__ void __launch_bounds__(SQUARE_WARPS *WARP,
+                                  RUNS == IRREGULAR || sizeof(T) == 4 ? 1 : SQUARE_BLOCKS)
+    recurrent_kernel(const __grid_constant__ delta_call c, const SquareGrid grid) {
+    grid.take<RUNS>(c, [&](const Place &place, int64_t sequence, int head) {
         run_sequence<RUNS, T>(c, place, sequence, head);
     });
 }
@@ -111,7 +112,7 @@ recurrent_kernel(const __grid_constant__ delta_call c, const SquareGrid grid) {
 } // namespace
 
 cudaError_t launch_delta_recurrent(const delta_call *c, cudaStream_t stream) {
-    const SquareGrid grid(c->sequences.count, c->heads, c->key_dim, c->value_dim);
+    SquareGrid grid(c->sequences.count, c->heads, c->key_dim, c->value_dim);
     const Runs runs = runs_of(c->key_dim, c->value_dim, {&c->q, &c->k, &c->v, &c->out}, c->state_in,
                               c->state_out);
     return with_float_type(c->q.dtype, [&](auto type) {

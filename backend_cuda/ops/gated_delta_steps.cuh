@@ -55,7 +55,9 @@ class Loader {
     }
 
     DEVICE bool is_aligned() const {
-        return min(min(c.q.alignment, c.k.alignment), c.v.alignment) == PIECE;
+        return key_rows(c.q, leg.tokens).has_whole_pieces() &&
+               key_rows(c.k, leg.tokens).has_whole_pieces() &&
+               value_rows(leg.tokens).has_whole_pieces();
     }
 
     DEVICE void start_tiles(int chunk, Stage &to) {

@@ -18,38 +18,58 @@ struct Part {
     int64_t row;
     int64_t token;
     int group;
-    int width; // 0 past the last row
+    int left; // elements from its first to the row's end; none past the last row
+    int first;
     int team;
-    int member;
-    int apart; // where rows cannot be aligned, adjacent lanes take adjacent elements, not quads
+    bool interleaved; // where rows cannot be aligned, adjacent lanes take adjacent elements, not
+                      // quads
 
-    DEVICE Part(const norm_call &c, int lanes, bool quads) : team(lanes) {
+    DEVICE Part(const norm_call &c, int lanes, bool quads)
+        : team(lanes), interleaved(!quads && c.width % 4) {
         const int shift = team > WARP ? 31 : __ffs(team) - 1;
         const int64_t index =
             block_index() * (team > WARP ? 1 : blockDim.x >> shift) + (threadIdx.x >> shift);
         const int64_t number = index / c.groups;
-        row = number / c.time;
+        row = number < c.time ? 0 : number / c.time;
         token = number - row * c.time;
         group = int(index - number * c.groups);
-        width = index < c.rows ? c.width : 0;
-        member = int(threadIdx.x & ((1U << shift) - 1));
-        apart = quads || c.width % 4 == 0 ? 1 : team;
+        first = int(threadIdx.x & ((1U << shift) - 1)) * (interleaved ? 1 : 4);
+        left = index < c.rows ? c.width - first : 0;
     }
 
-    // Quad `index` of this lane, in a row that starts at `start`.
-    DEVICE Four quad(const view &v, char *start, int64_t stride, int index) const {
-        const int column = 4 * team * index + (apart == 1 ? 4 : 1) * member;
-        const int64_t step = stride * float_bytes(v.dtype);
-        const int count = apart == 1 ? width - column : (width - column + apart - 1) / apart;
-        return {start + column * step, apart * step, 0, v.dtype, v.data ? count : 0};
+    // Calls `move(q, four)` for each quad of a piece, in a row of type T whose first element is
+    // `start`. This kernel is so short that arithmetic on addresses could bound it.
+    template <class T, class Move>
+    DEVICE void for_each_quad(const view &v, int64_t start, int64_t stride, int piece,
+                              Move move) const {
+        const int size = IS_LOOSE<T> ? float_bytes(v.dtype) : int(sizeof(T));
+        const int64_t step = IS_LOOSE<T> ? stride * size : size;
+        const int apart = interleaved ? team : 1;
+        int column = 4 * team * QUADS * piece;
+        char *at = v.data + start * size + (first + column) * step;
+        UNROLLED (q, QUADS) {
+            const int count = v.data ? left - column : 0;
+            move(q, Four{at, apart * step, 0, v.dtype, (count + apart - 1) / apart});
+            at += 4 * team * step;
+            column += 4 * team;
+        }
     }
 
-    DEVICE Four in_token(const view &v, int index) const {
-        return quad(v, element_at(v, row, token, group), v.strides[3], index);
+    DEVICE int64_t in_token(const view &v) const {
+        return row * v.strides[0] + token * v.strides[1] + group * v.strides[2];
     }
 
-    DEVICE Four in_weight(const view &v, int index) const {
-        return quad(v, element_at(v, group, 0, 0), v.strides[1], index);
+    template <class T>
+    DEVICE void load(Loaded<T> (&to)[QUADS], const view &v, int64_t start, int64_t stride,
+                     int piece) const {
+        for_each_quad<T>(v, start, stride, piece,
+                         [&](int q, const Four &from) { to[q] = from.load<T>(); });
+    }
+
+    template <class T>
+    DEVICE void store(const Quad<float> (&from)[QUADS], const view &v, int piece) const {
+        for_each_quad<T>(v, in_token(v), v.strides[3], piece,
+                         [&](int q, const Four &to) { to.store<T>(from[q]); });
     }
 };
 
@@ -58,10 +78,8 @@ template <class X>
 DEVICE float load_piece(const norm_call &c, const Part &part, int piece, Quad<float> (&y)[QUADS]) {
     Loaded<X> x[QUADS];
     Loaded<X> gate[QUADS];
-    UNROLLED (q, QUADS) {
-        x[q] = part.in_token(c.x, piece * QUADS + q).load<X>();
-        gate[q] = part.in_token(c.gate, piece * QUADS + q).load<X>();
-    }
+    part.load<X>(x, c.x, part.in_token(c.x), c.x.strides[3], piece);
+    part.load<X>(gate, c.gate, part.in_token(c.gate), c.gate.strides[3], piece);
     float squares = 0;
     UNROLLED (q, QUADS) {
         const Quad<float> plain = widened(x[q]);
@@ -85,6 +103,7 @@ DEVICE float sum_over_team(float x, int team) {
         of_warp[threadIdx.x / WARP] = x;
     __syncthreads();
     float sum = 0;
+#pragma unroll 1
     for (int warp = 0; warp < team / WARP; warp++)
         sum += of_warp[warp];
     return sum;
@@ -94,8 +113,7 @@ DEVICE float sum_over_team(float x, int team) {
 template <class W>
 DEVICE void apply_weight(const norm_call &c, const Part &part, int piece, Quad<float> (&y)[QUADS]) {
     Loaded<W> loaded[QUADS];
-    UNROLLED (q, QUADS)
-        loaded[q] = part.in_weight(c.weight, piece * QUADS + q).load<W>();
+    part.load<W>(loaded, c.weight, part.group * c.weight.strides[0], c.weight.strides[1], piece);
     UNROLLED (q, QUADS) {
         const Quad<float> weight = widened(loaded[q]);
         UNROLLED (i, 4)
@@ -110,6 +128,7 @@ __global__ void __launch_bounds__(MOST_THREADS, IS_LOOSE<X> ? 1 : 2)
     const Part part(c, team, !IS_LOOSE<X>);
     Quad<float> y[QUADS];
     float squares = 0;
+#pragma unroll 1
     for (int piece = 0; piece < pieces; piece++)
         squares += load_piece<X>(c, part, piece, y);
     const float scale = rsqrtf(sum_over_team(squares, team) / float(c.width) + c.eps);
@@ -123,10 +142,10 @@ __global__ void __launch_bounds__(MOST_THREADS, IS_LOOSE<X> ? 1 : 2)
             with_float_type(c.weight.dtype, [&](auto type) {
                 apply_weight<Like<X, decltype(type)>>(c, part, piece, y);
             });
-        UNROLLED (q, QUADS) {
-            const Four to = part.in_token(c.out, piece * QUADS + q);
-            c.out.dtype == LR_F32 ? to.store<Like<X, float>>(y[q]) : to.store<X>(y[q]);
-        }
+        if (c.out.dtype == LR_F32)
+            part.store<Like<X, float>>(y, c.out, piece);
+        else
+            part.store<X>(y, c.out, piece);
     }
 }
 

@@ -26,8 +26,8 @@ static_assert(sizeof(Overlaps) == SSD_OVERLAP_BYTES);
 // One chunk of one head.
 struct Gates {
     float log2_decay[CHUNK]; // G, to base 2
-    float delta[CHUNK];
-    float carry[CHUNK]; // exp(G_last - G) delta
+    float source[CHUNK];     // that, less log2(delta)
+    float carry[CHUNK];      // exp(G_last - G) delta
 };
 static_assert(sizeof(Gates) == SSD_RECORD_BYTES);
 

@@ -53,11 +53,13 @@ DEVICE void write_gates(Step even, Step odd, Gates &to) {
         const float below = __shfl_up_sync(ALL_LANES, through, 1 << level);
         through += lane >> level ? below : 0;
     }
-    const float to_end = __shfl_sync(ALL_LANES, through, WARP - 1) - through;
-    reinterpret_cast<float2 *>(to.log2_decay)[lane] = {through - own, through};
-    reinterpret_cast<float2 *>(to.delta)[lane] = {even.delta, odd.delta};
-    reinterpret_cast<float2 *>(to.carry)[lane] = {even.delta * power_of_two(to_end + own),
-                                                  odd.delta * power_of_two(to_end)};
+    const float2 G = {through - own, through};
+    const float last = __shfl_sync(ALL_LANES, through, WARP - 1);
+    reinterpret_cast<float2 *>(to.log2_decay)[lane] = G;
+    reinterpret_cast<float2 *>(to.source)[lane] = {G.x - __log2f(even.delta),
+                                                   G.y - __log2f(odd.delta)};
+    reinterpret_cast<float2 *>(to.carry)[lane] = {even.delta * power_of_two(last - G.x),
+                                                  odd.delta * power_of_two(last - G.y)};
 }
 
 DEVICE void sum_steps(const ssd_call &c, const span &tokens, int64_t chunk, int first_head) {

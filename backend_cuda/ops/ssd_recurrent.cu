@@ -9,6 +9,8 @@
 
 namespace {
 
+constexpr int RESIDENT = 6; // blocks; more would spill
+
 // One token's inputs as they come from memory.
 template <class T>
 struct Token {
@@ -91,9 +93,10 @@ DEVICE void run_sequence(const ssd_call &c, const Place &place, int64_t sequence
 }
 
 template <Runs RUNS, class T>
-SQUARE_KERNEL(RUNS, T)
-recurrent_kernel(const __grid_constant__ ssd_call c, const SquareGrid grid) {
-    grid.take<RUNS>([&](const Place &place, int64_t sequence, int head) {
+__global__ void __launch_bounds__(SQUARE_WARPS *WARP,
+                                  RUNS == IRREGULAR || sizeof(T) == 4 ? 1 : RESIDENT)
+    recurrent_kernel(const __grid_constant__ ssd_call c, const SquareGrid grid) {
+    grid.take<RUNS>(c, [&](const Place &place, int64_t sequence, int head) {
         run_sequence<RUNS, T>(c, place, sequence, head);
     });
 }
@@ -101,7 +104,7 @@ recurrent_kernel(const __grid_constant__ ssd_call c, const SquareGrid grid) {
 } // namespace
 
 cudaError_t launch_ssd_recurrent(const ssd_call *c, cudaStream_t stream) {
-    const SquareGrid grid(c->sequences.count, c->heads, c->state_dim, c->head_dim);
+    SquareGrid grid(c->sequences.count, c->heads, c->state_dim, c->head_dim);
     const Runs runs = runs_of(c->state_dim, c->head_dim, {&c->x, &c->z, &c->B, &c->C, &c->out},
                               c->state_in, c->state_out);
     return with_float_type(c->x.dtype, [&](auto type) {

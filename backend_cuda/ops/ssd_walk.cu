@@ -7,11 +7,9 @@
 //   state warp    holds a quarter of S^T in f32 registers, and keeps the stages filled
 //   output warp   takes 16 tokens of each chunk, and gets S through shared memory, as fragments
 //
-// Two barriers cut a chunk in parts, and only the first reads shared memory:
-//
-//                 state warp                              output warp
-//   first part    the update                              C S, the chunk's own tokens, D x
-//   second part   hands over S; starts a later chunk      applies z; writes out
+// The warps meet once a chunk. Then the state warps start loading a later chunk, update S and hand
+// it over for the next, while the output warps read the S from before. With room for only one stage
+// there is also only one S, and they meet twice.
 //
 // To summarise a segment, the state warps walk it alone from an empty state.
 //
@@ -35,32 +33,30 @@ struct Shape {
     static constexpr int STRIPS = COLUMNS / BLOCK;
 
     using Handover = Parked<RIGHT>[STRIPS][KEY_BLOCKS];
-    using GateTile = Tile<BLOCK, COLUMNS>;
 
     struct Stage {
         Tile<CHUNK, KEYS> B;
         Tile<CHUNK, KEYS> C;
         Tile<CHUNK, COLUMNS> x;
         Gates gates;
+        Tile<CHUNK, COLUMNS> z; // takes no room if there is no gate
     };
 
-    // Shared memory holds these three in turn.
-    static DEVICE Handover &handover() {
-        extern __shared__ __align__(128) char memory[];
-        return *reinterpret_cast<Handover *>(memory);
-    }
-
-    static DEVICE Stage &stage(int index) {
-        return reinterpret_cast<Stage *>(&handover() + 1)[index];
-    }
-
-    static DEVICE GateTile &z(int stages, int warp) {
-        return reinterpret_cast<GateTile *>(&stage(stages))[warp];
+    static __host__ DEVICE int stage_bytes(const ssd_call &c) {
+        return c.z.dtype ? sizeof(Stage) : offsetof(Stage, z);
     }
 
     static int shared_bytes(const ssd_call &c) {
-        return int(sizeof(Handover) + c.stages * sizeof(Stage) +
-                   (c.z.dtype ? CHUNK_BLOCKS * sizeof(GateTile) : 0));
+        return c.stages * stage_bytes(c) + int(least(c.stages, 2) * sizeof(Handover));
+    }
+
+    static DEVICE Stage &stage(const ssd_call &c, int index) {
+        extern __shared__ __align__(128) char memory[];
+        return *reinterpret_cast<Stage *>(memory + index * stage_bytes(c));
+    }
+
+    static DEVICE Handover &handover(const ssd_call &c, int chunk) {
+        return reinterpret_cast<Handover *>(&stage(c, c.stages))[c.stages > 1 ? chunk & 1 : 0];
     }
 };
 
@@ -110,19 +106,22 @@ class Loader {
     const int thread = int(threadIdx.x);
     const int streamed; // chunks that are whole and aligned
     typename Tile<CHUNK, S::KEYS>::template Stream<ROLE_THREADS> B, C;
-    typename Tile<CHUNK, S::COLUMNS>::template Stream<ROLE_THREADS> x;
+    typename Tile<CHUNK, S::COLUMNS>::template Stream<ROLE_THREADS> x, z;
     const Gates *gates;
 
     DEVICE Rows key_rows(const view &tensor, const span &tokens) const {
         return token_rows<T>(tensor, tokens, leg.head / c.group, 0, c.state_dim);
     }
 
-    DEVICE Rows x_rows(const span &tokens) const {
-        return token_rows<T>(c.x, tokens, leg.head, leg.first_column, c.head_dim);
+    DEVICE Rows column_rows(const view &tensor, const span &tokens) const {
+        return token_rows<T>(tensor, tokens, leg.head, leg.first_column, c.head_dim);
     }
 
     DEVICE bool is_aligned() const {
-        return min(min(c.B.alignment, c.C.alignment), c.x.alignment) == PIECE;
+        return key_rows(c.B, leg.tokens).has_whole_pieces() &&
+               key_rows(c.C, leg.tokens).has_whole_pieces() &&
+               column_rows(c.x, leg.tokens).has_whole_pieces() &&
+               column_rows(c.z, leg.tokens).has_whole_pieces();
     }
 
     DEVICE void start_tiles(int chunk, typename S::Stage &to) {
@@ -131,13 +130,17 @@ class Loader {
             B.copy_next(to.B, thread);
             if (outputs)
                 C.copy_next(to.C, thread);
+            if (outputs && c.z.dtype)
+                z.copy_next(to.z, thread);
             return;
         }
         const span tokens = cut(leg.tokens, chunk, CHUNK);
-        to.x.template fill_slowly<ROLE_THREADS>(x_rows(tokens), thread);
+        to.x.template fill_slowly<ROLE_THREADS>(column_rows(c.x, tokens), thread);
         to.B.template fill_slowly<ROLE_THREADS>(key_rows(c.B, tokens), thread);
         if (outputs)
             to.C.template fill_slowly<ROLE_THREADS>(key_rows(c.C, tokens), thread);
+        if (outputs && c.z.dtype)
+            to.z.template fill_slowly<ROLE_THREADS>(column_rows(c.z, tokens), thread);
     }
 
   public:
@@ -145,7 +148,8 @@ class Loader {
         : c(call), leg(walked), outputs(for_outputs),
           streamed(is_aligned() ? int((leg.tokens.end - leg.tokens.begin) / CHUNK) : 0),
           B(key_rows(c.B, leg.tokens), thread), C(key_rows(c.C, leg.tokens), thread),
-          x(x_rows(leg.tokens), thread), gates(&gates_of(c, leg.first_chunk, leg.head)) {}
+          x(column_rows(c.x, leg.tokens), thread), z(column_rows(c.z, leg.tokens), thread),
+          gates(&gates_of(c, leg.first_chunk, leg.head)) {}
 
     // Called with 0, 1, 2, ..., and on past the last chunk. Each call is one group of copies.
     DEVICE void start(int chunk, typename S::Stage &to) {
@@ -173,13 +177,15 @@ struct StateWarp {
     DEVICE explicit StateWarp(int warp)
         : first_strip(warp / 2 * STRIPS), first_block(warp % 2 * KEY_BLOCKS) {}
 
-    DEVICE void hand_over() const {
+    DEVICE void hand_over(typename S::Handover &to) const {
         UNROLLED (m, STRIPS)
             UNROLLED (d, KEY_BLOCKS)
-                S::handover()[first_strip + m][first_block + d].store(pack<T>(state[m][d]));
+                to[first_strip + m][first_block + d].store(pack<T>(state[m][d]));
     }
 
-    DEVICE void update(const typename S::Stage &stage, float decay) {
+    // Returns the chunk's decay.
+    DEVICE float update(const typename S::Stage &stage) {
+        const float decay = power_of_two(stage.gates.log2_decay[CHUNK - 1]);
         convert_state(state, [=](float x) { return x * decay; });
         UNROLLED (i, CHUNK_BLOCKS) {
             const ColumnFactors carry(stage.gates.carry + i * BLOCK);
@@ -193,6 +199,7 @@ struct StateWarp {
                     multiply<T>(state[m][d], carried[m], B);
             }
         }
+        return decay;
     }
 };
 
@@ -205,24 +212,26 @@ DEVICE void carry_state(const ssd_call &c, const Errand &errand, bool outputs, i
     load_state(warp.state, errand.from, uniform(warp.first_block) * BLOCK,
                uniform(warp.first_strip) * BLOCK);
     float whole_decay = 1;
-    int at = 0;
+    int filling = 0;
 #pragma unroll 1
-    for (int chunk = -c.stages; chunk < errand.leg.chunks; chunk++) {
-        auto &stage = S::stage(at);
-        at = next_stage(at, c.stages);
+    for (int chunk = 1 - c.stages; chunk < errand.leg.chunks; chunk++) {
         if (chunk >= 0) {
+            if (c.stages == 1)
+                meet();
             if (outputs)
-                warp.hand_over();
-            c.stages == 3   ? await_copies<2>()
-            : c.stages == 2 ? await_copies<1>()
-                            : await_copies<0>();
-            meet();
-            const float decay = power_of_two(stage.gates.log2_decay[CHUNK - 1]);
-            warp.update(stage, decay);
-            whole_decay *= decay;
+                warp.hand_over(S::handover(c, chunk));
+            c.stages == 3 ? await_copies<1>() : await_copies<0>();
+            if (c.stages > 1)
+                meet();
+        }
+        loader.start(chunk + c.stages - 1, S::stage(c, filling));
+        filling = next_stage(filling, c.stages);
+        if (c.stages == 1) {
+            await_copies<0>();
             meet();
         }
-        loader.start(chunk + c.stages, stage);
+        if (chunk >= 0)
+            whole_decay *= warp.update(S::stage(c, filling));
     }
     store_state(warp.state, errand.to, uniform(warp.first_block) * BLOCK,
                 uniform(warp.first_strip) * BLOCK);
@@ -230,109 +239,118 @@ DEVICE void carry_state(const ssd_call &c, const Errand &errand, bool outputs, i
         *errand.decay = whole_decay;
 }
 
-// Row i of a chunk's blocks, which have tokens as rows.
+// Row i of a chunk's blocks, which have tokens as rows. Blocks of a triangle are numbered back from
+// its diagonal.
 template <class S>
 struct OutputWarp {
     using T = typename S::T;
     using Stage = typename S::Stage;
 
     const int i;
-    Accumulator overlap[CHUNK_BLOCKS]; // straight from the record: only this warp reads them
-    float skip[S::STRIPS][4];          // D
+    Accumulator overlap[CHUNK_BLOCKS] = {}; // straight from the record: only this warp reads them
+    Fragment weights[CHUNK_BLOCKS];
     Accumulator out[1][S::STRIPS];
 
-    DEVICE OutputWarp(const ssd_call &c, const Leg &leg, int row) : i(row) {
-        Arriving D[S::STRIPS * 4];
-        UNROLLED (e, S::STRIPS * 4)
-            D[e] = request_skip(c, leg.head, leg.first_column + e / 2 * 8 + column_of(e % 2));
-        UNROLLED (e, S::STRIPS * 4)
-            skip[e / 4][e % 4] = D[e].value(c.D.dtype);
-    }
-
     DEVICE void fetch(const Overlaps &from) {
-        UNROLLED (j, CHUNK_BLOCKS)
-            if (j <= i)
-                overlap[j] = from.block[lower(i, 0) + j].load();
+        UNROLLED (back, CHUNK_BLOCKS)
+            if (back <= i)
+                overlap[back] = from.block[lower(i, i) - back].load();
     }
 
-    // out = diag(exp G) C S + D x
-    DEVICE void recall(const Stage &stage) {
+    // weights = (C B^T o Gamma) diag(delta) + D I. Blocks before the chunk are made too, and never
+    // used: without a branch this work fills the time that `recall` waits for shared memory.
+    DEVICE void weigh(const Gates &gates, float D) {
+        const RowFactors G(gates.log2_decay + i * BLOCK);
+        UNROLLED (back, CHUNK_BLOCKS) {
+            const ColumnFactors source(gates.source + max(i - back, 0) * BLOCK);
+            Accumulator w;
+            UNROLLED (e, 8) {
+                w.x[e] = overlap[back].x[e] * power_of_two(G[e] - source[e]);
+                if (!back && column_of(e) >= row_of(e))
+                    w.x[e] = column_of(e) == row_of(e) ? w.x[e] + D : 0;
+            }
+            weights[back] = pack<T>(w);
+        }
+    }
+
+    // out = diag(exp G) C S
+    DEVICE void recall(const Stage &stage, const typename S::Handover &state) {
         UNROLLED (m, S::STRIPS)
             out[0][m] = {};
         UNROLLED (d, S::KEY_BLOCKS) {
             const Fragment C = stage.C.template load<LEFT>(i, d);
             UNROLLED (m, S::STRIPS)
-                multiply<T>(out[0][m], C, S::handover()[m][d].load());
+                multiply<T>(out[0][m], C, state[m][d].load());
         }
-        const RowFactors G(stage.gates.log2_decay + i * BLOCK);
-        const float from_start[] = {power_of_two(G.of[0]), power_of_two(G.of[1])};
-        UNROLLED (m, S::STRIPS) {
-            const Accumulator x = unpack<T>(stage.x.template load<LEFT>(i, m));
-            UNROLLED (e, 8)
-                out[0][m].x[e] = fmaf(out[0][m].x[e], from_start[e / 2 % 2],
-                                      skip[m][e / 4 * 2 + e % 2] * x.x[e]);
-        }
+        RowFactors from_start(stage.gates.log2_decay + i * BLOCK);
+        UNROLLED (half, 2)
+            from_start.of[half] = power_of_two(from_start.of[half]);
+        UNROLLED (m, S::STRIPS)
+            out[0][m] = scaled(out[0][m], from_start);
     }
 
-    // Block j of (C B^T o Gamma) diag(delta).
-    DEVICE Fragment weights(const Gates &gates, int j) const {
-        const RowFactors G_i(gates.log2_decay + i * BLOCK);
-        const ColumnFactors G_j(gates.log2_decay + j * BLOCK);
-        Accumulator w = scaled(overlap[j], ColumnFactors(gates.delta + j * BLOCK));
-        UNROLLED (e, 8)
-            w.x[e] =
-                j < i || column_of(e) <= row_of(e) ? w.x[e] * power_of_two(G_i[e] - G_j[e]) : 0;
-        return pack<T>(w);
-    }
-
+    // out += weights X
     DEVICE void add_chunk(const Stage &stage) {
-        UNROLLED (j, CHUNK_BLOCKS)
-            if (j <= i) {
-                const Fragment w = weights(stage.gates, j);
+        UNROLLED (back, CHUNK_BLOCKS)
+            if (back <= i)
                 UNROLLED (m, S::STRIPS)
-                    multiply<T>(out[0][m], w, stage.x.template load_transposed<RIGHT>(j, m));
-            }
+                    multiply<T>(out[0][m], weights[back],
+                                stage.x.template load_transposed<RIGHT>(i - back, m));
     }
 
-    DEVICE void apply_gate(const typename S::GateTile &tile) {
-        await_all_copies();
+    // out += X diag(D)
+    DEVICE void add_skips(const Stage &stage, const float *D) {
+        UNROLLED (m, S::STRIPS)
+            add(out[0][m],
+                scaled(unpack<T>(stage.x.template load<LEFT>(i, m)), ColumnFactors(D + m * BLOCK)));
+    }
+
+    DEVICE void apply_gate(const Stage &stage) {
         UNROLLED (m, S::STRIPS) {
-            const Accumulator z = unpack<T>(tile.template load<LEFT>(0, m));
+            const Accumulator z = unpack<T>(stage.z.template load<LEFT>(i, m));
             UNROLLED (e, 8)
                 out[0][m].x[e] *= silu(z.x[e]);
         }
-        __syncwarp();
     }
 };
 
 template <class S>
 DEVICE void write_outputs(const ssd_call &c, const Leg &leg, int row) {
-    using T = typename S::T;
-    span rest = {leg.tokens.row, leg.tokens.begin + row * BLOCK, leg.tokens.end};
-    BlockWriter<T, 1, S::STRIPS> writer(c.out, rest, leg.head, leg.first_column, c.head_dim);
-    OutputWarp<S> warp(c, leg, row);
-    auto &z = S::z(c.stages, row);
+    __shared__ __align__(8) float D[SSD_WIDE];
+    const int column = int(threadIdx.x) - ROLE_THREADS;
+    const bool by_column = c.D.strides[1];
+    const float own_D =
+        request_skip(c, leg.head, leg.first_column + (by_column ? column : 0)).value(c.D.dtype);
+    if (column < S::COLUMNS)
+        D[column] = own_D;
+
+    const span tokens = {leg.tokens.row, leg.tokens.begin + row * BLOCK, leg.tokens.end};
+    BlockWriter<typename S::T, 1, S::STRIPS> writer(c.out, tokens, leg.head, leg.first_column,
+                                                    c.head_dim);
     const Overlaps *overlaps = &overlaps_of(c, leg.first_chunk, leg.head / c.group);
     const int groups = c.heads / c.group;
+    OutputWarp<S> warp = {row};
+    warp.fetch(*overlaps);
     int at = 0;
 #pragma unroll 1
-    for (int left = leg.chunks; left > 0; left--) {
-        warp.fetch(*overlaps);
-        if (c.z.data)
-            z.template fill<WARP>(
-                token_rows<T>(c.z, cut(rest, 0, BLOCK), leg.head, leg.first_column, c.head_dim),
-                lane_index());
+    for (int chunk = 0; chunk < leg.chunks; chunk++) {
+        const auto &stage = S::stage(c, at);
+        at = next_stage(at, c.stages);
+        if (c.stages == 1)
+            meet();
         meet();
-        warp.recall(S::stage(at));
-        warp.add_chunk(S::stage(at));
-        meet();
-        if (c.z.data)
-            warp.apply_gate(z);
+        warp.weigh(stage.gates, by_column ? 0 : own_D);
+        warp.recall(stage, S::handover(c, chunk));
+        overlaps += groups;
+        if (chunk + 1 < leg.chunks)
+            warp.fetch(*overlaps);
+        warp.add_chunk(stage);
+        if (by_column)
+            warp.add_skips(stage, D);
+        if (c.z.dtype)
+            warp.apply_gate(stage);
         writer.store_next(warp.out);
         writer.skip(CHUNK - BLOCK);
-        rest.begin += CHUNK;
-        overlaps += groups;
-        at = next_stage(at, c.stages);
     }
 }
 
