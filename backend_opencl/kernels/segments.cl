@@ -1,17 +1,5 @@
 // Finding a segment from its id. core/segments.h explains the numbering.
 
-// Declares a constant that every item has. Intel's GPUs would keep it in registers, even if it is a
-// kernel's parameter, and the arithmetic needs those.
-#if SUB_GROUPS
-#define UNIFORM(type, name, value)                                                                 \
-    local type name;                                                                               \
-    if (get_local_id(0) == 0)                                                                      \
-        name = value;                                                                              \
-    meet()
-#else
-#define UNIFORM(type, name, value) const type name = value
-#endif
-
 typedef struct {
     span tokens;
     long sequence;

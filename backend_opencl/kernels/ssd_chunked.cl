@@ -91,16 +91,12 @@ INLINE void recall(const sixteen state[STRIPS], local shared_chunk *s) {
 INLINE void update(sixteen state[STRIPS], const local chunk_inputs *in) {
     UNROLLED (strip, STRIPS)
         state[strip] = scale16(state[strip], in->record[QUERY_ROW * LANES + CHUNK - 1]);
-    STEPPED (four, CHUNK / 4) {
-        const quad carry = read_quad(in->record + CARRY_ROW * LANES + 4 * four);
-        quad x[STRIPS];
+    STEPPED (i, CHUNK) {
+        const sixteen B = team_row(in->k[i] + TEAM * LANES);
         UNROLLED (strip, STRIPS)
-            x[strip] = read_quad(in->v[strip * LANES + LANE] + 4 * four);
-        UNROLLED (i, 4) {
-            const sixteen B = team_row(in->k[4 * four + i] + TEAM * LANES);
-            UNROLLED (strip, STRIPS)
-                state[strip] = add16(state[strip], x[strip].at[i] * carry.at[i], B);
-        }
+            state[strip] =
+                add16(state[strip],
+                      in->v[strip * LANES + LANE][i] * in->record[CARRY_ROW * LANES + i], B);
     }
 }
 
@@ -116,6 +112,7 @@ INLINE float find_output(const local shared_chunk *s, int i, int strip, float sk
 
 TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
     SHARED_CHUNK(shared_chunk, shared);
+    UNIFORM(ssd_call, call, c);
 
     const task t = find_task(c.walk, workspace, first_group);
     const stint work = window_stint(c.walk.sequences, t.tokens, CHUNK);
@@ -124,17 +121,18 @@ TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
     sixteen state[STRIPS];
     float skip[STRIPS];
     UNROLLED (strip, STRIPS) {
-        const int column = min(t.first_column + strip * LANES + LANE, c.walk.value_dim - 1);
-        skip[strip] = bits_to_float(parameter_bits(D, c.D, t.head, column), (int)c.D.dtype);
-        state[strip] = open_state(c.walk, t, strip, work, state_in, slots_in, workspace, scratch);
+        const int column = min(t.first_column + strip * LANES + LANE, call.walk.value_dim - 1);
+        skip[strip] = bits_to_float(parameter_bits(D, call.D, t.head, column), (int)call.D.dtype);
+        state[strip] =
+            open_state(call.walk, t, strip, work, state_in, slots_in, workspace, scratch);
         meet();
     }
     fetched x;
-    fetch(&x, c.walk, find_chunk(c.walk, t, work.first), q, k, v, workspace);
+    fetch(&x, call.walk, find_chunk(call.walk, t, work.first), q, k, v, workspace);
 
     long chunk = work.first;
     do {
-        next_chunk(&x, &shared->in, c.walk, t, work, chunk, q, k, v, workspace);
+        next_chunk(&x, &shared->in, call.walk, t, work, chunk, q, k, v, workspace);
         recall(state, shared);
         update(state, &shared->in);
         meet();
@@ -144,12 +142,13 @@ TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
                 const int column = t.first_column + strip * LANES + LANE;
                 const long token = chunk * CHUNK + i;
                 if (i < CHUNK)
-                    store_output(out, c.walk, t, token, column,
-                                 gate_factor(z, c, t, token, column) *
+                    store_output(out, call.walk, t, token, column,
+                                 gate_factor(z, call, t, token, column) *
                                      find_output(shared, i, strip, skip[strip]));
             }
         }
     } while (++chunk < work.end);
     UNROLLED (strip, STRIPS)
-        close_state(state[strip], c.walk, t, strip, work, state_out, slots_out, workspace, scratch);
+        close_state(state[strip], call.walk, t, strip, work, state_out, slots_out, workspace,
+                    scratch);
 }
