@@ -1,8 +1,8 @@
 target_sources(
   linrec
   PRIVATE cpu.c fold.c sequences.c threads.c reference/reference.c reference/causal_conv.c
-          reference/gated_delta.c reference/rms_norm.c reference/selective_scan.c reference/ssd.c
-          reference/token_shift.c reference/wkv4.c)
+          reference/gated_delta.c reference/linear.c reference/rms_norm.c
+          reference/selective_scan.c reference/ssd.c reference/token_shift.c reference/wkv4.c)
 target_link_libraries(linrec PRIVATE OpenMP::OpenMP_C)
 
 # Compiles the vector code for one instruction set, with simd/HEADER.h and the flags that follow.
@@ -10,7 +10,8 @@ function(linrec_add_isa isa header)
   add_library(
     linrec_${isa} OBJECT
     kernels.c strips.c ops/causal_conv.c
-    ops/gated_delta.c ops/gated_delta_chunked.c ops/gated_delta_recurrent.c ops/rms_norm.c
+    ops/gated_delta.c ops/gated_delta_chunked.c ops/gated_delta_recurrent.c
+    ops/linear.c ops/rms_norm.c
     ops/selective_scan.c ops/selective_scan_backward.c
     ops/ssd.c ops/ssd_chunked.c ops/ssd_recurrent.c ops/token_shift.c
     ops/wkv4.c ops/wkv4_backward.c)

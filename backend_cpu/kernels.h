@@ -12,7 +12,7 @@
     lr_status FOR_ISA(name##_plan)(const job *, plan *);                                           \
     lr_status FOR_ISA(name##_forward)(const job *, const plan *);
 #define CPU_BACKWARD(name) lr_status FOR_ISA(name##_backward)(const job *, const plan *);
-OPS(CPU_KERNEL)
+KERNEL_OPS(CPU_KERNEL)
 BACKWARD_OPS(CPU_BACKWARD)
 
 #endif

@@ -1,11 +1,11 @@
 add_library(
   linrec_cuda OBJECT
-  chain.cu copy.cu fold.cu operands.c runtime.c schedule.cu
+  chain.cu copy.cu cublas.c fold.cu operands.c runtime.c schedule.cu
   ops/causal_conv.c ops/causal_conv_by_channel.cu ops/causal_conv_by_time.cu
   ops/gated_delta.c ops/gated_delta_chain.cu ops/gated_delta_precise.cu
   ops/gated_delta_prepare.cu ops/gated_delta_recurrent.cu
   ops/gated_delta_summarise.cu ops/gated_delta_walk.cu
-  ops/rms_norm.c ops/rms_norm_forward.cu
+  ops/linear.c ops/rms_norm.c ops/rms_norm_forward.cu
   ops/selective_scan.c ops/selective_scan_backward.cu ops/selective_scan_forward.cu
   ops/selective_scan_short.cu ops/selective_scan_step.cu
   ops/ssd.c ops/ssd_chain.cu ops/ssd_precise.cu ops/ssd_prepare.cu ops/ssd_recurrent.cu
@@ -17,7 +17,7 @@ target_compile_options(linrec_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-
 set_target_properties(linrec_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 
 target_sources(linrec PRIVATE $<TARGET_OBJECTS:linrec_cuda>)
-target_link_libraries(linrec PRIVATE CUDA::cudart_static)
+target_link_libraries(linrec PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_compile_definitions(linrec PRIVATE LINREC_WITH_CUDA)
 
 # Launch stubs use a few functions of the C++ runtime. Loading the system's for them would keep out an

@@ -1,6 +1,7 @@
 /* The cuda backend: devices, streams and memory. Each entry leaves the current device as it was. */
 #include "backend_cuda/runtime.h"
 
+#include "backend_cuda/cublas.h"
 #include "core/settings.h"
 
 #include <stdlib.h>
@@ -19,6 +20,8 @@ static lr_status checked(cudaError_t error, const char *doing) {
     if (error == cudaSuccess)
         return LR_OK;
     cudaGetLastError(); /* or the next launch would be blamed for it */
+    if (error == CUDA_ERROR_REPORTED)
+        return LR_ERROR_DEVICE;
     return FAIL(error == cudaErrorMemoryAllocation ? LR_ERROR_MEMORY : LR_ERROR_DEVICE,
                 "CUDA failed to %s: %s", doing, cudaGetErrorString(error));
 }
@@ -127,8 +130,12 @@ static lr_status open_device(int index, const lr_context_options *options, devic
 
 static void close_device(device *d) {
     visit v;
-    if (((owned_device *)d)->owns_stream && enter(d, &v) == LR_OK)
-        leave(d, &v, cudaStreamDestroy(d->queue), "destroy a stream");
+    const owned_device *owned = (owned_device *)d;
+    if (enter(d, &v) == LR_OK) {
+        cublas_close(owned->cuda.cublas);
+        leave(d, &v, owned->owns_stream ? cudaStreamDestroy(d->queue) : cudaSuccess,
+              "destroy a stream");
+    }
     free(d);
 }
 
@@ -192,7 +199,7 @@ static lr_status run(cudaError_t (*enqueue)(const job *, const plan *), const jo
     }
 #define FORWARD_PASS(name) PASS(name, forward)
 #define BACKWARD_PASS(name) PASS(name, backward)
-OPS(FORWARD_PASS)
+KERNEL_OPS(FORWARD_PASS)
 BACKWARD_OPS(BACKWARD_PASS)
 
 static const kernel *kernels(const device *d) {

@@ -9,7 +9,11 @@ typedef struct {
     device base;
     int multiprocessors;
     int block_shared_bytes; /* the most that a block may have */
+    struct cublas *cublas;  /* NULL until an op needs it */
 } cuda_device;
+
+/* From a pass that has set the message itself. */
+#define CUDA_ERROR_REPORTED cudaErrorApiFailureBase
 
 enum { STATIC_SHARED_BYTES = 512 }; /* that a walk has besides what its launch asks for */
 
@@ -18,7 +22,7 @@ enum { STATIC_SHARED_BYTES = 512 }; /* that a walk has besides what its launch a
     lr_status cuda_##name##_plan(const job *, plan *);                                             \
     cudaError_t enqueue_##name##_forward(const job *, const plan *);
 #define CUDA_BACKWARD(name) cudaError_t enqueue_##name##_backward(const job *, const plan *);
-OPS(CUDA_KERNEL)
+KERNEL_OPS(CUDA_KERNEL)
 BACKWARD_OPS(CUDA_BACKWARD)
 
 /* ---- operands.c ---- */

@@ -27,7 +27,7 @@ typedef struct {
     lr_status opencl_##name##_plan(const job *, plan *);                                           \
     lr_status opencl_##name##_forward(const job *, const plan *);
 #define OPENCL_BACKWARD(name) lr_status opencl_##name##_backward(const job *, const plan *);
-OPS(OPENCL_KERNEL)
+KERNEL_OPS(OPENCL_KERNEL)
 BACKWARD_OPS(OPENCL_BACKWARD)
 
 /* ---- program.c ---- */
@@ -40,7 +40,7 @@ extern const char opencl_gated_delta_cl[], opencl_gated_delta_recurrent_cl[],
     opencl_gated_delta_chunked_cl[], opencl_selective_scan_cl[], opencl_selective_scan_forward_cl[],
     opencl_selective_scan_backward_cl[], opencl_wkv4_cl[], opencl_token_shift_cl[], opencl_ssd_cl[],
     opencl_ssd_recurrent_cl[], opencl_ssd_chunked_cl[], opencl_causal_conv_cl[],
-    opencl_rms_norm_cl[];
+    opencl_rms_norm_cl[], opencl_linear_cl[];
 
 enum { MAX_SOURCES = 5, MAX_OPTIONS = 128 };
 

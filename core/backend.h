@@ -77,7 +77,7 @@ typedef struct {
 #define FORWARD_ENTRY(op)                                                                          \
     [OP_##op].plan = KERNEL_NAME(op, plan), [OP_##op].forward = KERNEL_NAME(op, forward),
 #define BACKWARD_ENTRY(op) [OP_##op].backward = KERNEL_NAME(op, backward),
-#define KERNEL_TABLE {OPS(FORWARD_ENTRY) BACKWARD_OPS(BACKWARD_ENTRY)}
+#define KERNEL_TABLE {KERNEL_OPS(FORWARD_ENTRY) BACKWARD_OPS(BACKWARD_ENTRY)}
 
 typedef struct {
     bool usable;

@@ -75,4 +75,34 @@ void stage_reserve(const job *j, plan *p, staging *s);
 lr_status stage_inputs(const lr_context *context, job *j, const plan *p, staging *s);
 lr_status stage_outputs(const lr_context *context, const job *j, const plan *p, const staging *s);
 
+/* dispatch.c: a call up to the point where it would touch a device. */
+typedef struct {
+    job job;
+    plan plan;
+    staging staging;
+    int64_t spare_saved; /* where the workspace has room for a `saved` that backward is not given */
+} request;
+
+/* dispatch.c: validates and plans the request, whose job has its op and pass. */
+lr_status prepare_request(lr_context *context, const void *args, const void *grads, bool query,
+                          request *r);
+
+/* dispatch.c: stages and runs a prepared request whose job has its queue and workspace. */
+lr_status run_request(lr_context *context, request *r);
+
+/* compose.c: ops that are made of others. Their steps are taken twice: all are planned, and only
+ * then is any run. */
+typedef struct stepper stepper;
+
+typedef struct composition {
+    /* Activations [batch, time, width] in the workspace, for what passes between the steps. */
+    int buffers;
+    void (*size_buffers)(const job *, int64_t *widths);
+    lr_status (*take_steps)(const job *, const lr_tensor *buffers, stepper *);
+} composition;
+
+lr_status take_step(stepper *s, const lr_op *op, const void *args);
+lr_status plan_composed(lr_context *context, const job *j, plan *p);
+lr_status run_composed(lr_context *context, const job *j, const plan *p);
+
 #endif

@@ -3,20 +3,12 @@
 
 #include <stdio.h>
 
-/* A call up to the point where it would touch a device. */
-typedef struct {
-    job job;
-    plan plan;
-    staging staging;
-    int64_t spare_saved; /* where the workspace has room for a `saved` that backward is not given */
-} request;
-
 static const kernel *find_kernel(const lr_context *context, const lr_op *op) {
     return &context->backend->kernels(context->device)[op->id];
 }
 
-static lr_status prepare(lr_context *context, const void *args, const void *grads, bool query,
-                         request *r) {
+lr_status prepare_request(lr_context *context, const void *args, const void *grads, bool query,
+                          request *r) {
     job *j = &r->job;
     const lr_op *op = j->op;
     j->device = context->device;
@@ -26,7 +18,8 @@ static lr_status prepare(lr_context *context, const void *args, const void *grad
     if (j->backward)
         TRY(struct_read("grads", grads, &j->grads, op->args_size, op->first_args_size));
     TRY(validate(context, j, query));
-    TRY(find_kernel(context, op)->plan(j, &r->plan));
+    TRY(op->composition ? plan_composed(context, j, &r->plan)
+                        : find_kernel(context, op)->plan(j, &r->plan));
     stage_reserve(j, &r->plan, &r->staging);
     r->spare_saved = plan_reserve(&r->plan, j->backward, r->plan.saved_bytes);
     if (r->plan.workspace_bytes >= MAX_BYTES)
@@ -42,21 +35,9 @@ static bool has_work(const job *j) {
     return false;
 }
 
-static lr_status run(lr_context *context, const void *args, const void *grads,
-                     const lr_call *their_call, request *r) {
+lr_status run_request(lr_context *context, request *r) {
     job *j = &r->job;
     const plan *p = &r->plan;
-    lr_call call;
-    TRY(accept_call(context, their_call, &call));
-    j->queue = call.queue;
-    TRY(prepare(context, args, grads, false, r));
-    TRY(accept_saved(context, &call, p, j));
-    if (context->check_indices || call.flags & LR_CHECK_INDICES)
-        TRY(check_indices(context, j, &call));
-    if (has_work(j))
-        TRY(workspace_acquire(context, &call, workspace_needed(p), j));
-    if (j->backward)
-        TRY(clear_unused_gradients(context, j));
     if (!has_work(j))
         return LR_OK;
 
@@ -68,10 +49,30 @@ static lr_status run(lr_context *context, const void *args, const void *grads,
     if (context->log)
         fprintf(stderr, "linrec: %s%s: %s, %s, %s\n", j->op->name, j->backward ? " backward" : "",
                 context->selector, lr_dtype_name(j->act), p->name);
+    if (j->op->composition)
+        return run_composed(context, j, p);
     const kernel *k = find_kernel(context, j->op);
     TRY(stage_inputs(context, j, p, &r->staging));
     TRY((j->backward ? k->backward : k->forward)(j, p));
     return stage_outputs(context, j, p, &r->staging);
+}
+
+static lr_status run(lr_context *context, const void *args, const void *grads,
+                     const lr_call *their_call, request *r) {
+    job *j = &r->job;
+    const plan *p = &r->plan;
+    lr_call call;
+    TRY(accept_call(context, their_call, &call));
+    j->queue = call.queue;
+    TRY(prepare_request(context, args, grads, false, r));
+    TRY(accept_saved(context, &call, p, j));
+    if (context->check_indices || call.flags & LR_CHECK_INDICES)
+        TRY(check_indices(context, j, &call));
+    if (has_work(j))
+        TRY(workspace_acquire(context, &call, workspace_needed(p), j));
+    if (j->backward)
+        TRY(clear_unused_gradients(context, j));
+    return run_request(context, r);
 }
 
 /* Each element counts once, however it is broadcast, and a pool counts only the rows in use. */
@@ -88,7 +89,7 @@ static lr_status answer(lr_context *context, const void *args, const void *grads
                         request *r) {
     if (!context)
         return FAIL(LR_ERROR_INVALID, "the context is null");
-    TRY(prepare(context, args, grads, true, r));
+    TRY(prepare_request(context, args, grads, true, r));
     const job *j = &r->job;
     const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
     const token_work work = j->op->count_work(&j->size);

@@ -53,6 +53,6 @@ lr_status lr_op_field(const lr_op *op, int32_t index, lr_field_info *info) {
         .shared_by = f->shared_by ? size_name(f->shared_by) : NULL,
     };
     for (int axis = 0; axis < ours.rank; axis++)
-        ours.axes[axis] = size_name(f->axes[axis]);
+        ours.axes[axis] = size_formula(f->axes[axis]);
     return struct_write("info", info, &ours, sizeof ours, SIZE_THROUGH(lr_field_info, choices));
 }

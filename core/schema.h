@@ -7,9 +7,13 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+/* The ops that every backend has a kernel for. */
+#define KERNEL_OPS(X)                                                                              \
+    X(gated_delta)                                                                                 \
+    X(selective_scan) X(wkv4) X(token_shift) X(ssd) X(causal_conv) X(rms_norm) X(linear)
+
 /* Every op. Each has a descriptor lr_NAME_args and a schema NAME_op in core/ops/NAME.c. */
-#define OPS(X)                                                                                     \
-    X(gated_delta) X(selective_scan) X(wkv4) X(token_shift) X(ssd) X(causal_conv) X(rms_norm)
+#define OPS(X) KERNEL_OPS(X) X(mamba2)
 
 /* Those that have a backward pass. */
 #define BACKWARD_OPS(X) X(selective_scan) X(wkv4) X(token_shift)
@@ -22,7 +26,7 @@ typedef union {
     OPS(OP_ARGS)
 } any_args;
 
-/* The named sizes that axes share. core/validate.c has their names and limits. */
+/* The named sizes that axes share. core/sizes.c has their names and limits. */
 typedef enum {
     NO_AXIS,
     BATCH,
@@ -42,6 +46,13 @@ typedef enum {
     TAPS,       /* a filter's width */
     OLDER_TAPS, /* taps - 1 */
     WIDTH,      /* a norm's */
+    INPUTS,
+    OUTPUTS,
+    MODEL_DIM,
+    INNER,
+    CONV_DIM,
+    PROJECTED,
+    NORM_GROUPS,
     SIZE_COUNT
 } size_id;
 
@@ -84,6 +95,7 @@ struct lr_op {
     /* What a table cannot say, or NULL. It may also replace options of 0 by what they stand for. */
     lr_status (*relate)(sizes *, void *args);
     token_work (*count_work)(const sizes *);
+    const struct composition *composition; /* if it is made of other ops, and has no kernel */
 };
 
 #define OP_SCHEMA(name) extern const lr_op name##_op;
@@ -130,6 +142,17 @@ bool has_backward(const lr_op *op);
 extern const char *const algorithm_names[];
 
 const char *size_name(size_id size);
+
+/* How a size follows from others, for reflection; or else its name. */
+const char *size_formula(size_id size);
+
+/* Takes an axis of a field's tensor as its size, or fails if that has another value or is out of
+ * range. */
+lr_status bind_size(sizes *s, const field *f, int axis, int64_t extent);
+
+/* For `relate`: gives a size that follows from `source`, and fails if a tensor has said otherwise.
+ */
+lr_status derive_size(sizes *s, size_id size, int64_t value, const char *source);
 
 /* For `relate`: fails unless one size divides another. */
 lr_status divides(const sizes *s, size_id part, size_id whole);

@@ -5,58 +5,7 @@
 #include <math.h>
 #include <string.h>
 
-/* clang-format off */
-static const struct {
-    const char *name;
-    int64_t least;
-    int64_t most; /* 0: no limit */
-} size_table[SIZE_COUNT] = {
-    [BATCH]      = {"batch",         0, 0},
-    [TIME]       = {"time",          0, 0},
-    [SEQUENCES]  = {"sequences",     0, 0},
-    [BOUNDARIES] = {"sequences + 1", 1, 0},
-    [SLOTS]      = {"slots",         0, 0},
-    [HEADS]      = {"heads",         1, 1 << 20}, /* heads times tiles stays an int */
-    [KEY_HEADS]  = {"key_heads",     1, 1 << 20},
-    [KEY_DIM]    = {"key_dim",       1, MAX_KEY_DIM},
-    [VALUE_DIM]  = {"value_dim",     1, MAX_VALUE_DIM},
-    [HEAD_DIM]   = {"head_dim",      1, 1 << 24},
-    [CHANNELS]   = {"channels",      1, 1 << 24},
-    [GROUPS]     = {"groups",        1, 1 << 24},
-    [STATE_DIM]  = {"state_dim",     1, 1024},
-    [THREE]      = {"3",             3, 3},
-    [TAPS]       = {"width",         1, MAX_TAPS},
-    [OLDER_TAPS] = {"width - 1",     0, 0},
-    [WIDTH]      = {"width",         1, 1 << 24},
-};
-/* clang-format on */
-
 const char *const algorithm_names[] = {"auto", "recurrent", "chunked", NULL};
-
-const char *size_name(size_id size) {
-    return size_table[size].name;
-}
-
-lr_status divides(const sizes *s, size_id part, size_id whole) {
-    if (s->of[whole] % s->of[part] == 0)
-        return LR_OK;
-    return FAIL(LR_ERROR_INVALID,
-                "%s is %" PRId64 " (from %s), which is not a multiple of %s, %" PRId64 " (from %s)",
-                size_name(whole), s->of[whole], s->source[whole], size_name(part), s->of[part],
-                s->source[part]);
-}
-
-lr_status not_negative(const char *name, float option) {
-    return option < 0 ? FAIL(LR_ERROR_INVALID, "%s is %g, but must not be negative", name, option)
-                      : LR_OK;
-}
-
-lr_status at_most(const sizes *s, size_id size, int64_t limit) {
-    if (s->of[size] <= limit)
-        return LR_OK;
-    return FAIL(LR_ERROR_UNSUPPORTED, "%s is %" PRId64 " (from %s), but its limit is %" PRId64,
-                size_name(size), s->of[size], s->source[size], limit);
-}
 
 static lr_status check_option(const field *f, const void *value) {
     if (f->type == LR_TYPE_NUMBER) {
@@ -64,6 +13,12 @@ static lr_status check_option(const field *f, const void *value) {
         return isfinite(number)
                    ? LR_OK
                    : FAIL(LR_ERROR_INVALID, "%s is %g, but must be finite", f->name, number);
+    }
+    if (f->type == LR_TYPE_COUNT) {
+        const int32_t count = *(const int32_t *)value;
+        return count >= 0
+                   ? LR_OK
+                   : FAIL(LR_ERROR_INVALID, "%s is %d, but must not be negative", f->name, count);
     }
     int count = f->type == LR_TYPE_FLAG ? 2 : 0;
     while (f->choices && f->choices[count])
@@ -96,34 +51,6 @@ static lr_status check_type(job *j, const field *f, int32_t dtype, const char **
         return LR_OK;
     return FAIL(LR_ERROR_INVALID, "%s is %s, but must be %sthe activation type, %s (from %s)",
                 f->name, name, may_be_f32 ? "f32 or " : "", lr_dtype_name(j->act), *act_source);
-}
-
-static lr_status bind_size(sizes *s, const field *f, int axis, int64_t extent) {
-    const size_id size = f->axes[axis];
-    if (size == SLOTS)
-        return LR_OK;
-    if (size == THREE && extent != 3)
-        return FAIL(LR_ERROR_INVALID, "%s.shape[%d] is %" PRId64 ", but must be 3", f->name, axis,
-                    extent);
-    if (s->source[size] && s->of[size] != extent)
-        return FAIL(LR_ERROR_INVALID,
-                    "%s.shape[%d] is %" PRId64 ", but %s is %" PRId64 " (from %s)", f->name, axis,
-                    extent, size_name(size), s->of[size], s->source[size]);
-    if (extent < size_table[size].least)
-        return FAIL(LR_ERROR_INVALID, "%s.shape[%d] is %" PRId64 ", but %s must be positive",
-                    f->name, axis, extent, size_name(size));
-    if (size_table[size].most && extent > size_table[size].most)
-        return FAIL(LR_ERROR_UNSUPPORTED,
-                    "%s.shape[%d] is %" PRId64 ", but the limit of %s is %" PRId64, f->name, axis,
-                    extent, size_name(size), size_table[size].most);
-    if (!s->source[size])
-        s->source[size] = f->name;
-    s->of[size] = extent;
-    if (size == TAPS) {
-        s->of[OLDER_TAPS] = extent - 1;
-        s->source[OLDER_TAPS] = f->name;
-    }
-    return LR_OK;
 }
 
 static field without_shared_axis(const field *f) {

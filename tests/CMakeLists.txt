@@ -4,10 +4,10 @@ find_package(Threads REQUIRED)
 
 add_executable(
   linrec_tests
-  checks.c main.c test_api.c test_golden.c test_gradients.c test_ops.c test_properties.c
-  test_refusals.c test_tensor.c test_wkv4.c
-  cases/causal_conv.c cases/gated_delta.c cases/rms_norm.c cases/selective_scan.c cases/ssd.c
-  cases/token_shift.c cases/wkv4.c)
+  checks.c main.c test_api.c test_cache.c test_golden.c test_gradients.c test_ops.c
+  test_properties.c test_refusals.c test_serving.c test_shard.c test_tensor.c test_wkv4.c
+  cases/causal_conv.c cases/gated_delta.c cases/linear.c cases/mamba2.c cases/rms_norm.c
+  cases/selective_scan.c cases/ssd.c cases/token_shift.c cases/wkv4.c)
 target_include_directories(linrec_tests SYSTEM PRIVATE ${LINREC_CMOCKA_HEADERS})
 target_link_libraries(linrec_tests PRIVATE linrec_problems ${LINREC_CMOCKA_LIBRARY}
                                            Threads::Threads)
@@ -30,10 +30,13 @@ foreach(backend reference cpu cuda opencl)
   set_tests_properties(${backend} PROPERTIES ENVIRONMENT LINREC_TEST_BACKENDS=${backend}
                                              SKIP_RETURN_CODE 77)
 endforeach()
-add_test(NAME command COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/python/test_command.py)
-set_tests_properties(command PROPERTIES ENVIRONMENT LINREC_BUILD=${PROJECT_BINARY_DIR})
+foreach(part command examples)
+  add_test(NAME ${part} COMMAND python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/python/test_${part}.py)
+  set_tests_properties(${part} PROPERTIES ENVIRONMENT LINREC_BUILD=${PROJECT_BINARY_DIR})
+endforeach()
+set_tests_properties(opencl PROPERTIES COST 100) # the longest, so start it first
 
 # PoCL builds a kernel four times as fast if it neither vectorises nor specialises it. Idle OpenMP
 # threads must not spin while other tests want their cores.
-set_property(TEST reference cpu cuda opencl command APPEND PROPERTY ENVIRONMENT
+set_property(TEST reference cpu cuda opencl command examples APPEND PROPERTY ENVIRONMENT
              POCL_WORK_GROUP_METHOD=loops POCL_WORK_GROUP_SPECIALIZATION=0 OMP_WAIT_POLICY=passive)

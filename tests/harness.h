@@ -40,7 +40,9 @@ typedef struct {
     /* At least three packed sequences with every field but the slots, for the generic properties
      * and refusals. The first is tiny. */
     const test_case *samples;
-} case_table; /* each list ends with a NULL name */
+    bool multiplies; /* by a weight matrix: then its bits depend on the tokens, and in cuBLAS on
+                        strides */
+} case_table;        /* each list ends with a NULL name */
 
 extern const case_table *const case_tables[];
 
@@ -87,6 +89,9 @@ void add_gradient_tests(void);
 void add_refusal_tests(void);
 void add_golden_tests(void);
 void add_wkv4_tests(void);
+void add_cache_tests(void);
+void add_serving_tests(void);
+void add_shard_tests(void);
 void add_api_tests(void);
 void add_tensor_tests(void);
 void add_cuda_tests(void);

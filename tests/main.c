@@ -10,10 +10,10 @@
 enum { MAX_TESTS = 16384, EXIT_SKIPPED = 77 };
 
 extern const case_table gated_delta_cases, selective_scan_cases, wkv4_cases, token_shift_cases,
-    ssd_cases, causal_conv_cases, rms_norm_cases;
+    ssd_cases, causal_conv_cases, rms_norm_cases, linear_cases, mamba2_cases;
 const case_table *const case_tables[] = {
-    &gated_delta_cases, &selective_scan_cases, &wkv4_cases,     &token_shift_cases,
-    &ssd_cases,         &causal_conv_cases,    &rms_norm_cases, NULL};
+    &gated_delta_cases, &selective_scan_cases, &wkv4_cases,   &token_shift_cases, &ssd_cases,
+    &causal_conv_cases, &rms_norm_cases,       &linear_cases, &mamba2_cases,      NULL};
 
 const target targets[] = {
     {"reference", "reference", NULL, NULL, false},
@@ -148,6 +148,9 @@ int main(int argc, char **argv) {
     add_gradient_tests();
     add_refusal_tests();
     add_wkv4_tests();
+    add_cache_tests();
+    add_serving_tests();
+    add_shard_tests();
 #ifdef LINREC_WITH_OPENCL
     add_opencl_tests();
 #endif

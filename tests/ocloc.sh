@@ -60,6 +60,12 @@ compile_all() {
         done
         compile "$device" "-DACT=$act -DWEIGHT=1 -DOUT=$act" quads.cl rms_norm.cl || status=1
     done
+    for act in 0 1 2 3; do
+        for form in TOKENS=1 TOKENS=4 QUADS=1; do
+            [ $act$form != 0TOKENS=4 ] || continue
+            compile "$device" "-DACT=$act -D$form" quads.cl linear.cl || status=1
+        done
+    done
     compile "$device" "-DACT=0 -DWEIGHT=0 -DOUT=0" quads.cl rms_norm.cl || status=1
     return $status
 }

@@ -2,6 +2,8 @@
 #include "harness.h"
 
 #include <cuda_runtime_api.h>
+#include <linrec/serving.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define require_cuda(call) assert_int_equal(call, cudaSuccess)
@@ -96,10 +98,115 @@ static void call_runs_on_the_default_stream(void **state) {
     problem_free(&p);
 }
 
+#define LAYER "mamba2 bf16 out_bias model_dim=64 heads=4 head_dim=32 groups=2 state_dim=64 width=4 "
+
+enum { MODEL_DIM = 64, ROWS = 3, REQUEST_TOKENS = 4, REQUESTS = 5, ARRIVAL_STEPS = 2 };
+
+/* Request r arrives at step r * ARRIVAL_STEPS, and brings a token to each step until it is done. */
+static void replay_step(const placement *placed, lr_cache *cache, cudaGraphExec_t replay,
+                        cudaStream_t stream, int step, const float *all_x, float *all_out) {
+    const problem *p = placed->problem;
+    uint64_t ids[ROWS];
+    int64_t tokens[ROWS];
+    float x[ROWS][MODEL_DIM] = {{0}};
+    lr_batch batch = {.size = sizeof batch, .ids = ids, .rows = ROWS};
+    for (int r = REQUESTS - 1; r >= 0; r--) {
+        const int age = step - r * ARRIVAL_STEPS;
+        if (age == REQUEST_TOKENS)
+            require_ok(lr_cache_release(cache, r));
+        if (age < 0 || age >= REQUEST_TOKENS)
+            continue;
+        ids[batch.count] = r;
+        tokens[batch.count] = r * REQUEST_TOKENS + age;
+        memcpy(x[batch.count], all_x + tokens[batch.count] * MODEL_DIM, sizeof *x);
+        batch.count++;
+    }
+    results got;
+    const lr_tensor host = operand_view(p->operands, x);
+    require_ok(lr_cache_prepare(cache, &batch, NULL));
+    require_ok(lr_tensor_copy(placed->context, placed_view(placed, p->operands), &host, NULL));
+    require_cuda(cudaGraphLaunch(replay, stream));
+    require(fetch_results(placed, &got));
+    for (int64_t row = 0; row < batch.count; row++)
+        memcpy(all_out + tokens[row] * MODEL_DIM,
+               got.of[find_operand(p, "out") - p->operands] + row * MODEL_DIM, sizeof *x);
+    results_free(&got);
+}
+
+/* The graph is captured on a batch of padding, before any request has come. */
+static void decode_graph_serves_new_requests(void **state) {
+    lr_context *context = new_context(((const trial *)*state)->target, 0);
+    lr_context_info info = {.size = sizeof info};
+    problem all;
+    problem step;
+    placement placed;
+    results want;
+    results got = {0};
+    require_ok(lr_context_describe(context, &info));
+    require(problem_from_words(&all, LAYER "batch=5 time=4", false) &&
+            solve_by_reference(&all, &want));
+    step = all;
+    EACH_OPERAND (x, &step)
+        if (has_time(x))
+            memcpy(x->shape, (int64_t[]){ROWS, 1}, 2 * sizeof(int64_t));
+    require(place(context, &step, (arrangement){0}, &placed));
+
+    lr_cache *cache;
+    const lr_cache_options options = {.size = sizeof options, .slots = 3};
+    const lr_batch padding = {.size = sizeof padding, .rows = ROWS};
+    require_ok(lr_cache_create(context, &options, &cache));
+    require_ok(lr_cache_add_layer(cache, all.op, placed.args, NULL));
+    require_ok(lr_cache_prepare(cache, &padding, NULL));
+    require_ok(lr_cache_bind(cache, 0, placed.args));
+    cudaGraph_t graph;
+    cudaGraphExec_t replay;
+    require_cuda(cudaStreamBeginCapture(info.queue, cudaStreamCaptureModeGlobal));
+    require_ok(lr_mamba2(context, placed.args, NULL));
+    require_refusal(lr_cache_prepare(cache, &padding, NULL), LR_ERROR_INVALID, "being captured");
+    require_cuda(cudaStreamEndCapture(info.queue, &graph));
+    require_cuda(cudaGraphInstantiate(&replay, graph, 0));
+
+    const operand *out = find_operand(&all, "out");
+    float *served = got.of[out - all.operands] = allocate(operand_elements(out), sizeof(float));
+    for (int at = 0; at < REQUESTS * ARRIVAL_STEPS + REQUEST_TOKENS; at++)
+        replay_step(&placed, cache, replay, info.queue, at, all.operands->values, served);
+    require(within_bounds(&all, &got, &want));
+    cudaGraphExecDestroy(replay);
+    cudaGraphDestroy(graph);
+    lr_cache_destroy(cache);
+    unplace(&placed);
+    results_free(&got);
+    results_free(&want);
+    problem_free(&all);
+    lr_context_destroy(context);
+}
+
+static void only_products_need_cublas(void **state) {
+    lr_context *context = new_context(((const trial *)*state)->target, 0);
+    setenv("LINREC_CUBLAS", "/no/such/libcublasLt.so", 1);
+    for (const case_table *const *table = case_tables; *table; table++) {
+        problem p;
+        placement placed;
+        make_problem(&(trial){NULL, *table, (*table)->samples, LR_F32, "", false}, "", &p);
+        require(place(context, &p, (arrangement){0}, &placed));
+        if ((*table)->multiplies)
+            require_refusal(run_passes(&placed, NULL), LR_ERROR_UNAVAILABLE,
+                            "needs cuBLAS, which did not load (/no/such/");
+        else
+            require_ok(run_passes(&placed, NULL));
+        unplace(&placed);
+        problem_free(&p);
+    }
+    unsetenv("LINREC_CUBLAS");
+    lr_context_destroy(context);
+}
+
 void add_cuda_tests(void) {
     const target *t = targets;
     while (strcmp(t->name, "cuda") != 0)
         t++;
+    add_test(decode_graph_serves_new_requests, (trial){.target = t}, "cache/decode_graph");
+    add_test(only_products_need_cublas, (trial){.target = t}, "api/only_products_need_cublas");
     for (const case_table *const *table = case_tables; *table; table++)
         for (int32_t act = LR_F32; act <= LR_BF16; act++) {
             const trial sample = {t, *table, (*table)->samples, act, "", false};

@@ -23,6 +23,12 @@ static const int64_t *offsets_of(const problem *p, int64_t *sequences) {
     return offsets->values;
 }
 
+/* cuBLAS chooses its kernel, and so the order of its sums, by the strides and alignment. */
+static bool has_steady_bits(const trial *t, arrangement how) {
+    const bool dense = !how.padding && !how.reversed && !how.backwards;
+    return dense || !t->table->multiplies || strcmp(t->target->backend, "cuda") != 0;
+}
+
 /* The sample under other words and another arrangement must give the same bits. */
 static void compare_with_variants(void **state, int count, const char *const *words,
                                   const arrangement *how) {
@@ -37,7 +43,8 @@ static void compare_with_variants(void **state, int count, const char *const *wo
         results got;
         make_problem(t, words[i], &variant);
         run_checked(context, &variant, how[i], &got);
-        require(same_bits(&variant, &got, &plain) || COMPLAIN("variant %d: %s", i, complaint()));
+        require((has_steady_bits(t, how[i]) ? same_bits : within_bounds)(&variant, &got, &plain) ||
+                COMPLAIN("variant %d: %s", i, complaint()));
         results_free(&got);
         problem_free(&variant);
     }
@@ -340,7 +347,7 @@ void add_property_tests(void) {
         ADD(packed_equals_separate);
         ADD(split_equals_whole);
         ADD(nan_stays_in_its_sequence);
-        if (find_operand(&p, "algorithm"))
+        if (find_operand(&p, "algorithm") && !(*table)->multiplies)
             ADD(recurrent_splits_to_the_same_bits);
     }
 }

@@ -302,6 +302,7 @@ static void offsets_and_slots(void **state) {
 /* What an op's table of fields cannot say. */
 static void relations(void **state) {
 #define SSD "ssd time=2 heads=4 groups=2 head_dim=8 state_dim=8 "
+#define LAYER "mamba2 time=2 model_dim=8 heads=4 head_dim=6 groups=2 state_dim=8 width=4 "
     static const struct {
         const char *words;
         const char *message;
@@ -312,6 +313,14 @@ static void relations(void **state) {
         {SSD "dt_min=2 dt_max=1", "dt_max is 1, but must be 0 (none) or at least dt_min, 2"},
         {SSD "state_dim=513", "state_dim is 513 (from B), but its limit is 512"},
         {SSD "head_dim=4097", "head_dim is 4097 (from x), but its limit is 4096"},
+        {LAYER "groups=3",
+         "heads is 4 (from A), which is not a multiple of groups, 3 (from the option)"},
+        {LAYER "norm_groups=5",
+         "inner is 24 (from norm_weight), which is not a multiple of norm_groups, 5"},
+        {LAYER "state_dim=513",
+         "state_dim is 513 (from conv_weight and groups), but its limit is 512"},
+        {LAYER "dt_min=2 dt_max=1", "mamba2: dt_max is 1, but must be 0 (none) or at least dt_min"},
+        {LAYER "eps=-1", "mamba2: eps is -1"},
         {"causal_conv time=2 channels=3 width=17", "the limit of width is 16"},
         {"rms_norm time=2 groups=1 width=8 eps=-1", "eps is -1, but must not be negative"},
     };

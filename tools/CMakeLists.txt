@@ -27,3 +27,14 @@ endif()
 
 add_executable(example_delta_rule examples/delta_rule.c)
 target_link_libraries(example_delta_rule PRIVATE linrec)
+
+add_executable(example_rwkv4 examples/rwkv4.c)
+target_link_libraries(example_rwkv4 PRIVATE linrec_problems)
+
+if(NOT CMAKE_CROSSCOMPILING)
+  find_package(MPI QUIET COMPONENTS C)
+endif()
+if(MPI_C_FOUND)
+  add_executable(example_tensor_parallel examples/tensor_parallel.c)
+  target_link_libraries(example_tensor_parallel PRIVATE linrec MPI::MPI_C m)
+endif()

@@ -10,7 +10,7 @@
     lr_status reference_##name##_plan(const job *, plan *);                                        \
     lr_status reference_##name##_forward(const job *, const plan *);
 #define REFERENCE_BACKWARD(name) lr_status reference_##name##_backward(const job *, const plan *);
-OPS(REFERENCE_KERNEL)
+KERNEL_OPS(REFERENCE_KERNEL)
 BACKWARD_OPS(REFERENCE_BACKWARD)
 
 /* An element of a tensor of rank 4 or less. An absent tensor reads as 0, and takes nothing. */

@@ -242,4 +242,20 @@ typedef struct {
     float eps;
 } norm_call;
 
+/* ---- The matrix product ---- */
+
+#define DOT_ITEMS 128
+#define DOT_OUTPUTS 4 /* of a work-group */
+
+typedef struct {
+    layout x;
+    layout weight;
+    layout bias;
+    layout out;
+    int64_t tokens; /* batch * time */
+    int64_t time;
+    int32_t inputs;
+    int32_t outputs;
+} linear_call;
+
 #endif

@@ -74,8 +74,11 @@ INLINE float sum_over_crew(float own, int crew, local float *parts, local float 
     return total;
 }
 
-PLAIN_KERNEL void norm_forward(const norm_call c, global void *x, global void *gate,
-                               global void *weight, global void *out, long first_group) {
+// It has no teams. But Intel's CPU runtime would vectorise one build and not another, and its
+// scalar and vector rsqrt differ in the last bit.
+TEAM_KERNEL(PLAIN_ITEMS)
+void norm_forward(const norm_call c, global void *x, global void *gate, global void *weight,
+                  global void *out, long first_group) {
     local float parts[PLAIN_ITEMS];
     local float sums[PLAIN_ITEMS];
     const task t = find_task(c, first_group);
@@ -86,8 +89,8 @@ PLAIN_KERNEL void norm_forward(const norm_call c, global void *x, global void *g
     do
         squares = load_piece(y, c, t, piece, x, gate, squares);
     while (++piece < pieces);
-    const float scale =
-        rsqrt(sum_over_crew(squares, 1 << c.log2_crew, parts, sums) / (float)c.width + c.eps);
+    const float sum = sum_over_crew(squares, 1 << c.log2_crew, parts, sums);
+    const float scale = rsqrt(sum / (float)c.width + c.eps);
 
     const row weights = {weight, position(c.weight, t.group, 0, 0), c.weight.strides[1],
                          (int)c.weight.dtype, c.weight.dtype ? t.width : 0};

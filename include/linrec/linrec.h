@@ -30,9 +30,10 @@ enum {
     LR_OK = 0,
     LR_ERROR_INVALID = 1,     /* an argument breaks the contract */
     LR_ERROR_UNSUPPORTED = 2, /* a valid request is past a limit of the library or the device */
-    LR_ERROR_UNAVAILABLE = 3, /* the backend or device is not on this machine */
+    LR_ERROR_UNAVAILABLE = 3, /* the backend, device or cuBLAS is not on this machine */
     LR_ERROR_MEMORY = 4,      /* an allocation failed */
-    LR_ERROR_DEVICE = 5       /* the device or its driver failed; outputs may be half written */
+    LR_ERROR_DEVICE = 5,      /* the device or its driver failed; outputs may be half written */
+    LR_ERROR_FULL = 6         /* a state cache has too few free slots */
 };
 
 /* Why this thread's last failed call failed. The text lasts until the thread's next failure. */

@@ -231,6 +231,60 @@ LR_API lr_status lr_rms_norm(lr_context *context, const lr_rms_norm_args *args,
 LR_API lr_status lr_rms_norm_query(lr_context *context, const lr_rms_norm_args *args,
                                    lr_query *query);
 
+/* out = x weight^T + bias. On CUDA it needs cuBLAS, which is opened on first use. */
+typedef struct lr_linear_args {
+    uint64_t size;
+    lr_tensor x;      /* act [batch, time, inputs] */
+    lr_tensor weight; /* act [outputs, inputs] */
+    lr_tensor bias;   /* ?   [outputs] */
+    lr_tensor out;    /*     [batch, time, outputs] */
+} lr_linear_args;
+
+LR_API lr_status lr_linear(lr_context *context, const lr_linear_args *args, const lr_call *call);
+LR_API lr_status lr_linear_query(lr_context *context, const lr_linear_args *args, lr_query *query);
+
+/* The whole Mamba-2 layer, for serving:
+ *
+ *     [z | xBC | dt] = linear(x)
+ *     [x | B | C] = causal_conv(xBC, silu)
+ *     out = linear(rms_norm(ssd(x, dt, A, B, C, D, z, dt_softplus), by group))
+ *
+ * inner is heads * head_dim, and conv_dim is inner + 2 * groups * state_dim. One set of offsets and
+ * slots serves both states. Tokens outside every sequence give out_bias. */
+typedef struct lr_mamba2_args {
+    uint64_t size;
+    lr_tensor x;              /* act [batch, time, model_dim] */
+    lr_tensor in_weight;      /* act [inner + conv_dim + heads, model_dim] */
+    lr_tensor in_bias;        /* ?   [inner + conv_dim + heads] */
+    lr_tensor conv_weight;    /*     [conv_dim, width] */
+    lr_tensor conv_bias;      /* ?   [conv_dim] */
+    lr_tensor A;              /*     [heads], the rate itself: -exp of a checkpoint's A_log */
+    lr_tensor D;              /*     [heads] */
+    lr_tensor dt_bias;        /*     [heads] */
+    lr_tensor norm_weight;    /*     [inner] */
+    lr_tensor out_weight;     /* act [model_dim, inner] */
+    lr_tensor out_bias;       /* ?   [model_dim] */
+    lr_tensor out;            /*     [batch, time, model_dim] */
+    lr_tensor conv_state_in;  /* ?   [slots, conv_dim, width - 1] */
+    lr_tensor conv_state_out; /* ?   [slots, conv_dim, width - 1] */
+    lr_tensor ssm_state_in;   /* ?   [slots, heads, head_dim, state_dim] */
+    lr_tensor ssm_state_out;  /* ?   [slots, heads, head_dim, state_dim] */
+    lr_tensor seq_offsets;
+    lr_tensor slots_in;
+    lr_tensor slots_out;
+    int32_t groups;      /* required */
+    int32_t norm_groups; /* 0: groups */
+    float eps;           /* as in rms_norm */
+    float dt_min;        /* these three as in ssd */
+    float dt_max;
+    int32_t algorithm;
+    int32_t no_silu; /* in the convolution */
+    int32_t no_softplus;
+} lr_mamba2_args;
+
+LR_API lr_status lr_mamba2(lr_context *context, const lr_mamba2_args *args, const lr_call *call);
+LR_API lr_status lr_mamba2_query(lr_context *context, const lr_mamba2_args *args, lr_query *query);
+
 #ifdef __cplusplus
 }
 #endif

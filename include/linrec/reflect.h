@@ -40,7 +40,8 @@ enum {
     LR_TYPE_NUMBER = 5,     /* a finite float */
     LR_TYPE_FLAG = 6,       /* int32_t, 0 or 1 */
     LR_TYPE_CHOICE = 7,     /* int32_t, an index into `choices` */
-    LR_TYPE_F32 = 8         /* lr_tensor of f32 alone */
+    LR_TYPE_F32 = 8,        /* lr_tensor of f32 alone */
+    LR_TYPE_COUNT = 9       /* int32_t, not negative */
 };
 
 /* The values that make a well-behaved input. The library does not check them. */
@@ -60,8 +61,8 @@ typedef struct lr_field_info {
     int32_t type;    /* LR_TYPE_* */
     int32_t values;  /* LR_VALUES_* */
     int32_t rank;
-    const char
-        *axes[LR_MAX_RANK]; /* "batch", "time", "slots", "sequences + 1", "width - 1", "3", ... */
+    /* A size's name, or a sum of products of sizes, counts and numbers: "time", "width - 1". */
+    const char *axes[LR_MAX_RANK];
     const char *const *choices; /* LR_TYPE_CHOICE: the values' names, then NULL */
     const char *shared_by;      /* an axis that the tensor may leave out, or NULL */
 } lr_field_info;

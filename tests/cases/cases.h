@@ -7,8 +7,7 @@
 #define STATES "state_in state_out "
 #define RAGGED "packed=1+150+0+3+64+17 "
 
-/* Offsets and slots, for every op that has state. Types play no part in them, so most run in one.
- */
+/* Offsets and slots, for every op that has state. */
 /* clang-format off */
 #define SEQUENCE_CASES(sizes)                                                                      \
     {"no-tokens",       TINY, "f32 " sizes STATES "batch=2 time=0", 0},                            \

@@ -51,4 +51,4 @@ static const test_case samples[] = {
 };
 /* clang-format on */
 
-const case_table causal_conv_cases = {"causal_conv", cases, samples};
+const case_table causal_conv_cases = {"causal_conv", cases, samples, false};

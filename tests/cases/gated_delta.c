@@ -72,4 +72,4 @@ static const test_case samples[] = {
 };
 /* clang-format on */
 
-const case_table gated_delta_cases = {"gated_delta", cases, samples};
+const case_table gated_delta_cases = {"gated_delta", cases, samples, false};

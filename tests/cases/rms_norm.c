@@ -40,4 +40,4 @@ static const test_case samples[] = {
 };
 /* clang-format on */
 
-const case_table rms_norm_cases = {"rms_norm", cases, samples};
+const case_table rms_norm_cases = {"rms_norm", cases, samples, false};

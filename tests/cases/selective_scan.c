@@ -67,4 +67,4 @@ static const test_case samples[] = {
 };
 /* clang-format on */
 
-const case_table selective_scan_cases = {"selective_scan", cases, samples};
+const case_table selective_scan_cases = {"selective_scan", cases, samples, false};

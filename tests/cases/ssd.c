@@ -67,4 +67,4 @@ static const test_case samples[] = {
 };
 /* clang-format on */
 
-const case_table ssd_cases = {"ssd", cases, samples};
+const case_table ssd_cases = {"ssd", cases, samples, false};

@@ -38,4 +38,4 @@ static const test_case samples[] = {
 };
 /* clang-format on */
 
-const case_table token_shift_cases = {"token_shift", cases, samples};
+const case_table token_shift_cases = {"token_shift", cases, samples, false};

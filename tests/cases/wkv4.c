@@ -42,4 +42,4 @@ static const test_case samples[] = {
 };
 /* clang-format on */
 
-const case_table wkv4_cases = {"wkv4", cases, samples};
+const case_table wkv4_cases = {"wkv4", cases, samples, false};

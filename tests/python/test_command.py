@@ -26,7 +26,7 @@ def load(path):
     data = path.read_bytes()
     (length,) = struct.unpack_from("<Q", data)
     header = json.loads(data[8 : 8 + length])
-    metadata = header.pop("__metadata__")
+    metadata = header.pop("__metadata__", {})
     tensors = {}
     for name, entry in header.items():
         form = f"<{math.prod(entry['shape'])}{CODES[entry['dtype']]}"

@@ -13,6 +13,11 @@
 #define CPU_SSD SSD "f32 heads=48 groups=1 "
 #define CONV "causal_conv width=4 bias silu "
 #define NORM "rms_norm gate weight gate_first "
+#define LAYER "mamba2 conv_bias conv_state_out ssm_state_out width=4 head_dim=64 state_dim=128 "
+#define NEMOTRON_LAYER LAYER "bf16 model_dim=4096 heads=128 groups=8 "
+#define CPU_LAYER LAYER "f32 model_dim=1536 heads=48 groups=1 "
+#define LINEAR_IN "linear bf16 inputs=4096 outputs=18560 "
+#define LINEAR_OUT "linear bf16 inputs=8192 outputs=4096 "
 
 const bench_case bench_cases[] = {
     {"gdn-prefill", QWEN "time=8192", false, false},
@@ -41,6 +46,11 @@ const bench_case bench_cases[] = {
     {"conv-time-fastest", CONV "bf16 batch=8 time=2048 channels=4096 time-fastest", false, false},
     {"conv-decode-64", CONV "bf16 batch=64 time=1 channels=10240 state=bf16 shuffled", false, true},
     {"norm", NORM "bf16 time=8192 groups=8 width=1024", false, false},
+    {"linear-in", LINEAR_IN "time=8192", false, false},
+    {"linear-out", LINEAR_OUT "time=8192", false, false},
+    {"linear-decode-1", LINEAR_IN "time=1", false, true},
+    {"layer-prefill", NEMOTRON_LAYER "time=8192", false, false},
+    {"layer-decode-64", NEMOTRON_LAYER "batch=64 time=1 shuffled", false, true},
     {"cpu-gdn", CPU_GDN "time=2048", true, false},
     {"cpu-gdn-decode", CPU_GDN "time=1 shuffled", true, true},
     {"cpu-ssd", CPU_SSD "time=2048", true, false},
@@ -50,6 +60,9 @@ const bench_case bench_cases[] = {
     {"cpu-wkv", "wkv4 f32 time=2048 channels=768", true, false},
     {"cpu-shift", "token_shift f32 time=8192 heads=12 head_dim=128", true, false},
     {"cpu-norm", NORM "f32 time=2048 groups=1 width=4096", true, false},
+    {"cpu-linear", "linear f32 time=512 inputs=2048 outputs=2048", true, false},
+    {"cpu-layer", CPU_LAYER "time=512", true, false},
+    {"cpu-layer-decode", CPU_LAYER "time=1 shuffled", true, false},
     {NULL, NULL, false, false},
 };
 
@@ -68,5 +81,8 @@ const char *const selftest_cases[] = {
     CONV "packed=1+150+0+3+70 channels=72 shuffled",
     CONV "batch=2 time=67 channels=37 state_in state_out time-fastest",
     NORM "batch=2 time=9 groups=3 width=100",
+    "linear bias batch=2 time=37 inputs=300 outputs=100",
+    "linear time=2 inputs=300 outputs=100",
+    LAYER "packed=1+70+0+3 model_dim=96 heads=4 groups=2 out_bias shuffled",
     NULL,
 };

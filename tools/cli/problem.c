@@ -122,6 +122,14 @@ bool set_option(operand *x, const char *text) {
         x->option.number = (float)number;
         return true;
     }
+    int64_t count;
+    if (x->info.type == LR_TYPE_COUNT) {
+        if (!parse_integer(text, &count) || count < 0 || count > INT32_MAX)
+            return COMPLAIN("%s is \"%s\", but must be a whole number that is not negative",
+                            x->name, text);
+        x->option.choice = (int32_t)count;
+        return true;
+    }
     const char *const *names = x->info.choices ? x->info.choices : flag_names;
     char known[256] = "";
     for (int i = 0; names[i]; i++) {

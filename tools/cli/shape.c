@@ -44,12 +44,35 @@ static int64_t *size_named(draft *d, const char *name) {
     return NULL;
 }
 
-/* Negative until its size is given. An axis "width - 1" follows the size "width". */
-static int64_t axis_extent(draft *d, const char *axis) {
-    const char *minus = strstr(axis, " - 1");
-    char name[32] = "";
-    append(name, sizeof name, "%.*s", (int)(minus ? (size_t)(minus - axis) : strlen(axis)), axis);
-    return *size_named(d, name) - (minus != NULL);
+/* An axis is a sum of products of numbers, sizes and counts: "width - 1". */
+static bool find_extent(draft *d, const char *axis, int64_t *extent) {
+    char text[128] = "";
+    char *rest;
+    double sum = 0;
+    double term = 1;
+    append(text, sizeof text, "%s", axis);
+    for (char *word = strtok_r(text, " *", &rest); word; word = strtok_r(NULL, " *", &rest)) {
+        if (*word == '+' || *word == '-') {
+            sum += term;
+            term = *word == '+' ? 1 : -1;
+            continue;
+        }
+        int64_t factor;
+        const operand *count = find_operand(d->p, word);
+        if (!parse_integer(word, &factor))
+            factor = size_named(d, word)    ? *size_named(d, word)
+                     : count->option.choice ? count->option.choice
+                                            : -1;
+        if (factor < 0)
+            return COMPLAIN("%s needs %s=N", d->p->info.name, word);
+        term *= (double)factor;
+    }
+    *extent = sum + term < 0x1p62 ? (int64_t)(sum + term) : INT64_MAX;
+    return true;
+}
+
+static bool is_size_name(const char *axis) {
+    return !strchr(axis, ' ') && !isdigit((unsigned char)*axis);
 }
 
 static void start_draft(draft *d) {
@@ -62,12 +85,9 @@ static void start_draft(draft *d) {
         if (x->is_gradient)
             x->dtype = LIKE_ITS_FIELD;
         for (int axis = 0; axis < x->info.rank && x->info.type != LR_TYPE_INDEX; axis++)
-            if (!size_named(d, x->info.axes[axis]) && !strstr(x->info.axes[axis], " - 1")) {
-                int64_t value;
+            if (is_size_name(x->info.axes[axis]) && !size_named(d, x->info.axes[axis])) {
                 d->sizes[count].name = x->info.axes[axis];
-                if (!parse_integer(x->info.axes[axis], &value))
-                    value = strcmp(x->info.axes[axis], "batch") ? -1 : 1;
-                d->sizes[count++].value = value;
+                d->sizes[count++].value = strcmp(x->info.axes[axis], "batch") ? -1 : 1;
             }
     }
 }
@@ -172,8 +192,7 @@ static bool read_pool_word(draft *d, const char *name, const char *value) {
     } else if (!dtype) {
         char known[512] = "";
         for (int i = 0; i < MAX_SIZES && d->sizes[i].name; i++)
-            if (!isdigit((unsigned char)*d->sizes[i].name))
-                append(known, sizeof known, " %s=N", d->sizes[i].name);
+            append(known, sizeof known, " %s=N", d->sizes[i].name);
         EACH_OPERAND (x, p)
             if (!x->is_gradient)
                 append(known, sizeof known, " %s", x->name);
@@ -275,11 +294,9 @@ static bool settle_shapes(draft *d) {
         settle_type(d, x);
         if (index && x->dtype && !x->values && !d->shuffled)
             return COMPLAIN("%s needs its values, as in %s=0,1", x->name, x->name);
-        for (int axis = 0; axis < x->info.rank && x->dtype && !index; axis++) {
-            x->shape[axis] = axis_extent(d, x->info.axes[axis]);
-            if (x->shape[axis] < 0)
-                return COMPLAIN("%s needs %s=N", p->info.name, x->info.axes[axis]);
-        }
+        for (int axis = 0; axis < x->info.rank && x->dtype && !index; axis++)
+            if (!find_extent(d, x->info.axes[axis], &x->shape[axis]))
+                return false;
     }
     problem trial = *p; /* so that bad sizes are refused before memory is spent on them */
     return shape_outputs(&trial);
@@ -331,9 +348,11 @@ static bool read_words(problem *p, char *words, bool train, bool draws) {
     p->trains = train && can_train(p);
     if (!settle_shapes(&d))
         return false;
-    EACH_OPERAND (x, p)
-        if (draws && needs_values(p, x) && !draw_values(&d, x))
-            return false;
+    /* Outputs come last, so that `in_place` changes no input. */
+    for (int outputs = 0; draws && outputs < 2; outputs++)
+        EACH_OPERAND (x, p)
+            if (is_output(x) == outputs && needs_values(p, x) && !draw_values(&d, x))
+                return false;
     return true;
 }
 

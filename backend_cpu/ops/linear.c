@@ -1,0 +1,229 @@
+/* The matrix product on the CPU, in two forms. A task's outputs do not depend on how many tasks
+ * there are, so threads change no bits.
+ *
+ *   dots     for a few tokens: streams each row of the weight once, where it lies
+ *   blocks   turns a block of the weight into panels that stay in the second-level cache, and
+ * passes each tile of tokens, from the first-level cache, over them */
+#include "backend_cpu/kernels.h"
+#include "backend_cpu/panel.h"
+
+enum { WIDENED, SCRATCH };
+
+enum {
+    FEW_TOKENS = 12, /* up to here, making panels costs more than it saves */
+    DOT_OUTPUTS = 4,
+    DOT_TOKENS = 3, /* with those, the sums that AVX2's registers hold */
+    DOT_TASK_OUTPUTS = 64,
+
+    DEPTH = 256,         /* inputs of a block */
+    BLOCK_OUTPUTS = 192, /* its panels take 192 KiB */
+    TASK_TOKENS = 528,   /* whole tiles, and enough that making panels does not count */
+};
+
+typedef struct {
+    float panels[BLOCK_OUTPUTS * DEPTH];
+    float sums[TASK_TOKENS * BLOCK_OUTPUTS];
+    float x[TALL_ROWS][DEPTH];
+} block_scratch;
+
+typedef struct {
+    const lr_linear_args *args;
+    int64_t tokens;
+    int64_t inputs;
+    int64_t outputs;
+    float *widened; /* dots: x as f32 [tokens, inputs], in whole vectors */
+    block_scratch *scratch;
+    int64_t task_outputs;
+} linear_call;
+
+/* The workspace must not shrink as tokens grow, so a call with many keeps the room for a few. */
+lr_status FOR_ISA(linear_plan)(const job *j, plan *p) {
+    const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
+    p->name = tokens <= FEW_TOKENS ? "dots" : "blocks";
+    plan_dense_rows(j, p);
+    p->region[WIDENED] = plan_reserve(
+        p, least(tokens, FEW_TOKENS) * round_up(j->size.of[INPUTS], LANES), sizeof(float));
+    p->region[SCRATCH] =
+        plan_reserve(p, tokens <= FEW_TOKENS ? 0 : j->device->threads, sizeof(block_scratch));
+    return LR_OK;
+}
+
+/* Element `column` of a token, which is numbered through the whole batch. */
+INLINE void *token_at(const lr_tensor *view, int64_t token, int64_t column) {
+    return element_at(view, token / view->shape[1], token % view->shape[1], column);
+}
+
+static vec load_bias(const lr_tensor *bias, int64_t first, int64_t count) {
+    return bias->dtype ? vec_gather(view_start(bias), bias->dtype, first * bias->strides[0],
+                                    bias->strides[0], count)
+                       : (vec){0};
+}
+
+/* ---- Dots ---- */
+
+typedef vec dot_sums[DOT_TOKENS][DOT_OUTPUTS];
+
+INLINE void add_products(dot_sums sums, int tokens, const float *x, int64_t pitch,
+                         const void *const *weights, int32_t dtype, int64_t at, int64_t count) {
+    UNROLLED (o, DOT_OUTPUTS) {
+        const vec weight = vec_gather(weights[o], dtype, at, 1, count);
+        UNROLLED (t, tokens)
+            sums[t][o] = vec_fma(vec_load(x + t * pitch + at), weight, sums[t][o]);
+    }
+}
+
+/* Past the last output it repeats that. */
+INLINE void find_dots(const linear_call *c, int32_t dtype, int64_t token, int tokens,
+                      int64_t output) {
+    const lr_linear_args *a = c->args;
+    const int64_t pitch = round_up(c->inputs, LANES);
+    const float *x = c->widened + token * pitch;
+    const void *weights[DOT_OUTPUTS];
+    UNROLLED (o, DOT_OUTPUTS)
+        weights[o] = element_at(&a->weight, least(output + o, c->outputs - 1), 0, 0);
+    dot_sums sums = {{{0}}};
+    int64_t at = 0;
+    for (; at + LANES <= c->inputs; at += LANES)
+        add_products(sums, tokens, x, pitch, weights, dtype, at, LANES);
+    if (at < c->inputs)
+        add_products(sums, tokens, x, pitch, weights, dtype, at, c->inputs - at);
+
+    const int64_t count = least(c->outputs - output, DOT_OUTPUTS);
+    UNROLLED (t, tokens) {
+        vec y = load_bias(&a->bias, output, count);
+        UNROLLED (o, DOT_OUTPUTS)
+            y[o] += vec_sum(sums[t][o]);
+        vec_scatter(token_at(&a->out, token + t, output), a->out.dtype, 0, 1, count, y);
+    }
+}
+
+INLINE void run_dots(const linear_call *c, int32_t dtype, int64_t first) {
+    for (int64_t output = first; output < least(first + DOT_TASK_OUTPUTS, c->outputs);
+         output += DOT_OUTPUTS) {
+        int64_t token = 0;
+        for (; token + DOT_TOKENS <= c->tokens; token += DOT_TOKENS)
+            find_dots(c, dtype, token, DOT_TOKENS, output);
+        for (; token < c->tokens; token++)
+            find_dots(c, dtype, token, 1, output);
+    }
+}
+
+static void dots_task(const void *shared, int64_t index, int thread) {
+    (void)thread;
+    const linear_call *c = shared;
+    const int32_t dtype = c->args->weight.dtype;
+    if (dtype == LR_F32)
+        run_dots(c, LR_F32, index * DOT_TASK_OUTPUTS);
+    else if (dtype == LR_F16)
+        run_dots(c, LR_F16, index * DOT_TASK_OUTPUTS);
+    else
+        run_dots(c, LR_BF16, index * DOT_TASK_OUTPUTS);
+}
+
+/* ---- Blocks ---- */
+
+typedef struct {
+    const linear_call *call;
+    block_scratch *scratch;
+    int64_t token;
+    int64_t tokens;
+    int64_t output;
+    int64_t outputs;
+    int64_t input; /* of the block */
+    int64_t depth;
+} block;
+
+/* Asks for a share of the next tile's tokens, which lie too far apart for the processor to foresee.
+ */
+INLINE void prefetch_token(const block *b, int64_t t) {
+    const lr_tensor *x = &b->call->args->x;
+    const char *row = token_at(x, b->token + least(t, b->tokens - 1), b->input);
+    for (int64_t at = 0; at < b->depth * float_size(x->dtype); at += CACHE_LINE)
+        __builtin_prefetch(row + at, 0, 2);
+}
+
+/* Each block is summed on its own and then added, which keeps a long sum accurate. Past the last
+ * token it repeats that. */
+INLINE void multiply_tile(int64_t first, int rows, const block *b) {
+    const lr_tensor *x = &b->call->args->x;
+    const int64_t depth = round_up(b->depth, LANES);
+    block_scratch *s = b->scratch;
+    for (int row = 0; row < rows; row++)
+        load_row(s->x[row], token_at(x, b->token + least(first + row, b->tokens - 1), b->input),
+                 x->dtype, b->depth, depth);
+    for (int64_t column = 0; column < b->outputs; column += PANEL) {
+        if (column / PANEL < rows)
+            prefetch_token(b, first + rows + column / PANEL);
+        tile sum = {0};
+        tile_multiply(&sum, rows, s->x[0], DEPTH, s->panels + column * depth, PANEL, depth,
+                      PANEL_VECTORS);
+        float *to = s->sums + first * BLOCK_OUTPUTS + column;
+        UNROLLED (row, rows)
+            UNROLLED (v, PANEL_VECTORS)
+                if (b->input)
+                    sum.at[row][v] += vec_load(to + row * BLOCK_OUTPUTS + v * LANES);
+        tile_store(to, BLOCK_OUTPUTS, &sum, rows, PANEL_VECTORS);
+    }
+}
+
+static void store_sums(const block *b) {
+    const lr_linear_args *a = b->call->args;
+    vec bias[BLOCK_OUTPUTS / LANES];
+    for (int64_t at = 0; at < b->outputs; at += LANES)
+        bias[at / LANES] = load_bias(&a->bias, b->output + at, b->outputs - at);
+    for (int64_t t = 0; t < b->tokens; t++) {
+        void *to = token_at(&a->out, b->token + t, b->output);
+        for (int64_t at = 0; at < b->outputs; at += LANES)
+            vec_scatter(to, a->out.dtype, at, 1, b->outputs - at,
+                        vec_load(b->scratch->sums + t * BLOCK_OUTPUTS + at) + bias[at / LANES]);
+    }
+}
+
+static void blocks_task(const void *shared, int64_t index, int thread) {
+    const linear_call *c = shared;
+    const lr_tensor *weight = &c->args->weight;
+    const int64_t across = divide_up(c->outputs, c->task_outputs);
+    block b = {.call = c,
+               .scratch = c->scratch + thread,
+               .token = index / across * TASK_TOKENS,
+               .output = index % across * c->task_outputs};
+    b.tokens = least(c->tokens - b.token, TASK_TOKENS);
+    b.outputs = least(c->outputs - b.output, c->task_outputs);
+    for (; b.input < c->inputs; b.input += DEPTH) {
+        b.depth = least(c->inputs - b.input, DEPTH);
+        const matrix transposed = {element_at(weight, b.output, b.input, 0),
+                                   weight->dtype,
+                                   b.depth,
+                                   b.outputs,
+                                   1,
+                                   weight->strides[0]};
+        load_panels(b.scratch->panels, round_up(b.depth, LANES), &transposed);
+        OVER_TILES(multiply_tile, round_up(b.tokens, TILE_ROWS), &b);
+    }
+    store_sums(&b);
+}
+
+lr_status FOR_ISA(linear_forward)(const job *j, const plan *p) {
+    const int threads = j->device->threads;
+    linear_call c = {
+        .args = &j->args.linear,
+        .tokens = j->size.of[BATCH] * j->size.of[TIME],
+        .inputs = j->size.of[INPUTS],
+        .outputs = j->size.of[OUTPUTS],
+        .widened = job_region(j, p, WIDENED),
+        .scratch = job_region(j, p, SCRATCH),
+    };
+    if (c.tokens <= FEW_TOKENS) {
+        const int64_t pitch = round_up(c.inputs, LANES);
+        for (int64_t t = 0; t < c.tokens; t++)
+            load_row(c.widened + t * pitch, token_at(&c.args->x, t, 0), j->act, c.inputs, pitch);
+        parallel_for(threads, divide_up(c.outputs, DOT_TASK_OUTPUTS), true, dots_task, &c);
+        return LR_OK;
+    }
+    /* As wide as they may be and still go round the threads evenly. */
+    const int64_t down = divide_up(c.tokens, TASK_TOKENS);
+    const int64_t across = round_up(divide_up(c.outputs, BLOCK_OUTPUTS), divide_up(threads, down));
+    c.task_outputs = round_up(divide_up(c.outputs, across), PANEL);
+    parallel_for(threads, down * divide_up(c.outputs, c.task_outputs), false, blocks_task, &c);
+    return LR_OK;
+}

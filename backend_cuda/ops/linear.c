@@ -1,0 +1,156 @@
+/* The matrix product on CUDA, by cuBLAS. That counts in columns, so it is asked for out^T = weight
+ * x^T. */
+#include "backend_cuda/cublas.h"
+#include "backend_cuda/runtime.h"
+
+enum { SCRATCH, BIAS };
+
+enum {
+    SCRATCH_BYTES = 4 << 20,  /* for products that split their sums */
+    TOKENS_AT_ONCE = 1 << 19, /* some of its kernels put the tokens on a grid's short axis */
+};
+
+/* A matrix whose rows have adjacent elements. */
+typedef struct {
+    int64_t rows;
+    int64_t columns;
+    int64_t pitch; /* 0: the tensor is no such matrix */
+} matrix;
+
+/* A tensor [batch, time, columns] or [rows, columns]. */
+static matrix as_matrix(const lr_tensor *tensor) {
+    const int last = tensor->rank - 1;
+    matrix m = {1, tensor->shape[last], tensor->shape[last]};
+    bool regular = view_has_dense_rows(tensor);
+    for (int axis = last - 1; axis >= 0; m.rows *= tensor->shape[axis--])
+        if (tensor->shape[axis] > 1 && m.rows == 1)
+            m.pitch = tensor->strides[axis];
+        else if (tensor->shape[axis] > 1)
+            regular &= tensor->strides[axis] == capped_product(m.rows, greatest(m.pitch, 0));
+    if (!regular || m.pitch < m.columns || m.pitch > INT32_MAX)
+        m.pitch = 0;
+    return m;
+}
+
+/* cuBLAS takes a bias of out's type. */
+static bool converts_bias(const lr_linear_args *a) {
+    return a->bias.dtype && (a->bias.dtype != a->out.dtype || !view_has_dense_rows(&a->bias) ||
+                             view_alignment(&a->bias, 0) < 16);
+}
+
+lr_status cuda_linear_plan(const job *j, plan *p) {
+    TRY(cublas_open(&((cuda_device *)j->device)->cublas));
+    p->name = "cuBLAS";
+    for (int i = 0; i < j->op->field_count; i++) {
+        const lr_tensor *tensor = job_tensor(j, i);
+        if (tensor->rank > 1 && lr_tensor_elements(tensor) && !as_matrix(tensor).pitch)
+            p->staged |= 1U << i;
+    }
+    p->region[SCRATCH] = plan_reserve(p, 1, SCRATCH_BYTES);
+    p->region[BIAS] = plan_reserve(p, lr_tensor_elements(&j->args.linear.bias), sizeof(float));
+    return LR_OK;
+}
+
+#define CUBLAS_TRY(call)                                                                           \
+    do {                                                                                           \
+        const cublasStatus_t tried = (call);                                                       \
+        if (tried != CUBLAS_STATUS_SUCCESS)                                                        \
+            return tried;                                                                          \
+    } while (0)
+
+typedef struct {
+    cublasLtMatmulDescOpaque_t operation;
+    cublasLtMatmulPreferenceOpaque_t wishes;
+    cublasLtMatrixLayoutOpaque_t weight;
+    cublasLtMatrixLayoutOpaque_t x;
+    cublasLtMatrixLayoutOpaque_t out;
+} product;
+
+static cublasStatus_t describe_operation(const cublas *lt, const void *bias, product *d) {
+    const cublasOperation_t transposed = CUBLAS_OP_T;
+    const cublasLtEpilogue_t epilogue = bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+    CUBLAS_TRY(lt->MatmulDescInit_internal(&d->operation, sizeof d->operation, CUBLAS_COMPUTE_32F,
+                                           CUDA_R_32F));
+    CUBLAS_TRY(lt->MatmulDescSetAttribute(&d->operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed,
+                                          sizeof transposed));
+    CUBLAS_TRY(lt->MatmulDescSetAttribute(&d->operation, CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue,
+                                          sizeof epilogue));
+    CUBLAS_TRY(lt->MatmulDescSetAttribute(&d->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                                          (const void *)&bias, sizeof bias));
+
+    /* Split sums are added in f32 and in a fixed order. */
+    const uint32_t reduction = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+    const uint64_t scratch = SCRATCH_BYTES;
+    CUBLAS_TRY(lt->MatmulPreferenceInit_internal(&d->wishes, sizeof d->wishes));
+    CUBLAS_TRY(lt->MatmulPreferenceSetAttribute(
+        &d->wishes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &reduction, sizeof reduction));
+    return lt->MatmulPreferenceSetAttribute(&d->wishes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                            &scratch, sizeof scratch);
+}
+
+static cublasStatus_t describe_operand(const cublas *lt, product *d, const lr_tensor *tensor,
+                                       int64_t rows, cublasLtMatrixLayout_t layout,
+                                       cublasLtMatmulPreferenceAttributes_t which) {
+    static const cudaDataType types[] = {
+        [LR_F32] = CUDA_R_32F, [LR_F16] = CUDA_R_16F, [LR_BF16] = CUDA_R_16BF};
+    const matrix m = as_matrix(tensor);
+    const uint32_t alignment = (uint32_t)view_alignment(tensor, tensor->rank - 1);
+    CUBLAS_TRY(lt->MatrixLayoutInit_internal(layout, sizeof *layout, types[tensor->dtype],
+                                             (uint64_t)m.columns, (uint64_t)rows, m.pitch));
+    return lt->MatmulPreferenceSetAttribute(&d->wishes, which, &alignment, sizeof alignment);
+}
+
+static char *token_at(const lr_tensor *tensor, int64_t token) {
+    return (char *)view_start(tensor) + token * as_matrix(tensor).pitch * float_size(tensor->dtype);
+}
+
+static cublasStatus_t multiply(cublas *lt, const job *j, const plan *p, const void *bias,
+                               int64_t first, int64_t tokens) {
+    const lr_linear_args *a = &j->args.linear;
+    product d;
+    if (!lt->handle)
+        CUBLAS_TRY(lt->Create(&lt->handle));
+    CUBLAS_TRY(describe_operation(lt, bias, &d));
+    CUBLAS_TRY(describe_operand(lt, &d, &a->weight, j->size.of[OUTPUTS], &d.weight,
+                                CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES));
+    CUBLAS_TRY(
+        describe_operand(lt, &d, &a->x, tokens, &d.x, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES));
+    CUBLAS_TRY(describe_operand(lt, &d, &a->out, tokens, &d.out,
+                                CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES));
+    CUBLAS_TRY(describe_operand(lt, &d, &a->out, tokens, &d.out,
+                                CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES));
+
+    cublasLtMatmulHeuristicResult_t best;
+    int found = 0;
+    CUBLAS_TRY(lt->MatmulAlgoGetHeuristic(lt->handle, &d.operation, &d.weight, &d.x, &d.out, &d.out,
+                                          &d.wishes, 1, &best, &found));
+    if (!found)
+        return CUBLAS_STATUS_NOT_SUPPORTED;
+    const float one = 1;
+    const float zero = 0;
+    char *out = token_at(&a->out, first);
+    return lt->Matmul(lt->handle, &d.operation, &one, view_start(&a->weight), &d.weight,
+                      token_at(&a->x, first), &d.x, &zero, out, &d.out, out, &d.out, &best.algo,
+                      job_region(j, p, SCRATCH), SCRATCH_BYTES, j->queue);
+}
+
+cudaError_t enqueue_linear_forward(const job *j, const plan *p) {
+    const lr_linear_args *a = &j->args.linear;
+    cublas *lt = ((cuda_device *)j->device)->cublas;
+    lr_tensor bias = a->bias;
+    if (converts_bias(a)) {
+        bias = view_dense(LR_MEMORY_CUDA, a->out.dtype, 1, a->bias.shape);
+        bias.data = job_region(j, p, BIAS);
+        CUDA_TRY(launch_copy(&bias, &a->bias, j->queue));
+    }
+    const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
+    for (int64_t first = 0; first < tokens; first += TOKENS_AT_ONCE) {
+        const cublasStatus_t status =
+            multiply(lt, j, p, view_start(&bias), first, least(tokens - first, TOKENS_AT_ONCE));
+        if (status != CUBLAS_STATUS_SUCCESS) {
+            set_error("cuBLAS failed: %s", lt->GetStatusString(status));
+            return CUDA_ERROR_REPORTED;
+        }
+    }
+    return cudaSuccess;
+}

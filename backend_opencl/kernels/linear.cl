@@ -1,0 +1,169 @@
+// The matrix product, out = x weight^T + bias, in two forms. Built for rows of x and the weight
+// that are aligned quads of type ACT; or with that 0, for any strides.
+
+#define LINEAR_PARAMETERS                                                                          \
+    const linear_call c, global void *x, global void *weight, const global void *bias,             \
+        global void *out, long first_group
+
+// Where a token starts. Tokens are numbered through the whole batch.
+INLINE long token_start(layout l, linear_call c, long token) {
+    const long t = take_digit(&token, c.time);
+    return position(l, token, t, 0);
+}
+
+INLINE row token_row(global void *x, linear_call c, long token) {
+    const row r = {x, token_start(c.x, c, token), c.x.strides[2], (int)c.x.dtype,
+                   token < c.tokens ? c.inputs : 0};
+    return r;
+}
+
+INLINE row weight_row(global void *weight, linear_call c, int output) {
+    const row r = {weight, position(c.weight, output, 0, 0), c.weight.strides[1],
+                   (int)c.weight.dtype, output < c.outputs ? c.inputs : 0};
+    return r;
+}
+
+INLINE void store_sum(global void *out, const global void *bias, linear_call c, long start,
+                      int output, float sum) {
+    if (output >= c.outputs)
+        return;
+    if (c.bias.dtype)
+        sum += load_float(bias, (int)c.bias.dtype, position(c.bias, output, 0, 0));
+    store_float(out, (int)c.out.dtype, start + output * c.out.strides[2], sum);
+}
+
+#ifdef TOKENS
+// ---- Dots, for a few tokens. A work-group streams DOT_OUTPUTS rows of the weight past TOKENS
+// tokens, which come from the cache. ----
+
+#define SUMS (TOKENS * DOT_OUTPUTS)
+#define SHARES (DOT_ITEMS / LANES)
+
+kernel __attribute__((reqd_work_group_size(DOT_ITEMS, 1, 1))) void linear_dots(LINEAR_PARAMETERS) {
+    local float parts[SUMS][DOT_ITEMS + 1];
+    local float shares[SUMS][SHARES];
+    const int own = (int)get_local_id(0);
+    long group = first_group + (long)get_group_id(0);
+    const long token = take_digit(&group, (c.tokens + TOKENS - 1) / TOKENS) * TOKENS;
+    const int output = (int)group * DOT_OUTPUTS;
+
+    row tokens[TOKENS];
+    float sums[SUMS];
+    UNROLLED (t, TOKENS)
+        tokens[t] = token_row(x, c, token + t);
+    UNROLLED (i, SUMS)
+        sums[i] = 0;
+    for (int column = 4 * own; column < c.inputs; column += 4 * DOT_ITEMS) {
+        quad w[DOT_OUTPUTS];
+        UNROLLED (o, DOT_OUTPUTS)
+            w[o] = load_quad(weight_row(weight, c, output + o), ACT, column);
+        UNROLLED (t, TOKENS) {
+            const quad v = load_quad(tokens[t], ACT, column);
+            UNROLLED (e, 4 * DOT_OUTPUTS)
+                sums[t * DOT_OUTPUTS + e / 4] =
+                    fma(v.at[e % 4], w[e / 4].at[e % 4], sums[t * DOT_OUTPUTS + e / 4]);
+        }
+    }
+
+    UNROLLED (i, SUMS)
+        parts[i][own] = sums[i];
+    meet();
+    if (own < SUMS * SHARES) {
+        float share = 0;
+        for (int i = 0; i < LANES; i++)
+            share += parts[own & (SUMS - 1)][(uint)own / SUMS * LANES + i];
+        shares[own & (SUMS - 1)][(uint)own / SUMS] = share;
+    }
+    meet();
+    if (own < SUMS && token + (uint)own / DOT_OUTPUTS < c.tokens) {
+        float sum = 0;
+        for (int i = 0; i < SHARES; i++)
+            sum += shares[own][i];
+        store_sum(out, bias, c, token_start(c.out, c, token + (uint)own / DOT_OUTPUTS),
+                  output + (own & (DOT_OUTPUTS - 1)), sum);
+    }
+    meet();
+}
+#else
+// ---- Tiles. A work-group owns SIDE tokens by SIDE outputs, and an item QUADS by QUADS squares of
+// four by four among them. DEPTH inputs of both operands pass through local memory while the next
+// are on their way. ----
+
+#define DEPTH 16
+#define SPAN (4 * LANES) // between an item's quads
+#define SIDE (QUADS * SPAN)
+#define PITCH (SIDE + 4)
+
+// An item brings one quad of inputs for each SPAN of lines.
+INLINE void publish(local float (*tile)[PITCH], const quad brought[QUADS], int line, int input) {
+    UNROLLED (e, 4 * QUADS)
+        tile[input + e % 4][e / 4 * SPAN + line] = brought[e / 4].at[e % 4];
+}
+
+INLINE void multiply(float sums[4 * QUADS][4 * QUADS], const local float *x, const local float *w) {
+    quad tokens[QUADS];
+    quad outputs[QUADS];
+    UNROLLED (q, QUADS) {
+        tokens[q] = read_quad(x + q * SPAN);
+        outputs[q] = read_quad(w + q * SPAN);
+    }
+    UNROLLED (t, 4 * QUADS)
+        UNROLLED (o, 4 * QUADS)
+            sums[t][o] = fma(tokens[t / 4].at[t % 4], outputs[o / 4].at[o % 4], sums[t][o]);
+}
+
+PLAIN_KERNEL void linear_tiles(LINEAR_PARAMETERS) {
+    local float x_tile[DEPTH][PITCH] ROWS;
+    local float w_tile[DEPTH][PITCH] ROWS;
+    const uint own = (uint)get_local_id(0);
+    long group = first_group + (long)get_group_id(0);
+    const int first_output = (int)take_digit(&group, (c.outputs + SIDE - 1) / SIDE) * SIDE;
+    const long first_token = group * SIDE;
+
+    const int line = (int)(own >> 2);
+    const int input = (int)(own & 3) * 4;
+    row x_rows[QUADS];
+    row w_rows[QUADS];
+    quad x_next[QUADS];
+    quad w_next[QUADS];
+    UNROLLED (q, QUADS) {
+        x_rows[q] = token_row(x, c, first_token + q * SPAN + line);
+        w_rows[q] = weight_row(weight, c, first_output + q * SPAN + line);
+        x_next[q] = load_quad(x_rows[q], ACT, input);
+        w_next[q] = load_quad(w_rows[q], ACT, input);
+    }
+
+    const int token = (int)(own >> 4) * 4;
+    const int output = (int)(own & 15) * 4;
+    float sums[4 * QUADS][4 * QUADS];
+    UNROLLED (e, 16 * QUADS * QUADS)
+        sums[e / (4 * QUADS)][e % (4 * QUADS)] = 0;
+    int done = 0;
+    do {
+        publish(x_tile, x_next, line, input);
+        publish(w_tile, w_next, line, input);
+        meet();
+        done += DEPTH;
+        UNROLLED (q, QUADS) {
+            x_next[q] = load_quad(x_rows[q], ACT, done + input);
+            w_next[q] = load_quad(w_rows[q], ACT, done + input);
+        }
+        STEPPED (d, DEPTH)
+            multiply(sums, x_tile[d] + token, w_tile[d] + output);
+        meet();
+    } while (done < c.inputs);
+
+    // Through local memory, so that one short loop serves every type and stride of out.
+    local float *mine = x_tile[0] + own;
+    UNROLLED (t, 4 * QUADS) {
+        const long number = first_token + t / 4 * SPAN + token + t % 4;
+        const long start = token_start(c.out, c, number);
+        UNROLLED (o, 4 * QUADS)
+            mine[o * PLAIN_ITEMS] = sums[t][o];
+        ROLLED (o, number < c.tokens ? 4 * QUADS : 0)
+            store_sum(out, bias, c, start, first_output + (o >> 2) * SPAN + output + (o & 3),
+                      mine[o * PLAIN_ITEMS]);
+    }
+    meet();
+}
+#endif

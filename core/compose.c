@@ -1,0 +1,65 @@
+/* Ops that are made of others: their buffers, and the planning and running of their steps. */
+#include "core/context.h"
+
+enum { STEP_WORKSPACE = MAX_REGIONS - 1 }; /* the regions before it are the buffers */
+
+enum { ROW_MULTIPLE = 64 }; /* elements, so that every token starts a cache line */
+
+struct stepper {
+    lr_context *context;
+    const job *whole;
+    bool runs;
+    lr_tensor workspace; /* which the steps have in turn */
+    int64_t most_bytes;  /* that one needs of it */
+};
+
+/* The whole has been checked, so a step needs only what a query checks. */
+lr_status take_step(stepper *s, const lr_op *op, const void *args) {
+    request r = {.job = {.op = op, .queue = s->whole->queue, .workspace = s->workspace}};
+    TRY(prepare_request(s->context, args, NULL, true, &r));
+    s->most_bytes = greatest(s->most_bytes, r.plan.workspace_bytes);
+    return s->runs ? run_request(s->context, &r) : LR_OK;
+}
+
+static lr_tensor padded_buffer(const lr_context *context, const job *j, int64_t width) {
+    const int64_t shape[] = {j->size.of[BATCH], j->size.of[TIME], round_up(width, ROW_MULTIPLE)};
+    return view_dense(context->backend->memory, j->act, 3, shape);
+}
+
+static lr_status take_steps(stepper *s, const plan *p) {
+    const job *j = s->whole;
+    const composition *c = j->op->composition;
+    int64_t widths[MAX_REGIONS];
+    lr_tensor buffers[MAX_REGIONS];
+    c->size_buffers(j, widths);
+    for (int i = 0; i < c->buffers; i++) {
+        buffers[i] = padded_buffer(s->context, j, widths[i]);
+        buffers[i].shape[2] = widths[i];
+        buffers[i].data = j->workspace.data;
+        buffers[i].offset = j->workspace.offset + (uint64_t)p->region[i];
+    }
+    return c->take_steps(j, buffers, s);
+}
+
+lr_status plan_composed(lr_context *context, const job *j, plan *p) {
+    const composition *c = j->op->composition;
+    int64_t widths[MAX_REGIONS];
+    c->size_buffers(j, widths);
+    for (int i = 0; i < c->buffers; i++) {
+        const lr_tensor buffer = padded_buffer(context, j, widths[i]);
+        p->region[i] = plan_reserve(p, 1, view_bytes(&buffer));
+    }
+    p->name = "composed";
+    if (p->workspace_bytes >= MAX_BYTES) /* which the caller refuses */
+        return LR_OK;
+    stepper s = {.context = context, .whole = j};
+    TRY(take_steps(&s, p));
+    p->region[STEP_WORKSPACE] = plan_reserve(p, 1, s.most_bytes);
+    return LR_OK;
+}
+
+lr_status run_composed(lr_context *context, const job *j, const plan *p) {
+    stepper s = {.context = context, .whole = j, .runs = true, .workspace = j->workspace};
+    s.workspace.offset += (uint64_t)p->region[STEP_WORKSPACE];
+    return take_steps(&s, p);
+}

@@ -1,0 +1,30 @@
+#include "core/arithmetic.h"
+#include "core/error.h"
+#include "core/schema.h"
+
+typedef lr_linear_args args;
+
+/* clang-format off */
+static const field fields[] = {
+    FIELD(args, x,      IN,            ACT,        {BATCH, TIME, INPUTS}),
+    FIELD(args, weight, IN,            ACT,        {OUTPUTS, INPUTS}, .values = LR_VALUES_UNIT_ROWS),
+    FIELD(args, bias,   IN | OPTIONAL, FLOAT,      {OUTPUTS}),
+    FIELD(args, out,    OUT,           ACT_OR_F32, {BATCH, TIME, OUTPUTS}),
+};
+/* clang-format on */
+
+static token_work count_work(const sizes *s) {
+    return (token_work){.operations = 2 * s->of[INPUTS] * s->of[OUTPUTS]};
+}
+
+const lr_op linear_op = {
+    .id = OP_linear,
+    .name = "linear",
+    .args_size = sizeof(args),
+    .first_args_size = SIZE_THROUGH(args, out),
+    .fields = fields,
+    .field_count = COUNT_OF(fields),
+    .count_work = count_work,
+};
+
+FORWARD_FUNCTIONS(linear)

@@ -1,0 +1,173 @@
+/* The Mamba-2 layer: its schema, and its five steps, which run on any backend's kernels. */
+#include "core/context.h"
+
+#include <inttypes.h>
+
+typedef lr_mamba2_args args;
+
+/* clang-format off */
+static const field fields[] = {
+    FIELD(args, x,           IN,            ACT,        {BATCH, TIME, MODEL_DIM}),
+    FIELD(args, in_weight,   IN,            ACT,        {PROJECTED, MODEL_DIM},
+          .values = LR_VALUES_UNIT_ROWS),
+    FIELD(args, in_bias,     IN | OPTIONAL, FLOAT,      {PROJECTED}),
+    FIELD(args, conv_weight, IN,            FLOAT,      {CONV_DIM, TAPS},
+          .values = LR_VALUES_UNIT_ROWS),
+    FIELD(args, conv_bias,   IN | OPTIONAL, FLOAT,      {CONV_DIM}),
+    FIELD(args, A,           IN,            FLOAT,      {HEADS}, .values = LR_VALUES_LOG_DECAY),
+    FIELD(args, D,           IN,            FLOAT,      {HEADS}),
+    FIELD(args, dt_bias,     IN,            FLOAT,      {HEADS}),
+    FIELD(args, norm_weight, IN,            FLOAT,      {INNER}),
+    FIELD(args, out_weight,  IN,            ACT,        {MODEL_DIM, INNER},
+          .values = LR_VALUES_UNIT_ROWS),
+    FIELD(args, out_bias,    IN | OPTIONAL, FLOAT,      {MODEL_DIM}),
+    FIELD(args, out,         OUT,           ACT_OR_F32, {BATCH, TIME, MODEL_DIM}),
+    STATE_FIELDS(args, conv_state, CONV_DIM, OLDER_TAPS),
+    STATE_FIELDS(args, ssm_state, HEADS, HEAD_DIM, STATE_DIM),
+    SEQUENCE_FIELDS(args),
+    OPTION(args, groups,      COUNT,  NULL),
+    OPTION(args, norm_groups, COUNT,  NULL),
+    OPTION(args, eps,         NUMBER, NULL),
+    OPTION(args, dt_min,      NUMBER, NULL),
+    OPTION(args, dt_max,      NUMBER, NULL),
+    OPTION(args, algorithm,   CHOICE, algorithm_names),
+    OPTION(args, no_silu,     FLAG,   NULL),
+    OPTION(args, no_softplus, FLAG,   NULL),
+};
+/* clang-format on */
+
+/* The steps check the options that they are handed. */
+static lr_status relate(sizes *s, void *descriptor) {
+    const args *a = descriptor;
+    const int64_t *size = s->of;
+    if (!a->groups)
+        return FAIL(LR_ERROR_INVALID, "groups is 0, but is required");
+    TRY(derive_size(s, GROUPS, a->groups, "the option"));
+    TRY(derive_size(s, NORM_GROUPS, a->norm_groups ? a->norm_groups : a->groups, "the option"));
+    TRY(derive_size(s, PROJECTED, size[INNER] + size[CONV_DIM] + size[HEADS],
+                    "norm_weight, conv_weight and A"));
+    TRY(divides(s, HEADS, INNER));
+    TRY(divides(s, GROUPS, HEADS));
+    TRY(divides(s, NORM_GROUPS, INNER));
+    const int64_t projections = size[CONV_DIM] - size[INNER];
+    if (projections <= 0 || projections % (2 * size[GROUPS]))
+        return FAIL(
+            LR_ERROR_INVALID,
+            "conv_dim is %" PRId64
+            " (from conv_weight), which is not inner + 2 * groups * state_dim with inner %" PRId64
+            " (from norm_weight) and groups %d",
+            size[CONV_DIM], size[INNER], a->groups);
+    TRY(derive_size(s, HEAD_DIM, size[INNER] / size[HEADS], "norm_weight and A"));
+    TRY(derive_size(s, STATE_DIM, projections / (2 * size[GROUPS]), "conv_weight and groups"));
+    TRY(at_most(s, STATE_DIM, MAX_KEY_DIM));
+    return at_most(s, HEAD_DIM, MAX_VALUE_DIM);
+}
+
+static token_work count_work(const sizes *s) {
+    const int64_t *size = s->of;
+    return (token_work){.operations = 2 * size[MODEL_DIM] * (size[PROJECTED] + size[INNER]) +
+                                      2 * size[CONV_DIM] * size[TAPS] +
+                                      4 * size[INNER] * (size[STATE_DIM] + 1)};
+}
+
+/* What passes between the steps. The norm's result takes the convolution's place. */
+enum { PROJECTION, CONVOLVED, SCANNED, BUFFERS };
+
+/* The last axis as [count, width], from `first` on. */
+static lr_tensor rows_of(lr_tensor view, int64_t first, int64_t count, int64_t width) {
+    view = view_slab(&view, first, count * width);
+    const int last = view.rank++ - 1;
+    view.shape[last] = count;
+    view.shape[last + 1] = width;
+    view.strides[last + 1] = view.strides[last];
+    view.strides[last] *= width;
+    return view;
+}
+
+static void size_buffers(const job *j, int64_t *widths) {
+    widths[PROJECTION] = j->size.of[PROJECTED];
+    widths[CONVOLVED] = j->size.of[CONV_DIM];
+    widths[SCANNED] = j->size.of[INNER];
+}
+
+static lr_ssd_args scan_step(const job *j, const lr_tensor *buffer) {
+    const args *a = &j->args.mamba2;
+    const int64_t *size = j->size.of;
+    const int64_t inner = size[INNER];
+    return (lr_ssd_args){
+        .size = sizeof(lr_ssd_args),
+        .x = rows_of(buffer[CONVOLVED], 0, size[HEADS], size[HEAD_DIM]),
+        .dt = view_slab(&buffer[PROJECTION], inner + size[CONV_DIM], size[HEADS]),
+        .A = a->A,
+        .B = rows_of(buffer[CONVOLVED], inner, size[GROUPS], size[STATE_DIM]),
+        .C = rows_of(buffer[CONVOLVED], inner + size[GROUPS] * size[STATE_DIM], size[GROUPS],
+                     size[STATE_DIM]),
+        .D = a->D,
+        .z = rows_of(buffer[PROJECTION], 0, size[HEADS], size[HEAD_DIM]),
+        .dt_bias = a->dt_bias,
+        .out = rows_of(buffer[SCANNED], 0, size[HEADS], size[HEAD_DIM]),
+        .state_in = a->ssm_state_in,
+        .state_out = a->ssm_state_out,
+        .seq_offsets = a->seq_offsets,
+        .slots_in = a->slots_in,
+        .slots_out = a->slots_out,
+        .dt_softplus = !a->no_softplus,
+        .algorithm = a->algorithm,
+        .dt_min = a->dt_min,
+        .dt_max = a->dt_max,
+    };
+}
+
+/* The scan applies the gate. The norm could, but would let a NaN outside the sequences through. */
+static lr_status take_steps(const job *j, const lr_tensor *buffer, stepper *s) {
+    const args *a = &j->args.mamba2;
+    const int64_t inner = j->size.of[INNER];
+    const int64_t groups = j->size.of[NORM_GROUPS];
+    const lr_linear_args project = {sizeof project, a->x, a->in_weight, a->in_bias,
+                                    buffer[PROJECTION]};
+    const lr_causal_conv_args convolve = {
+        .size = sizeof convolve,
+        .x = view_slab(&buffer[PROJECTION], inner, j->size.of[CONV_DIM]),
+        .weight = a->conv_weight,
+        .bias = a->conv_bias,
+        .out = buffer[CONVOLVED],
+        .state_in = a->conv_state_in,
+        .state_out = a->conv_state_out,
+        .seq_offsets = a->seq_offsets,
+        .slots_in = a->slots_in,
+        .slots_out = a->slots_out,
+        .silu = !a->no_silu,
+    };
+    const lr_ssd_args scan = scan_step(j, buffer);
+    const lr_rms_norm_args normalise = {
+        .size = sizeof normalise,
+        .x = rows_of(buffer[SCANNED], 0, groups, inner / groups),
+        .weight = rows_of(a->norm_weight, 0, groups, inner / groups),
+        .out = rows_of(buffer[CONVOLVED], 0, groups, inner / groups),
+        .eps = a->eps,
+    };
+    const lr_linear_args finish = {sizeof finish, view_slab(&buffer[CONVOLVED], 0, inner),
+                                   a->out_weight, a->out_bias, a->out};
+
+    TRY(take_step(s, &linear_op, &project));
+    TRY(take_step(s, &causal_conv_op, &convolve));
+    TRY(take_step(s, &ssd_op, &scan));
+    TRY(take_step(s, &rms_norm_op, &normalise));
+    return take_step(s, &linear_op, &finish);
+}
+
+static const composition steps = {BUFFERS, size_buffers, take_steps};
+
+const lr_op mamba2_op = {
+    .id = OP_mamba2,
+    .name = "mamba2",
+    .args_size = sizeof(args),
+    .first_args_size = SIZE_THROUGH(args, no_softplus),
+    .fields = fields,
+    .field_count = COUNT_OF(fields),
+    .relate = relate,
+    .count_work = count_work,
+    .composition = &steps,
+};
+
+FORWARD_FUNCTIONS(mamba2)
