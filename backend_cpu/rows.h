@@ -32,6 +32,12 @@ INLINE void row_prefetch(row r, int32_t dense, int64_t i) {
         __builtin_prefetch((const char *)r.data + i * float_size(r.dtype), 0, 2);
 }
 
+/* The same into the first-level cache. */
+INLINE void row_prefetch_soon(row r, int32_t dense, int64_t i) {
+    if (dense)
+        __builtin_prefetch((const char *)r.data + i * float_size(dense), 0, 3);
+}
+
 INLINE bool is_dense(row r, int32_t dtype) {
     return r.data && r.dtype == dtype && r.step == 1;
 }

@@ -12,8 +12,9 @@
     X(GetStatusString)                                                                             \
     X(Matmul)                                                                                      \
     X(MatmulAlgoGetHeuristic)                                                                      \
-    X(MatmulDescInit_internal) X(MatmulDescSetAttribute) X(MatmulPreferenceInit_internal)          \
-        X(MatmulPreferenceSetAttribute) X(MatrixLayoutInit_internal)
+    X(MatmulDescInit_internal)                                                                     \
+    X(MatmulDescSetAttribute)                                                                      \
+    X(MatmulPreferenceInit_internal) X(MatmulPreferenceSetAttribute) X(MatrixLayoutInit_internal)
 
 #define CUBLAS_MEMBER(name) __typeof__(cublasLt##name) *name;
 typedef struct cublas {

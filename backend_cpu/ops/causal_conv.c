@@ -9,27 +9,29 @@
 enum { BOUNDS, SCRATCH };
 
 enum {
-    SLAB = 1024,      /* channels: a page of f32, along which the processor prefetches by itself */
-    RUN_TOKENS = 512, /* long enough that loading the weights does not count */
+    /* A slab is as wide as this lets it be, since memory is fastest along whole rows. */
+    SLAB_FLOATS = 1 << 16, /* which stay in the second-level cache */
+    RUN_TOKENS = 512,      /* long enough that loading the weights does not count */
     USUAL_TAPS = 4,
-    AT_ONCE = 4, /* vectors of outputs, whose chains of operations then overlap */
+    AT_ONCE = 4,         /* vectors of outputs, whose chains of operations then overlap */
+    CHANNELS_AHEAD = 96, /* to prefetch */
 };
 
-/* A slab's parameters and last inputs, as f32. The padding keeps lines out of each other's sets. */
-typedef float line[SLAB + CACHE_LINE / sizeof(float)];
-
+/* Some channels' parameters and last inputs, as lines of f32. */
 typedef struct {
-    line bias;
-    line weight[MAX_TAPS];
-    line history[MAX_TAPS - 1]; /* oldest first */
+    float *bias;
+    float *weight;  /* [taps] lines */
+    float *history; /* [taps - 1] lines, oldest first */
+    int64_t pitch;
 } slab;
 
 typedef struct {
     const job *job;
     const int64_t *bounds;
-    slab *scratch;
+    float *scratch;
     segmentation split;
     int64_t slabs;
+    int64_t slab_channels;
 } conv_call;
 
 typedef struct {
@@ -38,13 +40,26 @@ typedef struct {
     int64_t first; /* channel */
     int64_t channels;
     int taps;
-    slab *slab;
+    slab slab;
 } conv_task;
+
+static int64_t widest_slab(const job *j) {
+    return round_up(least(j->size.of[CHANNELS], SLAB_FLOATS / (2 * j->size.of[TAPS])), CACHE_LINE);
+}
+
+/* The padding keeps lines out of each other's sets. */
+static int64_t line_pitch(const job *j) {
+    return widest_slab(j) + CACHE_LINE / (int64_t)sizeof(float);
+}
+
+static int64_t scratch_floats(const job *j) {
+    return 2 * j->size.of[TAPS] * line_pitch(j);
+}
 
 lr_status FOR_ISA(causal_conv_plan)(const job *j, plan *p) {
     p->name = "runs";
     p->region[BOUNDS] = plan_offsets(j, p);
-    p->region[SCRATCH] = plan_reserve(p, j->device->threads, sizeof(slab));
+    p->region[SCRATCH] = plan_reserve(p, j->device->threads * scratch_floats(j), sizeof(float));
     return LR_OK;
 }
 
@@ -83,11 +98,12 @@ static void load_line(float *to, row from, int64_t channels) {
 static void load_slab(const conv_task *task) {
     const lr_causal_conv_args *a = task->args;
     const int history = task->taps - 1;
-    load_line(task->slab->bias, parameter_row(task, &a->bias, 0), task->channels);
+    load_line(task->slab.bias, parameter_row(task, &a->bias, 0), task->channels);
     for (int tap = 0; tap < task->taps; tap++)
-        load_line(task->slab->weight[tap], parameter_row(task, &a->weight, tap), task->channels);
+        load_line(task->slab.weight + tap * task->slab.pitch, parameter_row(task, &a->weight, tap),
+                  task->channels);
     for (int i = 0; i < history; i++)
-        load_line(task->slab->history[i],
+        load_line(task->slab.history + i * task->slab.pitch,
                   task->run.first ? state_row(task, &a->state_in, &a->slots_in, i)
                                   : across(task, &a->x, task->run.tokens.begin - history + i),
                   task->channels);
@@ -100,8 +116,9 @@ static void store_state(const conv_task *task, int64_t end) {
     const int64_t tokens = end - task->run.tokens.begin;
     for (int i = 0; i < history; i++)
         copy_row(state_row(task, &a->state_out, &a->slots_out, i),
-                 tokens + i < history ? float_row(task->slab->history[tokens + i])
-                                      : across(task, &a->x, end - history + i),
+                 tokens + i < history
+                     ? float_row(task->slab.history + (tokens + i) * task->slab.pitch)
+                     : across(task, &a->x, end - history + i),
                  task->channels);
 }
 
@@ -121,22 +138,24 @@ INLINE row row_below(row r, int64_t elements) {
     return r;
 }
 
-INLINE void convolve_across(int32_t dense, int taps, int tokens, slab *s, rows r, int64_t first,
+INLINE void convolve_across(int32_t dense, int taps, int tokens, slab s, rows r, int64_t first,
                             int64_t end) {
     for (int64_t c = first; c < end; c += LANES) {
         vec window[MAX_TAPS - 1 + AT_ONCE];
         vec sum[AT_ONCE];
         for (int i = 0; i < taps - 1; i++)
-            window[i] = vec_load(s->history[i] + c);
+            window[i] = vec_load(s.history + i * s.pitch + c);
         UNROLLED (t, tokens) {
+            row_prefetch_soon(row_below(r.x, t * r.x_pitch), dense, c + CHANNELS_AHEAD);
+            row_prefetch_soon(row_below(r.out, t * r.out_pitch), dense, c + CHANNELS_AHEAD);
             window[taps - 1 + t] = row_load(row_below(r.x, t * r.x_pitch), dense, c, end);
-            sum[t] = vec_load(s->bias + c);
+            sum[t] = vec_load(s.bias + c);
         }
         for (int tap = 0; tap < taps; tap++)
             UNROLLED (t, tokens)
-                sum[t] = vec_fma(vec_load(s->weight[tap] + c), window[t + tap], sum[t]);
+                sum[t] = vec_fma(vec_load(s.weight + tap * s.pitch + c), window[t + tap], sum[t]);
         for (int i = 0; i < taps - 1; i++)
-            vec_store(s->history[i] + c, window[tokens + i]);
+            vec_store(s.history + i * s.pitch + c, window[tokens + i]);
         if (r.silu)
             vec_silu_each(sum, tokens);
         UNROLLED (t, tokens)
@@ -205,11 +224,11 @@ static void run_along(const conv_task *task) {
     const int64_t tokens = task->run.tokens.end - task->run.tokens.begin;
     channel own;
     for (int64_t c = 0; c < task->channels; c++) {
-        own.bias = task->slab->bias[c];
+        own.bias = task->slab.bias[c];
         for (int tap = 0; tap < task->taps; tap++)
-            own.weight[tap] = task->slab->weight[tap][c];
+            own.weight[tap] = task->slab.weight[tap * task->slab.pitch + c];
         for (int i = 0; i < task->taps - 1; i++)
-            own.inputs[i] = task->slab->history[i][c];
+            own.inputs[i] = task->slab.history[i * task->slab.pitch + c];
         const rows r = {along(task, &a->x, c), along(task, &a->out, c), a->x.strides[2],
                         a->out.strides[2], a->silu};
         OVER_ROW(widen, r.x.dtype, true, tokens, own.inputs + task->taps - 1, r.x);
@@ -220,16 +239,18 @@ static void run_along(const conv_task *task) {
 static void run_task(const void *shared, int64_t index, int thread) {
     const conv_call *call = shared;
     const job *j = call->job;
+    float *lines = call->scratch + thread * scratch_floats(j);
+    const int64_t pitch = line_pitch(j);
     conv_task task = {
         .args = &j->args.causal_conv,
         .run = find_segment(j, call->bounds, &call->split, index / call->slabs),
-        .first = index % call->slabs * SLAB,
+        .first = index % call->slabs * call->slab_channels,
         .taps = (int)j->size.of[TAPS],
-        .slab = call->scratch + thread,
+        .slab = {lines, lines + pitch, lines + (1 + j->size.of[TAPS]) * pitch, pitch},
     };
     if (!task.run.exists)
         return;
-    task.channels = least(SLAB, j->size.of[CHANNELS] - task.first);
+    task.channels = least(call->slab_channels, j->size.of[CHANNELS] - task.first);
     load_slab(&task);
     if (task.run.first)
         store_state(&task, sequence_span(j, call->bounds, task.run.sequence).end);
@@ -245,8 +266,12 @@ static void run_task(const void *shared, int64_t index, int thread) {
 
 lr_status FOR_ISA(causal_conv_forward)(const job *j, const plan *p) {
     int64_t *bounds = job_region(j, p, BOUNDS);
-    const conv_call call = {j, bounds, job_region(j, p, SCRATCH), job_runs(j, RUN_TOKENS),
-                            divide_up(j->size.of[CHANNELS], SLAB)};
+    conv_call call = {j, bounds, job_region(j, p, SCRATCH), job_runs(j, RUN_TOKENS), 0, 0};
+    const int64_t channels = j->size.of[CHANNELS];
+    const int64_t threads_each = divide_up(j->device->threads, greatest(call.split.ids, 1));
+    const int64_t slabs = round_up(divide_up(channels, widest_slab(j)), threads_each);
+    call.slab_channels = round_up(divide_up(channels, slabs), CACHE_LINE);
+    call.slabs = divide_up(channels, call.slab_channels);
     resolve_offsets(j, bounds);
     parallel_for(j->device->threads, call.split.ids * call.slabs, is_decode_step(j), run_task,
                  &call);

@@ -10,7 +10,7 @@
 enum { WIDENED, SCRATCH };
 
 enum {
-    FEW_TOKENS = 12, /* up to here, making panels costs more than it saves */
+    FEW_TOKENS = 24, /* up to here, making panels costs more than it saves */
     DOT_OUTPUTS = 4,
     DOT_TOKENS = 3, /* with those, the sums that AVX2's registers hold */
     DOT_TASK_OUTPUTS = 64,
@@ -81,10 +81,15 @@ INLINE void find_dots(const linear_call *c, int32_t dtype, int64_t token, int to
     const void *weights[DOT_OUTPUTS];
     UNROLLED (o, DOT_OUTPUTS)
         weights[o] = element_at(&a->weight, least(output + o, c->outputs - 1), 0, 0);
+    const int64_t next_rows = DOT_OUTPUTS * a->weight.strides[0];
     dot_sums sums = {{{0}}};
     int64_t at = 0;
-    for (; at + LANES <= c->inputs; at += LANES)
+    for (; at + LANES <= c->inputs; at += LANES) {
+        UNROLLED (o, DOT_OUTPUTS)
+            __builtin_prefetch((const char *)weights[o] + (next_rows + at) * float_size(dtype), 0,
+                               2);
         add_products(sums, tokens, x, pitch, weights, dtype, at, LANES);
+    }
     if (at < c->inputs)
         add_products(sums, tokens, x, pitch, weights, dtype, at, c->inputs - at);
 

@@ -162,6 +162,17 @@ INLINE void store_outputs(int32_t dense, const chunk *c, block out, int64_t firs
                       vec_load(&c->y[i][at]));
 }
 
+/* Those of a token of the next chunk. */
+static void prefetch_projections(const ssd_task *task, int64_t t) {
+    const lr_ssd_args *a = task->args;
+    const char *B = element_at(&a->B, task->tokens.row, t, task->group);
+    const char *C = element_at(&a->C, task->tokens.row, t, task->group);
+    for (int64_t at = 0; at < a->B.shape[3] * float_size(a->B.dtype); at += CACHE_LINE) {
+        __builtin_prefetch(B + at, 0, 2);
+        __builtin_prefetch(C + at, 0, 2);
+    }
+}
+
 static void run_panel(const ssd_task *task, const piece *p, int64_t column, chunk *c) {
     const lr_ssd_args *a = task->args;
     const int64_t width = least(p->columns - column, PANEL);
@@ -198,10 +209,14 @@ void FOR_ISA(ssd_chunked)(const ssd_task *task) {
         c.next.token = c.begin + CHUNK;
         c.next.panel = 0;
         multiply_projections(task, &c);
+        int64_t later = c.begin + CHUNK;
         for (const piece *p = task->pieces; p < end; p++) {
             apply_steps(task, p->head, &c);
-            for (int64_t column = 0; column < p->columns; column += PANEL)
+            for (int64_t column = 0; column < p->columns; column += PANEL) {
+                if (later < least(c.begin + 2 * CHUNK, task->tokens.end))
+                    prefetch_projections(task, later++);
                 run_panel(task, p, column, &c);
+            }
         }
     }
     for (const piece *p = task->pieces; p < end; p++) {

@@ -9,6 +9,10 @@ INLINE vec vec_fma(vec a, vec b, vec c) {
     return _mm256_fmadd_ps(a, b, c);
 }
 
+INLINE vec vec_from_bf16(vec_u16 halves) {
+    return (vec)((vec_u32)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+}
+
 INLINE vec vec_from_f16(vec_u16 halves) {
     return _mm256_cvtph_ps((__m128i)halves);
 }

@@ -9,6 +9,10 @@ INLINE vec vec_fma(vec a, vec b, vec c) {
     return vfmaq_f32(c, a, b);
 }
 
+INLINE vec vec_from_bf16(vec_u16 halves) {
+    return (vec)vshll_n_u16((uint16x4_t)halves, 16);
+}
+
 INLINE vec vec_from_f16(vec_u16 halves) {
     return vcvt_f32_f16((float16x4_t)halves);
 }

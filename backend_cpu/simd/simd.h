@@ -1,8 +1,8 @@
 /* Vectors of LANES floats, and rows and blocks of them.
  *
  * An instruction set's header gives LANES, TILE_ROWS (the rows of a product that its registers
- * hold), a fused multiply-add, the f16 conversions and clamps that keep a NaN. Everything else is
- * written once, here. */
+ * hold), a fused multiply-add, the conversions that it has instructions for, and clamps that keep a
+ * NaN. Everything else is written once, here. */
 #ifndef BACKEND_CPU_SIMD_SIMD_H
 #define BACKEND_CPU_SIMD_SIMD_H
 
@@ -34,10 +34,6 @@ INLINE float vec_sum(vec v) {
     UNROLLED (lane, LANES)
         sum += v[lane];
     return sum;
-}
-
-INLINE vec vec_from_bf16(vec_u16 halves) {
-    return (vec)(__builtin_convertvector(halves, vec_u32) << 16);
 }
 
 INLINE vec_u16 vec_to_bf16(vec v) {

@@ -36,6 +36,7 @@ static const test_case cases[] = {
     {"long-by-time",    FULL, SMALL "packed=4100+5+2049+1 shuffled time-fastest", 0},
     {"long-16",         FULL, "bf16 " SMALL "packed=4100+5+2049 width=16 shuffled", 0},
     {"long-16-time",    FULL, "bf16 " SMALL "packed=4100+5+2049+1 width=16 shuffled time-fastest", 0},
+    {"many-channels",   FULL, "f32 " SMALL STATES "time=9 channels=17001", 0},
     {"many-sequences",  FULL, SMALL STATES "packed=300x1+200x13+100x0+70", 0},
 
     /* More sequences than a CUDA grid's axis. */
