@@ -75,6 +75,10 @@ int64_t host_index(const lr_tensor *view, int64_t at) {
 }
 
 void host_clear(const lr_tensor *view) {
+    if (lr_tensor_elements(view) && view_is_dense(view)) {
+        memset(view_start(view), 0, (size_t)view_bytes(view));
+        return;
+    }
     float zero = 0;
     const lr_tensor zeros = {.data = &zero, .dtype = view->dtype}; /* every stride is 0 */
     copy_view(view, &zeros);

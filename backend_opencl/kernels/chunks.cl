@@ -66,22 +66,23 @@ typedef struct {
 typedef struct {
     long k;
     long q;
-    long v;
+    long v; // of the first strip
     long record;
     int last;
-    int column;
+    int columns_after;
 } chunk_source;
 
 INLINE chunk_source find_chunk(walk_layout c, task t, long chunk) {
     const long first = chunk * CHUNK;
     const int key = min(ITEM, c.key_dim - 1);
+    const int column = min(t.first_column + LANE, c.value_dim - 1);
     const chunk_source from = {
         token_at(c.k, t.tokens, first, t.head / c.group) + key,
         token_at(c.q, t.tokens, first, t.head / c.group) + key,
-        token_at(c.v, t.tokens, first, t.head),
+        token_at(c.v, t.tokens, first, t.head) + column,
         record_at(c, first_chunk_id(t.tokens.number, t.sequence, CHUNK) + chunk, t.head),
         (int)min(t.tokens.length - first, (long)CHUNK) - 1,
-        t.first_column + LANE};
+        c.value_dim - 1 - column};
     return from;
 }
 
@@ -90,7 +91,7 @@ INLINE chunk_source find_chunk(walk_layout c, task t, long chunk) {
 #define VALUE_BITS(strip, i)                                                                       \
     load_bits(v, ACT,                                                                              \
               from.v + min(i, from.last) * c.v.strides[1] +                                        \
-                  min(from.column + (strip) * LANES, c.value_dim - 1))
+                  ((strip) ? min((strip) * LANES, from.columns_after) : 0))
 
 #if SUB_GROUPS
 // Intel's GPUs hide a load behind other threads, and have too few registers to hold a chunk.

@@ -249,6 +249,11 @@ class Others(InFolder):
         self.refuses("needs value_dim=N", "bench", *TINY[:-1])
         self.refuses('"time=2k"', "bench", *TINY, "time=2k")
         self.refuses('"width=3"', "bench", *TINY, "width=3")
+        self.refuses("k has no axis that it may leave out", "bench", *TINY, "k=shared")
+        layer = ["mamba2", "time=2", "model_dim=4", "heads=2", "head_dim=4", "state_dim=4"]
+        self.refuses("needs groups=N", "bench", *layer, "width=4")
+        self.refuses("needs width=N", "bench", *layer, "Groups=1")
+        self.refuses('groups is "1.5"', "bench", *layer, "width=4", "groups=1.5")
         self.refuses("limit of key_dim", "bench", *TINY, "key_dim=100000")
 
     def test_damaged_program_cache_is_rebuilt(self):
