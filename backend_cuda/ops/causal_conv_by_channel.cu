@@ -14,8 +14,14 @@ namespace {
 constexpr int THREADS = 128;
 constexpr int BLOCK_CHANNELS = 4 * THREADS;
 constexpr int RUN_BATCH = 8; // tokens in flight
-constexpr int RUN_BLOCKS = 4;
-constexpr int STEP_BLOCKS = 8;
+constexpr int AHEAD = 16; // and those beyond them that are asked into L2, which takes no registers
+
+// The blocks that a multiprocessor holds without spilling. f16 takes more registers to widen.
+template <class X, int TAPS, int BATCH>
+constexpr int RESIDENT = TAPS > USUAL_TAPS        ? 2
+                         : BATCH == 1             ? 8
+                         : std::is_same_v<X, f16> ? 3
+                                                  : 4;
 
 // A lane's channels.
 struct Channels {
@@ -151,10 +157,10 @@ DEVICE Quad<float> convolve(const conv_call &c, const Table<TAPS> &filter, Quad<
 
 // X is the type of x. Unless it is Loose, out has it too.
 template <class X, int TAPS, int BATCH>
-__global__ void __launch_bounds__(THREADS, TAPS > USUAL_TAPS ? 2
-                                           : BATCH > 1       ? RUN_BLOCKS
-                                                             : STEP_BLOCKS)
+__global__ void __launch_bounds__(THREADS, (RESIDENT<X, TAPS, BATCH>))
     by_channel_kernel(const __grid_constant__ conv_call c, int slabs) {
+    // With the usual filter, f32 has enough in flight without.
+    constexpr bool PREFETCHES = BATCH == RUN_BATCH || TAPS > USUAL_TAPS;
     const int64_t id = block_index() / slabs;
     const Channels own(c, int(block_index() - id * slabs), !IS_LOOSE<X>);
     admit_successor();
@@ -203,6 +209,9 @@ __global__ void __launch_bounds__(THREADS, TAPS > USUAL_TAPS ? 2
         Loaded<X> upcoming[BATCH];
         UNROLLED (t, BATCH)
             upcoming[t] = x.next(t < more).load<X>();
+        if (PREFETCHES && 2 * BATCH + AHEAD <= left)
+            UNROLLED (t, BATCH)
+                prefetch_to_l2(x.at + (AHEAD - BATCH + t) * x.pitch);
         UNROLLED (t, BATCH) {
             step(batch[t]);
             batch[t] = upcoming[t];
@@ -228,8 +237,9 @@ __global__ void __launch_bounds__(THREADS, TAPS > USUAL_TAPS ? 2
 template <class X>
 auto kernel_for(const conv_call &c, bool steps) {
     constexpr int BATCH = sizeof(Loaded<X>) > 8 ? RUN_BATCH / 2 : RUN_BATCH;
+    constexpr int WIDE_BATCH = sizeof(Loaded<X>) > 8 ? BATCH / 2 : BATCH;
     if (c.width > USUAL_TAPS)
-        return by_channel_kernel<X, MOST_TAPS, BATCH / 2>;
+        return by_channel_kernel<X, MOST_TAPS, WIDE_BATCH>;
     return steps ? by_channel_kernel<X, USUAL_TAPS, 1> : by_channel_kernel<X, USUAL_TAPS, BATCH>;
 }
 

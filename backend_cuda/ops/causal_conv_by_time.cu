@@ -57,13 +57,27 @@ struct Filter {
             tap[i] = __shfl_sync(ALL_LANES, own.value(c.weight.dtype), i);
     }
 
-    // An unused tap is skipped rather than zero, or it would carry a NaN too far.
-    DEVICE float apply(const conv_call &c, const float *oldest) const {
-        float sum = bias;
-        UNROLLED (j, TAPS)
-            if (j + c.width >= TAPS)
-                sum = fmaf(tap[j], oldest[j], sum);
-        return c.silu ? silu(sum) : sum;
+    // An unused tap is skipped rather than zero, or it would carry a NaN too far. They are tested
+    // four at a time, as a predicate for each of many would cost as much as the sums.
+    template <int COUNT>
+    DEVICE void apply(const conv_call &c, const float *oldest, float (&y)[COUNT]) const {
+        const auto add_taps = [&](int first, int unused) {
+            UNROLLED (j, 4)
+                UNROLLED (i, COUNT)
+                    if (j >= unused)
+                        y[i] = fmaf(tap[first + j], oldest[first + j + i], y[i]);
+        };
+        UNROLLED (i, COUNT)
+            y[i] = bias;
+        UNROLLED (four, TAPS / 4) {
+            const int unused = TAPS - c.width - 4 * four;
+            if (TAPS > 4 && unused <= 0)
+                add_taps(4 * four, 0);
+            else if (TAPS == 4 || unused < 4)
+                add_taps(4 * four, unused);
+        }
+        UNROLLED (i, COUNT)
+            y[i] = c.silu ? silu(y[i]) : y[i];
     }
 };
 
@@ -79,8 +93,7 @@ DEVICE Quad<float> convolve(const conv_call &c, const Filter<TAPS> &filter,
         window[i] = back ? __shfl_sync(ALL_LANES, offered, lane_index() - back) : now.x[e];
     }
     Quad<float> y;
-    UNROLLED (i, 4)
-        y.x[i] = filter.apply(c, window + i);
+    filter.apply(c, window, y.x);
     return y;
 }
 
@@ -156,7 +169,9 @@ __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_const
         float window[TAPS];
         UNROLLED (j, TAPS)
             window[j] = line.value(line.request(odd - (TAPS - 1) + j, j + c.width >= TAPS));
-        store_float(out + odd * step, c.out.dtype, filter.apply(c, window));
+        float y[1];
+        filter.apply(c, window, y);
+        store_float(out + odd * step, c.out.dtype, y[0]);
     }
     const int64_t row_out = pool_row(c.state_out, c.sequences.slots_out, run.sequence);
     __syncwarp();
@@ -170,9 +185,8 @@ __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_const
 cudaError_t launch_conv_by_time(const conv_call *c, cudaStream_t stream) {
     return with_float_type(c->x.dtype, [&](auto type) {
         using T = decltype(type);
-        constexpr int PASSES = 4;
-        return launch(c->width <= USUAL_TAPS ? by_time_kernel<T, USUAL_TAPS, PASSES>
-                                             : by_time_kernel<T, MOST_TAPS, PASSES>,
+        return launch(c->width <= USUAL_TAPS ? by_time_kernel<T, USUAL_TAPS, 4>
+                                             : by_time_kernel<T, MOST_TAPS, 2>,
                       grid_of(divide_up(c->split.ids * c->channels, WARPS)), WARPS * WARP, 0,
                       stream, *c);
     });
