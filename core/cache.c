@@ -193,6 +193,10 @@ void cache_admit(lr_cache *cache, uint64_t id) {
     cache_entry *at = &cache->entries[place];
     memmove(at + 1, at, (size_t)(cache->live++ - place) * sizeof *at);
     *at = entry;
+    /* A batch whose request was released would now write this one's state. */
+    for (int64_t row = 0; row < cache->rows; row++)
+        if (cache->staged[cache->max_rows + 1 + row] == entry.slot)
+            cache->rows = -1;
 }
 
 lr_status lr_cache_release(lr_cache *cache, uint64_t id) {
@@ -310,6 +314,7 @@ static lr_status prepare_batch(lr_cache *cache, const lr_batch *theirs, const lr
     TRY(struct_read("batch", theirs, &batch, sizeof batch, SIZE_THROUGH(lr_batch, rows)));
     TRY(check_batch(cache, &batch));
     TRY(write_indices(cache, &batch, their_call, call.queue));
+    cache->rows = -1;
     for (int64_t i = 0; i < batch.count; i++)
         if (!lr_cache_has(cache, batch.ids[i]))
             cache_admit(cache, batch.ids[i]);
@@ -326,7 +331,8 @@ static lr_status bind_layer(const lr_cache *cache, int32_t layer, char *args) {
     if (layer < 0 || layer >= cache->layers)
         return FAIL(LR_ERROR_INVALID, "layer is %d, but there are %d layers", layer, cache->layers);
     if (cache->rows < 0)
-        return FAIL(LR_ERROR_INVALID, "no batch has been prepared");
+        return FAIL(LR_ERROR_INVALID,
+                    "no batch is prepared, or a slot of the last has a new owner");
     const cache_pool *pool = cache->pools;
     while (pool->layer < layer)
         pool++;

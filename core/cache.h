@@ -32,7 +32,7 @@ struct lr_cache {
     lr_tensor indices;
     int64_t *staged;      /* the same on the host */
     uint64_t *sorted_ids; /* [max_rows] */
-    int64_t rows;         /* negative before the first batch */
+    int64_t rows;         /* negative if there is no batch to run */
     bool packed;
 };
 

@@ -95,6 +95,7 @@ static void slots_are_kept_apart(void **state) {
     require_ok(lr_cache_release(f.cache, 5));
     require_ok(lr_cache_fork(f.cache, 0, 6, NULL));
     expect_state(&f, 6, 3, 4);
+    require_refusal(lr_cache_bind(f.cache, 0, f.placed.args), LR_ERROR_INVALID, "a new owner");
     require_ok(prepare(&f, 1, (uint64_t[]){6}));
     run(&f);
     expect_state(&f, 6, 1, -2);

@@ -39,7 +39,7 @@ lr_status FOR_ISA(rms_norm_plan)(const job *j, plan *p) {
 }
 
 INLINE row token_row(const lr_tensor *view, int64_t b, int64_t t, int64_t g) {
-    return (row){view->dtype ? element_at(view, b, t, g) : NULL, view->dtype, view->strides[3]};
+    return (row){element_at(view, b, t, g), view->dtype, view->strides[3]};
 }
 
 static operands find_operands(const lr_rms_norm_args *a, int64_t index) {
@@ -49,7 +49,7 @@ static operands find_operands(const lr_rms_norm_args *a, int64_t index) {
     const lr_tensor *weight = &a->weight;
     return (operands){
         token_row(&a->x, b, t, g),
-        token_row(&a->gate, b, t, g),
+        a->gate.dtype ? token_row(&a->gate, b, t, g) : (row){0},
         {weight->dtype ? element_at(weight, g, 0, 0) : NULL, weight->dtype, weight->strides[1]},
         token_row(&a->out, b, t, g)};
 }

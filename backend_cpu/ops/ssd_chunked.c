@@ -133,9 +133,7 @@ typedef struct {
 
 static block block_at(const ssd_task *task, const lr_tensor *view, const piece *p, int64_t column,
                       const chunk *c) {
-    return (block){
-        {view->dtype ? column_at(task, view, p, c->begin, column) : NULL, view->dtype, 1},
-        view->strides[1]};
+    return (block){{column_at(task, view, p, c->begin, column), view->dtype, 1}, view->strides[1]};
 }
 
 INLINE void load_inputs(int32_t dense, chunk *c, block x, int64_t first, int64_t end) {
@@ -177,7 +175,6 @@ static void run_panel(const ssd_task *task, const piece *p, int64_t column, chun
     const lr_ssd_args *a = task->args;
     const int64_t width = least(p->columns - column, PANEL);
     const block x = block_at(task, &a->x, p, column, c);
-    const block z = block_at(task, &a->z, p, column, c);
     const block out = block_at(task, &a->out, p, column, c);
     float *panel = p->panels + column * task->keys;
     if (width < PANEL || c->tokens < CHUNK) {
@@ -189,8 +186,10 @@ static void run_panel(const ssd_task *task, const piece *p, int64_t column, chun
 
     OVER_ROW(load_inputs, a->x.dtype, true, width, c, x);
     OVER_TILES(find_outputs, round_up(c->tokens, TILE_ROWS), task, panel, c);
-    if (a->z.dtype)
+    if (a->z.dtype) {
+        const block z = block_at(task, &a->z, p, column, c);
         OVER_ROW(apply_gate, a->z.dtype, true, width, c, z);
+    }
     OVER_ROW(store_outputs, a->out.dtype, true, width, c, out);
     update_panel(panel, task->keys, c->from_start[CHUNK - 1], task->B_t, c->carried[0], CHUNK);
 }

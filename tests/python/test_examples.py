@@ -173,6 +173,7 @@ class TensorParallel(unittest.TestCase):
             BUILD / "example_tensor_parallel",
             OMPI_MCA_btl="self,vader",  # shared memory alone
             OMPI_MCA_btl_vader_single_copy_mechanism="none",  # which containers allow
+            ASAN_OPTIONS="detect_leaks=0",  # Open MPI leaks, in plugins that it then unloads
         )
 
     def test_ranks_equal_one(self):
