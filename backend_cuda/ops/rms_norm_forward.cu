@@ -128,12 +128,14 @@ __global__ void __launch_bounds__(MOST_THREADS, IS_LOOSE<X> ? 1 : 2)
     const Part part(c, team, !IS_LOOSE<X>);
     Quad<float> y[QUADS];
     float squares = 0;
+    int piece = 0;
 #pragma unroll 1
-    for (int piece = 0; piece < pieces; piece++)
+    do
         squares += load_piece<X>(c, part, piece, y);
+    while (++piece < pieces);
     const float scale = rsqrtf(sum_over_team(squares, team) / float(c.width) + c.eps);
 
-    for (int piece = pieces - 1; piece >= 0; piece--) {
+    while (piece-- > 0) {
         if (piece < pieces - 1)
             load_piece<X>(c, part, piece, y);
         UNROLLED (e, 4 * QUADS)

@@ -62,7 +62,7 @@ const bench_case bench_cases[] = {
     {"cpu-norm", NORM "f32 time=2048 groups=1 width=4096", true, false},
     {"cpu-linear", "linear f32 time=512 inputs=2048 outputs=2048", true, false},
     {"cpu-layer", CPU_LAYER "time=512", true, false},
-    {"cpu-layer-decode", CPU_LAYER "time=1 shuffled", true, false},
+    {"cpu-layer-decode", NEMOTRON_LAYER "time=1 shuffled", true, false},
     {NULL, NULL, false, false},
 };
 
