@@ -215,6 +215,7 @@ cudaError_t launch_early(void (*kernel)(Parameters...), dim3 grid, int threads, 
     return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
+// Lets the next kernel take its place, if that was launched early.
 DEVICE void admit_successor() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");

@@ -95,9 +95,9 @@ kernel __attribute__((reqd_work_group_size(DOT_ITEMS, 1, 1))) void linear_dots(L
 #define PITCH (SIDE + 4)
 
 // An item brings one quad of inputs for each SPAN of lines.
-INLINE void publish(local float *tile, const quad brought[QUADS], int line, int input) {
+INLINE void publish(local float (*tile)[PITCH], const quad brought[QUADS], int line, int input) {
     UNROLLED (e, 4 * QUADS)
-        tile[(input + e % 4) * PITCH + e / 4 * SPAN + line] = brought[e / 4].at[e % 4];
+        tile[input + e % 4][e / 4 * SPAN + line] = brought[e / 4].at[e % 4];
 }
 
 INLINE void multiply(float sums[4 * QUADS][4 * QUADS], const local float *x, const local float *w) {
@@ -113,8 +113,8 @@ INLINE void multiply(float sums[4 * QUADS][4 * QUADS], const local float *x, con
 }
 
 PLAIN_KERNEL void linear_tiles(LINEAR_PARAMETERS) {
-    local float x_tile[DEPTH * PITCH] ROWS;
-    local float w_tile[DEPTH * PITCH] ROWS;
+    local float x_tile[DEPTH][PITCH] ROWS;
+    local float w_tile[DEPTH][PITCH] ROWS;
     const uint own = (uint)get_local_id(0);
     long group = first_group + (long)get_group_id(0);
     const int first_output = (int)take_digit(&group, (c.outputs + SIDE - 1) / SIDE) * SIDE;
@@ -149,20 +149,20 @@ PLAIN_KERNEL void linear_tiles(LINEAR_PARAMETERS) {
             w_next[q] = load_quad(w_rows[q], ACT, done + input);
         }
         STEPPED (d, DEPTH)
-            multiply(sums, x_tile + d * PITCH + token, w_tile + d * PITCH + output);
+            multiply(sums, x_tile[d] + token, w_tile[d] + output);
         meet();
     } while (done < c.inputs);
 
     // Through local memory, so that one short loop serves every type and stride of out.
-    local float *mine = x_tile + own;
+#define CELL(o) x_tile[(o) * (PLAIN_ITEMS / SIDE) + own / SIDE][own & (SIDE - 1)]
     UNROLLED (t, 4 * QUADS) {
         const long number = first_token + t / 4 * SPAN + token + t % 4;
         const long start = token_start(c.out, c, number);
         UNROLLED (o, 4 * QUADS)
-            mine[o * PLAIN_ITEMS] = sums[t][o];
+            CELL(o) = sums[t][o];
         ROLLED (o, number < c.tokens ? 4 * QUADS : 0)
             store_sum(out, bias, c, start, first_output + (o >> 2) * SPAN + output + (o & 3),
-                      mine[o * PLAIN_ITEMS]);
+                      CELL(o));
     }
     meet();
 }
