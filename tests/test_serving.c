@@ -66,6 +66,14 @@ static void move_tokens(const server *s, const operand *x, float *stream, float 
     }
 }
 
+static void check_padding(const problem *p, const operand *out, const float *got) {
+    const operand *bias = find_operand(p, "out_bias");
+    const int64_t unit = operand_elements(out) / out->shape[1];
+    for (int64_t i = 0; i < unit; i++)
+        assert_true(got[operand_elements(out) - unit + i] ==
+                    (bias ? ((const float *)bias->values)[i] : 0));
+}
+
 /* One more token than the requests have, of NaN, is padding. */
 static void run_layer(server *s, int layer) {
     const problem *whole = &s->layers[layer];
@@ -94,6 +102,7 @@ static void run_layer(server *s, int layer) {
     require_ok(run_passes(&placed, &call));
     require(fetch_results(&placed, &got));
     move_tokens(s, &p.operands[out], s->got[layer].of[out], got.of[out], false);
+    check_padding(&p, &p.operands[out], got.of[out]);
     results_free(&got);
     unplace(&placed);
     EACH_OPERAND (x, &p)

@@ -201,7 +201,10 @@ __global__ void __launch_bounds__(THREADS, (RESIDENT<X, TAPS, BATCH>))
     const auto step = [&](const Loaded<X> &token) {
         const Quad<float> y = convolve(c, filter, bias.entry[0], history, widened(token));
         const Four to = out.next(true);
-        IS_LOOSE<X> &&c.out.dtype == LR_F32 ? to.store<Loose<float>>(y) : to.store<X>(y);
+        if (IS_LOOSE<X> && c.out.dtype == LR_F32)
+            to.store<Loose<float>>(y);
+        else
+            to.store<X>(y);
     };
 #pragma unroll 1
     for (; left >= BATCH; left -= BATCH) {
