@@ -1,7 +1,7 @@
 target_sources(
   linrec
   PRIVATE cpu.c fold.c sequences.c threads.c reference/reference.c reference/causal_conv.c
-          reference/gated_delta.c reference/linear.c reference/rms_norm.c
+          reference/gated_delta.c reference/linear.c reference/recurrence.c reference/rms_norm.c
           reference/selective_scan.c reference/ssd.c reference/token_shift.c reference/wkv4.c)
 target_link_libraries(linrec PRIVATE OpenMP::OpenMP_C)
 
@@ -9,9 +9,10 @@ target_link_libraries(linrec PRIVATE OpenMP::OpenMP_C)
 function(linrec_add_isa isa header)
   add_library(
     linrec_${isa} OBJECT
-    kernels.c strips.c ops/causal_conv.c
+    kernels.c strips.c ops/causal_conv.c ops/causal_conv_backward.c
     ops/gated_delta.c ops/gated_delta_chunked.c ops/gated_delta_recurrent.c
-    ops/linear.c ops/rms_norm.c
+    ops/linear.c ops/recurrence.c ops/recurrence_advance.c ops/recurrence_retreat.c
+    ops/rms_norm.c ops/rms_norm_backward.c
     ops/selective_scan.c ops/selective_scan_backward.c
     ops/ssd.c ops/ssd_chunked.c ops/ssd_recurrent.c ops/token_shift.c
     ops/wkv4.c ops/wkv4_backward.c)

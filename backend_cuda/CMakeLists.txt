@@ -1,14 +1,18 @@
 add_library(
   linrec_cuda OBJECT
   chain.cu copy.cu cublas.c fold.cu operands.c runtime.c schedule.cu
-  ops/causal_conv.c ops/causal_conv_by_channel.cu ops/causal_conv_by_time.cu
+  ops/causal_conv.c ops/causal_conv_backward_by_channel.cu ops/causal_conv_backward_by_time.cu
+  ops/causal_conv_by_channel.cu ops/causal_conv_by_time.cu ops/causal_conv_wide.cu
   ops/gated_delta.c ops/gated_delta_chain.cu ops/gated_delta_precise.cu
   ops/gated_delta_prepare.cu ops/gated_delta_recurrent.cu
   ops/gated_delta_summarise.cu ops/gated_delta_walk.cu
-  ops/linear.c ops/rms_norm.c ops/rms_norm_forward.cu
+  ops/linear.c
+  ops/recurrence.c ops/recurrence_finish.cu ops/recurrence_gradients.cu ops/recurrence_precise.cu
+  ops/recurrence_prepare.cu ops/recurrence_walk.cu
+  ops/rms_norm.c ops/rms_norm_backward.cu ops/rms_norm_forward.cu
   ops/selective_scan.c ops/selective_scan_backward.cu ops/selective_scan_forward.cu
   ops/selective_scan_short.cu ops/selective_scan_step.cu
-  ops/ssd.c ops/ssd_chain.cu ops/ssd_precise.cu ops/ssd_prepare.cu ops/ssd_recurrent.cu
+  ops/ssd.c ops/ssd_chain.cu ops/ssd_gate_backward.cu ops/ssd_precise.cu ops/ssd_prepare.cu ops/ssd_recurrent.cu
   ops/ssd_walk.cu
   ops/token_shift.c ops/token_shift_kernels.cu
   ops/wkv4.c ops/wkv4_backward.cu ops/wkv4_forward.cu)

@@ -9,6 +9,7 @@
 
 constexpr float LOG2_E = 1.44269504F;
 constexpr float LN_2 = 0.693147181F;
+constexpr float L2_EPSILON = 1e-6F; // of qk_l2norm
 
 DEVICE float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -29,6 +30,14 @@ DEVICE float finite_decay(float log_decay) {
     return log_decay < -FLT_MAX ? -FLT_MAX : log_decay;
 }
 
+// In a difference of running sums, one huge step would swallow those after it, and exp(-30) forgets
+// just as well. This is not fmaxf, which would hide a NaN.
+constexpr float STRONGEST_DECAY = -30;
+
+DEVICE float bounded_log2(float log_decay) {
+    return LOG2_E * (log_decay < STRONGEST_DECAY ? STRONGEST_DECAY : log_decay);
+}
+
 DEVICE float sigmoid(float x) {
     return reciprocal(1 + exponential(-x));
 }
@@ -36,6 +45,18 @@ DEVICE float sigmoid(float x) {
 DEVICE float silu(float x) {
     return x * sigmoid(x);
 }
+
+// Its value and its derivative.
+struct Silu {
+    float value;
+    float slope;
+
+    DEVICE explicit Silu(float x) {
+        const float s = sigmoid(x);
+        value = x * s;
+        slope = fmaf(value, 1 - s, s);
+    }
+};
 
 // max(x, 0) + log(1 + e), with e = exp(-|x|). The unit's logarithm would lose a small e beside the
 // 1, so this is a minimax polynomial, within 2.2e-7 of the result.

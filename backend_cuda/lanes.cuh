@@ -4,6 +4,12 @@
 
 #include "backend_cuda/element.cuh"
 
+DEVICE float sum_over_warp(float x) {
+    UNROLLED (round, 5)
+        x += __shfl_xor_sync(ALL_LANES, x, 1 << round);
+    return x;
+}
+
 // Each of WIDTH adjacent lanes has WIDTH values, in two halves, and gets the sum over those lanes
 // of the one at its own index. Every step halves the values, so it takes one shuffle for each.
 template <int WIDTH>

@@ -52,8 +52,9 @@ typedef struct {
     int64_t sequence;
     int64_t first_chunk;
     int32_t summary; /* the index of its summary, or the one after that of the segment before it */
-    int16_t first;
-    int16_t last;
+    int32_t mirror;  /* the same for a walk backwards, which counts them from the other end */
+    bool first;
+    bool last;
 } segment;
 
 /* The summaries of one split sequence. */
@@ -98,9 +99,19 @@ typedef struct {
 enum {
     MIN_TILE_KEYS = 64,  /* the tensor-core kernels are built for these sizes and the one between */
     MAX_TILE_KEYS = 256, /* a warp holds 16 columns of them in 128 registers */
+    /* Long enough to keep the tensor cores busy, short enough for one warp to invert a triangle. */
+    TILE_CHUNK = 64,
     /* One block: a longer chunk's triangles would cost more than they save at f32 accuracy. */
     PRECISE_CHUNK = 16,
 };
+
+/* What a chunked walk leaves for the backward pass, as the blocks of stored.cuh. They are
+ * transposed, with 16 columns of a head as their rows. */
+typedef struct {
+    void *states; /* [chunks, heads, strips, keys / 16]: before each chunk; null if not wanted */
+    void *u;      /* [chunks, heads, strips, 4]: what each token writes, for gated_delta */
+    int64_t strips;
+} history;
 
 /* The tensors [batch, time, rows, columns] that a pass writes. */
 enum { MAX_CLEARED = 5 };

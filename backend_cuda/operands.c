@@ -67,6 +67,17 @@ fold parameter_fold(const lr_tensor *gradient, const float *parts, int64_t count
     };
 }
 
+fold matrix_fold(view to, int64_t rows, int64_t columns, const float *parts, int64_t count) {
+    return (fold){.to = to,
+                  .parts = parts,
+                  .count = count,
+                  .part_pitch = rows * columns,
+                  .length = rows * columns,
+                  .time = columns,
+                  .groups = 1,
+                  .rows = 1};
+}
+
 /* Splitting pays only while its segments have multiprocessors to themselves. */
 void allow_splits(const job *j, schedule *work, block_cost summary) {
     pacing *p = &work->pacing;

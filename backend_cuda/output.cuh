@@ -5,7 +5,7 @@
 #include "backend_cuda/tile.cuh"
 
 // It takes DOWN x ACROSS blocks at a time, down a span of tokens, from `column` on. What lies past
-// the tokens or past `columns` is dropped.
+// the tokens or past `columns` is dropped, and so is everything if the output is absent.
 template <class T, int DOWN, int ACROSS>
 class BlockWriter {
     using Blocks = Accumulator[DOWN][ACROSS];
@@ -59,7 +59,8 @@ class BlockWriter {
     DEVICE BlockWriter(const view &output, const span &tokens, int head, int column, int columns)
         : out(output), row(element_at(out, tokens.row, tokens.begin + row_of(0), head, column)),
           eight_rows(8 * out.strides[1] * float_bytes(out.dtype)),
-          rows_left(tokens.end - tokens.begin - row_of(0)), columns_left(columns - column),
+          rows_left(out.data ? tokens.end - tokens.begin - row_of(0) : 0),
+          columns_left(columns - column),
           by_quads(NARROW && out.dtype != LR_F32 && columns % 4 == 0 && out.alignment >= 8) {}
 
     DEVICE void store_next(const Blocks &blocks) {

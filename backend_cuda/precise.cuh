@@ -75,6 +75,20 @@ DEVICE Accumulator load_block_transposed(const T *corner, int pitch) {
     return a;
 }
 
+constexpr int PADDING =
+    8; // elements after each row in shared memory, to spread them over the banks
+
+// Starts the block's THREADS threads copying rows in, with zeros for what they lack.
+template <int THREADS, class T, int ROWS, int PITCH>
+DEVICE void fill_rows(T (&to)[ROWS][PITCH], const Rows &rows) {
+    constexpr int PIECES = (PITCH - PADDING) * sizeof(T) / PIECE;
+    constexpr int COPYING = ROWS * PIECES < THREADS ? ROWS * PIECES : THREADS;
+    if (threadIdx.x < COPYING)
+        copy_rows<ROWS, PIECES, COPYING>(rows, threadIdx.x, [&](int row, int piece) {
+            return shared_address(to[row]) + piece * PIECE;
+        });
+}
+
 // An accumulator in shared memory, in the order of its lanes.
 struct ParkedSum {
     float4 of_lane[2][WARP];

@@ -38,12 +38,58 @@ struct PreciseOperands {
     int value_dim;
 };
 
+// Among a chunk's tokens, in one warp's shared memory.
+struct Overlaps {
+    float kk[CHUNK][CHUNK];
+    float qk[CHUNK][CHUNK];
+    float l[CHUNK][CHUNK]; // room for the triangle that is inverted
+    float q_squares[CHUNK];
+};
+
+template <class T>
+DEVICE void find_overlaps(const PreciseOperands &c, const span &tokens, int key_head,
+                          Overlaps &to) {
+    Accumulator kk = {};
+    Accumulator qk = {};
+    float q_squares[2] = {};
+#pragma unroll 2
+    for (int key = 0; key < c.key_dim; key += BLOCK) {
+        const Accumulator q = load_keys<T>(c.q, tokens, key_head, key, c.key_dim);
+        const Split k = split(load_keys<T>(c.k, tokens, key_head, key, c.key_dim));
+        add(kk, product(k, k));
+        add(qk, product(split(q), k));
+        UNROLLED (e, 8)
+            q_squares[e / 2 % 2] += q.x[e] * q.x[e];
+    }
+    UNROLLED (e, 8) {
+        to.kk[row_of(e)][column_of(e)] = kk.x[e];
+        to.qk[row_of(e)][column_of(e)] = qk.x[e];
+    }
+    UNROLLED (half, 2) {
+        q_squares[half] += __shfl_xor_sync(ALL_LANES, q_squares[half], 1);
+        q_squares[half] += __shfl_xor_sync(ALL_LANES, q_squares[half], 2);
+        if (lane_index() % 4 == 0)
+            to.q_squares[row_of(2 * half)] = q_squares[half];
+    }
+    __syncwarp();
+}
+
+// This lane's column of (I + strict_lower(l))^-1, times `factor`, by forward substitution.
+DEVICE void solve_column(const float (&l)[CHUNK][CHUNK], float factor, float (&to)[CHUNK][CHUNK]) {
+    float column[CHUNK];
+    UNROLLED (i, CHUNK) {
+        column[i] = i == lane_index() ? factor : 0;
+        UNROLLED (m, i)
+            column[i] -= l[i][m] * column[m];
+        to[i][lane_index()] = column[i];
+    }
+}
+
 // Record is what an op's `prepare` leaves for one chunk of one head.
 template <class T, int KEYS, class Record>
 struct PreciseWalk {
     static constexpr int WARP_KEY_BLOCKS = 4;
     static constexpr int WARP_KEYS = WARP_KEY_BLOCKS * BLOCK;
-    static constexpr int PADDING = 8; // elements after each row, which spread rows over the banks
     static constexpr int KEY_WARPS = KEYS / WARP_KEYS;
     static constexpr int WARPS = KEY_WARPS < 4 ? 4 : KEY_WARPS;
     static constexpr int THREADS = WARPS * WARP;
@@ -119,11 +165,11 @@ struct PreciseWalk {
         return sum;
     }
 
-    // S <- decay S + K^T diag(carry) U, given U^T
-    DEVICE void update(const Stage &stage, const Accumulator &u, float decay) {
-        const Split carried = split(scaled(u, ColumnFactors(stage.record.carry)));
+    // S <- decay S + K^T U, given U^T and either of q and k
+    DEVICE void update(const T (&tile)[CHUNK][KEYS + PADDING], const Accumulator &u, float decay) {
+        const Split carried = split(u);
         UNROLLED (d, WARP_KEY_BLOCKS) {
-            const T *k = &stage.k[0][first_key + d * BLOCK];
+            const T *k = &tile[0][first_key + d * BLOCK];
             const Accumulator step =
                 product(carried, split(load_block_transposed(k, KEYS + PADDING)));
             UNROLLED (e, 8)
@@ -146,54 +192,32 @@ struct PreciseWalk {
             return state_view(pool, pool_row(pool, slots, piece.sequence), head, in.key_dim, column,
                               in.value_dim);
         };
-        for (int chunk = 0; chunk < STAGES - 1; chunk++)
-            start_loading(c, in, chunk);
         load_state(state, in_pool(c.state_in, c.sequences.slots_in), first_key, strip);
-
         BlockWriter<T, 1, 1> writer(c.out, piece.tokens, head, column + strip, in.value_dim);
-        const int64_t chunks = divide_up(piece.tokens.end - piece.tokens.begin, CHUNK);
-        for (int64_t chunk = 0; chunk < chunks; chunk++) {
-            await_copies<(STAGES > 2)>();
-            __syncthreads();
-            start_loading(c, in, chunk + STAGES - 1);
-            if (STAGES == 1) {
-                await_copies<0>();
-                __syncthreads();
-            }
-            step(shared().stages[chunk % STAGES], cut(piece.tokens, chunk, CHUNK),
-                 [&](const Accumulator &out) {
-                     const Accumulator blocks[1][1] = {{out}};
-                     writer.store_next(blocks);
-                 });
-        }
+        run_stages(
+            int(divide_up(piece.tokens.end - piece.tokens.begin, CHUNK)), STAGES,
+            [&](int chunk, int stage) {
+                start_loading(c, in, cut(piece.tokens, chunk, CHUNK), piece.first_chunk + chunk,
+                              shared().stages[stage]);
+            },
+            [&](int chunk, int stage) {
+                step(shared().stages[stage], cut(piece.tokens, chunk, CHUNK),
+                     [&](const Accumulator &out) {
+                         const Accumulator blocks[1][1] = {{out}};
+                         writer.store_next(blocks);
+                     });
+            });
         store_state(state, in_pool(c.state_out, c.sequences.slots_out), first_key, strip);
     }
 
-  private:
-    template <int PITCH>
-    static DEVICE void fill(T (&to)[CHUNK][PITCH], const Rows &rows) {
-        constexpr int PIECES = (PITCH - PADDING) * sizeof(T) / PIECE;
-        constexpr int COPYING = CHUNK * PIECES < THREADS ? CHUNK * PIECES : THREADS;
-        if (threadIdx.x < COPYING)
-            copy_rows<CHUNK, PIECES, COPYING>(rows, threadIdx.x, [&](int row, int piece) {
-                return shared_address(to[row]) + piece * PIECE;
-            });
-    }
-
     template <class Call>
-    DEVICE void start_loading(const Call &c, const PreciseOperands &in, int64_t chunk) const {
-        const span tokens = cut(piece.tokens, chunk, CHUNK);
-        if (tokens.begin < tokens.end) {
-            Stage &to = shared().stages[chunk % STAGES];
-            fill(to.q, token_rows<T>(in.q, tokens, head / c.group, 0, in.key_dim));
-            fill(to.k, token_rows<T>(in.k, tokens, head / c.group, 0, in.key_dim));
-            fill(to.v, token_rows<T>(in.v, tokens, head, column, in.value_dim));
-            copy_bytes<sizeof(Record), THREADS>(&to.record,
-                                                static_cast<Record *>(c.records) +
-                                                    (piece.first_chunk + chunk) * c.heads + head,
-                                                threadIdx.x);
-        }
-        commit_copies();
+    DEVICE void start_loading(const Call &c, const PreciseOperands &in, const span &tokens,
+                              int64_t record, Stage &to) const {
+        fill_rows<THREADS>(to.q, token_rows<T>(in.q, tokens, head / c.group, 0, in.key_dim));
+        fill_rows<THREADS>(to.k, token_rows<T>(in.k, tokens, head / c.group, 0, in.key_dim));
+        fill_rows<THREADS>(to.v, token_rows<T>(in.v, tokens, head, column, in.value_dim));
+        copy_bytes<sizeof(Record), THREADS>(
+            &to.record, static_cast<Record *>(c.records) + record * c.heads + head, threadIdx.x);
     }
 };
 

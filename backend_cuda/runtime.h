@@ -38,6 +38,9 @@ fold token_fold(const sequences *s, int64_t tokens, view to, const float *parts,
 fold parameter_fold(const lr_tensor *gradient, const float *parts, int64_t count,
                     int64_t part_pitch);
 
+/* The fold of a parameter [rows, columns] from parts [count][rows][columns]. */
+fold matrix_fold(view to, int64_t rows, int64_t columns, const float *parts, int64_t count);
+
 /* The regions of a plan that a schedule uses. An op numbers its own from SCHEDULE_REGIONS. */
 enum { BOUNDS, COUNTS, FIRST_CHUNK, CHUNKS, SUMMARISED, SEGMENTS, CHAINS, SCHEDULE_REGIONS };
 
@@ -60,5 +63,18 @@ cudaError_t enqueue_schedule(const job *j, const sequences *s, const schedule *w
 /* The same, for an op that has no chunked form. */
 void plan_bounds(const job *j, plan *p);
 cudaError_t enqueue_sequences(const job *j, const plan *p, sequences *s);
+
+/* ---- ops/recurrence.c: the backward pass of gated_delta and ssd ---- */
+
+/* How their forward passes would take a job, as far as its sizes say. */
+schedule delta_schedule(const job *j);
+schedule ssd_schedule(const job *j);
+
+/* Its history is saved only if the tensor cores take every sequence. */
+int64_t saved_history_bytes(const job *j, const schedule *work);
+history saved_history(const job *j);
+
+lr_status cuda_recurrence_plan(const job *j, plan *p);
+cudaError_t enqueue_recurrence_backward(const job *j, const plan *p);
 
 #endif

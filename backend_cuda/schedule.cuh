@@ -13,6 +13,7 @@ DEVICE segment make_segment(const span &tokens, int64_t sequence, int64_t first_
             sequence,
             first_chunk + part * segment_chunks,
             int32_t(first_summary) + part,
+            int32_t(first_summary) + parts - 1 - part,
             part == 0,
             part + 1 == parts};
 }

@@ -96,6 +96,15 @@ DEVICE void load_state(Accumulator (&state)[STRIPS][KEY_BLOCKS], const StateView
     convert_state(state, [&](float x) { return widen(__float_as_uint(x), s.dtype); });
 }
 
+// The identity's rows from `first_row` on.
+template <int KEY_BLOCKS>
+DEVICE void set_identity(Accumulator (&strip)[KEY_BLOCKS], int first_row) {
+    const int lead = first_row + row_of(0) - column_of(0);
+    UNROLLED (d, KEY_BLOCKS)
+        UNROLLED (e, 8)
+            strip[d].x[e] = lead == d * BLOCK + column_step(e) - row_step(e) ? 1 : 0;
+}
+
 // This uses the accumulators up.
 template <int STRIPS, int KEY_BLOCKS>
 DEVICE void store_state(Accumulator (&state)[STRIPS][KEY_BLOCKS], const StateView s, int first_key,

@@ -2,8 +2,6 @@
  * launches. */
 #include "backend_opencl/runtime.h"
 
-enum { RECORDS = SEQUENCE_REGIONS };
-
 enum {
     BREAK_EVEN = 8, /* recurrent steps that cost as much as preparing and walking one chunk */
     MIN_KEYS = 32,
@@ -39,7 +37,7 @@ static geometry measure(const job *j, const head_op *op) {
 static int64_t local_bytes(const geometry *g) {
     const int64_t recurrent = (LANES + 5) * g->keys + 3 * g->keys / LANES;
     const int64_t walk =
-        4 * g->chunk * g->keys + g->record_floats + (int64_t)2 * (LANES + 4) * LANES;
+        4 * g->chunk * g->keys + g->record_floats + (int64_t)6 * (LANES + 4) * LANES;
     return greatest(recurrent, walk) * (int64_t)sizeof(float);
 }
 
@@ -48,7 +46,7 @@ lr_status plan_heads(const job *j, const head_op *op, plan *p) {
     TRY(opencl_fits((const opencl_device *)j->device, greatest(g.keys, PLAIN_ITEMS),
                     local_bytes(&g)));
     p->name = g.chunk_ids ? "chunked" : "recurrent";
-    plan_dense_rows(j, p);
+    plan_dense_rows(j, j->act, p);
     plan_sequences(j, g.state_floats, p);
     p->region[RECORDS] =
         plan_reserve(p, g.chunk_ids, j->size.of[HEADS] * g.record_floats * (int64_t)sizeof(float));
@@ -84,7 +82,7 @@ static walk_layout describe_walk(const job *j, const head_op *op, const plan *p,
 static lr_status find_kernel(const job *j, const head_op *op, const geometry *g, const char *name,
                              cl_kernel *function) {
     const bool chunked = name != op->recurrent;
-    recipe r = {.sources = {opencl_sequences_cl, opencl_heads_cl, op->source,
+    recipe r = {.sources = {opencl_sequences_cl, opencl_heads_cl, op->source ? op->source : "",
                             chunked ? opencl_chunks_cl : op->recurrent_source,
                             chunked ? op->chunked_source : NULL}};
     append_text(r.options, sizeof r.options,
@@ -109,7 +107,7 @@ lr_status run_heads(const job *j, const head_op *op, const plan *p, walk_layout 
     cl_kernel recurrent = NULL;
     cl_kernel prepare = NULL;
     cl_kernel walk = NULL;
-    if (j->sequences.offsets->dtype || !g.chunk_ids)
+    if (op->recurrent && (j->sequences.offsets->dtype || !g.chunk_ids))
         TRY(find_kernel(j, op, &g, op->recurrent, &recurrent));
     if (g.chunk_ids) {
         TRY(find_kernel(j, op, &g, op->prepare, &prepare));
@@ -130,12 +128,13 @@ lr_status run_heads(const job *j, const head_op *op, const plan *p, walk_layout 
         buffers[WALK_BUFFERS + i] = own.buffers[i];
     const arguments a = {call, own.call_bytes, buffers, WALK_BUFFERS + own.buffer_count, 0};
     const int64_t strips = divide_up(call->value_dim, LANES);
-    TRY(run_schedule(j, &call->sequences));
+    if (op->recurrent) /* the backward pass has done this, once for its two walks */
+        TRY(run_schedule(j, &call->sequences));
     if (recurrent)
-        TRY(walk_windows(j, &call->sequences, recurrent, &a, call->heads * strips, g.keys));
+        TRY(walk_windows(j, &call->sequences, recurrent, &a, call->heads * strips, g.keys, false));
     if (!walk)
         return LR_OK;
     TRY(prepare_chunks(j, &g, call, prepare, &a));
     return walk_windows(j, &call->sequences, walk, &a, call->heads * divide_up(strips, op->strips),
-                        g.keys);
+                        g.keys, op->backwards);
 }

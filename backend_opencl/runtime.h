@@ -41,6 +41,10 @@ extern const char opencl_gated_delta_cl[], opencl_gated_delta_recurrent_cl[],
     opencl_selective_scan_backward_cl[], opencl_wkv4_cl[], opencl_token_shift_cl[], opencl_ssd_cl[],
     opencl_ssd_recurrent_cl[], opencl_ssd_chunked_cl[], opencl_causal_conv_cl[],
     opencl_rms_norm_cl[], opencl_linear_cl[];
+extern const char opencl_recurrence_walk_cl[], opencl_long_chunks_cl[],
+    opencl_recurrence_gradients_cl[], opencl_recurrence_finish_cl[], opencl_ssd_gate_backward_cl[],
+    opencl_causal_conv_forward_cl[], opencl_causal_conv_backward_cl[], opencl_rms_norm_forward_cl[],
+    opencl_rms_norm_backward_cl[];
 
 enum { MAX_SOURCES = 5, MAX_OPTIONS = 128 };
 
@@ -100,12 +104,19 @@ lr_status run_schedule(const job *j, const sequences_layout *s);
 /* Where a region of the workspace starts, in floats. */
 int64_t region_floats(const job *j, const plan *p, int region);
 
+/* A dense tensor that starts there. */
+lr_tensor workspace_tensor(const job *j, int64_t floats, int32_t dtype, int32_t rank,
+                           const int64_t *shape);
+
 /* Launches a kernel that walks sequences, `groups_each` work-groups to each, once for each window
- * of tokens. `s` is the part of a->call that it steps through the windows. */
+ * of tokens. `s` is the part of a->call that it steps through the windows, from the
+ * first or from the last. */
 lr_status walk_windows(const job *j, sequences_layout *s, cl_kernel function, const arguments *a,
-                       int64_t groups_each, int64_t group_items);
+                       int64_t groups_each, int64_t group_items, bool backwards);
 
 /* ---- heads.c: for ops whose state is a matrix [keys, columns] for each head ---- */
+
+enum { RECORDS = SEQUENCE_REGIONS, HEAD_REGIONS };
 
 typedef struct {
     const lr_tensor *q;
@@ -123,9 +134,11 @@ typedef struct {
     const char *source; /* that both forms share */
     const char *recurrent_source;
     const char *chunked_source;
-    const char *recurrent; /* the names of its kernels */
+    const char
+        *recurrent; /* the names of its kernels; without this one, empty sequences are left out */
     const char *prepare;
     const char *walk;
+    bool backwards;
 } head_op;
 
 lr_status plan_heads(const job *j, const head_op *op, plan *p);
@@ -134,6 +147,11 @@ lr_status plan_heads(const job *j, const head_op *op, plan *p);
  */
 lr_status run_heads(const job *j, const head_op *op, const plan *p, walk_layout *call,
                     arguments own);
+
+/* ---- ops/recurrence.c: the backward pass of gated_delta and ssd ---- */
+
+lr_status opencl_recurrence_plan(const job *j, plan *p);
+lr_status opencl_recurrence_backward(const job *j, const plan *p);
 
 /* ---- segments.c: for ops that take a run of tokens at a time, with a channel to each item ---- */
 
@@ -164,5 +182,10 @@ lr_status fold_parameter_parts(const job *j, const lr_tensor *to, int64_t parts,
                                int64_t pitch);
 lr_status fold_token_parts(const job *j, const sequences_layout *s, const lr_tensor *to,
                            int64_t parts, int64_t count, int64_t pitch);
+
+/* The first again, from dense parts with room for one more. If the gradient is [channels], its rows
+ * are added up too, in a second step. */
+lr_status fold_matrix_parts(const job *j, const lr_tensor *to, int64_t rows, int64_t parts,
+                            int64_t count);
 
 #endif

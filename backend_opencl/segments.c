@@ -73,6 +73,19 @@ lr_status fold_parameter_parts(const job *j, const lr_tensor *to, int64_t parts,
     return run_fold(j, to, &call);
 }
 
+lr_status fold_matrix_parts(const job *j, const lr_tensor *to, int64_t rows, int64_t parts,
+                            int64_t count) {
+    const int64_t channels = to->shape[0];
+    if (to->rank != 1)
+        return fold_parameter_parts(j, to, parts, count, rows * channels);
+    const int64_t last = parts + count * rows * channels;
+    lr_tensor sums = workspace_tensor(j, last, LR_F32, 2, (int64_t[]){channels, rows});
+    sums.strides[0] = 1;
+    sums.strides[1] = channels;
+    TRY(fold_parameter_parts(j, &sums, parts, count, rows * channels));
+    return fold_parameter_parts(j, to, last, rows, channels);
+}
+
 lr_status fold_token_parts(const job *j, const sequences_layout *s, const lr_tensor *to,
                            int64_t parts, int64_t count, int64_t pitch) {
     const fold_call call = {

@@ -20,6 +20,14 @@ int64_t region_floats(const job *j, const plan *p, int region) {
     return ((int64_t)j->workspace.offset + p->region[region]) / (int64_t)sizeof(float);
 }
 
+lr_tensor workspace_tensor(const job *j, int64_t floats, int32_t dtype, int32_t rank,
+                           const int64_t *shape) {
+    lr_tensor tensor = view_dense(LR_MEMORY_OPENCL, dtype, rank, shape);
+    tensor.data = j->workspace.data;
+    tensor.offset = (uint64_t)floats * sizeof(float);
+    return tensor;
+}
+
 sequences_layout make_sequences(const job *j, int64_t state_floats, const plan *p) {
     return (sequences_layout){
         .count = j->size.of[SEQUENCES],
@@ -56,10 +64,11 @@ lr_status run_schedule(const job *j, const sequences_layout *s) {
 }
 
 lr_status walk_windows(const job *j, sequences_layout *s, cl_kernel function, const arguments *a,
-                       int64_t groups_each, int64_t group_items) {
+                       int64_t groups_each, int64_t group_items, bool backwards) {
     const int64_t tokens = j->size.of[BATCH] * s->time;
     s->windows = greatest(divide_up(tokens, s->window_tokens), 1);
-    for (s->window = 0; s->window < s->windows; s->window++) {
+    for (int64_t done = 0; done < s->windows; done++) {
+        s->window = backwards ? s->windows - 1 - done : done;
         int64_t end = s->count;
         s->first = 0;
         if (!s->offsets.dtype && s->time) { /* the host knows which rows a window meets */

@@ -38,6 +38,8 @@ typedef struct {
     any_args grads; /* all absent in a forward call */
     sizes size;
     int32_t act; /* the activation type */
+    uint32_t
+        shared; /* a bit for each field that came without its shared axis, as its gradient does */
     sequence_fields sequences;
     device *device;
     void *queue;
@@ -48,12 +50,14 @@ typedef struct {
     bool recomputes;
 } job;
 
-enum { WORKSPACE_ALIGNMENT = 256, SAVED_ALIGNMENT = 16, MAX_REGIONS = 16 };
+enum { WORKSPACE_ALIGNMENT = 256, SAVED_ALIGNMENT = 16, MAX_REGIONS = 24 };
 
 /* What a kernel needs for a job. Its size must not shrink as batch, time or sequences grow. */
 typedef struct {
-    const char *name;            /* of the kernel, for LINREC_LOG */
-    uint32_t staged;             /* a bit for each field that the kernel wants dense */
+    const char *name; /* of the kernel, for LINREC_LOG */
+    /* The type in which the kernel wants a dense copy of each field, and of each gradient; or 0. */
+    int8_t staged[2][MAX_FIELDS];
+    bool skips_empty;            /* backward leaves the states of empty sequences to core */
     int64_t workspace_bytes;     /* so far */
     int64_t saved_bytes;         /* the same for both passes; what they hold depends on no stride */
     int64_t region[MAX_REGIONS]; /* offsets in the workspace, under the backend's own indices */
@@ -62,8 +66,9 @@ typedef struct {
 /* Adds count * bytes to the workspace, and returns their offset. */
 int64_t plan_reserve(plan *p, int64_t count, int64_t bytes);
 
-/* Stages each activation and `out` whose last axis is not adjacent in memory. */
-void plan_dense_rows(const job *j, plan *p);
+/* Stages each activation, `out` and gradient of those, unless its last axis is adjacent in memory
+ * and it is of this type or, if the pass writes it, f32. An absent grads.out becomes zeros. */
+void plan_dense_rows(const job *j, int32_t dtype, plan *p);
 
 /* `plan` serves both passes. It may refuse, reads no data and launches nothing. The passes fail
  * only if the device does. Backward gets at least one sequence. */
@@ -123,6 +128,11 @@ static inline const lr_tensor *job_tensor(const job *j, int index) {
 
 static inline const lr_tensor *job_gradient(const job *j, int index) {
     return (const lr_tensor *)((const char *)&j->grads + j->op->fields[index].offset);
+}
+
+/* For an op without state too, whose batch rows are its sequences. */
+static inline int64_t job_sequences(const job *j) {
+    return j->size.of[j->sequences.offsets ? SEQUENCES : BATCH];
 }
 
 /* Lists the tensors [batch, time, ...] that the pass writes, and returns how many there are. */

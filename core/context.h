@@ -51,6 +51,9 @@ lr_status validate_gradients(lr_context *context, job *j, bool query);
  * all, every gradient. */
 lr_status clear_unused_gradients(const lr_context *context, const job *j);
 
+/* gradients.c: gives an empty sequence its outgoing state's gradient, for plan.skips_empty. */
+lr_status pass_empty_sequences(const lr_context *context, const job *j);
+
 /* validate.c: the dense view, without data, that an output field should have. */
 lr_tensor output_view(const job *j, int32_t memory, int index);
 
@@ -67,8 +70,8 @@ lr_status accept_saved(lr_context *context, const lr_call *call, const plan *p, 
 
 /* stage.c: dense stand-ins, in the workspace, for the fields that a plan stages. */
 typedef struct {
-    lr_tensor original[MAX_FIELDS];
-    int64_t offset[MAX_FIELDS];
+    lr_tensor original[2][MAX_FIELDS]; /* fields, then gradients */
+    int64_t offset[2][MAX_FIELDS];
 } staging;
 
 void stage_reserve(const job *j, plan *p, staging *s);

@@ -31,7 +31,7 @@ static bool has_work(const job *j) {
     for (int i = 0; i < j->op->field_count; i++)
         if (j->op->fields[i].role & (j->backward ? IN : OUT) &&
             lr_tensor_elements(j->backward ? job_gradient(j, i) : job_tensor(j, i)))
-            return j->size.of[j->backward ? SEQUENCES : BATCH] > 0;
+            return (j->backward ? job_sequences(j) : j->size.of[BATCH]) > 0;
     return false;
 }
 
@@ -72,6 +72,8 @@ static lr_status run(lr_context *context, const void *args, const void *grads,
         TRY(workspace_acquire(context, &call, workspace_needed(p), j));
     if (j->backward)
         TRY(clear_unused_gradients(context, j));
+    if (p->skips_empty)
+        TRY(pass_empty_sequences(context, j));
     return run_request(context, r);
 }
 

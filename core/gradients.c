@@ -28,18 +28,22 @@ static lr_status check_unused(const field *f, const void *value) {
 
 /* Where a pool is absent, its gradient may have any number of rows from `sequences` up. */
 static lr_status check_shape(const job *j, int index, const char *name) {
-    const field *f = &j->op->fields[index];
+    const field *whole = &j->op->fields[index];
+    const field f = j->shared >> index & 1 ? without_shared_axis(whole) : *whole;
     const lr_tensor *gradient = job_gradient(j, index);
-    lr_tensor like = output_view(j, gradient->memory, index);
-    if (f->role & POOL && !job_tensor(j, index)->dtype)
-        like.shape[0] = greatest(like.shape[0], gradient->shape[0]);
-    if (gradient->rank != like.rank)
+    if (gradient->rank != field_rank(&f))
         return FAIL(LR_ERROR_INVALID, "%s has rank %d, but %s has rank %d", name, gradient->rank,
-                    f->name, like.rank);
-    for (int axis = 0; axis < like.rank; axis++)
-        if (gradient->shape[axis] != like.shape[axis])
+                    f.name, field_rank(&f));
+    for (int axis = 0; axis < gradient->rank; axis++) {
+        int64_t extent = j->size.of[f.axes[axis]];
+        if (f.axes[axis] == SLOTS)
+            extent = job_tensor(j, index)->dtype
+                         ? job_tensor(j, index)->shape[0]
+                         : greatest(j->size.of[SEQUENCES], gradient->shape[0]);
+        if (gradient->shape[axis] != extent)
             return FAIL(LR_ERROR_INVALID, "%s.shape[%d] is %" PRId64 ", but %s is %" PRId64, name,
-                        axis, gradient->shape[axis], size_name(f->axes[axis]), like.shape[axis]);
+                        axis, gradient->shape[axis], size_name(f.axes[axis]), extent);
+    }
     return LR_OK;
 }
 
@@ -88,7 +92,7 @@ lr_status validate_gradients(lr_context *context, job *j, bool query) {
 }
 
 lr_status clear_unused_gradients(const lr_context *context, const job *j) {
-    const int64_t sequences = j->size.of[SEQUENCES];
+    const int64_t sequences = job_sequences(j);
     for (int i = 0; i < j->op->field_count; i++) {
         const int32_t role = j->op->fields[i].role;
         if (!(role & IN) || !job_gradient(j, i)->dtype || (sequences && !(role & POOL)))
@@ -98,6 +102,21 @@ lr_status clear_unused_gradients(const lr_context *context, const job *j) {
             TRY(lr_tensor_slice(&unused, 0, sequences, unused.shape[0], &unused));
         if (lr_tensor_elements(&unused))
             TRY(context->backend->copy(j->device, j->queue, &unused, &(lr_tensor){0}));
+    }
+    return LR_OK;
+}
+
+/* The host cannot see which are empty, so it copies all, and the kernel overwrites the others. */
+lr_status pass_empty_sequences(const lr_context *context, const job *j) {
+    const bool may_be_empty = j->sequences.offsets->dtype || !j->size.of[TIME];
+    for (int i = 0; i < j->op->field_count && may_be_empty && j->size.of[SEQUENCES]; i++) {
+        if ((j->op->fields[i].role & (POOL | IN)) != (POOL | IN) || !job_gradient(j, i)->dtype)
+            continue;
+        lr_tensor to = *job_gradient(j, i);
+        lr_tensor from = *job_gradient(j, i + 1);
+        to.shape[0] = j->size.of[SEQUENCES];
+        from.shape[0] = from.dtype ? to.shape[0] : 0;
+        TRY(context->backend->copy(j->device, j->queue, &to, &from));
     }
     return LR_OK;
 }

@@ -8,12 +8,23 @@ int64_t plan_reserve(plan *p, int64_t count, int64_t bytes) {
     return offset;
 }
 
-void plan_dense_rows(const job *j, plan *p) {
+static int32_t staged_type(const lr_tensor *view, bool written, int32_t dtype) {
+    const bool has_type = view->dtype == dtype || (written && view->dtype == LR_F32);
+    if (!lr_tensor_elements(view) || (has_type && view_has_dense_rows(view)))
+        return 0;
+    return has_type ? view->dtype : written ? LR_F32 : dtype;
+}
+
+void plan_dense_rows(const job *j, int32_t dtype, plan *p) {
     for (int i = 0; i < j->op->field_count; i++) {
-        const int32_t type = j->op->fields[i].type;
-        if ((type == LR_TYPE_ACT || type == LR_TYPE_ACT_OR_F32) &&
-            lr_tensor_elements(job_tensor(j, i)) && !view_has_dense_rows(job_tensor(j, i)))
-            p->staged |= 1U << i;
+        const field *f = &j->op->fields[i];
+        if (f->type != LR_TYPE_ACT && f->type != LR_TYPE_ACT_OR_F32)
+            continue;
+        const bool zeros =
+            j->backward && f->role & OUT && !job_gradient(j, i)->dtype && j->size.of[TIME];
+        p->staged[0][i] = (int8_t)staged_type(job_tensor(j, i), f->role & OUT, dtype);
+        p->staged[1][i] =
+            (int8_t)(zeros ? dtype : staged_type(job_gradient(j, i), f->role & IN, dtype));
     }
 }
 

@@ -16,7 +16,8 @@
 #define OPS(X) KERNEL_OPS(X) X(mamba2)
 
 /* Those that have a backward pass. */
-#define BACKWARD_OPS(X) X(selective_scan) X(wkv4) X(token_shift)
+#define BACKWARD_OPS(X)                                                                            \
+    X(gated_delta) X(selective_scan) X(wkv4) X(token_shift) X(ssd) X(causal_conv) X(rms_norm)
 
 #define OP_ID(name) OP_##name,
 typedef enum { OPS(OP_ID) OP_COUNT } op_id;
@@ -138,6 +139,8 @@ enum { IN = LR_FIELD_IN, OUT = LR_FIELD_OUT, OPTIONAL = LR_FIELD_OPTIONAL, POOL 
     }
 
 bool has_backward(const lr_op *op);
+
+field without_shared_axis(const field *f);
 
 extern const char *const algorithm_names[];
 

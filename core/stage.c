@@ -4,38 +4,54 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-static bool is_staged(const plan *p, int index) {
-    return p->staged >> index & 1;
+#define EACH_STAGED(gradient, i, j, p)                                                             \
+    for (int gradient = 0; gradient <= (j)->backward; gradient++)                                  \
+        for (int i = 0; i < (j)->op->field_count; i++)                                             \
+            if ((p)->staged[gradient][i])
+
+static lr_tensor *operand(const job *j, int gradient, int index) {
+    return (lr_tensor *)(gradient ? job_gradient(j, index) : job_tensor(j, index));
+}
+
+static bool is_read(const job *j, int gradient, int index) {
+    return j->op->fields[index].role & (gradient ? OUT : IN);
+}
+
+/* Without data. */
+static lr_tensor dense_copy(const job *j, const plan *p, int gradient, int index) {
+    lr_tensor copy = output_view(j, j->workspace.memory, index);
+    copy.dtype = (uint8_t)p->staged[gradient][index];
+    return copy;
 }
 
 void stage_reserve(const job *j, plan *p, staging *s) {
-    for (int i = 0; i < j->op->field_count; i++)
-        if (is_staged(p, i))
-            s->offset[i] = plan_reserve(p, 1, view_bytes(job_tensor(j, i)));
+    EACH_STAGED (gradient, i, j, p) {
+        const lr_tensor copy = dense_copy(j, p, gradient, i);
+        s->offset[gradient][i] = plan_reserve(p, 1, view_bytes(&copy));
+    }
 }
 
 lr_status stage_inputs(const lr_context *context, job *j, const plan *p, staging *s) {
-    for (int i = 0; i < j->op->field_count; i++) {
-        if (!is_staged(p, i))
-            continue;
-        const field *f = &j->op->fields[i];
-        lr_tensor *view = (lr_tensor *)job_tensor(j, i);
-        s->original[i] = *view;
-        *view = view_dense(view->memory, view->dtype, view->rank, s->original[i].shape);
+    EACH_STAGED (gradient, i, j, p) {
+        lr_tensor *view = operand(j, gradient, i);
+        s->original[gradient][i] = *view;
+        *view = dense_copy(j, p, gradient, i);
         view->data = j->workspace.data;
-        view->offset = j->workspace.offset + (uint64_t)s->offset[i];
+        view->offset = j->workspace.offset + (uint64_t)s->offset[gradient][i];
         if (context->log)
-            fprintf(stderr, "linrec: %s: staging %s (%" PRId64 " bytes)\n", j->op->name, f->name,
-                    view_bytes(view));
-        if (f->role & IN)
-            TRY(context->backend->copy(j->device, j->queue, view, &s->original[i]));
+            fprintf(stderr, "linrec: %s: staging %s%s (%" PRId64 " bytes)\n", j->op->name,
+                    gradient ? "grads." : "", j->op->fields[i].name, view_bytes(view));
+        if (is_read(j, gradient, i))
+            TRY(context->backend->copy(j->device, j->queue, view, &s->original[gradient][i]));
     }
     return LR_OK;
 }
 
 lr_status stage_outputs(const lr_context *context, const job *j, const plan *p, const staging *s) {
-    for (int i = 0; i < j->op->field_count; i++)
-        if (is_staged(p, i) && j->op->fields[i].role & OUT)
-            TRY(context->backend->copy(j->device, j->queue, &s->original[i], job_tensor(j, i)));
+    EACH_STAGED (gradient, i, j, p) {
+        if (!is_read(j, gradient, i))
+            TRY(context->backend->copy(j->device, j->queue, &s->original[gradient][i],
+                                       operand(j, gradient, i)));
+    }
     return LR_OK;
 }

@@ -53,7 +53,7 @@ static lr_status check_type(job *j, const field *f, int32_t dtype, const char **
                 f->name, name, may_be_f32 ? "f32 or " : "", lr_dtype_name(j->act), *act_source);
 }
 
-static field without_shared_axis(const field *f) {
+field without_shared_axis(const field *f) {
     field brief = *f;
     for (int axis = 0, kept = 0; axis < LR_MAX_RANK; axis++) {
         brief.axes[axis] = NO_AXIS;
@@ -135,6 +135,8 @@ static lr_status check_tensor(lr_context *context, job *j, int index, bool query
     if (!view->dtype)
         return required ? FAIL(LR_ERROR_INVALID, "%s is required, but absent", f->name) : LR_OK;
     TRY(check_type(j, f, view->dtype, act_source));
+    if (view->rank < field_rank(f))
+        j->shared |= 1U << index;
     TRY(check_shape(&j->size, f, view));
     if (query || (j->backward && f->role & OUT))
         return LR_OK;

@@ -48,7 +48,7 @@ static void graph_replays_with_new_indices(void **state) {
     cudaGraphExec_t replay;
     require(place(context, &p[0], (arrangement){.margin = 64}, &placed));
     require_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-    require_ok(lr_op_forward(context, p->op, placed.args, NULL));
+    require_ok(run_passes(&placed, NULL));
     require_refusal(lr_synchronize(context, NULL), LR_ERROR_INVALID, "captured");
     require_cuda(cudaStreamEndCapture(stream, &graph));
     require_cuda(cudaGraphInstantiate(&replay, graph, 0));

@@ -29,6 +29,19 @@ static bool has_steady_bits(const trial *t, arrangement how) {
     return dense || !t->table->multiplies || strcmp(t->target->backend, "cuda") != 0;
 }
 
+/* With its lanes along time, the convolution adds up its filter's gradient in another order. */
+static void require_same_bits(const trial *t, const problem *p, arrangement how, const results *got,
+                              const results *want, int variant) {
+    problem steady = *p;
+    const bool by_time = how.reversed || p->operands[0].time_fastest;
+    EACH_OPERAND (x, &steady)
+        if (!has_steady_bits(t, how) || (by_time && !strcmp(t->table->op, "causal_conv") &&
+                                         x->is_gradient && !has_time(x) && !is_pool(x)))
+            x->dtype = 0;
+    require((within_bounds(p, got, want) && same_bits(&steady, got, want)) ||
+            COMPLAIN("variant %d: %s", variant, complaint()));
+}
+
 /* The sample under other words and another arrangement must give the same bits. */
 static void compare_with_variants(void **state, int count, const char *const *words,
                                   const arrangement *how) {
@@ -43,8 +56,7 @@ static void compare_with_variants(void **state, int count, const char *const *wo
         results got;
         make_problem(t, words[i], &variant);
         run_checked(context, &variant, how[i], &got);
-        require((has_steady_bits(t, how[i]) ? same_bits : within_bounds)(&variant, &got, &plain) ||
-                COMPLAIN("variant %d: %s", i, complaint()));
+        require_same_bits(t, &variant, how[i], &got, &plain, i);
         results_free(&got);
         problem_free(&variant);
     }
@@ -223,7 +235,9 @@ static void compare_with_pieces(const trial *t, const char *words, bool split) {
                           {s, middle, offsets[s + 1], {{0}}}};
         run_chain(context, &p, split ? pieces : &pieces[2], split ? 3 : 1, &apart);
     }
-    require(*words ? same_bits(&p, &apart, &together) : within_bounds(&p, &apart, &together));
+    const problem forward = forward_part(&p);
+    require(within_bounds(&p, &apart, &together));
+    require(!*words || same_bits(&forward, &apart, &together));
     results_free(&together);
     results_free(&apart);
     problem_free(&p);

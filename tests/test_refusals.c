@@ -232,7 +232,8 @@ static void what_backward_cannot_take(void **state) {
     victim v;
     set_up(state, "", &v);
     const problem *p = &v.problem;
-    const lr_tensor offsets = *spoiled(&v, find_operand(p, "seq_offsets"));
+    const operand *packed = find_operand(p, "seq_offsets");
+    const lr_tensor offsets = packed ? *spoiled(&v, packed) : (lr_tensor){0};
     EACH_OPERAND (x, p) {
         const operand *field = field_of(p, x);
         if (has_role(x, LR_FIELD_STATE | LR_FIELD_OUT)) {

@@ -1,112 +1,16 @@
-/* The causal convolution on the CPU. A task takes a slab of channels over a run of tokens, with its
- * vectors along whichever axis x has adjacent. Both ways add the taps to the bias oldest first, and
- * so give the same bits. The first run of a sequence both reads and writes its state, so an update
- * in place needs no order between tasks. */
-#include "backend_cpu/kernels.h"
-#include "backend_cpu/rows.h"
-#include "backend_cpu/simd/functions.h"
-
-enum { BOUNDS, SCRATCH };
-
-enum {
-    /* A slab is as wide as this lets it be, since memory is fastest along whole rows. */
-    SLAB_FLOATS = 1 << 16, /* which stay in the second-level cache */
-    RUN_TOKENS = 512,      /* long enough that loading the weights does not count */
-    USUAL_TAPS = 4,
-    AT_ONCE = 4,         /* vectors of outputs, whose chains of operations then overlap */
-    CHANNELS_AHEAD = 96, /* to prefetch */
-};
-
-/* Some channels' parameters and last inputs, as lines of f32. */
-typedef struct {
-    float *bias;
-    float *weight;  /* [taps] lines */
-    float *history; /* [taps - 1] lines, oldest first */
-    int64_t pitch;
-} slab;
-
-typedef struct {
-    const job *job;
-    const int64_t *bounds;
-    float *scratch;
-    segmentation split;
-    int64_t slabs;
-    int64_t slab_channels;
-} conv_call;
-
-typedef struct {
-    const lr_causal_conv_args *args;
-    segment run;
-    int64_t first; /* channel */
-    int64_t channels;
-    int taps;
-    slab slab;
-} conv_task;
-
-static int64_t widest_slab(const job *j) {
-    return round_up(least(j->size.of[CHANNELS], SLAB_FLOATS / (2 * j->size.of[TAPS])), CACHE_LINE);
-}
-
-/* The padding keeps lines out of each other's sets. */
-static int64_t line_pitch(const job *j) {
-    return widest_slab(j) + CACHE_LINE / (int64_t)sizeof(float);
-}
-
-static int64_t scratch_floats(const job *j) {
-    return 2 * j->size.of[TAPS] * line_pitch(j);
-}
+/* The causal convolution on the CPU. Across the channels and along time, it adds the taps to the
+ * bias oldest first, and so gives the same bits. The first run of a sequence both reads and writes
+ * its state, so an update in place needs no order between tasks. */
+#include "backend_cpu/ops/causal_conv.h"
 
 lr_status FOR_ISA(causal_conv_plan)(const job *j, plan *p) {
     p->name = "runs";
     p->region[BOUNDS] = plan_offsets(j, p);
     p->region[SCRATCH] = plan_reserve(p, j->device->threads * scratch_floats(j), sizeof(float));
+    const int64_t runs = j->size.of[BATCH] * j->size.of[TIME] / RUN_TOKENS + j->size.of[SEQUENCES];
+    p->region[FILTER_PARTS] =
+        plan_reserve(p, wants_filter(j) ? runs : 0, filter_floats(j) * (int64_t)sizeof(float));
     return LR_OK;
-}
-
-/* The task's channels of one token. */
-INLINE row across(const conv_task *task, const lr_tensor *view, int64_t t) {
-    return (row){element_at(view, task->run.tokens.row, t, task->first), view->dtype,
-                 view->strides[2]};
-}
-
-/* The run's tokens of one of its channels. */
-INLINE row along(const conv_task *task, const lr_tensor *view, int64_t c) {
-    const span *tokens = &task->run.tokens;
-    return (row){element_at(view, tokens->row, tokens->begin, task->first + c), view->dtype,
-                 view->strides[1]};
-}
-
-static row parameter_row(const conv_task *task, const lr_tensor *view, int64_t tap) {
-    return (row){view->dtype ? element_at(view, task->first, tap, 0) : NULL, view->dtype,
-                 view->strides[0]};
-}
-
-static row state_row(const conv_task *task, const lr_tensor *pool, const lr_tensor *slots,
-                     int64_t entry) {
-    char *state = sequence_state(pool, slots, task->run.sequence);
-    const int64_t index = task->first * pool->strides[1] + entry * pool->strides[2];
-    return (row){state ? state + index * float_size(pool->dtype) : NULL, pool->dtype,
-                 pool->strides[1]};
-}
-
-/* The rest of the last vector gets zeros. */
-static void load_line(float *to, row from, int64_t channels) {
-    for (int64_t c = 0; c < channels; c += LANES)
-        vec_store(to + c, row_load(from, 0, c, channels));
-}
-
-static void load_slab(const conv_task *task) {
-    const lr_causal_conv_args *a = task->args;
-    const int history = task->taps - 1;
-    load_line(task->slab.bias, parameter_row(task, &a->bias, 0), task->channels);
-    for (int tap = 0; tap < task->taps; tap++)
-        load_line(task->slab.weight + tap * task->slab.pitch, parameter_row(task, &a->weight, tap),
-                  task->channels);
-    for (int i = 0; i < history; i++)
-        load_line(task->slab.history + i * task->slab.pitch,
-                  task->run.first ? state_row(task, &a->state_in, &a->slots_in, i)
-                                  : across(task, &a->x, task->run.tokens.begin - history + i),
-                  task->channels);
 }
 
 /* From the end of the sequence, and from the history where that is too short. */
@@ -133,17 +37,12 @@ typedef struct {
 
 /* ---- With vectors along the channels ---- */
 
-INLINE row row_below(row r, int64_t elements) {
-    r.data = (char *)r.data + elements * float_size(r.dtype);
-    return r;
-}
-
 INLINE void convolve_across(int32_t dense, int taps, int tokens, slab s, rows r, int64_t first,
                             int64_t end) {
     for (int64_t c = first; c < end; c += LANES) {
         vec window[MAX_TAPS - 1 + AT_ONCE];
         vec sum[AT_ONCE];
-        for (int i = 0; i < taps - 1; i++)
+        OVER_TAPS (i, taps - 1)
             window[i] = vec_load(s.history + i * s.pitch + c);
         UNROLLED (t, tokens) {
             row_prefetch_soon(row_below(r.x, t * r.x_pitch), dense, c + CHANNELS_AHEAD);
@@ -151,10 +50,10 @@ INLINE void convolve_across(int32_t dense, int taps, int tokens, slab s, rows r,
             window[taps - 1 + t] = row_load(row_below(r.x, t * r.x_pitch), dense, c, end);
             sum[t] = vec_load(s.bias + c);
         }
-        for (int tap = 0; tap < taps; tap++)
+        OVER_TAPS (tap, taps)
             UNROLLED (t, tokens)
                 sum[t] = vec_fma(vec_load(s.weight + tap * s.pitch + c), window[t + tap], sum[t]);
-        for (int i = 0; i < taps - 1; i++)
+        OVER_TAPS (i, taps - 1)
             vec_store(s.history + i * s.pitch + c, window[tokens + i]);
         if (r.silu)
             vec_silu_each(sum, tokens);
@@ -163,28 +62,93 @@ INLINE void convolve_across(int32_t dense, int taps, int tokens, slab s, rows r,
     }
 }
 
-INLINE void step_across(const conv_task *task, int taps, int64_t t, int tokens) {
+static rows rows_across(const conv_task *task, int64_t t) {
     const lr_causal_conv_args *a = task->args;
-    const rows r = {across(task, &a->x, t), across(task, &a->out, t), a->x.strides[1],
-                    a->out.strides[1], a->silu};
+    return (rows){across(task, &a->x, t), across(task, &a->out, t), a->x.strides[1],
+                  a->out.strides[1], a->silu};
+}
+
+INLINE void step_across(const conv_task *task, int taps, int64_t t, int tokens) {
+    const rows r = rows_across(task, t);
     OVER_ROW(convolve_across, r.x.dtype, r.x.step == 1 && is_dense(r.out, r.x.dtype),
              task->channels, taps, tokens, task->slab, r);
 }
 
-INLINE void run_across(const conv_task *task, int taps) {
+/* ---- The same for other filters than the usual, whose inputs do not fit the registers. Each
+ * vector of channels has its bias, taps and window of inputs together, so that they stream as one.
+ * ---- */
+
+static void move_windows(const conv_task *task, vec *windows, bool back) {
+    const int lines = 2 * task->taps;
+    for (int64_t c = 0; c < task->channels; c += LANES, windows += lines + WIDE_AT_ONCE)
+        for (int line = 0; line < lines; line++)
+            if (back)
+                vec_store(task->slab.bias + line * task->slab.pitch + c, windows[line]);
+            else
+                windows[line] = vec_load(task->slab.bias + line * task->slab.pitch + c);
+}
+
+/* Each input is loaded once for all `count` taps. */
+INLINE void add_taps(vec *sums, const vec *weights, const vec *inputs, int count) {
+    UNROLLED (i, WIDE_AT_ONCE + count - 1) {
+        const vec input = inputs[i];
+        UNROLLED (tap, count)
+            if (i >= tap && i - tap < WIDE_AT_ONCE)
+                sums[i - tap] = vec_fma(weights[tap], input, sums[i - tap]);
+    }
+}
+
+INLINE void convolve_windows(int32_t dense, int taps, vec *windows, rows r, int64_t first,
+                             int64_t end) {
+    for (int64_t c = first; c < end; c += LANES) {
+        vec *weights = windows + c / LANES * (2 * taps + WIDE_AT_ONCE) + 1;
+        vec *inputs = weights + taps;
+        vec sums[WIDE_AT_ONCE];
+        UNROLLED (t, WIDE_AT_ONCE) {
+            row_prefetch(row_below(r.x, t * r.x_pitch), dense, c + CHANNELS_AHEAD);
+            row_prefetch(row_below(r.out, t * r.out_pitch), dense, c + CHANNELS_AHEAD);
+            inputs[taps - 1 + t] = row_load(row_below(r.x, t * r.x_pitch), dense, c, end);
+            sums[t] = weights[-1];
+        }
+        int tap = 0;
+        for (; tap < taps % 4; tap++)
+            add_taps(sums, weights + tap, inputs + tap, 1);
+        for (; tap < taps; tap += 4)
+            add_taps(sums, weights + tap, inputs + tap, 4);
+        UNROLLED (i, MAX_TAPS - 1)
+            if (i < taps - 1)
+                inputs[i] = inputs[i + WIDE_AT_ONCE];
+        UNROLLED (four, WIDE_AT_ONCE / 4)
+            if (r.silu)
+                vec_silu_each(sums + 4 * four, 4);
+        UNROLLED (t, WIDE_AT_ONCE)
+            row_store(row_below(r.out, t * r.out_pitch), dense, c, end, sums[t]);
+    }
+}
+
+static void run_across(const conv_task *task) {
     int64_t t = task->run.tokens.begin;
-    for (; t + AT_ONCE <= task->run.tokens.end; t += AT_ONCE)
-        step_across(task, taps, t, AT_ONCE);
-    for (; t < task->run.tokens.end; t++)
-        step_across(task, taps, t, 1);
+    const int64_t end = task->run.tokens.end;
+    if (task->taps == USUAL_TAPS) {
+        for (; t + AT_ONCE <= end; t += AT_ONCE)
+            step_across(task, USUAL_TAPS, t, AT_ONCE);
+        for (; t < end; t++)
+            step_across(task, USUAL_TAPS, t, 1);
+    } else if (t + WIDE_AT_ONCE <= end) {
+        vec *windows = (vec *)(task->slab.bias + 2 * task->taps * task->slab.pitch);
+        move_windows(task, windows, false);
+        for (; t + WIDE_AT_ONCE <= end; t += WIDE_AT_ONCE) {
+            const rows r = rows_across(task, t);
+            OVER_ROW(convolve_windows, r.x.dtype, r.x.step == 1 && is_dense(r.out, r.x.dtype),
+                     task->channels, task->taps, windows, r);
+        }
+        move_windows(task, windows, true);
+    }
+    for (; t < end; t++)
+        step_across(task, task->taps, t, 1);
 }
 
 /* ---- With vectors along time ---- */
-
-INLINE void widen(int32_t dense, float *to, row from, int64_t first, int64_t end) {
-    for (int64_t t = first; t < end; t += LANES)
-        vec_store(to + t, row_load(from, dense, t, end));
-}
 
 /* One channel's filter, and its inputs from the history on. */
 typedef struct {
@@ -195,26 +159,27 @@ typedef struct {
 
 INLINE void convolve_vectors(int32_t dense, int taps, int vectors, const channel *own, rows r,
                              int64_t t, int64_t end) {
-    vec sum[AT_ONCE];
+    vec sum[WIDE_AT_ONCE];
     UNROLLED (v, vectors) {
         row_prefetch(row_below(r.x, r.x_pitch), dense, t + v * LANES);
         row_prefetch(row_below(r.out, r.out_pitch), dense, t + v * LANES);
         sum[v] = vec_splat(own->bias);
     }
-    for (int tap = 0; tap < taps; tap++)
+    OVER_TAPS (tap, taps)
         UNROLLED (v, vectors)
             sum[v] = vec_fma(vec_splat(own->weight[tap]),
                              vec_load(own->inputs + t + v * LANES + tap), sum[v]);
-    if (r.silu)
-        vec_silu_each(sum, vectors);
+    UNROLLED (four, (vectors + 3) / 4)
+        if (r.silu)
+            vec_silu_each(sum + 4 * four, vectors < 4 ? vectors : 4);
     UNROLLED (v, vectors)
         row_store(r.out, dense, t + v * LANES, end, sum[v]);
 }
 
 INLINE void convolve_along(int32_t dense, int taps, const channel *own, rows r, int64_t first,
                            int64_t end) {
-    for (; dense && first + AT_ONCE * LANES <= end; first += AT_ONCE * LANES)
-        convolve_vectors(dense, taps, AT_ONCE, own, r, first, end);
+    for (; dense && first + WIDE_AT_ONCE * LANES <= end; first += WIDE_AT_ONCE * LANES)
+        convolve_vectors(dense, taps, WIDE_AT_ONCE, own, r, first, end);
     for (; first < end; first += LANES)
         convolve_vectors(dense, taps, 1, own, r, first, end);
 }
@@ -239,40 +204,21 @@ static void run_along(const conv_task *task) {
 static void run_task(const void *shared, int64_t index, int thread) {
     const conv_call *call = shared;
     const job *j = call->job;
-    float *lines = call->scratch + thread * scratch_floats(j);
-    const int64_t pitch = line_pitch(j);
-    conv_task task = {
-        .args = &j->args.causal_conv,
-        .run = find_segment(j, call->bounds, &call->split, index / call->slabs),
-        .first = index % call->slabs * call->slab_channels,
-        .taps = (int)j->size.of[TAPS],
-        .slab = {lines, lines + pitch, lines + (1 + j->size.of[TAPS]) * pitch, pitch},
-    };
+    const conv_task task = find_task(call, index, thread);
     if (!task.run.exists)
         return;
-    task.channels = least(call->slab_channels, j->size.of[CHANNELS] - task.first);
     load_slab(&task);
     if (task.run.first)
         store_state(&task, sequence_span(j, call->bounds, task.run.sequence).end);
 
-    const int64_t *strides = task.args->x.strides;
-    if (strides[1] == 1 && strides[2] != 1 && task.run.tokens.end - task.run.tokens.begin >= LANES)
+    if (goes_along(&task))
         run_along(&task);
-    else if (task.taps == USUAL_TAPS)
-        run_across(&task, USUAL_TAPS);
     else
-        run_across(&task, task.taps);
+        run_across(&task);
 }
 
 lr_status FOR_ISA(causal_conv_forward)(const job *j, const plan *p) {
-    int64_t *bounds = job_region(j, p, BOUNDS);
-    conv_call call = {j, bounds, job_region(j, p, SCRATCH), job_runs(j, RUN_TOKENS), 0, 0};
-    const int64_t channels = j->size.of[CHANNELS];
-    const int64_t threads_each = divide_up(j->device->threads, greatest(call.split.ids, 1));
-    const int64_t slabs = round_up(divide_up(channels, widest_slab(j)), threads_each);
-    call.slab_channels = round_up(divide_up(channels, slabs), CACHE_LINE);
-    call.slabs = divide_up(channels, call.slab_channels);
-    resolve_offsets(j, bounds);
+    const conv_call call = start_call(j, p);
     parallel_for(j->device->threads, call.split.ids * call.slabs, is_decode_step(j), run_task,
                  &call);
     return LR_OK;

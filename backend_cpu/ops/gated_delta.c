@@ -2,6 +2,8 @@
  * task to the form that suits its length. */
 #include "backend_cpu/ops/gated_delta.h"
 
+#include "backend_cpu/ops/recurrence.h"
+
 enum { BOUNDS, SCRATCH };
 
 /* A chunk costs about as much as this many recurrent steps, loading and storing the state. */
@@ -29,10 +31,12 @@ static int64_t scratch_floats(const job *j) {
 }
 
 lr_status FOR_ISA(gated_delta_plan)(const job *j, plan *p) {
+    if (j->backward)
+        return FOR_ISA(recurrence_plan)(j, p);
     const int64_t most_tasks = capped_product(
         j->size.of[SEQUENCES], j->size.of[HEADS] * divide_up(j->size.of[VALUE_DIM], PANEL));
     p->name = name_forms(j, shortest_chunked(j->args.gated_delta.algorithm, BREAK_EVEN));
-    plan_dense_rows(j, p);
+    plan_dense_rows(j, j->act, p);
     p->region[BOUNDS] = plan_offsets(j, p);
     p->region[SCRATCH] = plan_reserve(p, least(j->device->threads, most_tasks),
                                       scratch_floats(j) * (int64_t)sizeof(float));
@@ -100,4 +104,8 @@ lr_status FOR_ISA(gated_delta_forward)(const job *j, const plan *p) {
     };
     parallel_for(j->device->threads, heads * call.slices, is_decode_step(j), run_task, &call);
     return LR_OK;
+}
+
+lr_status FOR_ISA(gated_delta_backward)(const job *j, const plan *p) {
+    return FOR_ISA(recurrence_backward)(j, p);
 }

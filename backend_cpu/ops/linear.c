@@ -40,7 +40,7 @@ typedef struct {
 lr_status FOR_ISA(linear_plan)(const job *j, plan *p) {
     const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
     p->name = tokens <= FEW_TOKENS ? "dots" : "blocks";
-    plan_dense_rows(j, p);
+    plan_dense_rows(j, j->act, p);
     p->region[WIDENED] = plan_reserve(
         p, least(tokens, FEW_TOKENS) * round_up(j->size.of[INPUTS], LANES), sizeof(float));
     p->region[SCRATCH] =

@@ -1,9 +1,7 @@
 /* The gated norm on the CPU. A task takes some rows, each of which is one group of one token. The
  * first pass over a row leaves it gated in scratch memory, where the second finds it in the cache.
  * Each pass prefetches what the next will touch, so that reads and writes overlap. */
-#include "backend_cpu/kernels.h"
-#include "backend_cpu/rows.h"
-#include "backend_cpu/simd/functions.h"
+#include "backend_cpu/ops/rms_norm.h"
 
 enum { SCRATCH };
 
@@ -16,13 +14,6 @@ typedef struct {
     int64_t task_rows;
 } norm_call;
 
-typedef struct {
-    row x;
-    row gate;
-    row weight;
-    row out;
-} operands;
-
 static int64_t count_rows(const job *j) {
     return j->size.of[BATCH] * j->size.of[TIME] * j->size.of[GROUPS];
 }
@@ -33,25 +24,11 @@ static int64_t scratch_floats(const job *j) {
 
 lr_status FOR_ISA(rms_norm_plan)(const job *j, plan *p) {
     p->name = "rows";
+    if (j->backward)
+        return FOR_ISA(rms_norm_plan_backward)(j, p);
     p->region[SCRATCH] = plan_reserve(p, least(j->device->threads, count_rows(j)),
                                       scratch_floats(j) * (int64_t)sizeof(float));
     return LR_OK;
-}
-
-INLINE row token_row(const lr_tensor *view, int64_t b, int64_t t, int64_t g) {
-    return (row){element_at(view, b, t, g), view->dtype, view->strides[3]};
-}
-
-static operands find_operands(const lr_rms_norm_args *a, int64_t index) {
-    const int64_t g = index % a->x.shape[2];
-    const int64_t t = index / a->x.shape[2] % a->x.shape[1];
-    const int64_t b = index / a->x.shape[2] / a->x.shape[1];
-    const lr_tensor *weight = &a->weight;
-    return (operands){
-        token_row(&a->x, b, t, g),
-        a->gate.dtype ? token_row(&a->gate, b, t, g) : (row){0},
-        {weight->dtype ? element_at(weight, g, 0, 0) : NULL, weight->dtype, weight->strides[1]},
-        token_row(&a->out, b, t, g)};
 }
 
 /* y = x silu(gate), and the squares of what is normalised. */
@@ -83,20 +60,16 @@ INLINE void apply_scale(int32_t dense, operands r, operands next, const float *y
     }
 }
 
-INLINE bool is_absent_or_dense(row r) {
-    return !r.data || r.step == 1;
-}
-
 static void run_task(const void *shared, int64_t index, int thread) {
     const norm_call *call = shared;
     const lr_rms_norm_args *a = &call->job->args.rms_norm;
     const int64_t width = a->x.shape[3];
     const int64_t end = least((index + 1) * call->task_rows, call->rows);
     float *y = call->scratch + thread * scratch_floats(call->job);
-    operands next = find_operands(a, index * call->task_rows);
+    operands next = find_operands(call->job, a, index * call->task_rows);
     for (int64_t at = index * call->task_rows; at < end; at++) {
         const operands r = next;
-        next = find_operands(a, least(at + 1, call->rows - 1));
+        next = find_operands(call->job, a, least(at + 1, call->rows - 1));
         vec squares = {0};
         OVER_ROW(apply_gate, r.x.dtype, r.x.step == 1 && is_absent_or_dense(r.gate), width, r,
                  a->gate_first, y, &squares);

@@ -2,6 +2,8 @@
  * task to the form that suits its length. */
 #include "backend_cpu/ops/ssd.h"
 
+#include "backend_cpu/ops/recurrence.h"
+
 enum { BOUNDS, SCRATCH };
 
 /* A chunk costs about as much as this many recurrent steps, loading and storing the state. */
@@ -32,10 +34,12 @@ static int64_t scratch_floats(const job *j) {
 }
 
 lr_status FOR_ISA(ssd_plan)(const job *j, plan *p) {
+    if (j->backward)
+        return FOR_ISA(recurrence_plan)(j, p);
     const int64_t most_tasks =
         capped_product(j->size.of[SEQUENCES], j->size.of[HEADS] * head_panels(j));
     p->name = name_forms(j, shortest_chunked(j->args.ssd.algorithm, BREAK_EVEN));
-    plan_dense_rows(j, p);
+    plan_dense_rows(j, j->act, p);
     p->region[BOUNDS] = plan_offsets(j, p);
     p->region[SCRATCH] = plan_reserve(p, least(j->device->threads, most_tasks),
                                       scratch_floats(j) * (int64_t)sizeof(float));
@@ -99,4 +103,8 @@ lr_status FOR_ISA(ssd_forward)(const job *j, const plan *p) {
     const ssd_call call = {j, bounds, job_region(j, p, SCRATCH), least(slices, group_panels(j))};
     parallel_for(j->device->threads, groups * call.slices, is_decode_step(j), run_task, &call);
     return LR_OK;
+}
+
+lr_status FOR_ISA(ssd_backward)(const job *j, const plan *p) {
+    return FOR_ISA(recurrence_backward)(j, p);
 }

@@ -14,6 +14,8 @@ typedef struct {
 } head;
 
 lr_status reference_gated_delta_plan(const job *j, plan *p) {
+    if (j->backward)
+        return reference_recurrence_plan(j, p);
     const int64_t doubles = (j->size.of[KEY_DIM] + 1) * (j->size.of[VALUE_DIM] + 2);
     p->name = "float64 recurrence";
     p->region[SCRATCH] = plan_reserve(p, doubles, sizeof(double));
@@ -93,4 +95,8 @@ lr_status reference_gated_delta_forward(const job *j, const plan *p) {
         for (int64_t h = 0; h < j->size.of[HEADS]; h++)
             run_head(a, &w, &s, h);
     return LR_OK;
+}
+
+lr_status reference_gated_delta_backward(const job *j, const plan *p) {
+    return reference_recurrence_backward(j, p);
 }

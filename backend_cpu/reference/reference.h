@@ -28,6 +28,11 @@ static inline double softplus(double x) {
 /* The factor that a gate gives: silu of its element, or 1 if it is absent. */
 double gate_factor(const lr_tensor *gate, int64_t a, int64_t b, int64_t c, int64_t d);
 
+/* The derivative of silu. */
+static inline double silu_slope(double x) {
+    return sigmoid(x) * (1 + x * sigmoid(-x));
+}
+
 /* Zeroes the tensors [batch, time, ...] that the pass writes, for the tokens outside sequences. */
 void clear_token_outputs(const job *j);
 
@@ -45,5 +50,9 @@ bool next_sequence(const job *j, sequence *s);
 
 /* The sequence's row of a pool, or -1 if it has none. */
 int64_t pool_row(const lr_tensor *pool, const lr_tensor *slots, const sequence *s);
+
+/* recurrence.c: the backward pass of gated_delta and ssd. */
+lr_status reference_recurrence_plan(const job *j, plan *p);
+lr_status reference_recurrence_backward(const job *j, const plan *p);
 
 #endif

@@ -112,7 +112,7 @@ static void step_back(tape *w, int64_t row, int64_t t, int64_t c) {
     const double d_dt = (d_delta + d_input * in.x) * (a->dt_softplus ? sigmoid(in.raw) : 1);
     put(&w->grads->x, row, t, c, 0, d_input * in.delta + d_y * get(&a->D, c, 0, 0, 0));
     put(&w->grads->dt, row, t, c, 0, d_dt);
-    put(&w->grads->z, row, t, c, 0, d_out * y * sigmoid(in.z) * (1 + in.z * sigmoid(-in.z)));
+    put(&w->grads->z, row, t, c, 0, d_out * y * silu_slope(in.z));
     w->d_D += d_y * in.x;
     w->d_bias += d_dt;
 }

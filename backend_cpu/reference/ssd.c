@@ -10,6 +10,8 @@ typedef struct {
 } head;
 
 lr_status reference_ssd_plan(const job *j, plan *p) {
+    if (j->backward)
+        return reference_recurrence_plan(j, p);
     p->name = "float64 recurrence";
     p->region[SCRATCH] =
         plan_reserve(p, (j->size.of[HEAD_DIM] + 2) * j->size.of[STATE_DIM], sizeof(double));
@@ -68,4 +70,8 @@ lr_status reference_ssd_forward(const job *j, const plan *p) {
         for (int64_t h = 0; h < j->size.of[HEADS]; h++)
             run_head(&j->args.ssd, &w, &s, h);
     return LR_OK;
+}
+
+lr_status reference_ssd_backward(const job *j, const plan *p) {
+    return reference_recurrence_backward(j, p);
 }

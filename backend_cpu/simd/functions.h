@@ -65,8 +65,8 @@ INLINE vec vec_sigmoid(vec x) {
     return 1 / (1 + vec_exp2(x * -LOG2_E));
 }
 
-/* x sigmoid(x), in place, for up to four vectors. They go step by step for the same reason. */
-INLINE void vec_silu_each(vec *x, int count) {
+/* 1 + exp(-x), for up to four vectors. They go step by step for the same reason. */
+INLINE void vec_logistic_divisors(const vec *x, int count, vec *divisors) {
     vec fraction[4];
     vec biased[4];
     vec power[4];
@@ -81,7 +81,36 @@ INLINE void vec_silu_each(vec *x, int count) {
         UNROLLED (i, count)
             power[i] = vec_fma(power[i], fraction[i], vec_splat(EXP2_TERMS[term + 1]));
     UNROLLED (i, count)
-        x[i] /= vec_fma(power[i], (vec)((vec_u32)biased[i] << 23), vec_splat(1));
+        divisors[i] = vec_fma(power[i], (vec)((vec_u32)biased[i] << 23), vec_splat(1));
+}
+
+/* x sigmoid(x), in place. */
+INLINE void vec_silu_each(vec *x, int count) {
+    vec divisors[4];
+    vec_logistic_divisors(x, count, divisors);
+    UNROLLED (i, count)
+        x[i] /= divisors[i];
+}
+
+typedef struct {
+    vec value;
+    vec slope;
+} silu_pair;
+
+INLINE void vec_silu_and_slope_each(const vec *x, int count, silu_pair *pairs) {
+    vec divisors[4];
+    vec_logistic_divisors(x, count, divisors);
+    UNROLLED (i, count) {
+        const vec sigmoid = 1 / divisors[i];
+        pairs[i].value = x[i] * sigmoid;
+        pairs[i].slope = vec_fma(pairs[i].value, 1 - sigmoid, sigmoid);
+    }
+}
+
+INLINE silu_pair vec_silu_and_slope(vec x) {
+    silu_pair pair;
+    vec_silu_and_slope_each(&x, 1, &pair);
+    return pair;
 }
 
 INLINE vec vec_silu(vec x) {

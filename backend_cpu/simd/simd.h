@@ -11,7 +11,7 @@
 #include SIMD_HEADER
 
 #define UNROLLED(index, count)                                                                     \
-    _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
+    _Pragma("GCC unroll 32") for (int index = 0; index < (count); index++)
 
 /* Elements need only their own alignment. */
 typedef vec unaligned_vec __attribute__((aligned(4), may_alias));
@@ -59,26 +59,38 @@ INLINE void vec_store_as(void *base, int32_t dtype, int64_t index, vec v) {
             dtype == LR_F16 ? vec_to_f16(v) : vec_to_bf16(v);
 }
 
-/* The same for `count` elements that are `step` apart. Lanes past `count` load as 0. */
-INLINE vec vec_gather(const void *base, int32_t dtype, int64_t index, int64_t step, int64_t count) {
-    if (step == 1 && count >= LANES)
-        return vec_load_as(base, dtype, index);
+/* Out of line, or each of their many uses would be compiled for every lane and type. */
+#define APART static __attribute__((noinline, unused))
+
+APART vec gather_lanes(const void *base, int32_t dtype, int64_t index, int64_t step,
+                       int64_t count) {
     float lanes[LANES] = {0};
     for (int lane = 0; lane < count && lane < LANES; lane++)
         lanes[lane] = load_float(base, dtype, index + lane * step);
     return vec_load(lanes);
 }
 
-INLINE void vec_scatter(void *base, int32_t dtype, int64_t index, int64_t step, int64_t count,
-                        vec v) {
-    if (step == 1 && count >= LANES) {
-        vec_store_as(base, dtype, index, v);
-        return;
-    }
+APART void scatter_lanes(void *base, int32_t dtype, int64_t index, int64_t step, int64_t count,
+                         vec v) {
     float lanes[LANES];
     vec_store(lanes, v);
     for (int lane = 0; lane < count && lane < LANES; lane++)
         store_float(base, dtype, index + lane * step, lanes[lane]);
+}
+
+/* The same for `count` elements that are `step` apart. Lanes past `count` load as 0. */
+INLINE vec vec_gather(const void *base, int32_t dtype, int64_t index, int64_t step, int64_t count) {
+    if (__builtin_expect(step == 1 && count >= LANES, 1))
+        return vec_load_as(base, dtype, index);
+    return count > 0 ? gather_lanes(base, dtype, index, step, count) : (vec){0};
+}
+
+INLINE void vec_scatter(void *base, int32_t dtype, int64_t index, int64_t step, int64_t count,
+                        vec v) {
+    if (__builtin_expect(step == 1 && count >= LANES, 1))
+        vec_store_as(base, dtype, index, v);
+    else
+        scatter_lanes(base, dtype, index, step, count, v);
 }
 
 #ifdef __clang__

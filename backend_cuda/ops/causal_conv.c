@@ -2,30 +2,31 @@
 #include "backend_cuda/ops/causal_conv.h"
 
 #include "backend_cuda/runtime.h"
+#include "core/convolution.h"
+
+enum { FILTER_PARTS = SCHEDULE_REGIONS };
 
 enum {
-    TOKENS_A_TAP = 8,      /* a run by channel is this much longer than what it reads twice */
-    RUN_BY_TIME = 2048,    /* tokens */
-    SHORTEST_BY_TIME = 16, /* a shorter sequence would leave most of a warp idle */
+    BACKWARD_RUN = 128, /* by channel: its partial gradients add 5% to the traffic */
+    TOKENS_A_TAP = 8,   /* a run by channel is this much longer than what it reads twice */
+    RUN_BY_TIME = 2048, /* tokens */
 };
 
 _Static_assert((int)MOST_TAPS == (int)MAX_TAPS, "the kernels take every filter that core lets by");
 
-static bool runs_by_time(const job *j) {
-    const int64_t *strides = j->args.causal_conv.x.strides;
-    return strides[1] == 1 && strides[2] != 1 && j->size.of[TIME] >= SHORTEST_BY_TIME &&
-           !is_decode_step(j);
-}
-
 lr_status cuda_causal_conv_plan(const job *j, plan *p) {
     p->name = runs_by_time(j) ? "by time" : "by channel";
     plan_bounds(j, p);
+    const int64_t runs =
+        j->size.of[BATCH] * j->size.of[TIME] / BACKWARD_RUN + j->size.of[SEQUENCES];
+    p->region[FILTER_PARTS] =
+        plan_reserve(p, wants_filter(j) ? runs : 0, filter_floats(j) * (int64_t)sizeof(float));
     return LR_OK;
 }
 
-cudaError_t enqueue_causal_conv_forward(const job *j, const plan *p) {
+static conv_call describe_call(const job *j) {
     const lr_causal_conv_args *a = &j->args.causal_conv;
-    conv_call c = {
+    return (conv_call){
         .x = make_view(&a->x),
         .weight = make_view(&a->weight),
         .bias = make_view(&a->bias),
@@ -37,6 +38,10 @@ cudaError_t enqueue_causal_conv_forward(const job *j, const plan *p) {
         .width = (int32_t)j->size.of[TAPS],
         .silu = a->silu,
     };
+}
+
+cudaError_t enqueue_causal_conv_forward(const job *j, const plan *p) {
+    conv_call c = describe_call(j);
     CUDA_TRY(enqueue_sequences(j, p, &c.sequences));
     if (!c.sequences.count)
         return cudaSuccess;
@@ -52,4 +57,23 @@ cudaError_t enqueue_causal_conv_forward(const job *j, const plan *p) {
     const int64_t taps = c.width <= USUAL_TAPS ? USUAL_TAPS : MOST_TAPS;
     c.split = job_runs(j, short_ones ? MAX_BYTES : TOKENS_A_TAP * taps);
     return launch_conv_by_channel(&c, short_ones, j->queue);
+}
+
+cudaError_t enqueue_causal_conv_backward(const job *j, const plan *p) {
+    const lr_causal_conv_args *g = &j->grads.causal_conv;
+    float *parts = wants_filter(j) ? job_region(j, p, FILTER_PARTS) : NULL;
+    const conv_gradients grads = {make_view(&g->x), make_view(&g->out), make_view(&g->state_in),
+                                  make_view(&g->state_out), parts};
+    conv_call c = describe_call(j);
+    c.split = job_runs(j, runs_by_time(j) ? RUN_BY_TIME : BACKWARD_RUN);
+    CUDA_TRY(enqueue_sequences(j, p, &c.sequences));
+    CUDA_TRY((runs_by_time(j) ? launch_conv_backward_by_time
+                              : launch_conv_backward_by_channel)(&c, &grads, j->queue));
+    if (!parts)
+        return cudaSuccess;
+    const fold weight = parameter_fold(&g->weight, parts, c.split.ids, filter_floats(j));
+    const fold bias = parameter_fold(&g->bias, parts + (int64_t)c.width * c.channels, c.split.ids,
+                                     filter_floats(j));
+    CUDA_TRY(launch_fold(&weight, j->queue));
+    return launch_fold(&bias, j->queue);
 }

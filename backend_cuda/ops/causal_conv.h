@@ -30,9 +30,26 @@ typedef struct {
     bool silu;
 } conv_call;
 
+/* Backward takes the same two ways. Each run of tokens leaves a partial gradient of the filter. */
+typedef struct {
+    view x;
+    view out;
+    view state_in;
+    view state_out;
+    float *filter_parts; /* [ids, width + 1, channels], with the bias last; or null */
+} conv_gradients;
+
 /* With `steps`, sequences are expected to have a token or so. */
 cudaError_t launch_conv_by_channel(const conv_call *c, bool steps, cudaStream_t stream);
 cudaError_t launch_conv_by_time(const conv_call *c, cudaStream_t stream);
+
+/* By channel, for filters wider than usual and rows of aligned quads. */
+cudaError_t launch_conv_wide(const conv_call *c, cudaStream_t stream);
+
+cudaError_t launch_conv_backward_by_channel(const conv_call *c, const conv_gradients *grads,
+                                            cudaStream_t stream);
+cudaError_t launch_conv_backward_by_time(const conv_call *c, const conv_gradients *grads,
+                                         cudaStream_t stream);
 
 #ifdef __cplusplus
 }

@@ -240,9 +240,9 @@ __global__ void __launch_bounds__(THREADS, (RESIDENT<X, TAPS, BATCH>))
 template <class X>
 auto kernel_for(const conv_call &c, bool steps) {
     constexpr int BATCH = sizeof(Loaded<X>) > 8 ? RUN_BATCH / 2 : RUN_BATCH;
-    constexpr int WIDE_BATCH = sizeof(Loaded<X>) > 8 ? BATCH / 2 : BATCH;
-    if (c.width > USUAL_TAPS)
-        return by_channel_kernel<X, MOST_TAPS, WIDE_BATCH>;
+    if constexpr (IS_LOOSE<X>)
+        if (c.width > USUAL_TAPS)
+            return by_channel_kernel<X, MOST_TAPS, BATCH / 2>;
     return steps ? by_channel_kernel<X, USUAL_TAPS, 1> : by_channel_kernel<X, USUAL_TAPS, BATCH>;
 }
 
@@ -251,6 +251,8 @@ auto kernel_for(const conv_call &c, bool steps) {
 cudaError_t launch_conv_by_channel(const conv_call *c, bool steps, cudaStream_t stream) {
     const bool quads =
         c->channels % 4 == 0 && has_quads(c->x, 2, c->x.dtype) && has_quads(c->out, 2, c->x.dtype);
+    if (quads && c->width > USUAL_TAPS)
+        return launch_conv_wide(c, stream);
     const int slabs = int(divide_up(c->channels, BLOCK_CHANNELS));
     return with_float_type(c->x.dtype, [&](auto type) {
         using T = decltype(type);

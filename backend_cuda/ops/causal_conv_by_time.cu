@@ -3,95 +3,20 @@
 // A warp owns one channel over a run of tokens. A lane loads an aligned quad of them, and gets the
 // inputs before it from its neighbours. The few tokens at the ends that fill no quad take a lane
 // each. x is read once and out is written once.
-#include "backend_cuda/four.cuh"
-#include "backend_cuda/functions.cuh"
-#include "backend_cuda/ops/causal_conv.h"
-#include "backend_cuda/segments.cuh"
+#include "backend_cuda/ops/causal_conv_lines.cuh"
 
 namespace {
 
-constexpr int WARPS = 4;
-constexpr int PASS_TOKENS = 4 * WARP;
-
-// One channel of one sequence, with tokens numbered from a run's first.
-template <class T>
-struct Line {
-    const T *x;
-    int64_t start;         // of the sequence
-    const char *state_end; // past its newest entry, or null
-    int64_t state_step;
-    int32_t state_dtype;
-
-    // A token on its way, from x or from the state.
-    struct Input {
-        Arriving stored;
-        Loose<T> given;
-        bool is_stored;
-    };
-
-    // Any token that the filter reaches; 0 if it is not wanted.
-    DEVICE Input request(int64_t t, bool wanted) const {
-        return {
-            request_if(wanted & (t < start) & (state_end != nullptr),
-                       state_end + (t - start) * state_step, state_dtype),
-            {{load_if<sizeof(T)>(wanted & (t >= start), reinterpret_cast<const char *>(x + t))}},
-            t < start};
-    }
-
-    DEVICE float value(const Input &input) const {
-        return input.is_stored ? input.stored.value(state_dtype) : widened(input.given).x[0];
-    }
-};
-
-template <int TAPS>
-struct Filter {
-    float tap[TAPS];
-    float bias;
-
-    DEVICE Filter(const conv_call &c, int channel) {
-        const int j = lane_index() - (TAPS - c.width);
-        const Arriving own = request_if((j >= 0) & (j < c.width),
-                                        element_at(c.weight, channel, j, 0), c.weight.dtype);
-        bias = load_float(element_at(c.bias, channel, 0, 0), c.bias.dtype);
-        UNROLLED (i, TAPS)
-            tap[i] = __shfl_sync(ALL_LANES, own.value(c.weight.dtype), i);
-    }
-
-    // An unused tap is skipped rather than zero, or it would carry a NaN too far. They are tested
-    // four at a time, as a predicate for each of many would cost as much as the sums.
-    template <int COUNT>
-    DEVICE void apply(const conv_call &c, const float *oldest, float (&y)[COUNT]) const {
-        const auto add_taps = [&](int first, int unused) {
-            UNROLLED (j, 4)
-                UNROLLED (i, COUNT)
-                    if (j >= unused)
-                        y[i] = fmaf(tap[first + j], oldest[first + j + i], y[i]);
-        };
-        UNROLLED (i, COUNT)
-            y[i] = bias;
-        UNROLLED (four, TAPS / 4) {
-            const int unused = TAPS - c.width - 4 * four;
-            if (TAPS > 4 && unused <= 0)
-                add_taps(4 * four, 0);
-            else if (TAPS == 4 || unused < 4)
-                add_taps(4 * four, unused);
-        }
-        UNROLLED (i, COUNT)
-            y[i] = c.silu ? silu(y[i]) : y[i];
-    }
-};
+#ifndef WIDE_PASSES
+#define WIDE_PASSES 2
+#endif
 
 // A lane's four outputs, from its quad in this pass and in the one before.
 template <int TAPS>
 DEVICE Quad<float> convolve(const conv_call &c, const Filter<TAPS> &filter,
                             const Quad<float> &before, const Quad<float> &now) {
     float window[TAPS + 3];
-    UNROLLED (i, TAPS + 3) {
-        const int back = (TAPS + 2 - i) / 4; // lanes
-        const int e = (i + 1) % 4;
-        const float offered = lane_index() + back < WARP ? now.x[e] : before.x[e];
-        window[i] = back ? __shfl_sync(ALL_LANES, offered, lane_index() - back) : now.x[e];
-    }
+    gather_window(before, now, window);
     Quad<float> y;
     filter.apply(c, window, y.x);
     return y;
@@ -135,11 +60,7 @@ __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_const
     if (!run.exists || all.end - all.begin < c.shortest_by_time)
         return;
     const int history = c.width - 1;
-    const int64_t row_in = pool_row(c.state_in, c.sequences.slots_in, run.sequence);
-    const Line<T> line = {element_at<T>(c.x, all.row, run.tokens.begin, channel),
-                          all.begin - run.tokens.begin,
-                          row_in < 0 ? nullptr : element_at(c.state_in, row_in, channel, history),
-                          c.state_in.strides[2] * float_bytes(c.state_in.dtype), c.state_in.dtype};
+    const Line<T> line(c, run, all, channel);
 
     // Tokens [first, end) are whole quads.
     const int tokens = int(run.tokens.end - run.tokens.begin);
@@ -147,6 +68,8 @@ __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_const
     const int end = first + (tokens - first) / 4 * 4;
     Quad<T> quads[PASSES];
     request_quads(quads, line.x, first, end);
+    if (TAPS > USUAL_TAPS)
+        prefetch_tokens(line.x, tokens);
     const auto earlier = line.request(first - WARP + lane, WARP - lane <= history);
     const Filter<TAPS> filter(c, channel);
     Quad<float> before; // only the last lanes' are used
@@ -185,8 +108,9 @@ __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_const
 cudaError_t launch_conv_by_time(const conv_call *c, cudaStream_t stream) {
     return with_float_type(c->x.dtype, [&](auto type) {
         using T = decltype(type);
-        return launch(c->width <= USUAL_TAPS ? by_time_kernel<T, USUAL_TAPS, 4>
-                                             : by_time_kernel<T, MOST_TAPS, 2>,
+        return launch(c->width <= USUAL_TAPS      ? by_time_kernel<T, USUAL_TAPS, 4>
+                      : c->width <= MOST_TAPS / 2 ? by_time_kernel<T, MOST_TAPS / 2, 4>
+                                                  : by_time_kernel<T, MOST_TAPS, WIDE_PASSES>,
                       grid_of(divide_up(c->split.ids * c->channels, WARPS)), WARPS * WARP, 0,
                       stream, *c);
     });

@@ -64,7 +64,7 @@ static layout lay_out(const job *j) {
         }};
     if (!job_sequence_bound(j, l.call.work.shortest))
         return l;
-    l.call.work.chunk_tokens = l.precise ? PRECISE_CHUNK : DELTA_CHUNK;
+    l.call.work.chunk_tokens = l.precise ? PRECISE_CHUNK : TILE_CHUNK;
     l.call.work.chunk_bound = job_chunk_bound(j, l.call.work.chunk_tokens, l.call.work.shortest);
     if (!l.precise) {
         fit_walk((const cuda_device *)j->device, &l);
@@ -82,10 +82,17 @@ static view summaries_view(const delta_call *c) {
                   .alignment = 16};
 }
 
+schedule delta_schedule(const job *j) {
+    return lay_out(j).call.work;
+}
+
 lr_status cuda_gated_delta_plan(const job *j, plan *p) {
     const layout l = lay_out(j);
     const schedule *work = &l.call.work;
-    plan_dense_rows(j, p);
+    p->saved_bytes = saved_history_bytes(j, work);
+    if (j->backward)
+        return cuda_recurrence_plan(j, p);
+    plan_dense_rows(j, j->act, p);
     plan_schedule(j, work, p);
     p->name = "recurrent";
     if (!work->chunk_tokens)
@@ -133,8 +140,13 @@ cudaError_t enqueue_gated_delta_forward(const job *j, const plan *p) {
         CUDA_TRY(launch_delta_recurrent(c, j->queue));
     if (!c->work.chunk_tokens)
         return cudaSuccess;
+    c->history = saved_history(j);
     c->records = job_region(j, p, RECORDS);
     c->summaries = summaries_view(c);
     c->summaries.data = job_region(j, p, SUMMARIES);
     return enqueue_chunked(j, &l, j->queue);
+}
+
+cudaError_t enqueue_gated_delta_backward(const job *j, const plan *p) {
+    return enqueue_recurrence_backward(j, p);
 }

@@ -24,6 +24,7 @@ typedef struct {
     view state_out;
     sequences sequences;
     schedule work;
+    history history;
     void *records; /* [chunks, heads]: what `prepare` leaves for the walk */
     /* f32 [summaries, heads, keys, columns], keys adjacent. The first `summary_columns` are N, and
      * then the segment's end state. The rest are M, or for a first segment its start state. */
@@ -40,8 +41,6 @@ typedef struct {
 } delta_call;
 
 enum {
-    /* Long enough to keep the tensor cores busy, short enough for one warp to invert T. */
-    DELTA_CHUNK = 64,
     DELTA_RECORD_BYTES = 11040,
     DELTA_MAX_STAGES = 3,
     DELTA_SUMMARY_STAGES = 2,

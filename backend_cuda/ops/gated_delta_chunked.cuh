@@ -16,11 +16,7 @@
 
 #include "backend_cuda/ops/gated_delta.h"
 #include "backend_cuda/schedule.cuh"
-#include "backend_cuda/tile.cuh"
-
-constexpr int CHUNK = DELTA_CHUNK;
-constexpr int CHUNK_BLOCKS = CHUNK / BLOCK;
-constexpr int TRIANGLE = lower(CHUNK_BLOCKS, 0); // blocks on and below the diagonal
+#include "backend_cuda/triangles.cuh"
 
 // The part of a record that a walk keeps in shared memory.
 struct Coefficients {

@@ -4,6 +4,7 @@
 //
 // Prepare gives a warp one chunk of one key head, and writes a Record for each of its heads. The
 // walk is precise_walk.cuh's. Each of its blocks reads q, k and the records once.
+#include "backend_cuda/functions.cuh"
 #include "backend_cuda/ops/gated_delta.h"
 #include "backend_cuda/precise_walk.cuh"
 
@@ -27,40 +28,6 @@ DEVICE Record &record_of(const delta_call &c, int64_t chunk, int head) {
 
 constexpr int PREPARING_WARPS = 4;
 
-struct Overlaps {
-    float kk[CHUNK][CHUNK];
-    float qk[CHUNK][CHUNK];
-    float l[CHUNK][CHUNK];
-    float q_squares[CHUNK];
-};
-
-template <class T>
-DEVICE void find_overlaps(const delta_call &c, const span &tokens, int key_head, Overlaps &to) {
-    Accumulator kk = {};
-    Accumulator qk = {};
-    float q_squares[2] = {};
-#pragma unroll 2
-    for (int key = 0; key < c.key_dim; key += BLOCK) {
-        const Accumulator q = load_keys<T>(c.q, tokens, key_head, key, c.key_dim);
-        const Split k = split(load_keys<T>(c.k, tokens, key_head, key, c.key_dim));
-        add(kk, product(k, k));
-        add(qk, product(split(q), k));
-        UNROLLED (e, 8)
-            q_squares[e / 2 % 2] += q.x[e] * q.x[e];
-    }
-    UNROLLED (e, 8) {
-        to.kk[row_of(e)][column_of(e)] = kk.x[e];
-        to.qk[row_of(e)][column_of(e)] = qk.x[e];
-    }
-    UNROLLED (half, 2) {
-        q_squares[half] += __shfl_xor_sync(ALL_LANES, q_squares[half], 1);
-        q_squares[half] += __shfl_xor_sync(ALL_LANES, q_squares[half], 2);
-        if (lane_index() % 4 == 0)
-            to.q_squares[row_of(2 * half)] = q_squares[half];
-    }
-    __syncwarp();
-}
-
 DEVICE float load_gate(const view &gate, const span &tokens, int j, int head) {
     const int64_t t = tokens.begin + j;
     return gate.data && t < tokens.end
@@ -75,8 +42,8 @@ DEVICE void write_record(const delta_call &c, const span &tokens, int head, Over
     const int j = lane_index();
     const float decay = decay_factor(load_gate(c.log_decay, tokens, j, head));
     const float beta = load_gate(c.beta, tokens, j, head);
-    const float k_norm = c.l2norm ? rsqrtf(shared.kk[j][j] + 1e-6F) : 1;
-    const float q_norm = c.l2norm ? c.scale * rsqrtf(shared.q_squares[j] + 1e-6F) : c.scale;
+    const float k_norm = c.l2norm ? rsqrtf(shared.kk[j][j] + L2_EPSILON) : 1;
+    const float q_norm = c.l2norm ? c.scale * rsqrtf(shared.q_squares[j] + L2_EPSILON) : c.scale;
 
     float from_start = 1;
     float gamma = 0;
@@ -96,14 +63,7 @@ DEVICE void write_record(const delta_call &c, const span &tokens, int head, Over
     if (j < COUNT_OF(to.decay))
         to.decay[j] = whole;
     __syncwarp(LANES);
-
-    float t[CHUNK];
-    UNROLLED (i, CHUNK) {
-        t[i] = i == j ? beta : 0;
-        UNROLLED (m, i)
-            t[i] -= shared.l[i][m] * t[m];
-        to.t[i][j] = t[i];
-    }
+    solve_column(shared.l, beta, to.t);
     __syncwarp(LANES);
 }
 
@@ -120,7 +80,8 @@ __global__ void __launch_bounds__(PREPARING_WARPS *WARP)
     if (tokens.begin == tokens.end)
         return;
     const int first_head = int(item % key_heads) * c.group;
-    find_overlaps<T>(c, tokens, first_head / c.group, overlaps[warp]);
+    find_overlaps<T>({c.q, c.k, c.v, c.key_dim, c.value_dim}, tokens, first_head / c.group,
+                     overlaps[warp]);
     if (lane_index() < CHUNK)
         for (int head = first_head; head < first_head + c.group; head++)
             write_record(c, tokens, head, overlaps[warp], record_of(c, chunk, head));
@@ -154,7 +115,8 @@ __global__ void __launch_bounds__(PreciseWalk<T, KEYS, Record>::THREADS, 1)
                  add(residual, walk.values(stage));
                  const Accumulator u =
                      product(split(residual), split(load_block(stage.record.t[0], CHUNK)));
-                 walk.update(stage, u, stage.record.decay[0]);
+                 walk.update(stage.k, scaled(u, ColumnFactors(stage.record.carry)),
+                             stage.record.decay[0]);
                  if (walk.first_key == 0)
                      write(walk.outputs(stage, BY_Q, u));
              });

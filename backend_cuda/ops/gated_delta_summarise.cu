@@ -23,15 +23,6 @@ __host__ __device__ constexpr int strips_for(int keys) {
 template <int KEYS>
 using Stage = StateStage<KEYS, WARPS * strips_for(KEYS) * BLOCK>;
 
-// The identity's rows from `first_row` on.
-template <int KEY_BLOCKS>
-DEVICE void set_identity(Accumulator (&strip)[KEY_BLOCKS], int first_row) {
-    const int lead = first_row + row_of(0) - column_of(0);
-    UNROLLED (d, KEY_BLOCKS)
-        UNROLLED (e, 8)
-            strip[d].x[e] = lead == d * BLOCK + column_step(e) - row_step(e) ? 1 : 0;
-}
-
 template <class T, int KEYS>
 __global__ void __launch_bounds__(THREADS, 1)
     summarise_kernel(const __grid_constant__ delta_call c) {

@@ -15,8 +15,10 @@
 //   second half   U, handed over; update   writes that O; Q S
 //
 // Each block reads q, k, its columns of v and the records once, and writes its columns of out.
+// For training, the output warp also copies what it is handed to the history.
 #include "backend_cuda/ops/gated_delta_steps.cuh"
 #include "backend_cuda/output.cuh"
+#include "backend_cuda/stored.cuh"
 
 namespace {
 
@@ -152,6 +154,19 @@ struct OutputWarp {
     }
 };
 
+// Copies a pair's fragments of one chunk to the history.
+template <class T, int STRIPS, int BLOCKS>
+DEVICE void keep(const delta_call &c, const Leg &leg, int chunk, int pair, void *array,
+                 const Parked<LEFT> (&from)[STRIPS][BLOCKS]) {
+    const int strip = leg.first_column / BLOCK + pair * STRIPS;
+    if (!array || strip >= c.history.strips)
+        return;
+    Stored<T> *to = stored_strip<T>(c, array, leg.first_chunk + chunk, leg.head, strip, BLOCKS);
+    UNROLLED (m, STRIPS)
+        UNROLLED (block, BLOCKS)
+            to[m * BLOCKS + block].store(from[m][block].load());
+}
+
 // Every warp but the state warps. It starts `stages - 1` chunks early to fill the pipeline, and
 // ends half a chunk late to write the last outputs.
 template <class S, bool LOADS, bool OUTPUTS>
@@ -173,8 +188,10 @@ DEVICE void support(const delta_call &c, const Leg &leg, int stages, int pair) {
             stages == 3 ? await_copies<1>() : await_copies<0>();
         if (chunk >= 0)
             meet();
-        if (OUTPUTS && chunk > 0)
+        if (OUTPUTS && chunk > 0) {
             output.add_chunk();
+            keep<T>(c, leg, chunk - 1, pair, c.history.u, output.handover.u);
+        }
         if (OUTPUTS && walking)
             output.fetch_p(c.heads);
         if (LOADS)
@@ -191,6 +208,7 @@ DEVICE void support(const delta_call &c, const Leg &leg, int stages, int pair) {
         if (OUTPUTS && walking) {
             output.recall(S::stage(at));
             at = next_stage(at, stages);
+            keep<T>(c, leg, chunk, pair, c.history.states, output.handover.state);
         }
     }
 }

@@ -44,7 +44,7 @@ lr_status cuda_linear_plan(const job *j, plan *p) {
     for (int i = 0; i < j->op->field_count; i++) {
         const lr_tensor *tensor = job_tensor(j, i);
         if (tensor->rank > 1 && lr_tensor_elements(tensor) && !as_matrix(tensor).pitch)
-            p->staged |= 1U << i;
+            p->staged[0][i] = (int8_t)job_tensor(j, i)->dtype;
     }
     p->region[SCRATCH] = plan_reserve(p, 1, SCRATCH_BYTES);
     p->region[BIAS] = plan_reserve(p, lr_tensor_elements(&j->args.linear.bias), sizeof(float));

@@ -3,27 +3,60 @@
 
 #include "backend_cuda/runtime.h"
 
+enum { WEIGHT_PARTS };
+
+static int64_t count_runs(const job *j) {
+    return divide_up(j->size.of[BATCH] * j->size.of[TIME], NORM_RUN);
+}
+
+/* The part after the last run's is their sum, on the way to a weight that the groups share. */
 lr_status cuda_rms_norm_plan(const job *j, plan *p) {
-    (void)j;
     p->name = "rows";
+    p->region[WEIGHT_PARTS] =
+        plan_reserve(p, j->grads.rms_norm.weight.dtype ? count_runs(j) + 1 : 0,
+                     j->size.of[GROUPS] * j->size.of[WIDTH] * (int64_t)sizeof(float));
     return LR_OK;
 }
 
-cudaError_t enqueue_rms_norm_forward(const job *j, const plan *p) {
-    (void)p;
+static norm_call describe_call(const job *j) {
     const lr_rms_norm_args *a = &j->args.rms_norm;
     const int64_t *size = j->size.of;
-    const norm_call c = {
+    return (norm_call){
         .x = make_view(&a->x),
         .gate = make_view(&a->gate),
         .weight = make_view(&a->weight),
         .out = make_view(&a->out),
-        .rows = size[BATCH] * size[TIME] * size[GROUPS],
+        .tokens = size[BATCH] * size[TIME],
         .time = size[TIME],
         .groups = (int32_t)size[GROUPS],
         .width = (int32_t)size[WIDTH],
         .eps = a->eps,
         .gate_first = a->gate_first,
     };
+}
+
+cudaError_t enqueue_rms_norm_forward(const job *j, const plan *p) {
+    (void)p;
+    const norm_call c = describe_call(j);
     return launch_rms_norm(&c, j->queue);
+}
+
+cudaError_t enqueue_rms_norm_backward(const job *j, const plan *p) {
+    const lr_rms_norm_args *g = &j->grads.rms_norm;
+    const norm_call c = describe_call(j);
+    float *parts = g->weight.dtype ? job_region(j, p, WEIGHT_PARTS) : NULL;
+    const norm_gradients grads = {make_view(&g->x), make_view(&g->gate), make_view(&g->out), parts};
+    if (c.tokens)
+        CUDA_TRY(launch_rms_norm_backward(&c, &grads, j->queue));
+    if (!parts)
+        return cudaSuccess;
+
+    const bool shared = g->weight.rank == 1;
+    float *sums = parts + count_runs(j) * c.groups * c.width;
+    const fold over_runs = matrix_fold(shared ? (view){(char *)sums, {c.width, 1}, .dtype = LR_F32}
+                                              : make_view(&g->weight),
+                                       c.groups, c.width, parts, count_runs(j));
+    const fold over_groups = parameter_fold(&g->weight, sums, c.groups, c.width);
+    CUDA_TRY(launch_fold(&over_runs, j->queue));
+    return shared ? launch_fold(&over_groups, j->queue) : cudaSuccess;
 }

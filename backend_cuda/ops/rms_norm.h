@@ -1,4 +1,4 @@
-/* What the gated norm's host code passes to its kernel. */
+/* What the gated norm's host code passes to its kernels. */
 #ifndef BACKEND_CUDA_OPS_RMS_NORM_H
 #define BACKEND_CUDA_OPS_RMS_NORM_H
 
@@ -13,7 +13,7 @@ typedef struct {
     view gate;
     view weight;
     view out;
-    int64_t rows; /* batch * time * groups */
+    int64_t tokens; /* batch * time */
     int64_t time;
     int32_t groups;
     int32_t width;
@@ -21,7 +21,19 @@ typedef struct {
     bool gate_first;
 } norm_call;
 
+/* The tokens that share a partial gradient of the weight, which then adds 5% to the traffic. */
+enum { NORM_RUN = 16 };
+
+typedef struct {
+    view x;
+    view gate;
+    view out;
+    float *weight_parts; /* [runs, groups, width], or null */
+} norm_gradients;
+
 cudaError_t launch_rms_norm(const norm_call *c, cudaStream_t stream);
+cudaError_t launch_rms_norm_backward(const norm_call *c, const norm_gradients *grads,
+                                     cudaStream_t stream);
 
 #ifdef __cplusplus
 }

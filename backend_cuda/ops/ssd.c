@@ -69,7 +69,7 @@ static ssd_call describe_call(const job *j) {
     };
     if (!job_sequence_bound(j, c.work.shortest))
         return c;
-    c.work.chunk_tokens = is_precise(j) ? PRECISE_CHUNK : SSD_CHUNK;
+    c.work.chunk_tokens = is_precise(j) ? PRECISE_CHUNK : TILE_CHUNK;
     c.work.chunk_bound = job_chunk_bound(j, c.work.chunk_tokens, c.work.shortest);
     if (!is_precise(j))
         fit_walk(j, &c);
@@ -81,14 +81,21 @@ static ssd_call describe_call(const job *j) {
     return c;
 }
 
+schedule ssd_schedule(const job *j) {
+    return describe_call(j).work;
+}
+
 lr_status cuda_ssd_plan(const job *j, plan *p) {
     const ssd_call c = describe_call(j);
+    p->saved_bytes = saved_history_bytes(j, &c.work);
+    if (j->backward)
+        return cuda_recurrence_plan(j, p);
     const int64_t chunks = c.work.chunk_bound;
     const int64_t record_bytes = is_precise(j) ? SSD_PRECISE_RECORD_BYTES : SSD_RECORD_BYTES;
     p->name = !chunks || takes_only_steps(j, j->args.ssd.algorithm) ? "recurrent"
               : is_precise(j)                                       ? "chunked, at f32 accuracy"
                                                                     : "chunked";
-    plan_dense_rows(j, p);
+    plan_dense_rows(j, j->act, p);
     plan_schedule(j, &c.work, p);
     p->region[OVERLAPS] =
         plan_reserve(p, is_precise(j) ? 0 : chunks, j->size.of[GROUPS] * SSD_OVERLAP_BYTES);
@@ -100,6 +107,7 @@ lr_status cuda_ssd_plan(const job *j, plan *p) {
 }
 
 static cudaError_t enqueue_chunked(const job *j, const plan *p, ssd_call *c) {
+    c->history = saved_history(j);
     c->overlaps = job_region(j, p, OVERLAPS);
     c->records = job_region(j, p, RECORDS);
     c->summaries.data = job_region(j, p, SUMMARIES);
@@ -123,4 +131,8 @@ cudaError_t enqueue_ssd_forward(const job *j, const plan *p) {
     if (c.sequences.count && (c.sequences.bounds || !c.work.chunk_tokens))
         CUDA_TRY(launch_ssd_recurrent(&c, j->queue));
     return c.work.chunk_tokens ? enqueue_chunked(j, p, &c) : cudaSuccess;
+}
+
+cudaError_t enqueue_ssd_backward(const job *j, const plan *p) {
+    return enqueue_recurrence_backward(j, p);
 }

@@ -30,6 +30,7 @@ typedef struct {
     view state_out;
     sequences sequences;
     schedule work;
+    history history;
     void *overlaps; /* [chunks, groups]: C B^T */
     void *records;  /* [chunks, heads]: what else `prepare` leaves for the walk */
     /* f32 [summaries, heads, keys, 2 summary_columns], keys adjacent. The first half is a segment's
@@ -50,7 +51,6 @@ typedef struct {
 } ssd_call;
 
 enum {
-    SSD_CHUNK = 64, /* 16 tokens for each of four warps */
     SSD_OVERLAP_BYTES = 10240,
     SSD_RECORD_BYTES = 768,
     SSD_PRECISE_RECORD_BYTES = 1152,

@@ -13,13 +13,11 @@
 #include "backend_cuda/ops/ssd_steps.cuh"
 #include "backend_cuda/precise.cuh"
 #include "backend_cuda/schedule.cuh"
-
-constexpr int CHUNK = SSD_CHUNK;
-constexpr int CHUNK_BLOCKS = CHUNK / BLOCK;
+#include "backend_cuda/triangles.cuh"
 
 // C B^T on and below the diagonal. It stays f32, as it can pass f16's range until delta scales it.
 struct Overlaps {
-    ParkedSum block[lower(CHUNK_BLOCKS, 0)];
+    ParkedSum block[TRIANGLE];
 };
 static_assert(sizeof(Overlaps) == SSD_OVERLAP_BYTES);
 

@@ -113,7 +113,8 @@ __global__ void __launch_bounds__(PreciseWalk<T, KEYS, Record>::THREADS, 1)
                      add(recalled, product(walk.keys(stage.q, d), split(walk.state[0][d])));
                  walk.share(0, recalled);
                  const Accumulator x_transposed = walk.values(stage);
-                 walk.update(stage, x_transposed, stage.record.query[CHUNK - 1]);
+                 walk.update(stage.k, scaled(x_transposed, ColumnFactors(stage.record.carry)),
+                             stage.record.query[CHUNK - 1]);
                  __syncthreads();
                  if (walk.first_key)
                      return;

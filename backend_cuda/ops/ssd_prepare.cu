@@ -10,9 +10,6 @@ constexpr int THREADS = CHUNK_BLOCKS * WARP;
 constexpr int WARP_HEADS = 4; // enough loads in flight that the blocks take one wave
 constexpr int BLOCK_HEADS = CHUNK_BLOCKS * WARP_HEADS;
 
-// One huge step would swallow its successors in a prefix sum. exp(-30) forgets just as well.
-constexpr float STRONGEST_DECAY = -30;
-
 template <int KEYS>
 struct Projections {
     Tile<CHUNK, KEYS> B;
@@ -39,10 +36,6 @@ DEVICE void multiply_projections(const ssd_call &c, const span &tokens, int grou
             multiply<T>(sum, C[d], tiles.B.template load<RIGHT>(j, d));
         to.block[lower(i, j)].store(sum);
     }
-}
-
-DEVICE float bounded_log2(float log_decay) {
-    return LOG2_E * (log_decay < STRONGEST_DECAY ? STRONGEST_DECAY : log_decay);
 }
 
 DEVICE void write_gates(Step even, Step odd, Gates &to) {

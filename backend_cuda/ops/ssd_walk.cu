@@ -14,10 +14,11 @@
 // To summarise a segment, the state warps walk it alone from an empty state.
 //
 // Each block reads B, C, the records and its columns of x and z once, and writes its columns of
-// out.
+// out. For training, the state warps also copy what they hand over to the history.
 #include "backend_cuda/ops/ssd_chunked.cuh"
 #include "backend_cuda/output.cuh"
 #include "backend_cuda/state_blocks.cuh"
+#include "backend_cuda/stored.cuh"
 
 namespace {
 
@@ -183,6 +184,18 @@ struct StateWarp {
                 to[first_strip + m][first_block + d].store(pack<T>(state[m][d]));
     }
 
+    DEVICE void keep(const ssd_call &c, const Leg &leg, int chunk) const {
+        const int strip = leg.first_column / BLOCK + first_strip;
+        if (!c.history.states || strip >= c.history.strips)
+            return;
+        Stored<T> *to = stored_strip<T>(c, c.history.states, leg.first_chunk + chunk, leg.head,
+                                        strip, S::KEY_BLOCKS) +
+                        first_block;
+        UNROLLED (m, STRIPS)
+            UNROLLED (d, KEY_BLOCKS)
+                to[m * S::KEY_BLOCKS + d].store(pack<T>(state[m][d]));
+    }
+
     // Returns the chunk's decay.
     DEVICE float update(const typename S::Stage &stage) {
         const float decay = power_of_two(stage.gates.log2_decay[CHUNK - 1]);
@@ -230,6 +243,8 @@ DEVICE void carry_state(const ssd_call &c, const Errand &errand, bool outputs, i
             await_copies<0>();
             meet();
         }
+        if (chunk >= 0 && outputs)
+            warp.keep(c, errand.leg, chunk);
         if (chunk >= 0)
             whole_decay *= warp.update(S::stage(c, filling));
     }

@@ -43,6 +43,46 @@ INLINE void load_tile(local float4 *tile, const global void *data, layout l, pre
     }
 }
 
+typedef struct {
+    float kk; // k_i . k_j
+    float qk; // q_i . k_j
+    float qq; // q_i . q_i
+} overlaps;
+
+INLINE overlaps find_overlaps(const local float4 *k_tile, const local float4 *q_tile, int i,
+                              int j) {
+    overlaps sums = {0, 0, 0};
+    for (int at = 0; at < KEYS / 4; at++) {
+        const float4 q_i = q_tile[i * PITCH + at];
+        const float4 k_j = k_tile[j * PITCH + at];
+        sums.kk = dot4(k_tile[i * PITCH + at], k_j, sums.kk);
+        sums.qk = dot4(q_i, k_j, sums.qk);
+        sums.qq = dot4(q_i, q_i, sums.qq);
+    }
+    return sums;
+}
+
+// The product of the steps after token j, through token i.
+INLINE float decay_between(const local float *steps, int j, int i) {
+    float product = 1;
+    for (int m = j + 1; m <= min(i, CHUNK - 1); m++)
+        product *= steps[m];
+    return product;
+}
+
+// Column j of (I + strict_lower(l))^-1 diag(beta), by forward substitution.
+INLINE void solve_column(local float (*t)[LANES], const local float (*l)[LANES], float beta,
+                         int j) {
+    float column[CHUNK];
+    UNROLLED (i, CHUNK) {
+        column[i] = i == j ? beta : 0.0f;
+        UNROLLED (m, CHUNK)
+            if (m < i)
+                column[i] = fma(-l[i][m], column[m], column[i]);
+        t[i][j] = column[i];
+    }
+}
+
 // ---- Walking. Between the products with S, team t takes tokens t, t + TEAMS, ... ----
 
 #define TEAM_TOKENS ((CHUNK + TEAMS - 1) / TEAMS)
@@ -153,22 +193,49 @@ INLINE void publish(const fetched *x, local chunk_inputs *s, walk_layout c) {
 #endif
 
 // Puts a chunk's inputs in local memory, between two barriers. `x` starts with the stint's first
-// chunk.
-INLINE void next_chunk(fetched *x, local chunk_inputs *s, walk_layout c, task t, stint work,
-                       long chunk, const global void *q, const global void *k, const global void *v,
+// chunk, and ends with `next`.
+INLINE void next_chunk(fetched *x, local chunk_inputs *s, walk_layout c, task t, long chunk,
+                       long next, const global void *q, const global void *k, const global void *v,
                        const global float *workspace) {
     meet();
 #if SUB_GROUPS
     load_chunk(s, c, find_chunk(c, t, chunk), q, k, v, workspace);
 #else
     publish(x, s, c);
-    fetch(x, c, find_chunk(c, t, min(chunk + 1, work.end - 1)), q, k, v, workspace);
+    fetch(x, c, find_chunk(c, t, next), q, k, v, workspace);
 #endif
     meet();
 }
 
 // A store to local memory holds back the loads after it, so take several tokens between stores.
 #define RECALLED_AT_ONCE (SUB_GROUPS ? 1 : 4)
+
+// Each team's part of the product of q or k with the state, for each lane.
+INLINE void recall_strips(const sixteen state[STRIPS], const local float (*keys)[KEYS],
+                          local float (*parts)[STRIPS][KEYS]) {
+    STEPPED (part, CHUNK / RECALLED_AT_ONCE) {
+        const int first = part * RECALLED_AT_ONCE;
+        float sums[RECALLED_AT_ONCE][STRIPS];
+        UNROLLED (i, RECALLED_AT_ONCE) {
+            const sixteen own = team_row(keys[first + i] + TEAM * LANES);
+            UNROLLED (strip, STRIPS)
+                sums[i][strip] = dot16(own, state[strip]);
+        }
+        UNROLLED (i, RECALLED_AT_ONCE)
+            UNROLLED (strip, STRIPS)
+                parts[first + i][strip][ITEM] = sums[i][strip];
+    }
+}
+
+// state += keys^T diag(factors) rows
+INLINE void add_tokens(sixteen state[STRIPS], const local float (*keys)[KEYS],
+                       const local float *factors, const local float (*rows)[LANES + 4]) {
+    STEPPED (i, CHUNK) {
+        const sixteen own = team_row(keys[i] + TEAM * LANES);
+        UNROLLED (strip, STRIPS)
+            state[strip] = add16(state[strip], rows[strip * LANES + LANE][i] * factors[i], own);
+    }
+}
 
 INLINE float4 four_of(const local float *row, int index) {
     return ((const local float4 *)row)[index];

@@ -33,6 +33,11 @@ INLINE float silu(float value) {
     return value * sigmoid(value);
 }
 
+INLINE float silu_slope(float value) {
+    const float s = sigmoid(value);
+    return fma(value * s, 1 - s, s);
+}
+
 // max(value, 0) + log(1 + e), with e = exp(-|value|) and a minimax polynomial that is within 2.2e-7
 // of the result.
 INLINE float softplus(float value) {
@@ -41,4 +46,9 @@ INLINE float softplus(float value) {
     series = fma(fma(fma(series, e, -0.109022864f), e, 0.17847205f), e, -0.245368651f);
     series = fma(fma(fma(series, e, 0.332840636f), e, -0.499981803f), e, 1.0f);
     return fma(series, e, fmax(value, 0.0f));
+}
+
+// It keeps a NaN, which fmin and fmax would not.
+INLINE float clamp_step(float step, float low, float high) {
+    return step < low ? low : step > high ? high : step;
 }

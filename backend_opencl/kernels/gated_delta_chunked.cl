@@ -14,46 +14,6 @@ enum { CARRY_ROWS = 0, OUTPUT_ROWS = CHUNK, RECALL_ROW = 2 * CHUNK, QUERY_ROW, D
 
 // ---- Prepare ----
 
-typedef struct {
-    float kk; // k_i . k_j
-    float qk; // q_i . k_j
-    float qq; // q_i . q_i
-} overlaps;
-
-INLINE overlaps find_overlaps(const local float4 *k_tile, const local float4 *q_tile, int i,
-                              int j) {
-    overlaps sums = {0, 0, 0};
-    for (int at = 0; at < KEYS / 4; at++) {
-        const float4 q_i = q_tile[i * PITCH + at];
-        const float4 k_j = k_tile[j * PITCH + at];
-        sums.kk = dot4(k_tile[i * PITCH + at], k_j, sums.kk);
-        sums.qk = dot4(q_i, k_j, sums.qk);
-        sums.qq = dot4(q_i, q_i, sums.qq);
-    }
-    return sums;
-}
-
-// The product of the steps after token j, through token i.
-INLINE float decay_between(const local float *steps, int j, int i) {
-    float product = 1;
-    for (int m = j + 1; m <= min(i, CHUNK - 1); m++)
-        product *= steps[m];
-    return product;
-}
-
-// Column j of T, by forward substitution.
-INLINE void solve_column(local float (*t)[LANES], const local float (*l)[LANES], float beta,
-                         int j) {
-    float column[CHUNK];
-    UNROLLED (i, CHUNK) {
-        column[i] = i == j ? beta : 0.0f;
-        UNROLLED (m, CHUNK)
-            if (m < i)
-                column[i] = fma(-l[i][m], column[m], column[i]);
-        t[i][j] = column[i];
-    }
-}
-
 PLAIN_KERNEL void delta_prepare(DELTA_PARAMETERS) {
     local float4 k_tile[CHUNK * PITCH];
     local float4 q_tile[CHUNK * PITCH];
@@ -190,7 +150,8 @@ TEAM_KERNEL(KEYS) void delta_walk(DELTA_PARAMETERS) {
 
     long chunk = work.first;
     do {
-        next_chunk(&x, &shared->in, c.walk, t, work, chunk, q, k, v, workspace);
+        next_chunk(&x, &shared->in, c.walk, t, chunk, min(chunk + 1, work.end - 1), q, k, v,
+                   workspace);
         recall(state, shared);
         meet();
         subtract(shared);

@@ -92,6 +92,95 @@ typedef struct {
     int64_t softplus;
 } ssd_call;
 
+/* ---- Their backward pass. Arrays in the workspace are given by where they start, in floats. ----
+ */
+
+#define LONG_CHUNK 64 /* tokens between the states that the walks keep; also a slab of keys */
+#define SHARE_HEADS 8 /* that one work-group takes in turn */
+
+/* Where the walks leave states, [long chunks, heads, key_dim, value_dim], and e or w, [batch, time,
+ * heads, value_dim]. In elements of their own type. */
+typedef struct {
+    layout states;
+    layout tokens;
+} trail;
+
+/* Backwards, the walk's v is dO, its out is dv, and its states are gradients. */
+typedef struct {
+    walk_layout walk;
+    layout log_decay;
+    layout beta;
+    layout A;
+    layout dt_bias;
+    layout D;
+    trail kept;
+    int64_t gates; /* [tokens, heads, 2]: log_decay and beta */
+    int64_t norms; /* [tokens, key heads, 2]: the factors on q and k */
+    float scale;
+    float dt_min;
+    float dt_max;
+    int32_t corrects;
+    int32_t l2norm;
+    int32_t softplus;
+    int32_t backwards;
+    int32_t unused;
+} recurrence_call;
+
+/* For the kernels that take long chunks. */
+typedef struct {
+    sequences_layout sequences;
+    layout q;
+    layout k;
+    layout d_out;
+    trail forwards; /* for ssd, its tokens are v */
+    trail backwards;
+    int64_t gates;
+    int64_t norms;
+    int64_t pairs;     /* [long chunks, key heads, shares, LONG_CHUNK, LONG_CHUNK] */
+    int64_t terms;     /* [long chunks, heads, 2 + 3 slabs, LONG_CHUNK] */
+    int64_t key_parts; /* [2, tokens, key heads, shares, key_dim] */
+    int64_t tokens;
+    int32_t heads;
+    int32_t group;
+    int32_t key_dim;
+    int32_t value_dim;
+    int32_t shares;
+    int32_t slabs;
+    int32_t corrects;
+    int32_t first_side; /* of q and k, those that are wanted */
+    int32_t sides;
+    int32_t unused;
+} chunk_call;
+
+typedef struct {
+    chunk_call chunks;
+    layout dt;
+    layout A;
+    layout dt_bias;
+    layout d_log_decay;
+    layout d_beta;
+    int64_t head_sums; /* [long chunks, 2, heads]: the gradients of A and dt_bias */
+    float dt_min;
+    float dt_max;
+    int64_t softplus;
+} finish_gates_call;
+
+typedef struct {
+    chunk_call chunks;
+    layout to;
+    int32_t is_k;
+    int32_t l2norm;
+} finish_keys_call;
+
+typedef struct {
+    chunk_call chunks;
+    layout z;
+    layout y; /* the output before the gate, and then its gradient */
+    layout d_z;
+    int64_t skip_sums; /* [long chunks, value_dim, heads]; negative: not wanted */
+    int64_t ids;
+} ssd_gate_call;
+
 /* ---- Segments, which core/segments.h explains ---- */
 
 #define STRIP_ITEMS 32 /* the channels of a work-group; VMamba's groups are multiples of this */
@@ -223,6 +312,15 @@ typedef struct {
     int32_t silu;
 } conv_call;
 
+#define CONV_RUN_BY_TIME 2048
+
+typedef struct {
+    conv_call conv; /* its out and state_out are their gradients */
+    layout d_x;
+    layout d_state_in;
+    int64_t filter_parts; /* [ids, taps + 1, channels]; negative: not wanted */
+} conv_backward_call;
+
 /* ---- The gated norm ---- */
 
 #define NORM_QUADS 4 /* that an item holds */
@@ -232,7 +330,7 @@ typedef struct {
     layout gate;
     layout weight;
     layout out;
-    int64_t rows; /* batch * time * groups */
+    int64_t tokens; /* batch * time */
     int64_t time;
     int32_t groups;
     int32_t width;
@@ -241,6 +339,15 @@ typedef struct {
     int32_t gate_first;
     float eps;
 } norm_call;
+
+#define NORM_RUN 16 /* tokens that share a partial gradient of the weight */
+
+typedef struct {
+    norm_call norm; /* its out is that one's gradient */
+    layout d_x;
+    layout d_gate;
+    int64_t weight_parts; /* [runs, groups, width]; negative: not wanted */
+} norm_backward_call;
 
 /* ---- The matrix product ---- */
 

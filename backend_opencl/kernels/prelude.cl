@@ -70,6 +70,11 @@ INLINE long position(layout l, long a, long b, long c) {
     return l.offset + a * l.strides[0] + b * l.strides[1] + c * l.strides[2];
 }
 
+// The bits of a parameter [heads] or [heads, columns]; 0 if it is absent.
+INLINE uint parameter_bits(const global void *data, layout l, int head, int column) {
+    return l.dtype ? load_bits(data, (int)l.dtype, position(l, head, column, 0)) : 0;
+}
+
 // exp(log_decay). Near 1 the error of exp would add up over a long memory, and a cubic has none.
 INLINE float decay_factor(float log_decay) {
     const float series = fma(log_decay, fma(log_decay, 1.0f / 6, 0.5f), 1.0f);

@@ -4,22 +4,16 @@
     const ssd_call c, WALK_BUFFERS, const global void *dt, const global void *A,                   \
         const global void *D, const global void *z, const global void *dt_bias, long first_group
 
-// The bits of a parameter [heads] or [heads, columns]; 0 if it is absent.
-INLINE uint parameter_bits(const global void *data, layout l, int head, int column) {
-    return l.dtype ? load_bits(data, (int)l.dtype, position(l, head, column, 0)) : 0;
-}
-
 typedef struct {
     float delta;
     float decay;
 } gates;
 
-// From bits. The clamp keeps a NaN, which fmin and fmax would not.
+// From bits.
 INLINE gates find_gates(ssd_call c, uint dt, uint dt_bias, uint A) {
     const float raw =
         bits_to_float(dt, (int)c.dt.dtype) + bits_to_float(dt_bias, (int)c.dt_bias.dtype);
-    const float free = c.softplus ? softplus(raw) : raw;
-    const float delta = free < c.dt_min ? c.dt_min : free > c.dt_max ? c.dt_max : free;
+    const float delta = clamp_step(c.softplus ? softplus(raw) : raw, c.dt_min, c.dt_max);
     const gates g = {delta, decay_factor(delta * finite_decay(bits_to_float(A, (int)c.A.dtype)))};
     return g;
 }

@@ -73,33 +73,6 @@ typedef struct {
     float recalled[CHUNK][STRIPS][KEYS]; // each team's part of C S, for each lane
 } shared_chunk;
 
-INLINE void recall(const sixteen state[STRIPS], local shared_chunk *s) {
-    STEPPED (part, CHUNK / RECALLED_AT_ONCE) {
-        const int first = part * RECALLED_AT_ONCE;
-        float sums[RECALLED_AT_ONCE][STRIPS];
-        UNROLLED (i, RECALLED_AT_ONCE) {
-            const sixteen C = team_row(s->in.q[first + i] + TEAM * LANES);
-            UNROLLED (strip, STRIPS)
-                sums[i][strip] = dot16(C, state[strip]);
-        }
-        UNROLLED (i, RECALLED_AT_ONCE)
-            UNROLLED (strip, STRIPS)
-                s->recalled[first + i][strip][ITEM] = sums[i][strip];
-    }
-}
-
-INLINE void update(sixteen state[STRIPS], const local chunk_inputs *in) {
-    UNROLLED (strip, STRIPS)
-        state[strip] = scale16(state[strip], in->record[QUERY_ROW * LANES + CHUNK - 1]);
-    STEPPED (i, CHUNK) {
-        const sixteen B = team_row(in->k[i] + TEAM * LANES);
-        UNROLLED (strip, STRIPS)
-            state[strip] =
-                add16(state[strip],
-                      in->v[strip * LANES + LANE][i] * in->record[CARRY_ROW * LANES + i], B);
-    }
-}
-
 // Token i of the chunk, before its gate.
 INLINE float find_output(const local shared_chunk *s, int i, int strip, float skip) {
     const local float *x = s->in.v[strip * LANES + LANE];
@@ -132,9 +105,13 @@ TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
 
     long chunk = work.first;
     do {
-        next_chunk(&x, &shared->in, call.walk, t, work, chunk, q, k, v, workspace);
-        recall(state, shared);
-        update(state, &shared->in);
+        next_chunk(&x, &shared->in, call.walk, t, chunk, min(chunk + 1, work.end - 1), q, k, v,
+                   workspace);
+        recall_strips(state, shared->in.q, shared->recalled);
+        const local float *record = shared->in.record;
+        UNROLLED (strip, STRIPS)
+            state[strip] = scale16(state[strip], record[QUERY_ROW * LANES + CHUNK - 1]);
+        add_tokens(state, shared->in.k, record + CARRY_ROW * LANES, shared->in.v);
         meet();
         STEPPED (n, TEAM_TOKENS) {
             const int i = n * TEAMS + TEAM;

@@ -1,38 +1,67 @@
 /* The causal convolution on OpenCL: chooses the kernels and the length of their runs. */
 #include "backend_opencl/runtime.h"
+#include "core/convolution.h"
+
+enum { FILTER_PARTS = SEQUENCE_REGIONS };
 
 enum {
-    TOKENS_A_TAP = 16,     /* a run by channel is this much longer than what it reads twice */
-    RUN_BY_TIME = 2048,    /* tokens */
-    SHORTEST_BY_TIME = 16, /* a shorter sequence would leave most items idle */
-    MOST_QUAD_TAPS = 4,    /* four channels of a wider filter would not fit an item's registers */
+    TOKENS_A_TAP = 16,  /* a run by channel is this much longer than what it reads twice */
+    BACKWARD_RUN = 128, /* by channel: its partial gradients add 5% to the traffic */
+    MOST_QUAD_TAPS = 4, /* four channels of a wider filter would not fit an item's registers */
 };
 
-static bool runs_by_time(const job *j) {
-    const int64_t *strides = j->args.causal_conv.x.strides;
-    return strides[1] == 1 && strides[2] != 1 && j->size.of[TIME] >= SHORTEST_BY_TIME &&
-           !is_decode_step(j);
+/* Backward's out and state_out are their gradients. */
+static const lr_causal_conv_args *outputs_of(const job *j) {
+    return j->backward ? &j->grads.causal_conv : &j->args.causal_conv;
 }
 
-/* A decode step moves mostly states and filters, whose channels make no quads. */
+/* A decode step moves mostly states and filters, whose channels make no quads. Intel's GPUs have
+ * the registers for only the usual filter's, going forwards. */
 static int item_channels(const job *j) {
-    const lr_causal_conv_args *a = &j->args.causal_conv;
-    const bool quads = has_quads(&a->x, j->act) && has_quads(&a->out, a->out.dtype);
-    return quads && j->size.of[TAPS] <= MOST_QUAD_TAPS && !is_decode_step(j) ? 4 : 1;
+    const lr_tensor *out = &outputs_of(j)->out;
+    const bool usual = j->size.of[TAPS] <= MOST_QUAD_TAPS;
+    const bool quads = has_quads(&j->args.causal_conv.x, j->act) && out->dtype &&
+                       has_quads(out, out->dtype) && has_quads(&j->grads.causal_conv.x, j->act);
+    if (!quads || is_decode_step(j) || runs_by_time(j))
+        return 1;
+    if (((const opencl_device *)j->device)->sub_groups)
+        return usual && !j->backward ? 4 : 1;
+    return usual ? 4 : j->backward ? 1 : 2;
 }
 
 lr_status opencl_causal_conv_plan(const job *j, plan *p) {
+    const int64_t runs =
+        j->size.of[BATCH] * j->size.of[TIME] / BACKWARD_RUN + j->size.of[SEQUENCES];
     p->name = runs_by_time(j) ? "by time" : "by channel";
     plan_sequences(j, 0, p);
-    return opencl_fits((const opencl_device *)j->device, PLAIN_ITEMS, 0);
+    p->region[FILTER_PARTS] =
+        plan_reserve(p, wants_filter(j) ? runs : 0, filter_floats(j) * (int64_t)sizeof(float));
+    return opencl_fits((const opencl_device *)j->device, PLAIN_ITEMS,
+                       j->backward ? (int64_t)sizeof(float) * 4 * CONV_RUN_BY_TIME : 0);
 }
 
 static lr_status find_kernel(const job *j, const char *name, cl_kernel *function) {
-    recipe r = {.sources = {opencl_sequences_cl, opencl_segments_cl, opencl_quads_cl,
-                            opencl_causal_conv_cl}};
+    recipe r = {
+        .sources = {opencl_sequences_cl, opencl_segments_cl, opencl_quads_cl, opencl_causal_conv_cl,
+                    j->backward ? opencl_causal_conv_backward_cl : opencl_causal_conv_forward_cl}};
     append_text(r.options, sizeof r.options, "-DACT=%d -DOUT=%d -DTAPS=%d -DSIDE=%d", j->act,
-                j->args.causal_conv.out.dtype, (int)j->size.of[TAPS], item_channels(j));
+                outputs_of(j)->out.dtype, (int)j->size.of[TAPS], item_channels(j));
     return opencl_kernel((opencl_device *)j->device, &r, name, function);
+}
+
+static conv_call describe_call(const job *j, const plan *p, int64_t run) {
+    const lr_causal_conv_args *a = &j->args.causal_conv;
+    return (conv_call){
+        .x = make_layout(&a->x),
+        .weight = make_layout(&a->weight),
+        .bias = make_layout(&a->bias),
+        .out = make_layout(&outputs_of(j)->out),
+        .state_in = make_layout(&a->state_in),
+        .state_out = make_layout(&outputs_of(j)->state_out),
+        .segments = make_segments(j, p, job_runs(j, run)),
+        .channels = (int32_t)j->size.of[CHANNELS],
+        .silu = a->silu,
+    };
 }
 
 lr_status opencl_causal_conv_forward(const job *j, const plan *p) {
@@ -44,18 +73,8 @@ lr_status opencl_causal_conv_forward(const job *j, const plan *p) {
     if (!by_time || a->seq_offsets.dtype)
         TRY(find_kernel(j, "conv_by_channel", &by_channel));
 
-    conv_call call = {
-        .x = make_layout(&a->x),
-        .weight = make_layout(&a->weight),
-        .bias = make_layout(&a->bias),
-        .out = make_layout(&a->out),
-        .state_in = make_layout(&a->state_in),
-        .state_out = make_layout(&a->state_out),
-        .segments = make_segments(j, p, job_runs(j, RUN_BY_TIME)),
-        .shortest_by_time = by_time ? SHORTEST_BY_TIME : INT64_MAX,
-        .channels = (int32_t)j->size.of[CHANNELS],
-        .silu = a->silu,
-    };
+    conv_call call = describe_call(j, p, CONV_RUN_BY_TIME);
+    call.shortest_by_time = by_time ? SHORTEST_BY_TIME : INT64_MAX;
     void *const buffers[] = {a->x.data,        a->weight.data,    a->bias.data,
                              a->out.data,      a->state_in.data,  a->state_out.data,
                              a->slots_in.data, a->slots_out.data, j->workspace.data};
@@ -74,4 +93,29 @@ lr_status opencl_causal_conv_forward(const job *j, const plan *p) {
     call.segments = make_segments(j, p, job_runs(j, short_ones ? MAX_BYTES : run));
     const int64_t slabs = divide_up(call.channels / item_channels(j), CONV_ITEMS);
     return opencl_launch(j->queue, by_channel, &list, call.segments.ids * slabs, CONV_ITEMS);
+}
+
+lr_status opencl_causal_conv_backward(const job *j, const plan *p) {
+    const lr_causal_conv_args *a = &j->args.causal_conv;
+    const lr_causal_conv_args *g = &j->grads.causal_conv;
+    const bool by_time = runs_by_time(j);
+    cl_kernel function;
+    TRY(find_kernel(j, by_time ? "conv_backward_by_time" : "conv_backward_by_channel", &function));
+    const conv_backward_call call = {describe_call(j, p, by_time ? CONV_RUN_BY_TIME : BACKWARD_RUN),
+                                     make_layout(&g->x), make_layout(&g->state_in),
+                                     wants_filter(j) ? region_floats(j, p, FILTER_PARTS) : -1};
+    void *const buffers[] = {a->x.data,        a->weight.data,   a->bias.data,
+                             a->state_in.data, g->out.data,      g->state_out.data,
+                             g->x.data,        g->state_in.data, j->workspace.data};
+    const arguments list = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
+    const int64_t channels = call.conv.channels;
+    const int64_t ids = call.conv.segments.ids;
+    TRY(run_schedule(j, &call.conv.segments.sequences));
+    TRY(opencl_launch(j->queue, function, &list,
+                      ids *
+                          (by_time ? channels : divide_up(channels / item_channels(j), CONV_ITEMS)),
+                      CONV_ITEMS));
+    TRY(fold_parameter_parts(j, &g->weight, call.filter_parts, ids, filter_floats(j)));
+    return fold_parameter_parts(j, &g->bias, call.filter_parts + j->size.of[TAPS] * channels, ids,
+                                filter_floats(j));
 }

@@ -25,7 +25,7 @@ static head_op describe_op(const job *j) {
 
 lr_status opencl_gated_delta_plan(const job *j, plan *p) {
     const head_op op = describe_op(j);
-    return plan_heads(j, &op, p);
+    return j->backward ? opencl_recurrence_plan(j, p) : plan_heads(j, &op, p);
 }
 
 lr_status opencl_gated_delta_forward(const job *j, const plan *p) {
@@ -40,4 +40,8 @@ lr_status opencl_gated_delta_forward(const job *j, const plan *p) {
     void *const buffers[] = {a->log_decay.data, a->beta.data};
     return run_heads(j, &op, p, &call.walk,
                      (arguments){&call, sizeof call, buffers, COUNT_OF(buffers), 0});
+}
+
+lr_status opencl_gated_delta_backward(const job *j, const plan *p) {
+    return opencl_recurrence_backward(j, p);
 }

@@ -1,38 +1,58 @@
 /* The gated norm on OpenCL. */
 #include "backend_opencl/runtime.h"
 
+enum { WEIGHT_PARTS };
+
+static int64_t count_runs(const job *j) {
+    return divide_up(j->size.of[BATCH] * j->size.of[TIME], j->backward ? NORM_RUN : 1);
+}
+
 lr_status opencl_rms_norm_plan(const job *j, plan *p) {
     p->name = "rows";
+    p->region[WEIGHT_PARTS] =
+        plan_reserve(p, j->grads.rms_norm.weight.dtype ? count_runs(j) + 1 : 0,
+                     j->size.of[GROUPS] * j->size.of[WIDTH] * (int64_t)sizeof(float));
     return opencl_fits((const opencl_device *)j->device, PLAIN_ITEMS,
                        (int64_t)sizeof(float) * 2 * PLAIN_ITEMS);
 }
 
-static lr_status find_kernel(const job *j, cl_kernel *function) {
-    const lr_rms_norm_args *a = &j->args.rms_norm;
-    const int32_t weight = a->weight.dtype ? a->weight.dtype : LR_F32;
-    const bool quads = has_quads(&a->x, j->act) && has_quads(&a->gate, j->act) &&
-                       has_quads(&a->weight, weight) && has_quads(&a->out, a->out.dtype);
-    recipe r = {.sources = {opencl_quads_cl, opencl_rms_norm_cl}};
-    append_text(r.options, sizeof r.options, "-DACT=%d -DWEIGHT=%d -DOUT=%d", quads ? j->act : 0,
-                quads ? weight : 0, quads ? a->out.dtype : 0);
-    return opencl_kernel((opencl_device *)j->device, &r, "norm_forward", function);
+/* Backward's out is its gradient. */
+static const lr_tensor *out_of(const job *j) {
+    return j->backward ? &j->grads.rms_norm.out : &j->args.rms_norm.out;
 }
 
-lr_status opencl_rms_norm_forward(const job *j, const plan *p) {
-    (void)p;
+static lr_status launch(const job *j, const arguments *list, int log2_crew) {
+    const lr_rms_norm_args *a = &j->args.rms_norm;
+    const lr_rms_norm_args *g = &j->grads.rms_norm;
+    const int32_t weight = a->weight.dtype ? a->weight.dtype : LR_F32;
+    const int32_t out = out_of(j)->dtype ? out_of(j)->dtype : j->act;
+    const bool quads = has_quads(&a->x, j->act) && has_quads(&a->gate, j->act) &&
+                       has_quads(&a->weight, weight) && has_quads(out_of(j), out) &&
+                       has_quads(&g->x, j->act) && has_quads(&g->gate, j->act);
+    recipe r = {
+        .sources = {opencl_quads_cl, opencl_rms_norm_cl,
+                    j->backward ? opencl_rms_norm_backward_cl : opencl_rms_norm_forward_cl}};
+    append_text(r.options, sizeof r.options, "-DACT=%d -DWEIGHT=%d -DOUT=%d", quads ? j->act : 0,
+                quads ? weight : 0, quads ? out : 0);
+    cl_kernel function;
+    TRY(opencl_kernel((opencl_device *)j->device, &r,
+                      j->backward ? "norm_backward" : "norm_forward", &function));
+    return opencl_launch(j->queue, function, list,
+                         divide_up(count_runs(j) * j->size.of[GROUPS] << log2_crew, PLAIN_ITEMS),
+                         PLAIN_ITEMS);
+}
+
+static norm_call describe_call(const job *j) {
     const lr_rms_norm_args *a = &j->args.rms_norm;
     const int64_t *size = j->size.of;
-    cl_kernel function;
-    TRY(find_kernel(j, &function));
-
     const int64_t items = divide_up(size[WIDTH], (int64_t)4 * NORM_QUADS);
     const int64_t crew = least(double_up(items, 1), PLAIN_ITEMS);
-    const norm_call call = {
+    return (norm_call){
         .x = make_layout(&a->x),
         .gate = make_layout(&a->gate),
         .weight = make_layout(&a->weight),
-        .out = make_layout(&a->out),
-        .rows = size[BATCH] * size[TIME] * size[GROUPS],
+        .out = make_layout(out_of(j)),
+        .tokens = size[BATCH] * size[TIME],
         .time = size[TIME],
         .groups = (int32_t)size[GROUPS],
         .width = (int32_t)size[WIDTH],
@@ -41,8 +61,28 @@ lr_status opencl_rms_norm_forward(const job *j, const plan *p) {
         .gate_first = a->gate_first,
         .eps = a->eps,
     };
+}
+
+lr_status opencl_rms_norm_forward(const job *j, const plan *p) {
+    (void)p;
+    const lr_rms_norm_args *a = &j->args.rms_norm;
+    const norm_call call = describe_call(j);
     void *const buffers[] = {a->x.data, a->gate.data, a->weight.data, a->out.data};
-    const arguments list = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
-    return opencl_launch(j->queue, function, &list, divide_up(call.rows * crew, PLAIN_ITEMS),
-                         PLAIN_ITEMS);
+    return launch(j, &(arguments){&call, sizeof call, buffers, COUNT_OF(buffers), 0},
+                  call.log2_crew);
+}
+
+lr_status opencl_rms_norm_backward(const job *j, const plan *p) {
+    const lr_rms_norm_args *a = &j->args.rms_norm;
+    const lr_rms_norm_args *g = &j->grads.rms_norm;
+    const norm_backward_call call = {describe_call(j), make_layout(&g->x), make_layout(&g->gate),
+                                     g->weight.dtype ? region_floats(j, p, WEIGHT_PARTS) : -1};
+    void *const buffers[] = {a->x.data, a->gate.data, a->weight.data,   g->out.data,
+                             g->x.data, g->gate.data, j->workspace.data};
+    TRY(launch(j, &(arguments){&call, sizeof call, buffers, COUNT_OF(buffers), 0},
+               call.norm.log2_crew));
+    lr_tensor weight = g->weight;
+    if (weight.rank == 2)
+        TRY(lr_tensor_permute(&weight, (int32_t[]){1, 0}, &weight));
+    return fold_matrix_parts(j, &weight, call.norm.groups, call.weight_parts, count_runs(j));
 }

@@ -31,3 +31,4 @@ const lr_op causal_conv_op = {
 };
 
 FORWARD_FUNCTIONS(causal_conv)
+BACKWARD_FUNCTIONS(causal_conv)

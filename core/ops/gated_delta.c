@@ -49,3 +49,4 @@ const lr_op gated_delta_op = {
 };
 
 FORWARD_FUNCTIONS(gated_delta)
+BACKWARD_FUNCTIONS(gated_delta)

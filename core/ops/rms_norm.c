@@ -40,3 +40,4 @@ const lr_op rms_norm_op = {
 };
 
 FORWARD_FUNCTIONS(rms_norm)
+BACKWARD_FUNCTIONS(rms_norm)

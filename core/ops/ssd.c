@@ -57,3 +57,4 @@ const lr_op ssd_op = {
 };
 
 FORWARD_FUNCTIONS(ssd)
+BACKWARD_FUNCTIONS(ssd)

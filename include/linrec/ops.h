@@ -59,6 +59,10 @@ LR_API lr_status lr_gated_delta(lr_context *context, const lr_gated_delta_args *
                                 const lr_call *call);
 LR_API lr_status lr_gated_delta_query(lr_context *context, const lr_gated_delta_args *args,
                                       lr_query *query);
+LR_API lr_status lr_gated_delta_backward(lr_context *context, const lr_gated_delta_args *args,
+                                         const lr_gated_delta_args *grads, const lr_call *call);
+LR_API lr_status lr_gated_delta_backward_query(lr_context *context, const lr_gated_delta_args *args,
+                                               const lr_gated_delta_args *grads, lr_query *query);
 
 /* The Mamba-1 scan (Mamba, Jamba, VMamba). For each token and channel, with a vector h:
  *
@@ -186,6 +190,10 @@ typedef struct lr_ssd_args {
 
 LR_API lr_status lr_ssd(lr_context *context, const lr_ssd_args *args, const lr_call *call);
 LR_API lr_status lr_ssd_query(lr_context *context, const lr_ssd_args *args, lr_query *query);
+LR_API lr_status lr_ssd_backward(lr_context *context, const lr_ssd_args *args,
+                                 const lr_ssd_args *grads, const lr_call *call);
+LR_API lr_status lr_ssd_backward_query(lr_context *context, const lr_ssd_args *args,
+                                       const lr_ssd_args *grads, lr_query *query);
 
 /* Depthwise causal convolution. For each channel:
  *
@@ -211,6 +219,10 @@ LR_API lr_status lr_causal_conv(lr_context *context, const lr_causal_conv_args *
                                 const lr_call *call);
 LR_API lr_status lr_causal_conv_query(lr_context *context, const lr_causal_conv_args *args,
                                       lr_query *query);
+LR_API lr_status lr_causal_conv_backward(lr_context *context, const lr_causal_conv_args *args,
+                                         const lr_causal_conv_args *grads, const lr_call *call);
+LR_API lr_status lr_causal_conv_backward_query(lr_context *context, const lr_causal_conv_args *args,
+                                               const lr_causal_conv_args *grads, lr_query *query);
 
 /* Grouped, gated RMS normalisation. With norm(y) = y rsqrt(mean(y^2) + eps) over `width`:
  *
@@ -230,6 +242,10 @@ LR_API lr_status lr_rms_norm(lr_context *context, const lr_rms_norm_args *args,
                              const lr_call *call);
 LR_API lr_status lr_rms_norm_query(lr_context *context, const lr_rms_norm_args *args,
                                    lr_query *query);
+LR_API lr_status lr_rms_norm_backward(lr_context *context, const lr_rms_norm_args *args,
+                                      const lr_rms_norm_args *grads, const lr_call *call);
+LR_API lr_status lr_rms_norm_backward_query(lr_context *context, const lr_rms_norm_args *args,
+                                            const lr_rms_norm_args *grads, lr_query *query);
 
 /* out = x weight^T + bias. On CUDA it needs cuBLAS, which is opened on first use. */
 typedef struct lr_linear_args {

@@ -62,8 +62,8 @@ static const char *after(const char *name, const char *prefix) {
     return strncasecmp(name, prefix, strlen(prefix)) ? NULL : name + strlen(prefix);
 }
 
-static bool read_values(const tensor_file *file, const cJSON *entry, operand *x, void **values,
-                        int64_t *shape) {
+static bool read_values(const tensor_file *file, const cJSON *entry, problem *p, operand *x,
+                        void **values, int64_t *shape) {
     if (*values)
         return COMPLAIN("the file has it twice");
     lr_tensor tensor;
@@ -75,7 +75,7 @@ static bool read_values(const tensor_file *file, const cJSON *entry, operand *x,
     if ((tensor.dtype == LR_I64) != (x->info.type == LR_TYPE_INDEX))
         return COMPLAIN("it must be of %s type", tensor.dtype == LR_I64 ? "a float" : "an integer");
     if (tensor.rank == x->info.rank - 1)
-        drop_shared_axis(x);
+        drop_shared_axis(p, x);
     char axes[128] = "";
     for (int axis = 0; axis < x->info.rank; axis++)
         append(axes, sizeof axes, "%s%s", axis ? ", " : "", x->info.axes[axis]);
@@ -89,7 +89,7 @@ static bool read_input(const tensor_file *file, const cJSON *entry, problem *p) 
         return COMPLAIN("%s has no such input", p->info.name);
     x->dtype = x->info.type == LR_TYPE_INDEX ? LR_I64 : usual_float_type(p, x);
     p->trains |= x->is_gradient;
-    return read_values(file, entry, x, &x->values, x->shape) && round_values(x);
+    return read_values(file, entry, p, x, &x->values, x->shape) && round_values(x);
 }
 
 static bool read_answer(const tensor_file *file, const cJSON *entry, const char *name,
@@ -102,7 +102,7 @@ static bool read_answer(const tensor_file *file, const cJSON *entry, const char 
     int64_t shape[LR_MAX_RANK];
     float **answer = &c->expected.of[x - c->problem.operands];
     void *values = *answer;
-    const bool done = read_values(file, entry, x, &values, shape);
+    const bool done = read_values(file, entry, &c->problem, x, &values, shape);
     *answer = values;
     for (int axis = 0; done && axis < x->info.rank; axis++)
         if (shape[axis] != x->shape[axis])
@@ -130,10 +130,8 @@ static bool read_tensors(const tensor_file *file, bool answers, case_file *c) {
     const cJSON *entry;
     cJSON_ArrayForEach(entry, file->header) {
         const char *answer = after(entry->string, "expect.");
-        if (after(answer ? answer : entry->string, "grad.") && !c->problem.info.has_backward)
-            c->skips_gradients = true;
-        else if ((answer != NULL) == answers && !(answer ? read_answer(file, entry, answer, c)
-                                                         : read_input(file, entry, &c->problem)))
+        if ((answer != NULL) == answers &&
+            !(answer ? read_answer(file, entry, answer, c) : read_input(file, entry, &c->problem)))
             return COMPLAIN("tensor \"%s\": %s", entry->string, complaint());
     }
     return true;

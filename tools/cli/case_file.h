@@ -8,9 +8,8 @@ typedef struct {
     problem problem;
     results expected; /* NULL for an output that has no answer */
     bool has_answers;
-    bool skips_gradients; /* it has some, but its op has no backward pass */
-    bool holds;           /* its answers hold for the activation type that was asked for */
-    char dtypes[64];      /* the types that they hold for, as the file has them */
+    bool holds;      /* its answers hold for the activation type that was asked for */
+    char dtypes[64]; /* the types that they hold for, as the file has them */
 } case_file;
 
 /* Call case_file_free whether or not it succeeds. */

@@ -56,15 +56,21 @@ void results_free(results *r) {
     *r = (results){0};
 }
 
-bool drop_shared_axis(operand *x) {
-    if (!x->info.shared_by)
-        return false;
+static void drop_axis(operand *x) {
     int kept = 0;
     for (int axis = 0; axis < x->info.rank; axis++)
         if (strcmp(x->info.axes[axis], x->info.shared_by) != 0)
             x->info.axes[kept++] = x->info.axes[axis];
     x->info.rank = kept;
     x->info.shared_by = NULL;
+}
+
+bool drop_shared_axis(problem *p, operand *x) {
+    if (!x->info.shared_by || x->is_gradient)
+        return false;
+    drop_axis(x);
+    if (p->info.has_backward)
+        drop_axis(x + p->info.field_count);
     return true;
 }
 

@@ -75,8 +75,8 @@ void results_free(results *r);
 /* A copy that shares the problem's values, and has no gradients. */
 problem forward_part(const problem *p);
 
-/* Takes away the axis that its field may leave out. False if it has none. */
-bool drop_shared_axis(operand *x);
+/* Takes away the axis that a field may leave out, from its gradient too. False if it has none. */
+bool drop_shared_axis(problem *p, operand *x);
 
 /* NULL if the op has no such field. */
 operand *find_operand(const problem *p, const char *name);

@@ -50,8 +50,6 @@ static bool run_file(lr_context *context, const char *path, const char *output, 
         done =
             COMPLAIN("%s: its answers hold for %s, not for %s", path, c.dtypes, lr_dtype_name(act));
     done = done && solve(context, &c.problem, &got) && write_results(output, &c.problem, &got);
-    if (done && c.skips_gradients)
-        printf("grad.*           skipped: %s has no backward pass\n", c.problem.info.name);
     done = done && (!c.has_answers || report_errors(&c, &got));
     results_free(&got);
     case_file_free(&c);

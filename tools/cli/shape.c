@@ -166,7 +166,8 @@ static bool read_tensor_word(draft *d, operand *x, char *value) {
     else if (is_word(value, "time-fastest") && has_time(x))
         x->time_fastest = true;
     else if (is_word(value, "shared"))
-        return drop_shared_axis(x) || COMPLAIN("%s has no axis that it may leave out", x->name);
+        return drop_shared_axis(d->p, x) ||
+               COMPLAIN("%s has no axis that it may leave out", x->name);
     else if (index && (is_word(value, "i32") || is_word(value, "i64")))
         x->dtype = is_word(value, "i32") ? LR_I32 : LR_I64;
     else if (index)

@@ -1,0 +1,169 @@
+/* What the two passes of the causal convolution share on the CPU. A task takes a slab of channels
+ * over a run of tokens, with its vectors along whichever axis x has adjacent. */
+#ifndef BACKEND_CPU_OPS_CAUSAL_CONV_H
+#define BACKEND_CPU_OPS_CAUSAL_CONV_H
+
+#include "backend_cpu/kernels.h"
+#include "backend_cpu/rows.h"
+#include "backend_cpu/simd/functions.h"
+#include "core/convolution.h"
+
+enum { BOUNDS, SCRATCH, FILTER_PARTS };
+
+enum {
+    /* A slab is as wide as this lets it be, since memory is fastest along whole rows. */
+    SLAB_FLOATS = 1 << 16, /* which stay in the second-level cache */
+    RUN_TOKENS = 512,      /* long enough that loading the weights does not count */
+    USUAL_TAPS = 4,
+    AT_ONCE = 4,         /* vectors of outputs, whose chains of operations then overlap */
+    WIDE_AT_ONCE = 8,    /* the same for other filters, which then load each tap less often */
+    CHANNELS_AHEAD = 96, /* to prefetch */
+};
+
+/* Whole for the usual filter. For any other, the compiler would write out all sixteen taps. */
+#define OVER_TAPS(index, count)                                                                    \
+    _Pragma("GCC unroll 4") for (int index = 0; index < (count); index++)
+
+/* Some channels' parameters and last inputs, as lines of f32. */
+typedef struct {
+    float *bias;
+    float *weight;  /* [taps] lines */
+    float *history; /* [taps - 1] lines, oldest first */
+    int64_t pitch;
+} slab;
+
+typedef struct {
+    const job *job;
+    const int64_t *bounds;
+    float *scratch;
+    float *filter_parts; /* [runs, taps + 1, channels], with the bias last */
+    segmentation split;
+    int64_t slabs;
+    int64_t slab_channels;
+} conv_call;
+
+typedef struct {
+    const lr_causal_conv_args *args;
+    segment run;
+    int64_t first; /* channel */
+    int64_t channels;
+    int taps;
+    slab slab;
+} conv_task;
+
+/* After a slab's lines come their gradients, or going forward room for a wide filter's windows. */
+static inline int64_t count_lines(const job *j) {
+    const int64_t lines = 2 * j->size.of[TAPS];
+    return j->backward                      ? 2 * lines
+           : j->size.of[TAPS] == USUAL_TAPS ? lines
+                                            : 2 * lines + WIDE_AT_ONCE;
+}
+
+static inline int64_t widest_slab(const job *j) {
+    return round_up(least(j->size.of[CHANNELS], SLAB_FLOATS / count_lines(j)), CACHE_LINE);
+}
+
+/* The padding keeps lines out of each other's sets. */
+static inline int64_t line_pitch(const job *j) {
+    return widest_slab(j) + CACHE_LINE / (int64_t)sizeof(float);
+}
+
+static inline int64_t scratch_floats(const job *j) {
+    return count_lines(j) * line_pitch(j);
+}
+
+static inline slab slab_at(const job *j, float *lines) {
+    const int64_t pitch = line_pitch(j);
+    return (slab){lines, lines + pitch, lines + (1 + j->size.of[TAPS]) * pitch, pitch};
+}
+
+static inline conv_call start_call(const job *j, const plan *p) {
+    int64_t *bounds = job_region(j, p, BOUNDS);
+    conv_call call = {j, bounds, job_region(j, p, SCRATCH), job_region(j, p, FILTER_PARTS),
+                      .split = job_runs(j, RUN_TOKENS)};
+    const int64_t channels = j->size.of[CHANNELS];
+    const int64_t threads_each = divide_up(j->device->threads, greatest(call.split.ids, 1));
+    const int64_t slabs = round_up(divide_up(channels, widest_slab(j)), threads_each);
+    call.slab_channels = round_up(divide_up(channels, slabs), CACHE_LINE);
+    call.slabs = divide_up(channels, call.slab_channels);
+    resolve_offsets(j, bounds);
+    return call;
+}
+
+static inline conv_task find_task(const conv_call *call, int64_t index, int thread) {
+    const job *j = call->job;
+    const int64_t first = index % call->slabs * call->slab_channels;
+    return (conv_task){
+        .args = &j->args.causal_conv,
+        .run = find_segment(j, call->bounds, &call->split, index / call->slabs),
+        .first = first,
+        .channels = least(call->slab_channels, j->size.of[CHANNELS] - first),
+        .taps = (int)j->size.of[TAPS],
+        .slab = slab_at(j, call->scratch + thread * scratch_floats(j)),
+    };
+}
+
+/* Whether its vectors go along time. */
+static inline bool goes_along(const conv_task *task) {
+    const int64_t *strides = task->args->x.strides;
+    return strides[1] == 1 && strides[2] != 1 &&
+           task->run.tokens.end - task->run.tokens.begin >= LANES;
+}
+
+/* The task's channels of one token. */
+INLINE row across(const conv_task *task, const lr_tensor *view, int64_t t) {
+    return (row){view->dtype ? element_at(view, task->run.tokens.row, t, task->first) : NULL,
+                 view->dtype, view->strides[2]};
+}
+
+/* The run's tokens of one of its channels. */
+INLINE row along(const conv_task *task, const lr_tensor *view, int64_t c) {
+    const span *tokens = &task->run.tokens;
+    return (row){view->dtype ? element_at(view, tokens->row, tokens->begin, task->first + c) : NULL,
+                 view->dtype, view->strides[1]};
+}
+
+static inline row parameter_row(const conv_task *task, const lr_tensor *view, int64_t tap) {
+    return (row){view->dtype ? element_at(view, task->first, tap, 0) : NULL, view->dtype,
+                 view->strides[0]};
+}
+
+static inline row state_row(const conv_task *task, const lr_tensor *pool, const lr_tensor *slots,
+                            int64_t entry) {
+    char *state = sequence_state(pool, slots, task->run.sequence);
+    const int64_t index = task->first * pool->strides[1] + entry * pool->strides[2];
+    return (row){state ? state + index * float_size(pool->dtype) : NULL, pool->dtype,
+                 pool->strides[1]};
+}
+
+/* The rest of the last vector gets zeros. */
+static inline void load_line(float *to, row from, int64_t channels) {
+    for (int64_t c = 0; c < channels; c += LANES)
+        vec_store(to + c, row_load(from, 0, c, channels));
+}
+
+static inline void load_slab(const conv_task *task) {
+    const lr_causal_conv_args *a = task->args;
+    const int history = task->taps - 1;
+    load_line(task->slab.bias, parameter_row(task, &a->bias, 0), task->channels);
+    for (int tap = 0; tap < task->taps; tap++)
+        load_line(task->slab.weight + tap * task->slab.pitch, parameter_row(task, &a->weight, tap),
+                  task->channels);
+    for (int i = 0; i < history; i++)
+        load_line(task->slab.history + i * task->slab.pitch,
+                  task->run.first ? state_row(task, &a->state_in, &a->slots_in, i)
+                                  : across(task, &a->x, task->run.tokens.begin - history + i),
+                  task->channels);
+}
+
+INLINE row row_below(row r, int64_t elements) {
+    r.data = r.data ? (char *)r.data + elements * float_size(r.dtype) : NULL;
+    return r;
+}
+
+INLINE void widen(int32_t dense, float *to, row from, int64_t first, int64_t end) {
+    for (int64_t t = first; t < end; t += LANES)
+        vec_store(to + t, row_load(from, dense, t, end));
+}
+
+#endif

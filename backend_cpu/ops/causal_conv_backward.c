@@ -1,0 +1,286 @@
+/* The causal convolution backwards, on the CPU. A task finds each sum again, and from it that sum's
+ * gradient g. The gradient of an input is complete once the last sum that has it is found, so the
+ * task goes taps - 1 tokens into the next run. Each run leaves a partial gradient of the filter. */
+#include "backend_cpu/ops/causal_conv.h"
+
+typedef struct {
+    conv_task task;
+    const lr_causal_conv_args *grads;
+    slab d;       /* the gradients of its bias and weight; its history has the last g */
+    int64_t rest; /* the sequence's tokens from the run's first */
+} back_task;
+
+/* g, from the sums and dO. */
+INLINE void undo_activation(bool silu, const vec *sums, int count, vec *g) {
+    if (!silu)
+        return;
+    silu_pair pairs[AT_ONCE];
+    vec_silu_and_slope_each(sums, count, pairs);
+    UNROLLED (i, count)
+        g[i] *= pairs[i].slope;
+}
+
+/* ---- With vectors along the channels ---- */
+
+/* A token, with dx that of the token taps - 1 before it. */
+typedef struct {
+    row x;
+    row d_out;
+    row d_x;
+    row outgoing; /* the entry of grads.state_out that has that earlier token */
+    int64_t x_pitch;
+    int64_t d_out_pitch;
+    int64_t d_x_pitch;
+    bool silu;
+    bool is_own; /* it is in the run */
+} rows;
+
+INLINE void add_to_filter(int taps, int tokens, slab d, int64_t c, const vec *x, const vec *g) {
+    vec d_bias = vec_load(d.bias + c);
+    UNROLLED (t, tokens)
+        d_bias += g[t];
+    vec_store(d.bias + c, d_bias);
+    OVER_TAPS (tap, taps) {
+        vec sum = vec_load(d.weight + tap * d.pitch + c);
+        UNROLLED (t, tokens)
+            sum = vec_fma(g[t], x[t + tap], sum);
+        vec_store(d.weight + tap * d.pitch + c, sum);
+    }
+}
+
+INLINE void retreat_across(int32_t dense, int taps, int tokens, slab s, slab d, rows r,
+                           int64_t first, int64_t end) {
+    for (int64_t c = first; c < end; c += LANES) {
+        vec x[MAX_TAPS - 1 + AT_ONCE];
+        vec g[MAX_TAPS - 1 + AT_ONCE];
+        vec sums[AT_ONCE];
+        OVER_TAPS (i, taps - 1) {
+            x[i] = vec_load(s.history + i * s.pitch + c);
+            g[i] = vec_load(d.history + i * s.pitch + c);
+        }
+        UNROLLED (t, tokens) {
+            row_prefetch_soon(row_below(r.x, t * r.x_pitch), dense, c + CHANNELS_AHEAD);
+            row_prefetch_soon(row_below(r.d_out, t * r.d_out_pitch), dense, c + CHANNELS_AHEAD);
+            row_prefetch_soon(row_below(r.d_x, t * r.d_x_pitch), dense, c + CHANNELS_AHEAD);
+            x[taps - 1 + t] = row_load(row_below(r.x, t * r.x_pitch), dense, c, end);
+            g[taps - 1 + t] = row_load(row_below(r.d_out, t * r.d_out_pitch), dense, c, end);
+            sums[t] = vec_load(s.bias + c);
+        }
+        OVER_TAPS (tap, taps)
+            UNROLLED (t, tokens)
+                sums[t] = vec_fma(vec_load(s.weight + tap * s.pitch + c), x[t + tap], sums[t]);
+        undo_activation(r.silu, sums, tokens, g + taps - 1);
+
+        if (r.is_own)
+            add_to_filter(taps, tokens, d, c, x, g + taps - 1);
+        UNROLLED (t, tokens)
+            sums[t] = (vec){0};
+        OVER_TAPS (j, taps)
+            UNROLLED (t, tokens)
+                sums[t] =
+                    vec_fma(vec_load(s.weight + (taps - 1 - j) * s.pitch + c), g[t + j], sums[t]);
+        if (tokens == 1 && r.outgoing.data)
+            sums[0] += row_load(r.outgoing, 0, c, end);
+        UNROLLED (t, tokens)
+            row_store(row_below(r.d_x, t * r.d_x_pitch), dense, c, end, sums[t]);
+        OVER_TAPS (i, taps - 1) {
+            vec_store(s.history + i * s.pitch + c, x[tokens + i]);
+            vec_store(d.history + i * s.pitch + c, g[tokens + i]);
+        }
+    }
+}
+
+/* Token t is counted from the run's first. */
+static rows find_rows(const back_task *b, int64_t t) {
+    const conv_task *task = &b->task;
+    const lr_causal_conv_args *grads = b->grads;
+    const int64_t begin = task->run.tokens.begin;
+    const int64_t behind = t - (task->taps - 1);
+    rows r = {.x_pitch = task->args->x.strides[1],
+              .d_out_pitch = grads->out.strides[1],
+              .d_x_pitch = grads->x.strides[1],
+              .silu = task->args->silu,
+              .is_own = begin + t < task->run.tokens.end};
+    if (t < b->rest) {
+        r.x = across(task, &task->args->x, begin + t);
+        r.d_out = across(task, &grads->out, begin + t);
+    } else {
+        r.outgoing = state_row(task, &grads->state_out, &grads->slots_out, t - b->rest);
+    }
+    if (behind >= 0)
+        r.d_x = across(task, &grads->x, begin + behind);
+    else if (task->run.first)
+        r.d_x = state_row(task, &grads->state_in, &grads->slots_in, t);
+    return r;
+}
+
+/* For a token near an end. */
+static void step_with_care(const back_task *b, const rows *r) {
+    retreat_across(0, b->task.taps, 1, b->task.slab, b->d, *r, 0, b->task.channels);
+}
+
+INLINE void run_across(const back_task *b, int taps) {
+    const int64_t tokens = b->task.run.tokens.end - b->task.run.tokens.begin;
+    const int32_t act = b->task.args->x.dtype;
+    for (int64_t t = 0; t < tokens + taps - 1;) {
+        const rows r = find_rows(b, t);
+        const bool several = t >= taps - 1 && t + AT_ONCE <= tokens;
+        if (several)
+            OVER_ROW(retreat_across, act,
+                     is_dense(r.x, act) && is_dense(r.d_out, act) && is_dense(r.d_x, act),
+                     b->task.channels, taps, AT_ONCE, b->task.slab, b->d, r);
+        else
+            step_with_care(b, &r);
+        t += several ? AT_ONCE : 1;
+    }
+}
+
+/* ---- With vectors along time ---- */
+
+/* One channel, from taps - 1 tokens before the run. Past its tokens the arrays have zeros. */
+typedef struct {
+    float bias;
+    float weight[MAX_TAPS];
+    float x[RUN_TOKENS + 2 * MAX_TAPS + AT_ONCE * LANES];
+    float g[RUN_TOKENS + 3 * MAX_TAPS + AT_ONCE * LANES];
+    float d_x[RUN_TOKENS + MAX_TAPS + AT_ONCE * LANES];
+} channel;
+
+/* sums = first + sum_j weights[j step] from[j], for AT_ONCE vectors. */
+INLINE void correlate(vec *sums, float first, const float *weights, int step, int taps,
+                      const float *from) {
+    UNROLLED (v, AT_ONCE)
+        sums[v] = vec_splat(first);
+    OVER_TAPS (j, taps)
+        UNROLLED (v, AT_ONCE)
+            sums[v] =
+                vec_fma(vec_splat(weights[j * step]), vec_load(from + v * LANES + j), sums[v]);
+}
+
+static void find_sum_gradients(channel *own, int taps, int64_t tokens) {
+    for (int64_t t = 0; t < tokens; t += AT_ONCE * LANES) {
+        vec sums[AT_ONCE];
+        vec g[AT_ONCE];
+        correlate(sums, own->bias, own->weight, 1, taps, own->x + t);
+        memcpy(g, own->g + taps - 1 + t, sizeof g);
+        undo_activation(true, sums, AT_ONCE, g);
+        memcpy(own->g + taps - 1 + t, g, sizeof g);
+    }
+}
+
+/* This uses up the g after the run's tokens. */
+static void add_filter_gradient(const back_task *b, channel *own, int64_t c, int64_t tokens) {
+    float *g = own->g + b->task.taps - 1;
+    memset(g + tokens, 0, MAX_TAPS * sizeof *g);
+    for (int tap = -1; tap < b->task.taps; tap++) {
+        vec sums[AT_ONCE] = {{0}};
+        for (int64_t t = 0; t < tokens; t += AT_ONCE * LANES)
+            UNROLLED (v, AT_ONCE)
+                sums[v] = vec_fma(vec_load(g + t + v * LANES),
+                                  tap < 0 ? vec_splat(1) : vec_load(own->x + t + v * LANES + tap),
+                                  sums[v]);
+        b->d.weight[tap * b->d.pitch + c] = vec_sum(sums[0] + sums[1] + (sums[2] + sums[3]));
+    }
+}
+
+INLINE void narrow(int32_t dense, row to, const float *from, int64_t first, int64_t end) {
+    for (int64_t t = first; t < end; t += LANES)
+        row_store(to, dense, t, end, vec_load(from + t));
+}
+
+/* One channel's entries in a state's gradient. */
+static row entries_of(const conv_task *task, const lr_tensor *pool, int64_t c) {
+    return (row){pool->dtype ? element_at(pool, task->run.sequence, task->first + c, 0) : NULL,
+                 pool->dtype, pool->strides[2]};
+}
+
+static void store_input_gradients(const back_task *b, channel *own, int64_t c, int64_t tokens) {
+    const conv_task *task = &b->task;
+    const int history = task->taps - 1;
+    for (int64_t t = 0; t < history + tokens; t += AT_ONCE * LANES) {
+        vec sums[AT_ONCE];
+        correlate(sums, 0, own->weight + history, -1, task->taps, own->g + t);
+        memcpy(own->d_x + t, sums, sizeof sums);
+    }
+    const row outgoing = entries_of(task, &b->grads->state_out, c);
+    for (int64_t i = 0; outgoing.data && b->rest + i < history + tokens; i++)
+        own->d_x[b->rest + i] += load_float(outgoing.data, outgoing.dtype, i * outgoing.step);
+    if (task->run.first)
+        copy_row(entries_of(task, &b->grads->state_in, c), float_row(own->d_x), history);
+    const row d_x = along(task, &b->grads->x, c);
+    OVER_ROW(narrow, d_x.dtype, d_x.step == 1, tokens, d_x, own->d_x + history);
+}
+
+static void prefetch_channel(const conv_task *task, const lr_tensor *view, int64_t c,
+                             int64_t tokens) {
+    const row r = along(task, view, c);
+    for (int64_t t = 0; r.step == 1 && t < tokens; t += CACHE_LINE / float_size(r.dtype))
+        row_prefetch(r, r.dtype, t);
+}
+
+static void run_along(const back_task *b, bool wants_filter) {
+    const conv_task *task = &b->task;
+    const int history = task->taps - 1;
+    const int64_t tokens = task->run.tokens.end - task->run.tokens.begin;
+    const int64_t reach = least(tokens + history, b->rest);
+    channel own;
+    memset(own.g, 0, (size_t)history * sizeof *own.g);
+    for (int64_t c = 0; c < task->channels; c++) {
+        own.bias = task->slab.bias[c];
+        for (int tap = 0; tap < task->taps; tap++)
+            own.weight[tap] = task->slab.weight[tap * task->slab.pitch + c];
+        for (int i = 0; i < history; i++)
+            own.x[i] = task->slab.history[i * task->slab.pitch + c];
+        memset(own.x + history + reach, 0, AT_ONCE * LANES * sizeof *own.x);
+        memset(own.g + history + reach, 0, (MAX_TAPS + AT_ONCE * LANES) * sizeof *own.g);
+        const row x = along(task, &task->args->x, c);
+        const row d_out = along(task, &b->grads->out, c);
+        OVER_ROW(widen, x.dtype, true, reach, own.x + history, x);
+        OVER_ROW(widen, d_out.dtype, d_out.step == 1, reach, own.g + history, d_out);
+        const int64_t next = least(c + 1, task->channels - 1);
+        prefetch_channel(task, &task->args->x, next, reach);
+        if (task->args->silu)
+            find_sum_gradients(&own, task->taps, reach);
+        prefetch_channel(task, &b->grads->out, next, reach);
+        store_input_gradients(b, &own, c, tokens);
+        prefetch_channel(task, &b->grads->x, next, tokens);
+        if (wants_filter)
+            add_filter_gradient(b, &own, c, tokens);
+    }
+}
+
+static void run_task(const void *shared, int64_t index, int thread) {
+    const conv_call *call = shared;
+    const job *j = call->job;
+    back_task b = {.task = find_task(call, index, thread), .grads = &j->grads.causal_conv};
+    const int taps = b.task.taps;
+    b.d = slab_at(j, b.task.slab.bias + scratch_floats(j) / 2);
+    for (int line = 0; line < 2 * taps; line++)
+        memset(b.d.bias + line * b.d.pitch, 0,
+               (size_t)round_up(b.task.channels, LANES) * sizeof(float));
+    if (b.task.run.exists) {
+        b.rest = sequence_span(j, call->bounds, b.task.run.sequence).end - b.task.run.tokens.begin;
+        load_slab(&b.task);
+        if (goes_along(&b.task))
+            run_along(&b, wants_filter(j));
+        else if (taps == USUAL_TAPS)
+            run_across(&b, USUAL_TAPS);
+        else
+            run_across(&b, taps);
+    }
+    float *part = call->filter_parts + index / call->slabs * filter_floats(j) + b.task.first;
+    for (int tap = 0; tap <= taps && wants_filter(j); tap++)
+        memcpy(part + tap * j->size.of[CHANNELS],
+               tap < taps ? b.d.weight + tap * b.d.pitch : b.d.bias,
+               (size_t)b.task.channels * sizeof *part);
+}
+
+lr_status FOR_ISA(causal_conv_backward)(const job *j, const plan *p) {
+    const conv_call call = start_call(j, p);
+    const lr_causal_conv_args *grads = &j->grads.causal_conv;
+    parallel_for(j->device->threads, call.split.ids * call.slabs, false, run_task, &call);
+    fold_parameter(j, &grads->weight, call.filter_parts, call.split.ids, filter_floats(j));
+    fold_parameter(j, &grads->bias, call.filter_parts + j->size.of[TAPS] * j->size.of[CHANNELS],
+                   call.split.ids, filter_floats(j));
+    return LR_OK;
+}

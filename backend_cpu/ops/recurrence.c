@@ -1,0 +1,285 @@
+/* The backward pass of gated_delta and ssd on the CPU: shares out sequences and heads, and gives
+ * each chunk the state before it.
+ *
+ * A sequence of n chunks is cut into stretches of about sqrt(n). A first pass keeps the state
+ * before each stretch. Then, from the last stretch to the first, a second pass keeps the state
+ * before each of its chunks, and a third takes the gradient back through them.
+ *
+ * Which heads share a task depends on the sizes alone, and so does the order of every sum. */
+#include "backend_cpu/ops/recurrence.h"
+
+#include <math.h>
+
+enum { BOUNDS, SCRATCH, KEY_PARTS, HEAD_SUMS };
+
+enum {
+    TASK_COLUMNS = 256,   /* a task's dS stays in the second-level cache */
+    SHORTEST_STRETCH = 8, /* chunks; a sequence this short needs no first pass */
+    FINISHED_TOKENS = 32, /* by one task */
+};
+
+typedef struct {
+    const job *job;
+    recurrence r;
+    int64_t keys;
+    int64_t columns;
+    int64_t task_heads;
+    int64_t shares; /* tasks for each head of q and k */
+    int64_t stretch;
+    const int64_t *bounds;
+    float *scratch;
+    float *key_parts; /* with several shares: [tokens, key heads, shares, 2, keys] */
+    float *head_sums; /* [sequences, 2 + value_dim, heads] */
+} back_call;
+
+static back_call describe_call(const job *j) {
+    back_call c = {.job = j, .r = describe_recurrence(j)};
+    const double chunks = (double)divide_up(j->size.of[TIME], BACK_CHUNK);
+    c.keys = round_up(c.r.key_dim, KEY_MULTIPLE);
+    c.columns = round_up(c.r.value_dim, PANEL);
+    c.task_heads = least(greatest(TASK_COLUMNS / c.columns, 1), c.r.group);
+    c.shares = divide_up(c.r.group, c.task_heads);
+    c.stretch = (int64_t)fmax(ceil(sqrt(chunks)), fmin(chunks, SHORTEST_STRETCH));
+    return c;
+}
+
+static int64_t key_heads(const back_call *c) {
+    return c->r.heads / c->r.group;
+}
+
+static int64_t state_floats(const back_call *c) {
+    return c->task_heads * c->keys * c->columns;
+}
+
+static int64_t token_floats(const back_call *c) {
+    return c->task_heads * BACK_CHUNK * c->columns;
+}
+
+static int64_t scratch_floats(const back_call *c) {
+    const int64_t stretch = needs_history(&c->r) ? c->stretch : 0;
+    return round_up((2 * stretch + 1) * state_floats(c) + stretch * token_floats(c) +
+                        BACK_CHUNK * (KEY_ARRAYS * c->keys + TOKEN_ARRAYS * c->columns) +
+                        c->task_heads * (2 + c->columns),
+                    WORKSPACE_ALIGNMENT);
+}
+
+static bool has_key_parts(const back_call *c) {
+    return c->shares > 1 && c->r.wants_keys;
+}
+
+static bool has_head_sums(const back_call *c) {
+    return c->r.grads.A.dtype || c->r.grads.dt_bias.dtype || c->r.grads.D.dtype;
+}
+
+lr_status FOR_ISA(recurrence_plan)(const job *j, plan *p) {
+    const back_call c = describe_call(j);
+    const int64_t sequences = j->size.of[SEQUENCES];
+    const int64_t tasks_each = key_heads(&c) * c.shares;
+    p->name = "chunked";
+    plan_dense_rows(j, j->act, p);
+    p->region[BOUNDS] = plan_offsets(j, p);
+    p->region[SCRATCH] =
+        plan_reserve(p, least(j->device->threads, capped_product(sequences, tasks_each)),
+                     scratch_floats(&c) * (int64_t)sizeof(float));
+    p->region[KEY_PARTS] =
+        plan_reserve(p, has_key_parts(&c) ? j->size.of[BATCH] * j->size.of[TIME] : 0,
+                     tasks_each * 2 * c.keys * (int64_t)sizeof(float));
+    p->region[HEAD_SUMS] = plan_reserve(p, has_head_sums(&c) ? sequences : 0,
+                                        c.r.heads * (2 + c.columns) * (int64_t)sizeof(float));
+    return LR_OK;
+}
+
+/* Takes the gradient of a token's q or k back through the norm and the scale, and stores it. */
+static void finish_key(const recurrence *r, bool is_k, int64_t row, int64_t t, int64_t key_head,
+                       float *gradient) {
+    const lr_tensor *to = is_k ? &r->grads.k : &r->grads.q;
+    const int64_t keys = round_up(r->key_dim, KEY_MULTIPLE);
+    const float scale = is_k ? 1 : r->scale;
+    if (!to->dtype)
+        return;
+    if (r->l2norm) {
+        float x[MAX_KEY_DIM];
+        const float norm = load_key_row(r, is_k ? &r->args.k : &r->args.q, row, t, key_head, x);
+        /* In a row of one element the two terms cancel, and only the epsilon is left. */
+        const float along = r->key_dim == 1 ? 0 : dot_rows(x, gradient, keys) * norm * norm;
+        const float outer = r->key_dim == 1 ? 1e-6F * norm * norm * norm : norm;
+        for (int64_t i = 0; i < keys; i += LANES)
+            vec_store(gradient + i, (vec_load(gradient + i) - vec_load(x + i) * along) * outer);
+    }
+    for (int64_t i = 0; i < keys; i += LANES)
+        vec_scatter(element_at(to, row, t, key_head), to->dtype, i, 1, r->key_dim - i,
+                    vec_load(gradient + i) * scale);
+}
+
+static float *parts_of_token(const back_call *c, int64_t number, int64_t key_head) {
+    return c->key_parts + (number * key_heads(c) + key_head) * c->shares * 2 * c->keys;
+}
+
+static void store_keys(const back_call *c, const back_task *task, int64_t begin) {
+    const int64_t share = task->first_head % c->r.group / c->task_heads;
+    const int64_t row = task->tokens.row;
+    for (int64_t t = begin; t < least(begin + BACK_CHUNK, task->tokens.end); t++)
+        for (int is_k = 0; is_k < 2; is_k++) {
+            float *gradient = (is_k ? task->k : task->q) + (t - begin) * c->keys;
+            if (c->shares == 1)
+                finish_key(&c->r, is_k, row, t, task->key_head, gradient);
+            else
+                memcpy(parts_of_token(c, row * c->job->size.of[TIME] + t, task->key_head) +
+                           (2 * share + is_k) * c->keys,
+                       gradient, (size_t)c->keys * sizeof *gradient);
+        }
+}
+
+static void move_states(const back_task *task, const lr_tensor *pool, int64_t sequence,
+                        float *states, bool store) {
+    for (int64_t h = 0; h < task->heads; h++) {
+        const matrix m = {pool->dtype ? element_at(pool, sequence, task->first_head + h, 0) : NULL,
+                          pool->dtype,
+                          task->r->key_dim,
+                          task->r->value_dim,
+                          pool->strides[2],
+                          pool->strides[3]};
+        if (store)
+            store_panels(&m, states + h * task->keys * task->columns, task->keys);
+        else
+            load_panels(states + h * task->keys * task->columns, task->keys, &m);
+    }
+}
+
+/* The first pass, which ends before the last stretch. */
+static void keep_stretches(const back_call *c, const back_task *task, int64_t chunks,
+                           float *checkpoints, float *e) {
+    for (int64_t chunk = 0; chunk < (chunks - 1) / c->stretch * c->stretch; chunk++)
+        FOR_ISA(recurrence_advance)
+    (task, task->tokens.begin + chunk * BACK_CHUNK,
+     checkpoints + divide_up(chunk, c->stretch) * state_floats(c),
+     checkpoints + (chunk / c->stretch + 1) * state_floats(c), e);
+}
+
+/* The other two, over `chunks` chunks from token `begin`. */
+static void run_stretch(const back_call *c, const back_task *task, int64_t begin, int64_t chunks,
+                        const float *checkpoint, float *states, float *e, float *d_states) {
+    const bool history = needs_history(&c->r);
+    for (int64_t i = 0; i < chunks && history; i++)
+        FOR_ISA(recurrence_advance)
+    (task, begin + i * BACK_CHUNK, i ? states + (i - 1) * state_floats(c) : checkpoint,
+     i + 1 < chunks ? states + i * state_floats(c) : NULL, e + i * token_floats(c));
+    for (int64_t i = chunks - 1; i >= 0; i--) {
+        const float *before = !history ? NULL : i ? states + (i - 1) * state_floats(c) : checkpoint;
+        FOR_ISA(recurrence_retreat)
+        (task, begin + i * BACK_CHUNK, before, history ? e + i * token_floats(c) : NULL, d_states);
+        if (c->r.wants_keys)
+            store_keys(c, task, begin + i * BACK_CHUNK);
+    }
+}
+
+static float *take(float **scratch, int64_t floats) {
+    *scratch += floats;
+    return *scratch - floats;
+}
+
+static void run_task(const void *shared, int64_t index, int thread) {
+    const back_call *c = shared;
+    const int64_t sequence = index / c->shares / key_heads(c);
+    const int64_t member = index % c->shares * c->task_heads;
+    const int64_t stretch = needs_history(&c->r) ? c->stretch : 0;
+    back_task task = {
+        .r = &c->r,
+        .tokens = sequence_span(c->job, c->bounds, sequence),
+        .key_head = index / c->shares % key_heads(c),
+        .heads = least(c->task_heads, c->r.group - member),
+        .keys = c->keys,
+        .columns = c->columns,
+    };
+    task.first_head = task.key_head * c->r.group + member;
+    float *scratch = c->scratch + thread * scratch_floats(c);
+    float **const arrays[KEY_ARRAYS] = {&task.q,   &task.k,     &task.q_t,
+                                        &task.k_t, &task.d_q_t, &task.d_k_t};
+    for (int i = 0; i < KEY_ARRAYS; i++)
+        *arrays[i] = take(&scratch, BACK_CHUNK * c->keys);
+    task.by_token = take(&scratch, TOKEN_ARRAYS * BACK_CHUNK * c->columns);
+    float *d_states = take(&scratch, state_floats(c));
+    float *checkpoints = take(&scratch, stretch * state_floats(c));
+    float *states = take(&scratch, stretch * state_floats(c));
+    float *e = take(&scratch, stretch * token_floats(c));
+    task.sums = memset(scratch, 0, (size_t)(task.heads * (2 + c->columns)) * sizeof(float));
+
+    const int64_t chunks = divide_up(task.tokens.end - task.tokens.begin, BACK_CHUNK);
+    if (stretch && chunks) {
+        move_states(&task, &c->r.args.state_in, sequence, checkpoints, false);
+        keep_stretches(c, &task, chunks, checkpoints, e);
+    }
+    move_states(&task, &c->r.grads.state_out, sequence, d_states, false);
+    for (int64_t i = chunks ? (chunks - 1) / c->stretch : -1; i >= 0; i--)
+        run_stretch(c, &task, task.tokens.begin + i * c->stretch * BACK_CHUNK,
+                    least(c->stretch, chunks - i * c->stretch),
+                    checkpoints + (stretch ? i : 0) * state_floats(c), states, e, d_states);
+    move_states(&task, &c->r.grads.state_in, sequence, d_states, true);
+
+    for (int64_t h = 0; h < task.heads && has_head_sums(c); h++)
+        for (int64_t i = 0; i < 2 + c->r.value_dim; i++)
+            c->head_sums[(sequence * (2 + c->r.value_dim) + i) * c->r.heads + task.first_head + h] =
+                task.sums[h * (2 + c->columns) + i];
+}
+
+/* The tokens within sequences, numbered through the whole batch. */
+static span numbers_within(const back_call *c) {
+    const int64_t *size = c->job->size.of;
+    return c->job->sequences.offsets->dtype ? (span){0, c->bounds[0], c->bounds[size[SEQUENCES]]}
+                                            : (span){0, 0, size[BATCH] * size[TIME]};
+}
+
+static void add_shares(const void *shared, int64_t index, int thread) {
+    (void)thread;
+    const back_call *c = shared;
+    const int64_t time = c->job->size.of[TIME];
+    const int64_t first = numbers_within(c).begin + index * FINISHED_TOKENS;
+    for (int64_t number = first; number < least(first + FINISHED_TOKENS, numbers_within(c).end);
+         number++)
+        for (int64_t key_head = 0; key_head < key_heads(c); key_head++) {
+            const float *parts = parts_of_token(c, number, key_head);
+            float sums[2 * MAX_KEY_DIM];
+            memcpy(sums, parts, (size_t)(2 * c->keys) * sizeof *sums);
+            for (int64_t share = 1; share < c->shares; share++)
+                for (int64_t i = 0; i < 2 * c->keys; i += LANES)
+                    vec_store(sums + i,
+                              vec_load(sums + i) + vec_load(parts + share * 2 * c->keys + i));
+            for (int is_k = 0; is_k < 2; is_k++)
+                finish_key(&c->r, is_k, number / time, number % time, key_head,
+                           sums + is_k * c->keys);
+        }
+}
+
+/* A D without columns first has those added up, sequence by sequence. */
+static void fold_head_sums(const back_call *c) {
+    const recurrence_tensors *grads = &c->r.grads;
+    const int64_t sequences = c->job->size.of[SEQUENCES];
+    const int64_t heads = c->r.heads;
+    const int64_t pitch = (2 + c->r.value_dim) * heads;
+    for (int64_t s = 0; s < sequences && grads->D.rank == 1; s++)
+        for (int64_t i = heads; i < c->r.value_dim * heads; i++)
+            c->head_sums[s * pitch + 2 * heads + i % heads] +=
+                c->head_sums[s * pitch + 2 * heads + i];
+    fold_parameter(c->job, &grads->A, c->head_sums, sequences, pitch);
+    fold_parameter(c->job, &grads->dt_bias, c->head_sums + heads, sequences, pitch);
+    fold_parameter(c->job, &grads->D, c->head_sums + 2 * heads, sequences, pitch);
+}
+
+lr_status FOR_ISA(recurrence_backward)(const job *j, const plan *p) {
+    back_call c = describe_call(j);
+    int64_t *bounds = job_region(j, p, BOUNDS);
+    resolve_offsets(j, bounds);
+    c.bounds = bounds;
+    c.scratch = job_region(j, p, SCRATCH);
+    c.key_parts = job_region(j, p, KEY_PARTS);
+    c.head_sums = job_region(j, p, HEAD_SUMS);
+    parallel_for(j->device->threads, j->size.of[SEQUENCES] * key_heads(&c) * c.shares, false,
+                 run_task, &c);
+    const span numbers = numbers_within(&c);
+    if (has_key_parts(&c))
+        parallel_for(j->device->threads, divide_up(numbers.end - numbers.begin, FINISHED_TOKENS),
+                     true, add_shares, &c);
+    if (has_head_sums(&c))
+        fold_head_sums(&c);
+    return LR_OK;
+}

@@ -1,0 +1,373 @@
+/* One chunk backwards, as matrix products. core/recurrence.h has the equations, and w is
+ *
+ *     w_j = c_j dS^T k_j + sum_{i>=j} g_ij (q_i . k_j) dy_i - sum_{i>j} g_ij (k_i . k_j) beta_i w_i
+ *
+ * where dy is the gradient of the output before ssd's gate. Results that belong to a key have
+ * tokens as their lanes, so that no state is ever transposed, and the gates' terms are sums down
+ * them. */
+#include "backend_cpu/ops/recurrence_chunk.h"
+
+#include <math.h>
+
+typedef struct {
+    chunk c;
+    /* Summed over the heads: */
+    _Alignas(vec) square m;
+    _Alignas(vec) square n;
+    /* For one head: */
+    const float *state;
+    const float *e;
+    float *d_state;
+    float *sums;
+    float *d_y; /* panels of tokens */
+    float *w;
+    float *d_v;
+    float *d_y_t; /* [columns, CHUNK] */
+    float *d_v_t;
+    float *u_t;
+    _Alignas(vec) square p_t;   /* g_ij (q_i . k_j), transposed */
+    _Alignas(vec) square pairs; /* the terms of the decays after j and through i */
+    float through[CHUNK];       /* those of the decays through i */
+    float after[CHUNK];         /* and of those after j */
+    float d_beta[CHUNK];
+} retreat;
+
+static vec load_skip(const chunk *c, int64_t column) {
+    const lr_tensor *D = &c->task->r->args.D;
+    const row skips = {D->dtype ? element_at(D, c->head, 0, 0) : NULL, D->dtype, D->strides[1]};
+    return row_load(skips, 0, column, c->task->r->value_dim);
+}
+
+/* ---- ssd's gate ---- */
+
+/* y = diag(a) Q S + P U + V diag(D) */
+static void find_outputs(const retreat *x, int64_t column, float *y) {
+    const chunk *c = &x->c;
+    const float *v = x->e + column * CHUNK;
+    multiply_keys(c, y, PANEL, c->task->q, x->state + column * c->task->keys, PANEL);
+    for (int at = 0; at < PANEL; at += LANES) {
+        const vec D = load_skip(c, column + at);
+        for (int i = 0; i < c->tokens; i++) {
+            vec sum =
+                vec_load(y + i * PANEL + at) * c->from_start[i] + D * vec_load(v + i * PANEL + at);
+            for (int j = 0; j <= i; j++)
+                sum += vec_load(v + j * PANEL + at) * (x->p_t[j][i] * c->beta[j]);
+            vec_store(y + i * PANEL + at, sum);
+        }
+    }
+}
+
+static void undo_gate(const retreat *x, int64_t column, float *d_y) {
+    const recurrence *r = x->c.task->r;
+    _Alignas(vec) float z[TOKEN_PANEL];
+    _Alignas(vec) float d_z[TOKEN_PANEL] = {0};
+    load_block(&x->c, &r->args.z, column, z);
+    if (r->grads.z.dtype)
+        find_outputs(x, column, d_z);
+    for (int at = 0; at < TOKEN_PANEL; at += LANES) {
+        const silu_pair gate = vec_silu_and_slope(vec_load(z + at));
+        vec_store(d_z + at, vec_load(d_z + at) * vec_load(d_y + at) * gate.slope);
+        vec_store(d_y + at, vec_load(d_y + at) * gate.value);
+    }
+    if (r->grads.z.dtype)
+        store_block(&x->c, &r->grads.z, column, d_z);
+}
+
+/* ---- The values ---- */
+
+INLINE void find_w_tile(int64_t first, int rows, const retreat *x, int64_t column) {
+    const int64_t keys = x->c.task->keys;
+    tile sum = {0};
+    tile_multiply(&sum, rows, x->c.task->k + first * keys, keys, x->d_state + column * keys, PANEL,
+                  keys, PANEL_VECTORS);
+    UNROLLED (j, rows)
+        UNROLLED (v, PANEL_VECTORS)
+            sum.at[j][v] *= x->c.g[CHUNK - 1][first + j];
+    tile_multiply(&sum, rows, &x->p_t[first][first], CHUNK, x->d_y + column * CHUNK + first * PANEL,
+                  PANEL, CHUNK - first, PANEL_VECTORS);
+    tile_store(x->w + column * CHUNK + first * PANEL, PANEL, &sum, rows, PANEL_VECTORS);
+}
+
+/* Stores dv with the term of D, and adds to that one's gradient. */
+static void store_values(const retreat *x, int64_t column) {
+    const recurrence *r = x->c.task->r;
+    const float *d_y = x->d_y + column * CHUNK;
+    _Alignas(vec) float loaded[TOKEN_PANEL];
+    _Alignas(vec) float d_v[TOKEN_PANEL];
+    const float *v = x->e ? x->e + column * CHUNK : loaded;
+    if (r->grads.D.dtype && !x->e)
+        load_block(&x->c, &r->args.v, column, loaded);
+    for (int first = 0; first < PANEL; first += LANES) {
+        const vec D = load_skip(&x->c, column + first);
+        vec d_D = {0};
+        for (int at = first; at < TOKEN_PANEL; at += PANEL) {
+            vec_store(d_v + at,
+                      vec_fma(D, vec_load(d_y + at), vec_load(x->d_v + column * CHUNK + at)));
+            if (r->grads.D.dtype)
+                d_D = vec_fma(vec_load(d_y + at), vec_load(v + at), d_D);
+        }
+        vec_store(x->sums + 2 + column + first, vec_load(x->sums + 2 + column + first) + d_D);
+    }
+    if (r->grads.v.dtype)
+        store_block(&x->c, &r->grads.v, column, d_v);
+}
+
+static void find_values(retreat *x) {
+    const chunk *c = &x->c;
+    const recurrence *r = c->task->r;
+    _Alignas(vec) square p;
+    _Alignas(vec) square l;
+    for (int i = 0; i < CHUNK; i++)
+        for (int j = 0; j < CHUNK; j += LANES) {
+            const vec g = vec_load(&c->g[i][j]);
+            vec_store(&p[i][j], vec_load(&c->qk[i][j]) * g);
+            if (r->corrects)
+                vec_store(&l[i][j], vec_load(&c->kk[i][j]) * g * c->beta[i]);
+        }
+    transpose_rows(x->p_t[0], p[0], CHUNK, CHUNK);
+
+    for (int64_t column = 0; column < c->task->columns; column += PANEL) {
+        const int64_t at = column * CHUNK;
+        load_block(c, &r->grads.out, column, x->d_y + at);
+        if (r->args.z.dtype)
+            undo_gate(x, column, x->d_y + at);
+        OVER_TILES(find_w_tile, CHUNK, x, column);
+        if (r->corrects)
+            substitute(x->w + at, l, true);
+        scale_rows(x->d_v + at, x->w + at, c->beta);
+        store_values(x, column);
+    }
+}
+
+/* ---- The keys and the gates ---- */
+
+/* On the way it finds w . e. */
+static void transpose_values(retreat *x) {
+    const int64_t columns = x->c.task->columns;
+    for (int64_t at = 0; at < columns * CHUNK; at += TOKEN_PANEL) {
+        transpose_rows(x->d_y_t + at, x->d_y + at, CHUNK, PANEL);
+        transpose_rows(x->d_v_t + at, x->w + at, CHUNK, PANEL);
+        transpose_rows(x->u_t + at, x->e + at, CHUNK, PANEL);
+    }
+    for (int i = 0; i < CHUNK; i += LANES) {
+        const vec beta = vec_load(x->c.beta + i);
+        vec d_beta = {0};
+        for (int64_t at = i; at < columns * CHUNK; at += CHUNK) {
+            const vec w = vec_load(x->d_v_t + at);
+            const vec e = vec_load(x->u_t + at);
+            d_beta = vec_fma(w, e, d_beta);
+            vec_store(x->d_v_t + at, w * -beta);
+            vec_store(x->u_t + at, e * beta);
+        }
+        vec_store(x->d_beta + i, d_beta);
+    }
+}
+
+/* A product over a head's columns: of `panels`, which are `height` rows high, and a transpose. */
+typedef struct {
+    const float *panels;
+    int64_t height;
+    const float *transposed;
+    int64_t columns;
+} over_columns;
+
+INLINE tile multiply_columns(int64_t first, int rows, over_columns p, int token) {
+    tile sum = {0};
+    for (int64_t column = 0; column < p.columns; column += PANEL)
+        tile_multiply(&sum, rows, p.panels + column * p.height + first * PANEL, PANEL,
+                      p.transposed + column * CHUNK + token, CHUNK, PANEL, PANEL_VECTORS);
+    return sum;
+}
+
+/* gradient += product diag(decays), and terms += the sum down that of its product with the keys. */
+INLINE void add_state_tile(int64_t first, int rows, over_columns p, int token, const float *decays,
+                           const float *keys, float *gradient, float *terms) {
+    const tile sum = multiply_columns(first, rows, p, token);
+    UNROLLED (v, PANEL_VECTORS) {
+        const int i = token + v * LANES;
+        vec term = {0};
+        UNROLLED (key, rows) {
+            const int64_t at = (first + key) * CHUNK + i;
+            term = vec_fma(sum.at[key][v], vec_load(keys + at), term);
+            vec_store(gradient + at,
+                      vec_fma(sum.at[key][v], vec_load(decays + i), vec_load(gradient + at)));
+        }
+        vec_store(terms + i, vec_fma(term, vec_load(decays + i), vec_load(terms + i)));
+    }
+}
+
+static void add_state_term(const back_task *task, const float *state, const float *transposed,
+                           const float *decays, const float *keys, float *gradient, float *terms) {
+    const over_columns p = {state, task->keys, transposed, task->columns};
+    for (int token = 0; token < CHUNK; token += PANEL)
+        OVER_TILES(add_state_tile, task->keys, p, token, decays, keys, gradient, terms);
+}
+
+INLINE void store_pairs_tile(int64_t first, int rows, over_columns p, int token, square to) {
+    const tile sum = multiply_columns(first, rows, p, token);
+    tile_store(&to[first][token], CHUNK, &sum, rows, PANEL_VECTORS);
+}
+
+/* Adds M, from dy, or N, from dv, to its sum, and its terms to the pairs. */
+static void add_pairs(retreat *x, bool is_n) {
+    const chunk *c = &x->c;
+    const over_columns p = {is_n ? x->d_v : x->d_y, CHUNK, x->u_t, c->task->columns};
+    _Alignas(vec) square product;
+    for (int token = 0; token < CHUNK; token += PANEL)
+        OVER_TILES(store_pairs_tile, CHUNK, p, token, product);
+    for (int i = 0; i < CHUNK; i++)
+        for (int j = 0; j < CHUNK; j += LANES) {
+            vec weight = vec_load(&product[i][j]) * vec_load(&c->g[i][j]);
+            float *sum = is_n ? &x->n[i][j] : &x->m[i][j];
+            if (is_n)
+                weight = vec_select(token_indices(j) < (float)i, -weight, (vec){0});
+            vec_store(sum, vec_load(sum) + weight);
+            vec_store(&x->pairs[i][j], vec_fma(weight, vec_load(is_n ? &c->kk[i][j] : &c->qk[i][j]),
+                                               is_n ? vec_load(&x->pairs[i][j]) : (vec){0}));
+        }
+}
+
+static void find_terms(retreat *x) {
+    const chunk *c = &x->c;
+    const back_task *task = c->task;
+    memset(x->through, 0, sizeof x->through);
+    memset(x->after, 0, sizeof x->after);
+    transpose_values(x);
+    add_state_term(task, x->state, x->d_y_t, c->from_start, task->q_t, task->d_q_t, x->through);
+    add_state_term(task, x->d_state, x->u_t, c->g[CHUNK - 1], task->k_t, task->d_k_t, x->after);
+    add_pairs(x, false);
+    if (!task->r->corrects)
+        return;
+    add_state_term(task, x->state, x->d_v_t, c->from_start, task->k_t, task->d_k_t, x->through);
+    add_pairs(x, true);
+}
+
+static float dot_states(const float *a, const float *b, int64_t count) {
+    vec sums[4] = {{0}};
+    for (int64_t i = 0; i < count; i += 4 * LANES)
+        UNROLLED (v, 4)
+            sums[v] = vec_fma(vec_load(a + i + v * LANES), vec_load(b + i + v * LANES), sums[v]);
+    return vec_sum(sums[0] + sums[1] + (sums[2] + sums[3]));
+}
+
+static void store_gates(retreat *x) {
+    const chunk *c = &x->c;
+    const recurrence *r = c->task->r;
+    float d_log_decay[CHUNK];
+    float through = c->from_start[CHUNK - 1] *
+                    dot_states(x->state, x->d_state, c->task->keys * c->task->columns);
+    vec after[CHUNK / LANES]; /* the terms of each j, with those of its pairs from t on */
+    memcpy(after, x->after, sizeof after);
+    for (int t = CHUNK - 1; t >= 0; t--) {
+        vec sum = {0};
+        UNROLLED (v, CHUNK / LANES) {
+            after[v] += vec_load(&x->pairs[t][v * LANES]);
+            sum += vec_select(token_indices(v * LANES) < (float)t, after[v], (vec){0});
+        }
+        through += x->through[t];
+        d_log_decay[t] = through + vec_sum(sum);
+    }
+    float sums[2] = {0};
+    for (int t = 0; t < c->tokens && !r->corrects; t++) {
+        const float d_delta = x->d_beta[t] + (isinf(c->A) ? 0 : c->A * d_log_decay[t]);
+        x->d_beta[t] = c->slope[t] == 0 ? 0 : d_delta * c->slope[t];
+        sums[0] += c->beta[t] * d_log_decay[t];
+        sums[1] += x->d_beta[t];
+    }
+    x->sums[0] += sums[0];
+    x->sums[1] += sums[1];
+    copy_row(gate_row(c, &r->grads.log_decay), float_row(d_log_decay), c->tokens);
+    copy_row(gate_row(c, &r->grads.beta), float_row(x->d_beta), c->tokens);
+}
+
+/* ---- The state, and the chunk ---- */
+
+/* to <- factor to + a b, plus a' b' if there is a second pair. The left sides are [keys, CHUNK]. */
+typedef struct {
+    const float *a[2];
+    const float *b[2];
+    int64_t pitch; /* of the right sides, and of the result */
+} over_tokens;
+
+INLINE void add_tokens_tile(int64_t first, int rows, float *to, float factor, over_tokens p) {
+    tile sum;
+    tile_load(&sum, rows, to + first * p.pitch, p.pitch, factor);
+    for (int i = 0; i < 2 && p.a[i]; i++)
+        tile_multiply(&sum, rows, p.a[i] + first * CHUNK, CHUNK, p.b[i], p.pitch, CHUNK,
+                      PANEL_VECTORS);
+    tile_store(to + first * p.pitch, p.pitch, &sum, rows, PANEL_VECTORS);
+}
+
+static void retreat_state(const retreat *x) {
+    const chunk *c = &x->c;
+    const back_task *task = c->task;
+    _Alignas(vec) float rows[2][TOKEN_PANEL];
+    float against[CHUNK];
+    for (int i = 0; i < CHUNK; i++)
+        against[i] = -c->from_start[i];
+    const over_tokens p = {
+        {task->q_t, task->r->corrects ? task->k_t : NULL}, {rows[0], rows[1]}, PANEL};
+    for (int64_t column = 0; column < task->columns; column += PANEL) {
+        scale_rows(rows[0], x->d_y + column * CHUNK, c->from_start);
+        if (task->r->corrects)
+            scale_rows(rows[1], x->d_v + column * CHUNK, against);
+        OVER_TILES(add_tokens_tile, task->keys, x->d_state + column * task->keys,
+                   c->from_start[CHUNK - 1], p);
+    }
+}
+
+static void add_triangles(retreat *x) {
+    const back_task *task = x->c.task;
+    _Alignas(vec) square m_t;
+    _Alignas(vec) square both; /* N + N^T */
+    transpose_rows(m_t[0], x->m[0], CHUNK, CHUNK);
+    transpose_rows(both[0], x->n[0], CHUNK, CHUNK);
+    for (int i = 0; i < CHUNK; i++)
+        for (int j = 0; j < CHUNK; j += LANES)
+            vec_store(&both[i][j], vec_load(&both[i][j]) + vec_load(&x->n[i][j]));
+    for (int token = 0; token < CHUNK; token += PANEL) {
+        const over_tokens for_q = {{task->k_t}, {&m_t[0][token]}, CHUNK};
+        const over_tokens for_k = {{task->q_t, task->r->corrects ? task->k_t : NULL},
+                                   {&x->m[0][token], &both[0][token]},
+                                   CHUNK};
+        OVER_TILES(add_tokens_tile, task->keys, task->d_q_t + token, 1, for_q);
+        OVER_TILES(add_tokens_tile, task->keys, task->d_k_t + token, 1, for_k);
+    }
+    transpose_rows(task->q, task->d_q_t, task->keys, CHUNK);
+    transpose_rows(task->k, task->d_k_t, task->keys, CHUNK);
+}
+
+void FOR_ISA(recurrence_retreat)(const back_task *task, int64_t begin, const float *before,
+                                 const float *e, float *d_states) {
+    const recurrence *r = task->r;
+    retreat x;
+    float **const arrays[TOKEN_ARRAYS] = {&x.d_y, &x.w, &x.d_v, &x.d_y_t, &x.d_v_t, &x.u_t};
+    for (int i = 0; i < TOKEN_ARRAYS; i++)
+        *arrays[i] = task->by_token + i * task->columns * CHUNK;
+    memset(x.m, 0, sizeof x.m);
+    memset(x.n, 0, sizeof x.n);
+    memset(task->d_q_t, 0, (size_t)task->keys * CHUNK * sizeof(float));
+    memset(task->d_k_t, 0, (size_t)task->keys * CHUNK * sizeof(float));
+    start_chunk(&x.c, task, begin, -1);
+    load_keys(&x.c, &r->args.k, 1, task->k, task->k_t);
+    load_keys(&x.c, &r->args.q, r->scale, task->q, task->q_t);
+    find_overlaps(&x.c, x.c.qk, task->q);
+    if (r->corrects)
+        find_overlaps(&x.c, x.c.kk, task->k);
+
+    for (int64_t h = 0; h < task->heads; h++) {
+        x.state = before ? before + h * task->keys * task->columns : NULL;
+        x.e = e ? e + h * CHUNK * task->columns : NULL;
+        x.d_state = d_states + h * task->keys * task->columns;
+        x.sums = task->sums + h * (2 + task->columns);
+        load_gates(&x.c, task->first_head + h);
+        find_values(&x);
+        if (r->wants_keys || r->wants_gates)
+            find_terms(&x);
+        if (r->wants_gates)
+            store_gates(&x);
+        retreat_state(&x);
+    }
+    if (r->wants_keys)
+        add_triangles(&x);
+}

@@ -1,0 +1,40 @@
+/* What the two passes of the gated norm share on the CPU. A row is one group of one token. */
+#ifndef BACKEND_CPU_OPS_RMS_NORM_H
+#define BACKEND_CPU_OPS_RMS_NORM_H
+
+#include "backend_cpu/kernels.h"
+#include "backend_cpu/rows.h"
+#include "backend_cpu/simd/functions.h"
+
+lr_status FOR_ISA(rms_norm_plan_backward)(const job *j, plan *p);
+
+typedef struct {
+    row x;
+    row gate;
+    row weight;
+    row out;
+} operands;
+
+INLINE row token_row(const lr_tensor *view, int64_t b, int64_t t, int64_t g) {
+    return (row){view->dtype ? element_at(view, b, t, g) : NULL, view->dtype, view->strides[3]};
+}
+
+/* Of the arguments, or of their gradients. */
+static inline operands find_operands(const job *j, const lr_rms_norm_args *a, int64_t index) {
+    const int64_t *size = j->size.of;
+    const int64_t g = index % size[GROUPS];
+    const int64_t t = index / size[GROUPS] % size[TIME];
+    const int64_t b = index / size[GROUPS] / size[TIME];
+    const lr_tensor *weight = &a->weight;
+    return (operands){
+        token_row(&a->x, b, t, g),
+        token_row(&a->gate, b, t, g),
+        {weight->dtype ? element_at(weight, g, 0, 0) : NULL, weight->dtype, weight->strides[1]},
+        token_row(&a->out, b, t, g)};
+}
+
+INLINE bool is_absent_or_dense(row r) {
+    return !r.data || r.step == 1;
+}
+
+#endif

@@ -1,0 +1,265 @@
+// The causal convolution backwards, with lanes along the channels. It is bound by memory.
+//
+// A lane goes forwards through a run of tokens. It finds each sum again, and from it that sum's
+// gradient g. The gradient of an input is complete once the last sum that has it is found, so it
+// follows width - 1 tokens behind, and the lane goes that far into the next run. x and dO are read
+// once but for those ends, and dx is written once.
+#include "backend_cuda/async.cuh"
+#include "backend_cuda/four.cuh"
+#include "backend_cuda/functions.cuh"
+#include "backend_cuda/ops/causal_conv.h"
+#include "backend_cuda/segments.cuh"
+
+#ifndef BBATCH
+#define BBATCH 4
+#endif
+#ifndef BRES
+#define BRES 3
+#endif
+#ifndef BAHEAD
+#define BAHEAD 8
+#endif
+
+namespace {
+
+constexpr int THREADS = 128;
+constexpr int BATCH = BBATCH; // tokens in flight
+constexpr int AHEAD = BAHEAD; // and those beyond them that are asked into L2
+
+// A lane's channels of a tensor, one token after another: an aligned quad of type X, or with Any
+// one channel of any type.
+template <class X>
+struct Cursor {
+    static constexpr bool IS_ANY = std::is_same_v<X, Any>;
+    static constexpr int SIDE = IS_ANY ? 1 : 4;
+    using Arrival = std::conditional_t<IS_ANY, Arriving, Loaded<X>>;
+
+    const view &tensor;
+    char *at;
+
+    DEVICE int64_t pitch() const {
+        return tensor.strides[1] * (IS_ANY ? float_bytes(tensor.dtype) : int(sizeof(X)));
+    }
+
+    DEVICE Arrival load_next(bool wanted) {
+        const char *from = at;
+        at += pitch();
+        if constexpr (IS_ANY)
+            return request_if(wanted, from, tensor.dtype);
+        else
+            return load_quad_if(wanted && tensor.data, reinterpret_cast<const X *>(from));
+    }
+
+    DEVICE float value(const Arrival &arrival, int i) const {
+        if constexpr (IS_ANY)
+            return arrival.value(tensor.dtype);
+        else
+            return float(arrival.x[i]);
+    }
+
+    DEVICE void store_next(bool wanted, const Quad<float> &values) {
+        if constexpr (!IS_ANY)
+            Four{at, 0, 0, 0, wanted && tensor.data}.store<X>(values);
+        else if (wanted && tensor.data)
+            store_float(at, tensor.dtype, values.x[0]);
+        at += pitch();
+    }
+};
+
+// One channel. Its filter has zeros for the oldest taps that it does not use.
+template <int TAPS>
+struct Channel {
+    float weight[TAPS];
+    float bias;
+    float d_weight[TAPS] = {};
+    float d_bias = 0;
+    float x[TAPS];      // the last inputs, oldest first
+    float g[TAPS] = {}; // the last sums' gradients
+
+    // Returns the gradient of the input that is TAPS - 1 tokens back.
+    DEVICE float step(const conv_call &c, float input, float d_out, bool own) {
+        float sum = bias;
+        UNROLLED (j, TAPS) {
+            x[j] = j + 1 < TAPS ? x[j + 1] : input;
+            sum = fmaf(weight[j], x[j], sum);
+        }
+        const float d_sum = c.silu ? d_out * Silu(sum).slope : d_out;
+        float d_x = 0;
+        UNROLLED (j, TAPS) {
+            g[j] = j + 1 < TAPS ? g[j + 1] : d_sum;
+            d_x = fmaf(weight[TAPS - 1 - j], g[j], d_x);
+            if (own)
+                d_weight[j] = fmaf(d_sum, x[j], d_weight[j]);
+        }
+        if (own)
+            d_bias = __fadd_rn(d_bias, d_sum);
+        return d_x;
+    }
+};
+
+// An entry of a state or its gradient; 0 if there is none.
+DEVICE Arriving request_entry(const conv_call &c, const view &pool, int64_t sequence, int channel,
+                              int64_t entry) {
+    return request_if(entry >= 0 && entry < c.width - 1, element_at(pool, sequence, channel, entry),
+                      pool.dtype);
+}
+
+template <class X, int TAPS>
+class Lane {
+    static constexpr int SIDE = Cursor<X>::SIDE;
+    static constexpr int LAG = TAPS - 1;
+    using Arrival = typename Cursor<X>::Arrival;
+
+    const conv_call &c;
+    const conv_gradients &grads;
+    const Segment &run;
+    const int channel;
+    const int tokens = int(run.tokens.end - run.tokens.begin);
+    // The sequence's tokens from the run's first, as far as that matters.
+    const int rest = int(
+        least(sequence_span(c.sequences, run.sequence).end - run.tokens.begin, tokens + 2 * LAG));
+    Cursor<X> x = {c.x, element_at(c.x, run.tokens.row, run.tokens.begin - LAG, channel)};
+    Cursor<X> d_out = {grads.out, element_at(grads.out, run.tokens.row, run.tokens.begin, channel)};
+    Cursor<X> d_x = {grads.x, element_at(grads.x, run.tokens.row, run.tokens.begin - LAG, channel)};
+    Channel<TAPS> channels[SIDE];
+
+    DEVICE void open() {
+        Arrival before[LAG];
+        UNROLLED (t, LAG)
+            before[t] = x.load_next(!run.first && LAG - t < c.width);
+        UNROLLED (i, SIDE) {
+            channels[i].bias = load_float(element_at(c.bias, channel + i, 0, 0), c.bias.dtype);
+            UNROLLED (j, TAPS) {
+                const int tap = j + c.width - TAPS;
+                channels[i].weight[j] =
+                    request_if(tap >= 0, element_at(c.weight, channel + i, tap, 0), c.weight.dtype)
+                        .value(c.weight.dtype);
+            }
+            UNROLLED (t, LAG)
+                channels[i].x[t + 1] = x.value(before[t], i);
+        }
+        if (run.first && c.state_in.data)
+            UNROLLED (i, SIDE)
+                UNROLLED (t, LAG)
+                    channels[i].x[t + 1] =
+                        request_entry(c, c.state_in, run.sequence, channel + i, t + c.width - TAPS)
+                            .value(c.state_in.dtype);
+    }
+
+    DEVICE Quad<float> step(const Arrival &input, const Arrival &gradient, bool own) {
+        Quad<float> behind;
+        UNROLLED (i, SIDE)
+            behind.x[i] = channels[i].step(c, x.value(input, i), d_out.value(gradient, i), own);
+        return behind;
+    }
+
+    // A step near an end, where the input behind may be in either state.
+    DEVICE void step_with_care(int t) {
+        const Arrival input = x.load_next(t < rest);
+        Quad<float> behind = step(input, d_out.load_next(t < rest), t < tokens);
+        const int entry = t - LAG + c.width - 1;
+        UNROLLED (i, SIDE) {
+            behind.x[i] +=
+                request_entry(c, grads.state_out, run.sequence, channel + i, entry - rest)
+                    .value(grads.state_out.dtype);
+            if (run.first && t < LAG && entry >= 0 && grads.state_in.data)
+                store_float(element_at(grads.state_in, run.sequence, channel + i, entry),
+                            grads.state_in.dtype, behind.x[i]);
+        }
+        d_x.store_next(t >= LAG, behind);
+    }
+
+    // Steps [t, end), in whole batches.
+    DEVICE void stream(int t, int end) {
+        Arrival inputs[BATCH];
+        Arrival gradients[BATCH];
+        UNROLLED (n, BATCH) {
+            inputs[n] = x.load_next(t < end);
+            gradients[n] = d_out.load_next(t < end);
+        }
+#pragma unroll 1
+        for (; t < end; t += BATCH)
+            UNROLLED (n, BATCH) {
+                const Arrival input = inputs[n];
+                const Arrival gradient = gradients[n];
+                if (AHEAD && t + 2 * BATCH + AHEAD <= end && grads.out.data) {
+                    prefetch_to_l2(x.at + AHEAD * x.pitch());
+                    prefetch_to_l2(d_out.at + AHEAD * d_out.pitch());
+                }
+                inputs[n] = x.load_next(t + BATCH < end);
+                gradients[n] = d_out.load_next(t + BATCH < end);
+                d_x.store_next(true, step(input, gradient, true));
+            }
+        x.at -= BATCH * x.pitch();
+        d_out.at -= BATCH * d_out.pitch();
+    }
+
+  public:
+    DEVICE Lane(const conv_call &call, const conv_gradients &gradients, const Segment &own,
+                int first)
+        : c(call), grads(gradients), run(own), channel(first) {}
+
+    DEVICE void walk() {
+        open();
+        const int first = int(round_up(LAG, BATCH));
+        const int end = first + max(tokens - first, 0) / BATCH * BATCH;
+#pragma unroll 1
+        for (int t = 0; t < tokens + LAG; t++) {
+            if (t == first && first < end) {
+                stream(first, end);
+                t = end;
+            }
+            step_with_care(t);
+        }
+    }
+
+    DEVICE void store_sums(float *part) const {
+        UNROLLED (i, SIDE) {
+            UNROLLED (j, TAPS)
+                if (j + c.width >= TAPS)
+                    part[int64_t(j + c.width - TAPS) * c.channels + channel + i] =
+                        channels[i].d_weight[j];
+            part[int64_t(c.width) * c.channels + channel + i] = channels[i].d_bias;
+        }
+    }
+};
+
+template <class X, int TAPS>
+__global__ void __launch_bounds__(THREADS, BRES)
+    backward_by_channel_kernel(const __grid_constant__ conv_call c,
+                               const __grid_constant__ conv_gradients grads, int slabs) {
+    const int64_t id = block_index() / slabs;
+    const int channel =
+        (int(block_index() - id * slabs) * THREADS + int(threadIdx.x)) * Cursor<X>::SIDE;
+    if (channel >= c.channels || id >= c.split.ids)
+        return;
+    const Segment run = find_segment(c.sequences, c.split, id);
+    Lane<X, TAPS> lane(c, grads, run, channel);
+    if (run.exists)
+        lane.walk();
+    if (grads.filter_parts)
+        lane.store_sums(grads.filter_parts + id * (c.width + 1) * c.channels);
+}
+
+template <class X, int TAPS>
+cudaError_t launch_as(const conv_call &c, const conv_gradients &grads, cudaStream_t stream) {
+    const int slabs = int(divide_up(c.channels, THREADS * Cursor<X>::SIDE));
+    return launch(backward_by_channel_kernel<X, TAPS>, grid_of(c.split.ids * slabs), THREADS, 0,
+                  stream, c, grads, slabs);
+}
+
+} // namespace
+
+cudaError_t launch_conv_backward_by_channel(const conv_call *c, const conv_gradients *grads,
+                                            cudaStream_t stream) {
+    if (c->width > USUAL_TAPS)
+        return launch_as<Any, MOST_TAPS>(*c, *grads, stream);
+    bool quads = c->channels % 4 == 0;
+    for (const view *v : {&c->x, &grads->x, &grads->out})
+        quads &= has_quads(*v, 2, c->x.dtype);
+    if (!quads)
+        return launch_as<Any, USUAL_TAPS>(*c, *grads, stream);
+    return with_float_type(c->x.dtype, [&](auto type) {
+        return launch_as<decltype(type), USUAL_TAPS>(*c, *grads, stream);
+    });
+}

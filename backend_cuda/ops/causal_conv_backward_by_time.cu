@@ -1,0 +1,199 @@
+// The causal convolution backwards, with lanes along time. It is bound by memory.
+//
+// In each pass a lane finds four sums again, and from them their gradients g. With its neighbours'
+// it then has the gradients of the inputs TAPS tokens back. The passes start before the run and end
+// after it. A quad that is cut by an end, or that dO or dx does not have aligned as x does, moves
+// an element at a time. x and dO are read once, and dx is written once.
+#include "backend_cuda/lanes.cuh"
+#include "backend_cuda/ops/causal_conv_lines.cuh"
+
+#ifndef TPASSES
+#define TPASSES 2
+#endif
+#ifndef TPRE
+#define TPRE 1
+#endif
+#ifndef TRES
+#define TRES 1
+#endif
+
+namespace {
+
+constexpr int PASSES = TPASSES; // quads of each lane that are in flight
+
+// One channel of one run, with tokens numbered from its first.
+template <class T>
+struct Run {
+    const conv_call &c;
+    const conv_gradients &grads;
+    const Segment &run;
+    const int channel;
+    const span all = sequence_span(c.sequences, run.sequence);
+    const Line<T> line = {c, run, all, channel};
+    const int history = c.width - 1;
+    const int tokens = int(run.tokens.end - run.tokens.begin);
+    // The sequence's tokens from the run's first, as far as they matter.
+    const int rest = int(least(all.end - run.tokens.begin, tokens + history));
+    const char *d_out = element_at(grads.out, all.row, run.tokens.begin, channel);
+    char *d_x = element_at(grads.x, all.row, run.tokens.begin, channel);
+
+    DEVICE bool is_aligned(const view &v, const char *first) const {
+        return v.dtype == c.x.dtype && v.strides[1] == 1 &&
+               (uintptr_t(first) - uintptr_t(line.x)) % sizeof(Quad<T>) == 0;
+    }
+
+    // Quads that start in [0, limit) are whole.
+    const unsigned x_limit = max(rest - 3, 0);
+    const unsigned d_out_limit = is_aligned(grads.out, d_out) ? x_limit : 0;
+    const unsigned d_x_limit =
+        is_aligned(grads.x, d_x)
+            ? max(min(tokens, grads.state_out.data ? rest - history : rest) - 3, 0)
+            : 0;
+
+    DEVICE Quad<float> inputs(const Quad<T> &loaded, int t) const {
+        Quad<float> x = widened(loaded);
+        if (unsigned(t) >= x_limit && t < rest)
+            UNROLLED (i, 4)
+                x.x[i] = line.value(line.request(t + i, t + i >= -history && t + i < rest));
+        return x;
+    }
+
+    DEVICE Quad<float> gradients(const Quad<T> &loaded, int t) const {
+        Quad<float> d = widened(loaded);
+        const int64_t step = grads.out.strides[1] * float_bytes(grads.out.dtype);
+        if (unsigned(t) >= d_out_limit && t < rest && t > -4)
+            UNROLLED (i, 4)
+                d.x[i] = request_if(unsigned(t + i) < unsigned(rest), d_out + (t + i) * step,
+                                    grads.out.dtype)
+                             .value(grads.out.dtype);
+        return d;
+    }
+
+    // Either state may have the token.
+    DEVICE void store_element(int t, float value) const {
+        const int64_t outgoing = run.tokens.begin + t - (all.end - history);
+        if (outgoing >= 0)
+            value += load_float(element_at(grads.state_out, run.sequence, channel, outgoing),
+                                grads.state_out.dtype);
+        const view &to = t < 0 ? grads.state_in : grads.x;
+        if (to.data)
+            store_float(t < 0 ? element_at(to, run.sequence, channel, history + t)
+                              : element_at(to, all.row, run.tokens.begin + t, channel),
+                        to.dtype, value);
+    }
+
+    DEVICE void store(Quad<float> values, int t) const {
+        if (unsigned(t) < d_x_limit) {
+            Four{d_x + t * int(sizeof(T)), 0, 0, 0, 4}.store<T>(values);
+            return;
+        }
+#pragma unroll 1
+        for (const int end = min(t + 4, tokens); t < end; t++) {
+            if (t >= (run.first ? -history : 0))
+                store_element(t, values.x[0]);
+            values = {{values.x[1], values.x[2], values.x[3]}};
+        }
+    }
+};
+
+template <int TAPS>
+struct Lane {
+    Quad<float> x_before = {};
+    Quad<float> g_before = {};
+    float sums[TAPS + 1] = {}; // the gradients of the taps, then that of the bias
+
+    // Of this lane's tokens the first `own` are in the run. Returns dx, TAPS tokens back.
+    DEVICE Quad<float> step(const conv_call &c, const Filter<TAPS> &filter, const Quad<float> &x,
+                            Quad<float> g, int own) {
+        float inputs[TAPS + 3];
+        gather_window(x_before, x, inputs);
+        if (c.silu) {
+            float y[4];
+            filter.add_up(c, inputs, y);
+            UNROLLED (i, 4)
+                g.x[i] *= Silu(y[i]).slope;
+        }
+        UNROLLED (i, 4) {
+            const float counted = i < own ? g.x[i] : 0;
+            UNROLLED (j, TAPS)
+                sums[j] = fmaf(counted, inputs[i + j], sums[j]);
+            sums[TAPS] += counted;
+        }
+        float later[TAPS + 4];
+        gather_window(g_before, g, later);
+        x_before = x;
+        g_before = g;
+        Quad<float> d_x = {};
+        UNROLLED (j, TAPS)
+            UNROLLED (i, 4)
+                d_x.x[i] = fmaf(filter.tap[TAPS - 1 - j], later[i + j], d_x.x[i]);
+        return d_x;
+    }
+};
+
+template <class T, int TAPS>
+DEVICE void walk(const conv_call &c, const Run<T> &run, Lane<TAPS> &lane) {
+    const auto *d_out = reinterpret_cast<const T *>(run.d_out);
+    const int origin = -int(uintptr_t(run.line.x) / sizeof(T) % 4) - TAPS;
+    Quad<T> inputs[PASSES];
+    Quad<T> gradients[PASSES];
+    const auto request = [&](int pass, int t) {
+        inputs[pass] = load_quad_if(unsigned(t) < run.x_limit, run.line.x + t);
+        gradients[pass] = load_quad_if(unsigned(t) < run.d_out_limit, d_out + t);
+    };
+    UNROLLED (pass, PASSES)
+        request(pass, origin + pass * PASS_TOKENS + 4 * lane_index());
+    if (TPRE) {
+        prefetch_tokens(run.line.x, run.tokens);
+        prefetch_tokens(d_out, int(run.d_out_limit));
+    }
+    const Filter<TAPS> filter(c, run.channel);
+#pragma unroll 1
+    for (int first = origin; first < run.tokens + TAPS; first += PASSES * PASS_TOKENS)
+        UNROLLED (pass, PASSES) {
+            if (first + pass * PASS_TOKENS >= run.tokens + TAPS)
+                break;
+            const int t = first + pass * PASS_TOKENS + 4 * lane_index();
+            const Quad<float> x = run.inputs(inputs[pass], t);
+            const Quad<float> g = run.gradients(gradients[pass], t);
+            request(pass, t + PASSES * PASS_TOKENS);
+            run.store(lane.step(c, filter, x, g, run.tokens - t), t - TAPS);
+        }
+}
+
+template <class T, int TAPS>
+__global__ void __launch_bounds__(WARPS *WARP, TAPS == 4 ? TRES : 1)
+    backward_by_time_kernel(const __grid_constant__ conv_call c,
+                            const __grid_constant__ conv_gradients grads) {
+    const int64_t item = block_index() * WARPS + warp_index();
+    const int64_t id = item / c.channels;
+    const int channel = int(item - id * c.channels);
+    if (id >= c.split.ids)
+        return;
+    const Segment run = find_segment(c.sequences, c.split, id);
+    Lane<TAPS> lane;
+    if (run.exists)
+        walk(c, Run<T>{c, grads, run, channel}, lane);
+    if (!grads.filter_parts)
+        return;
+    float own = 0;
+    UNROLLED (j, TAPS + 1) {
+        const float sum = sum_over_warp(lane.sums[j]);
+        own = j + c.width - TAPS == lane_index() ? sum : own;
+    }
+    if (lane_index() <= c.width)
+        grads.filter_parts[(id * (c.width + 1) + lane_index()) * c.channels + channel] = own;
+}
+
+} // namespace
+
+cudaError_t launch_conv_backward_by_time(const conv_call *c, const conv_gradients *grads,
+                                         cudaStream_t stream) {
+    return with_float_type(c->x.dtype, [&](auto type) {
+        using T = decltype(type);
+        return launch(c->width <= USUAL_TAPS ? backward_by_time_kernel<T, USUAL_TAPS>
+                                             : backward_by_time_kernel<T, MOST_TAPS>,
+                      grid_of(divide_up(c->split.ids * c->channels, WARPS)), WARPS * WARP, 0,
+                      stream, *c, *grads);
+    });
+}

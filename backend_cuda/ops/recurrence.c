@@ -1,0 +1,333 @@
+/* The backward pass of gated_delta and ssd on CUDA: sizes the workspace and launches. */
+#include "backend_cuda/ops/recurrence.h"
+
+#include "backend_cuda/ops/gated_delta.h"
+#include "backend_cuda/ops/ssd.h"
+#include "backend_cuda/runtime.h"
+#include "core/recurrence.h"
+
+enum {
+    GATES = SCHEDULE_REGIONS,
+    RECORDS,
+    D_STATES,
+    W,
+    SUMMARIES,
+    SUMMARY_DECAYS,
+    GATE_TERMS,
+    HEAD_SUMS,
+    SKIP_SUMS,
+    KEY_PARTS,
+    HISTORY,
+    UNGATED,
+};
+
+enum {
+    STRIP = 16,     /* columns */
+    MOST_WAVES = 4, /* of `gradients`, up to which sharing out a group's heads evens them out */
+};
+
+/* The 16-bit kernels have limits of range and accuracy that the recurrent algorithm has not. Where
+ * they do not serve, the activations are staged as f32. */
+static bool is_precise(const job *j, const recurrence *r) {
+    return j->act == LR_F32 || r->key_dim > MAX_TILE_KEYS || r->algorithm == LR_ALGORITHM_RECURRENT;
+}
+
+/* The bytes of a history's two arrays, which the walk backwards has too. */
+typedef struct {
+    int64_t strips;
+    int64_t states;
+    int64_t tokens;
+} history_size;
+
+static history_size measure_history(const job *j, const recurrence *r) {
+    const bool precise = is_precise(j, r);
+    const int64_t columns =
+        round_up(r->value_dim, precise ? RECURRENCE_PRECISE_SLICE : RECURRENCE_SLICE);
+    const int64_t rows =
+        capped_product(job_chunk_bound(j, TILE_CHUNK, 1), r->heads * columns * (precise ? 4 : 2));
+    return (history_size){columns / STRIP,
+                          capped_product(rows, double_up(r->key_dim, MIN_TILE_KEYS)),
+                          capped_product(rows, TILE_CHUNK)};
+}
+
+static int64_t history_bytes(const job *j, const recurrence *r) {
+    const history_size size = measure_history(j, r);
+    return size.states + (r->corrects ? size.tokens : 0);
+}
+
+static history history_in(const job *j, const recurrence *r, char *bytes) {
+    const history_size size = measure_history(j, r);
+    return (history){bytes, bytes && r->corrects ? bytes + size.states : NULL, size.strips};
+}
+
+int64_t saved_history_bytes(const job *j, const schedule *work) {
+    const bool takes_all =
+        work->chunk_tokens == TILE_CHUNK && (work->shortest == 1 || !j->sequences.offsets->dtype);
+    if (!takes_all)
+        return 0;
+    const recurrence r = describe_recurrence(j);
+    return history_bytes(j, &r);
+}
+
+history saved_history(const job *j) {
+    const recurrence r = describe_recurrence(j);
+    return history_in(j, &r, view_start(&j->saved));
+}
+
+/* It numbers the chunks as the backward pass does. */
+static job chunked_forward(const job *j, const recurrence *r) {
+    job forward = forward_of(j);
+    *(r->corrects ? &forward.args.gated_delta.algorithm : &forward.args.ssd.algorithm) =
+        LR_ALGORITHM_CHUNKED;
+    forward.act = is_precise(j, r) ? LR_F32 : j->act;
+    return forward;
+}
+
+static plan plan_forward(const job *forward) {
+    plan p = {0};
+    (forward->op->id == OP_ssd ? cuda_ssd_plan : cuda_gated_delta_plan)(forward, &p);
+    return p;
+}
+
+static schedule find_schedule(const job *j, const recurrence *r) {
+    const job forward = chunked_forward(j, r);
+    const int64_t chunks = job_chunk_bound(j, TILE_CHUNK, 1);
+    if (is_precise(j, r))
+        return (schedule){
+            .chunk_tokens = chunks ? TILE_CHUNK : 0, .shortest = 1, .chunk_bound = chunks};
+    return r->corrects ? delta_schedule(&forward) : ssd_schedule(&forward);
+}
+
+/* A block of `gradients` spends about a head's time on what it does once. */
+static int32_t count_shares(int64_t blocks, int64_t group, int64_t multiprocessors) {
+    int64_t best = 1;
+    int64_t best_time = INT64_MAX;
+    for (int64_t shares = 1; shares <= group && shares * blocks <= MOST_WAVES * multiprocessors;
+         shares++) {
+        const int64_t time =
+            divide_up(shares * blocks, multiprocessors) * (divide_up(group, shares) + 1);
+        if (time < best_time) {
+            best = shares;
+            best_time = time;
+        }
+    }
+    return (int32_t)best;
+}
+
+static recurrence_views make_views(const recurrence_tensors *t) {
+    return (recurrence_views){
+        make_view(&t->q),         make_view(&t->k),        make_view(&t->v),
+        make_view(&t->out),       make_view(&t->state_in), make_view(&t->state_out),
+        make_view(&t->log_decay), make_view(&t->beta),     make_view(&t->A),
+        make_view(&t->dt_bias),   make_view(&t->D),        make_view(&t->z)};
+}
+
+/* Whether the l2 norm is left to `finish`, which has whole rows and takes more care. */
+static bool finishes_norm(const recurrence_call *c) {
+    return c->l2norm && (c->slabs > 1 || c->key_dim == 1);
+}
+
+/* All but what lies in the workspace. */
+static recurrence_call describe_call(const job *j, const recurrence *r) {
+    const cuda_device *d = (const cuda_device *)j->device;
+    recurrence_call c = {
+        .args = make_views(&r->args),
+        .grads = make_views(&r->grads),
+        .work = find_schedule(j, r),
+        .batch = j->size.of[BATCH],
+        .heads = r->heads,
+        .group = r->group,
+        .key_dim = r->key_dim,
+        .value_dim = r->value_dim,
+        .keys = (int32_t)double_up(r->key_dim, MIN_TILE_KEYS),
+        .summary_columns = (int32_t)round_up(r->value_dim, RECURRENCE_WALK_COLUMNS),
+        .slabs = (int32_t)divide_up(r->key_dim,
+                                    is_precise(j, r) ? RECURRENCE_PRECISE_SLAB : RECURRENCE_SLAB),
+        .shared_bytes = d->block_shared_bytes,
+        .scale = r->scale,
+        .dt_min = r->dt_min,
+        .dt_max = r->dt_max,
+        .corrects = r->corrects,
+        .l2norm = r->l2norm,
+        .softplus = r->softplus,
+    };
+    const int64_t blocks = capped_product(c.work.chunk_bound, (int64_t)c.heads / c.group * c.slabs);
+    c.shares = blocks ? count_shares(blocks, c.group, d->multiprocessors) : 1;
+    c.in_parts = c.shares > 1 || finishes_norm(&c);
+    const int64_t head = c.keys * (c.summary_columns + greatest(c.keys, c.summary_columns));
+    c.summaries = (view){.strides = {c.heads * head, head, 1, c.keys},
+                         .rows = c.work.pacing.most_summaries,
+                         .dtype = LR_F32,
+                         .alignment = 16};
+    return c;
+}
+
+/* Of dq, and as many of dk. Shares fall as a call grows, so this is the most that a smaller has. */
+static int64_t key_part_floats(const job *j, const recurrence_call *c) {
+    const int64_t rows = j->size.of[BATCH] * j->size.of[TIME] * (c->heads / c->group);
+    const int64_t most_shared =
+        (int64_t)MOST_WAVES * TILE_CHUNK * ((const cuda_device *)j->device)->multiprocessors;
+    return c->key_dim * greatest(finishes_norm(c) ? rows : 0,
+                                 c->group > 1 ? least(rows * c->group, most_shared) : 0);
+}
+
+static bool needs_history(const recurrence *r) {
+    return r->wants_keys || r->wants_gates;
+}
+
+lr_status cuda_recurrence_plan(const job *j, plan *p) {
+    const recurrence r = describe_recurrence(j);
+    const recurrence_call c = describe_call(j, &r);
+    const job forward = chunked_forward(j, &r);
+    const history_size size = measure_history(j, &r);
+    const int64_t heads = capped_product(c.work.chunk_bound, c.heads);
+    p->name = is_precise(j, &r) ? "chunked, at f32 accuracy" : "chunked";
+    p->skips_empty = true;
+    plan_dense_rows(j, forward.act, p);
+    plan_schedule(j, &c.work, p);
+    p->region[GATES] = plan_reserve(p, heads, RECURRENCE_GATES_BYTES);
+    p->region[RECORDS] = plan_reserve(p, heads,
+                                      is_precise(j, &r) ? TILE_CHUNK / PRECISE_CHUNK *
+                                                              RECURRENCE_PRECISE_RECORD_BYTES
+                                                        : RECURRENCE_RECORD_BYTES);
+    p->region[D_STATES] = plan_reserve(p, needs_history(&r), size.states);
+    p->region[W] = plan_reserve(p, needs_history(&r), size.tokens);
+    p->region[SUMMARIES] =
+        plan_reserve(p, c.summaries.rows * c.summaries.strides[0], sizeof(float));
+    p->region[SUMMARY_DECAYS] = plan_reserve(p, c.summaries.rows * c.heads, sizeof(float));
+    p->region[GATE_TERMS] = plan_reserve(p, heads, (int64_t)c.slabs * RECURRENCE_TERMS_BYTES);
+    p->region[HEAD_SUMS] = plan_reserve(p, heads, 2 * sizeof(float));
+    p->region[SKIP_SUMS] = plan_reserve(p, r.grads.D.dtype ? heads + c.heads : 0,
+                                        c.value_dim * (int64_t)sizeof(float));
+    p->region[KEY_PARTS] =
+        plan_reserve(p, r.wants_keys ? key_part_floats(j, &c) : 0, 2 * sizeof(float));
+
+    /* The forward pass runs first, in the room of all those. */
+    p->workspace_bytes = greatest(p->workspace_bytes, plan_forward(&forward).workspace_bytes);
+    p->region[HISTORY] =
+        plan_reserve(p, needs_history(&r) && !p->saved_bytes, history_bytes(j, &r));
+    p->region[UNGATED] = plan_reserve(p, lr_tensor_elements(&r.args.z), float_size(forward.act));
+    return LR_OK;
+}
+
+static lr_tensor dense_at(void *data, int32_t dtype, const int64_t *shape) {
+    lr_tensor tensor = view_dense(LR_MEMORY_CUDA, dtype, 4, shape);
+    tensor.data = data;
+    return tensor;
+}
+
+static cudaError_t recompute(const job *j, const plan *p, const recurrence *r, recurrence_call *c) {
+    job forward = chunked_forward(j, r);
+    const lr_tensor ungated = dense_at(job_region(j, p, UNGATED), forward.act, r->args.v.shape);
+    c->history =
+        history_in(j, r, p->saved_bytes ? view_start(&j->saved) : job_region(j, p, HISTORY));
+    if (r->args.z.dtype)
+        c->args.out = make_view(&ungated);
+    if (r->grads.z.dtype)
+        forward.args.ssd.out = ungated;
+    if (needs_history(r) && !is_precise(j, r) && (j->recomputes || !p->saved_bytes))
+        forward.saved.data = c->history.states;
+    if (!forward.saved.data && !r->grads.z.dtype)
+        return cudaSuccess;
+    const plan own = plan_forward(&forward);
+    return r->corrects ? enqueue_gated_delta_forward(&forward, &own)
+                       : enqueue_ssd_forward(&forward, &own);
+}
+
+static void place_arrays(const job *j, const plan *p, const recurrence *r, recurrence_call *c) {
+    c->gates = job_region(j, p, GATES);
+    c->records = job_region(j, p, RECORDS);
+    c->d_states = needs_history(r) ? job_region(j, p, D_STATES) : NULL;
+    c->w = job_region(j, p, W);
+    c->summaries.data = job_region(j, p, SUMMARIES);
+    c->summary_decays = job_region(j, p, SUMMARY_DECAYS);
+    c->gate_terms = job_region(j, p, GATE_TERMS);
+    c->head_sums = job_region(j, p, HEAD_SUMS);
+    c->skip_sums = job_region(j, p, SKIP_SUMS);
+    const int64_t *shape = r->args.k.shape;
+    for (int i = 0; i < 2; i++) {
+        const lr_tensor parts =
+            dense_at((float *)job_region(j, p, KEY_PARTS) + i * key_part_floats(j, c), LR_F32,
+                     (int64_t[]){c->shares * shape[0], shape[1], shape[2], shape[3]});
+        c->key_parts[i] = i ? c->grads.k : c->grads.q;
+        if (c->in_parts && c->key_parts[i].data)
+            c->key_parts[i] = make_view(&parts);
+    }
+}
+
+/* The summaries are in the order of the walk, so the forward pass's chains serve. */
+static cudaError_t enqueue_chain(const recurrence_call *c, cudaStream_t stream) {
+    if (c->corrects)
+        return launch_delta_chain(&(delta_call){.sequences = c->sequences,
+                                                .work = c->work,
+                                                .summaries = c->summaries,
+                                                .heads = c->heads,
+                                                .keys = c->keys,
+                                                .summary_columns = c->summary_columns},
+                                  stream);
+    return launch_ssd_chain(&(ssd_call){.sequences = c->sequences,
+                                        .work = c->work,
+                                        .summaries = c->summaries,
+                                        .summary_decays = c->summary_decays,
+                                        .heads = c->heads,
+                                        .keys = c->keys,
+                                        .summary_columns = c->summary_columns},
+                            stream);
+}
+
+static cudaError_t enqueue_walk(const recurrence_call *c, cudaStream_t stream) {
+    if (c->args.q.dtype == LR_F32)
+        return launch_recurrence_precise(c, stream);
+    CUDA_TRY(launch_recurrence_prepare(c, stream));
+    if (c->work.pacing.most_summaries) {
+        CUDA_TRY(launch_recurrence_walk(c, true, stream));
+        CUDA_TRY(enqueue_chain(c, stream));
+    }
+    return launch_recurrence_walk(c, false, stream);
+}
+
+static cudaError_t enqueue_chunks(const recurrence *r, recurrence_call *c, cudaStream_t stream) {
+    if (r->args.z.dtype || r->grads.D.dtype)
+        CUDA_TRY(launch_ssd_gate_backward(c, stream));
+    if (r->args.z.dtype)
+        c->grads.out = c->args.out;
+    if (needs_history(r) || r->grads.v.dtype || r->grads.state_in.dtype)
+        CUDA_TRY(enqueue_walk(c, stream));
+    if (needs_history(r))
+        CUDA_TRY(launch_recurrence_gradients(c, stream));
+    if (r->wants_keys && c->in_parts)
+        CUDA_TRY(launch_finish_keys(c, stream));
+    return r->wants_gates ? launch_finish_gates(c, stream) : cudaSuccess;
+}
+
+/* A D without columns takes two folds, as one would have too few blocks for so many parts. */
+static cudaError_t fold_parameters(const recurrence *r, const recurrence_call *c,
+                                   cudaStream_t stream) {
+    const int64_t chunks = c->work.chunk_bound;
+    const int64_t columns = (int64_t)c->heads * c->value_dim;
+    float *by_column = c->skip_sums + chunks * columns;
+    const bool shared = r->grads.D.rank == 1;
+    const fold folds[] = {
+        parameter_fold(&r->grads.A, c->head_sums, chunks, c->heads),
+        parameter_fold(&r->grads.dt_bias, c->head_sums + chunks * c->heads, chunks, c->heads),
+        matrix_fold(shared ? (view){(char *)by_column, {1, c->heads}, .dtype = LR_F32} : c->grads.D,
+                    c->heads, c->value_dim, c->skip_sums, chunks),
+        parameter_fold(&r->grads.D, by_column, c->value_dim, c->heads),
+    };
+    for (int i = 0; i < COUNT_OF(folds) - !shared; i++)
+        CUDA_TRY(launch_fold(&folds[i], stream));
+    return cudaSuccess;
+}
+
+cudaError_t enqueue_recurrence_backward(const job *j, const plan *p) {
+    const recurrence r = describe_recurrence(j);
+    recurrence_call c = describe_call(j, &r);
+    if (c.work.chunk_bound)
+        CUDA_TRY(recompute(j, p, &r, &c));
+    place_arrays(j, p, &r, &c);
+    c.sequences = place_schedule(j, p, &c.work);
+    CUDA_TRY(enqueue_schedule(j, &c.sequences, &c.work));
+    if (c.work.chunk_bound)
+        CUDA_TRY(enqueue_chunks(&r, &c, j->queue));
+    return fold_parameters(&r, &c, j->queue);
+}

@@ -1,0 +1,42 @@
+// What `prepare` leaves for the walk backwards, on tensor cores. With the matrices of
+// gated_delta_chunked.cuh, and X = (I + strict_lower(diag(beta) K K^T o Gamma))^-1:
+//
+//     W = X^T (P^T dO + diag(exp(G_last - G)) K dS)
+//     dS <- exp(G_last) dS + Q^T diag(exp G) dO - K^T diag(exp G) diag(beta) W
+//
+// For ssd X is the identity, and the last term is missing. The first token's decay is a factor of
+// all of dS. It is applied last and in f32, so that however strong it is, no operand underflows for
+// it.
+#ifndef BACKEND_CUDA_OPS_RECURRENCE_CHUNKED_CUH
+#define BACKEND_CUDA_OPS_RECURRENCE_CHUNKED_CUH
+
+#include "backend_cuda/ops/recurrence_gates.cuh"
+#include "backend_cuda/triangles.cuh"
+
+// One chunk of one head. Its blocks are transposed.
+struct Record {
+    Parked<RIGHT> p[TRIANGLE];
+    float carry[CHUNK];  // on K dS
+    float query[CHUNK];  // on dO
+    float recall[CHUNK]; // on W, for dS
+    float beta[CHUNK];   // on W, for dv
+    float first_decay;
+    float later_decay;
+    float unused[6];
+    Parked<RIGHT> x[TRIANGLE];
+};
+static_assert(sizeof(Record) == RECURRENCE_RECORD_BYTES);
+
+DEVICE Record &record_of(const recurrence_call &c, int64_t chunk, int head) {
+    return static_cast<Record *>(c.records)[chunk * c.heads + head];
+}
+
+// Calls `action` with a value of the activation type, and the padded keys as a constant.
+template <class Action>
+cudaError_t with_instance(const recurrence_call &c, Action action) {
+    return with_keys(c.keys, [&](auto keys) {
+        return c.args.q.dtype == LR_F16 ? action(f16(), keys) : action(bf16(), keys);
+    });
+}
+
+#endif

@@ -1,0 +1,122 @@
+// A chunk's gates, as every backward kernel of gated_delta and ssd sees them.
+//
+// q and k stay as the caller has them, and their norms are factors. ssd's keys get one too, which
+// its beta takes back: C . B can pass f16's range before delta scales it.
+#ifndef BACKEND_CUDA_OPS_RECURRENCE_GATES_CUH
+#define BACKEND_CUDA_OPS_RECURRENCE_GATES_CUH
+
+#include "backend_cuda/functions.cuh"
+#include "backend_cuda/ops/recurrence.h"
+#include "backend_cuda/schedule.cuh"
+
+// One chunk of one head.
+struct alignas(16) Gates {
+    // The running sum of log_decay, to base 2. It is in fixed point, so that a difference is as
+    // accurate after strong steps as before them.
+    int level[TILE_CHUNK];
+    float beta[TILE_CHUNK];
+    float q_norm[TILE_CHUNK]; // with `scale`
+    float k_norm[TILE_CHUNK];
+};
+static_assert(sizeof(Gates) == RECURRENCE_GATES_BYTES);
+
+constexpr int LEVEL_BITS = 19; // of the fraction; a chunk of the strongest steps sums to -2771
+
+DEVICE float level_to_log2(int level) {
+    return float(level) * (1.0F / (1 << LEVEL_BITS));
+}
+
+DEVICE float decay_over(int levels) {
+    return power_of_two(level_to_log2(levels));
+}
+
+// What `gradients` leaves for one chunk of one head, from one slab of keys.
+struct GateTerms {
+    enum { THROUGH, AFTER, BETA, KINDS };
+    // A token's first term belongs to every decay through its own, and the second to those after.
+    float of[KINDS][TILE_CHUNK];
+};
+static_assert(sizeof(GateTerms) == RECURRENCE_TERMS_BYTES);
+
+DEVICE Gates &gates_of(const recurrence_call &c, int64_t chunk, int head) {
+    return static_cast<Gates *>(c.gates)[chunk * c.heads + head];
+}
+
+DEVICE GateTerms *terms_of(const recurrence_call &c, int64_t chunk, int head) {
+    return reinterpret_cast<GateTerms *>(c.gate_terms) + (chunk * c.heads + head) * c.slabs;
+}
+
+DEVICE bool normalises_keys(const recurrence_call &c) {
+    return c.l2norm || !c.corrects;
+}
+
+DEVICE float key_epsilon(const recurrence_call &c) {
+    return c.corrects ? L2_EPSILON : 1;
+}
+
+// All zeros for a token that does not exist, which then changes nothing.
+struct TokenGates {
+    float log_decay;
+    float beta;
+    float slope; // of beta, by the caller's value
+    float A;
+};
+
+DEVICE TokenGates load_token_gates(const recurrence_call &c, const span &tokens, int i, int head) {
+    const recurrence_views &a = c.args;
+    const int64_t t = tokens.begin + i;
+    const bool exists = t < tokens.end;
+    const Arriving given =
+        request_if(exists, element_at(a.beta, tokens.row, t, head), a.beta.dtype);
+    if (c.corrects)
+        return {request_if(exists, element_at(a.log_decay, tokens.row, t, head), a.log_decay.dtype)
+                    .value(a.log_decay.dtype),
+                given.value(a.beta.dtype), 1, 0};
+    const Arriving bias = request_if(true, element_at(a.dt_bias, head, 0, 0), a.dt_bias.dtype);
+    const float A = load_float(element_at(a.A, head, 0, 0), a.A.dtype);
+    const float raw = given.value(a.beta.dtype) + bias.value(a.dt_bias.dtype);
+    const float free = c.softplus ? softplus(raw) : raw;
+    const bool clamped = free < c.dt_min || free > c.dt_max;
+    const float delta = free < c.dt_min ? c.dt_min : clamped ? c.dt_max : free;
+    const float slope = clamped ? 0 : c.softplus ? sigmoid(raw) : 1;
+    return exists ? TokenGates{delta * finite_decay(A), delta, slope, A} : TokenGates{};
+}
+
+// This lane's tokens of a chunk, 2 lane and 2 lane + 1.
+struct GatePair {
+    int level[2];
+    float beta[2];
+    float first_log_decay = 0; // not bounded
+
+    DEVICE GatePair(const recurrence_call &c, const span &tokens, int head) {
+        constexpr int GUARD_BITS = 20; // so that rounding does not add up along the chunk
+        int64_t steps[2];
+        UNROLLED (i, 2) {
+            const TokenGates own = load_token_gates(c, tokens, 2 * lane_index() + i, head);
+            steps[i] =
+                int64_t(bounded_log2(own.log_decay) * float(1LL << (LEVEL_BITS + GUARD_BITS)));
+            beta[i] = isnan(own.log_decay) ? own.log_decay : own.beta;
+            first_log_decay = i ? first_log_decay : own.log_decay;
+        }
+        int64_t sum = steps[0] + steps[1];
+        UNROLLED (round, 5) {
+            const int64_t below = __shfl_up_sync(ALL_LANES, sum, 1 << round);
+            sum += lane_index() >> round ? below : 0;
+        }
+        level[0] = int((sum - steps[1]) >> GUARD_BITS);
+        level[1] = int(sum >> GUARD_BITS);
+    }
+
+    DEVICE void store(const recurrence_call &c, const float *q_norm, const float *k_norm,
+                      Gates &to) const {
+        UNROLLED (i, 2) {
+            const int token = 2 * lane_index() + i;
+            to.level[token] = level[i];
+            to.beta[token] = c.corrects ? beta[i] : beta[i] / k_norm[token];
+            to.q_norm[token] = q_norm[token];
+            to.k_norm[token] = k_norm[token];
+        }
+    }
+};
+
+#endif

@@ -1,0 +1,232 @@
+// Prepare and walk for the backward pass, at f32 accuracy. They follow recurrence_chunked.cuh with
+// steps of one block, four to each chunk of `gradients`, and with decays as products.
+//
+// Prepare gives a block one chunk of one key head, and a warp one step of it. The walk is
+// precise_walk.cuh's, and takes both directions in one launch: forwards for the history, and
+// backwards for dS, W and dv.
+#include "backend_cuda/ops/recurrence_gates.cuh"
+#include "backend_cuda/precise_walk.cuh"
+#include "backend_cuda/stored.cuh"
+
+namespace {
+
+constexpr int STEPS = TILE_CHUNK / CHUNK;
+
+struct alignas(PIECE) Record {
+    float x[CHUNK][CHUNK];
+    float p[CHUNK][CHUNK];
+    float recall[CHUNK]; // -exp(G), on k
+    float query[CHUNK];  // exp(G), on q
+    float carry[CHUNK];  // exp(G_last - G), on k
+    float beta[CHUNK];
+    float decay[8];
+};
+static_assert(sizeof(Record) == RECURRENCE_PRECISE_RECORD_BYTES);
+
+// ---- Prepare ----
+
+// Lane j of the first half-warp makes column j of X and P.
+DEVICE void write_record(const recurrence_call &c, TokenGates own, float q_norm, float k_norm,
+                         Overlaps &shared, Record &to) {
+    constexpr unsigned LANES = (1U << CHUNK) - 1;
+    const int j = lane_index();
+    const float decay = decay_factor(own.log_decay);
+    float from_start = 1;
+    float gamma = 0;
+    UNROLLED (i, CHUNK) {
+        const float step = __shfl_sync(LANES, decay, i);
+        const float k_factor = __shfl_sync(LANES, own.beta * k_norm, i);
+        const float q_factor = __shfl_sync(LANES, q_norm, i);
+        from_start *= i <= j ? step : 1;
+        gamma = i == j ? 1 : gamma * step;
+        shared.l[i][j] = c.corrects ? shared.kk[i][j] * k_factor * k_norm * gamma : 0;
+        to.p[i][j] = i < j ? 0 : shared.qk[i][j] * q_factor * k_norm * gamma;
+    }
+    to.recall[j] = -from_start * k_norm;
+    to.query[j] = from_start * q_norm;
+    to.carry[j] = gamma * k_norm;
+    to.beta[j] = c.corrects ? own.beta : own.beta / k_norm;
+    const float whole = __shfl_sync(LANES, from_start, CHUNK - 1);
+    if (j < COUNT_OF(to.decay))
+        to.decay[j] = whole;
+    __syncwarp(LANES);
+    solve_column(shared.l, 1, to.x);
+    __syncwarp(LANES);
+}
+
+__global__ void __launch_bounds__(STEPS *WARP)
+    precise_prepare_kernel(const __grid_constant__ recurrence_call c) {
+    __shared__ __align__(16) Overlaps overlaps[STEPS];
+    __shared__ float q_norm[TILE_CHUNK];
+    __shared__ float k_norm[TILE_CHUNK];
+    const int key_heads = c.heads / c.group;
+    const int key_head = int(blockIdx.x % key_heads);
+    const int64_t chunk = blockIdx.x / key_heads;
+    const span tokens = chunk_at(c.sequences, c.work, unsigned(chunk));
+    if (tokens.begin == tokens.end)
+        return;
+    const int step = warp_index();
+    const int j = lane_index();
+    const int token = step * CHUNK + j;
+    Overlaps &own = overlaps[step];
+    find_overlaps<float>({c.args.q, c.args.k, c.args.v, c.key_dim, c.value_dim},
+                         cut(tokens, step, CHUNK), key_head, own);
+    if (j < CHUNK) {
+        q_norm[token] = c.l2norm ? c.scale * rsqrtf(own.q_squares[j] + L2_EPSILON) : c.scale;
+        k_norm[token] = normalises_keys(c) ? rsqrtf(own.kk[j][j] + key_epsilon(c)) : 1;
+    }
+    __syncthreads();
+
+    Record *records = static_cast<Record *>(c.records) + (chunk * STEPS + step) * c.heads;
+    for (int head = key_head * c.group; head < (key_head + 1) * c.group; head++) {
+        if (head % STEPS == step)
+            GatePair(c, tokens, head).store(c, q_norm, k_norm, gates_of(c, chunk, head));
+        if (j < CHUNK)
+            write_record(c, load_token_gates(c, tokens, token, head), q_norm[token], k_norm[token],
+                         own, records[head]);
+        __syncwarp();
+    }
+}
+
+// ---- Walk ----
+
+template <int KEYS>
+struct Walk : PreciseWalk<float, KEYS, Record> {
+    using Base = PreciseWalk<float, KEYS, Record>;
+    using Stage = typename Base::Stage;
+
+    // This warp's strip of a chunk, or null if the array does not have it.
+    DEVICE Stored<float> *strip_in(const recurrence_call &c, void *array, int step,
+                                   int blocks) const {
+        const int own = (this->column + this->strip) / BLOCK;
+        return c.d_states && own < c.history.strips
+                   ? stored_strip<float>(c, array, this->piece.first_chunk + step / STEPS,
+                                         this->head, own, blocks)
+                   : nullptr;
+    }
+
+    DEVICE void keep_state(const recurrence_call &c, void *array, int step) const {
+        if (Stored<float> *to = strip_in(c, array, step, KEYS / BLOCK))
+            UNROLLED (d, Base::WARP_KEY_BLOCKS)
+                to[this->first_key / BLOCK + d].store(this->state[0][d]);
+    }
+
+    DEVICE void keep_tokens(const recurrence_call &c, void *array, int step,
+                            const Accumulator &block) const {
+        if (Stored<float> *to = strip_in(c, array, step, STEPS); to && this->first_key == 0)
+            to[step % STEPS].store(block);
+    }
+
+    // (diag(factors) K S)^T
+    DEVICE Accumulator recall(const Stage &stage, const float *factors) const {
+        Accumulator part = {};
+        UNROLLED (d, Base::WARP_KEY_BLOCKS)
+            add(part, product(split(this->state[0][d]), this->keys(stage.k, d)));
+        this->share(0, part);
+        __syncthreads();
+        return scaled(this->total(0), ColumnFactors(factors));
+    }
+
+    DEVICE void step_forwards(const recurrence_call &c, const Stage &stage, int step) {
+        const Record &record = stage.record;
+        if (step % STEPS == 0)
+            keep_state(c, c.history.states, step);
+        Accumulator u = this->values(stage);
+        if (c.corrects)
+            add(u, recall(stage, record.recall));
+        u = scaled(u, ColumnFactors(record.beta));
+        if (c.corrects) {
+            u = product(split(u), split(load_block(record.x[0], CHUNK)));
+            keep_tokens(c, c.history.u, step, u);
+        }
+        this->update(stage.k, scaled(u, ColumnFactors(record.carry)), record.decay[0]);
+    }
+
+    // The stage's v is dO.
+    DEVICE void step_backwards(const recurrence_call &c, const Stage &stage, int step,
+                               const Accumulator &D) {
+        const Record &record = stage.record;
+        if (step % STEPS == STEPS - 1)
+            keep_state(c, c.d_states, step);
+        const Accumulator d_out = this->values(stage);
+        Accumulator d_u = recall(stage, record.carry);
+        add(d_u, product(split(d_out), split(load_block_transposed(record.p[0], CHUNK))));
+        const Split x = split(load_block_transposed(record.x[0], CHUNK));
+        const Accumulator w = product(split(d_u), x);
+        keep_tokens(c, c.w, step, w);
+        this->update(stage.q, scaled(d_out, ColumnFactors(record.query)), record.decay[0]);
+        if (c.corrects)
+            this->update(
+                stage.k,
+                scaled(scaled(w, ColumnFactors(record.beta)), ColumnFactors(record.recall)), 1);
+        if (this->first_key || !c.grads.v.data)
+            return;
+
+        Accumulator d_v[1][1] = {{scaled(product(x, split(d_u)), RowFactors(record.beta))}};
+        add(d_v[0][0], scaled(load_block(&stage.v[0][this->strip], COUNT_OF(stage.v[0])), D.x));
+        BlockWriter<float, 1, 1>(c.grads.v, cut(this->piece.tokens, step, CHUNK), this->head,
+                                 this->column + this->strip, c.value_dim)
+            .store_next(d_v);
+    }
+};
+
+template <int KEYS>
+__global__ void __launch_bounds__(Walk<KEYS>::THREADS, 1)
+    precise_walk_kernel(const __grid_constant__ recurrence_call c) {
+    Walk<KEYS> walk;
+    if (!walk.find_work(c, c.value_dim))
+        return;
+    const bool forwards = blockIdx.z;
+    const auto in_pool = [&](const view &pool) {
+        return state_view(pool, pool.data ? walk.piece.sequence : -1, walk.head, c.key_dim,
+                          walk.column, c.value_dim);
+    };
+    load_state(walk.state, in_pool(forwards ? c.args.state_in : c.grads.state_out), walk.first_key,
+               walk.strip);
+    Accumulator D;
+    UNROLLED (e, 8) {
+        const int column = walk.column + walk.strip + column_of(e);
+        D.x[e] = request_if(column < c.value_dim, element_at(c.args.D, walk.head, column, 0),
+                            c.args.D.dtype)
+                     .value(c.args.D.dtype);
+    }
+
+    const span &tokens = walk.piece.tokens;
+    const int steps = int(divide_up(tokens.end - tokens.begin, TILE_CHUNK)) * STEPS;
+    const PreciseOperands in = {c.args.q, c.args.k, forwards ? c.args.v : c.grads.out, c.key_dim,
+                                c.value_dim};
+    run_stages(
+        steps, walk.STAGES,
+        [&](int count, int at) {
+            const int step = forwards ? count : steps - 1 - count;
+            walk.start_loading(c, in, cut(tokens, step, CHUNK),
+                               walk.piece.first_chunk * STEPS + step, walk.shared().stages[at]);
+        },
+        [&](int count, int at) {
+            if (forwards)
+                walk.step_forwards(c, walk.shared().stages[at], count);
+            else
+                walk.step_backwards(c, walk.shared().stages[at], steps - 1 - count, D);
+        });
+    if (!forwards)
+        store_state(walk.state, in_pool(c.grads.state_in), walk.first_key, walk.strip);
+}
+
+template <int KEYS>
+cudaError_t launch_walk(const recurrence_call &c, cudaStream_t stream) {
+    using W = Walk<KEYS>;
+    dim3 grid = grid_of(c.sequences.count * c.heads * divide_up(c.value_dim, W::COLUMNS));
+    grid.z = c.d_states ? 2 : 1;
+    return launch(precise_walk_kernel<KEYS>, grid, W::THREADS, sizeof(typename W::Shared), stream,
+                  c);
+}
+
+} // namespace
+
+cudaError_t launch_recurrence_precise(const recurrence_call *c, cudaStream_t stream) {
+    CUDA_TRY(launch(precise_prepare_kernel, unsigned(c->work.chunk_bound * (c->heads / c->group)),
+                    STEPS * WARP, 0, stream, *c));
+    if (c->keys > MAX_TILE_KEYS)
+        return launch_walk<2 * MAX_TILE_KEYS>(*c, stream);
+    return with_keys(c->keys, [&](auto keys) { return launch_walk<keys>(*c, stream); });
+}

@@ -1,0 +1,227 @@
+// Walk, backwards: carries dS from a segment's last chunk to its first (see
+// recurrence_chunked.cuh).
+//
+// A block takes 64 columns of one head, and every thread loads. A warp holds 16 of them in f32
+// registers, transposed, so that each result is the next product's left side as it stands.
+//
+// To summarise a segment it walks from dS = 0 and writes nothing on the way. For gated_delta,
+// further columns start as the identity and see dO = 0, as in gated_delta_summarise.cu.
+//
+// Each block reads q, k, the records and its columns of dO once. It writes its columns of dv, and
+// of dS and W for each chunk.
+#include "backend_cuda/ops/recurrence_chunked.cuh"
+#include "backend_cuda/output.cuh"
+#include "backend_cuda/state_blocks.cuh"
+#include "backend_cuda/stored.cuh"
+
+namespace {
+
+constexpr int COLUMNS = RECURRENCE_WALK_COLUMNS;
+constexpr int THREADS = COLUMNS / BLOCK * WARP;
+constexpr int STAGES = 2; // and then two blocks fit a multiprocessor, at the usual 128 keys
+
+template <int KEYS>
+struct Stage {
+    Tile<CHUNK, KEYS> q;
+    Tile<CHUNK, KEYS> k;
+    Tile<CHUNK, COLUMNS> d_out;
+    Record record;
+};
+
+// Which terms a block has.
+struct Terms {
+    bool values; // those with dO
+    bool w;
+};
+
+template <class T, int KEYS>
+DEVICE void start_loading(const recurrence_call &c, const Leg &leg, Terms terms, int chunk,
+                          Stage<KEYS> &to) {
+    const int thread = int(threadIdx.x);
+    const span tokens = cut(leg.tokens, chunk, CHUNK);
+    const int key_head = leg.head / c.group;
+    const Record &record = record_of(c, leg.first_chunk + chunk, leg.head);
+    if (terms.w)
+        to.k.template fill<THREADS>(token_rows<T>(c.args.k, tokens, key_head, 0, c.key_dim),
+                                    thread);
+    if (terms.values) {
+        to.q.template fill<THREADS>(token_rows<T>(c.args.q, tokens, key_head, 0, c.key_dim),
+                                    thread);
+        to.d_out.template fill<THREADS>(
+            token_rows<T>(c.grads.out, tokens, leg.head, leg.first_column, c.value_dim), thread);
+    }
+    copy_bytes<offsetof(Record, x), THREADS>(&to.record, &record, thread);
+    if (c.corrects)
+        copy_bytes<sizeof record.x, THREADS>(to.record.x, record.x, thread);
+}
+
+template <class T, int KEYS>
+struct Strip {
+    static constexpr int KEY_BLOCKS = KEYS / BLOCK;
+    using ByToken = Accumulator[CHUNK_BLOCKS];
+
+    Accumulator state[1][KEY_BLOCKS];
+    float whole_decay = 1;
+
+    DEVICE void decay(float factor) {
+        whole_decay *= factor;
+        convert_state(state, [=](float x) { return x * factor; });
+    }
+
+    // w = (diag(carry) K dS)^T, with a copy of dS in `kept` unless that is null.
+    DEVICE void recall(const Stage<KEYS> &stage, ByToken &w, Stored<T> *kept) const {
+        UNROLLED (d, KEY_BLOCKS) {
+            const Fragment packed = pack<T>(state[0][d]);
+            if (kept)
+                kept[d].store(packed);
+            UNROLLED (i, CHUNK_BLOCKS)
+                multiply<T>(w[i], packed, stage.k.template load<RIGHT>(i, d));
+        }
+        UNROLLED (i, CHUNK_BLOCKS)
+            w[i] = scaled(w[i], ColumnFactors(stage.record.carry + i * BLOCK));
+    }
+
+    // dS += keys^T diag(factors) rows, given a block row of rows^T
+    DEVICE void add_row(const Tile<CHUNK, KEYS> &keys, const float *factors, int i,
+                        const Accumulator &rows) {
+        const Fragment left = pack<T>(scaled(rows, ColumnFactors(factors + i * BLOCK)));
+        UNROLLED (d, KEY_BLOCKS)
+            multiply<T>(state[0][d], left, keys.template load_transposed<RIGHT>(i, d));
+    }
+
+    // The terms with dO, in dS and in w.
+    DEVICE void add_values(const Stage<KEYS> &stage, int strip, ByToken &w) {
+        UNROLLED (i, CHUNK_BLOCKS) {
+            const Fragment d_out = stage.d_out.template load_transposed<LEFT>(i, strip);
+            UNROLLED (j, i + 1)
+                multiply<T>(w[j], d_out, stage.record.p[lower(i, j)].load());
+            add_row(stage.q, stage.record.query, i, unpack<T>(d_out));
+        }
+    }
+
+    // Multiplies w by X, and takes it from dS.
+    DEVICE void correct(const Stage<KEYS> &stage, ByToken &w) {
+        Fragment packed[CHUNK_BLOCKS];
+        UNROLLED (i, CHUNK_BLOCKS) {
+            packed[i] = pack<T>(w[i]);
+            w[i] = {};
+            UNROLLED (j, i + 1)
+                multiply<T>(w[j], packed[i], stage.record.x[lower(i, j)].load());
+        }
+        UNROLLED (i, CHUNK_BLOCKS)
+            add_row(stage.k, stage.record.recall, i, w[i]);
+    }
+};
+
+// dv = diag(beta) W + dO diag(D), with a copy of W in `kept` unless that is null.
+template <class T, int KEYS>
+DEVICE void write_values(const recurrence_call &c, const Leg &leg, int chunk,
+                         const Stage<KEYS> &stage, const float *D, int strip,
+                         const Accumulator (&w)[CHUNK_BLOCKS], Stored<T> *kept) {
+    Accumulator d_v[CHUNK_BLOCKS][1];
+    UNROLLED (i, CHUNK_BLOCKS) {
+        const Fragment packed = pack<T>(w[i]);
+        if (kept)
+            kept[i].store(packed);
+        d_v[i][0] = scaled(unpack<T>(transpose(packed)), RowFactors(stage.record.beta + i * BLOCK));
+    }
+    if (c.args.D.data)
+        UNROLLED (i, CHUNK_BLOCKS)
+            add(d_v[i][0], scaled(unpack<T>(stage.d_out.template load<LEFT>(i, strip)),
+                                  ColumnFactors(D + strip * BLOCK)));
+    if (c.grads.v.data)
+        BlockWriter<T, CHUNK_BLOCKS, 1>(c.grads.v, cut(leg.tokens, chunk, CHUNK), leg.head,
+                                        leg.first_column + strip * BLOCK, c.value_dim)
+            .store_next(d_v);
+}
+
+__host__ DEVICE int count_slices(const recurrence_call &c, bool summarises) {
+    return (c.summary_columns + (summarises && c.corrects ? c.keys : 0)) / COLUMNS;
+}
+
+template <class T, int KEYS>
+__global__ void __launch_bounds__(THREADS, KEYS == MIN_TILE_KEYS ? 3 : 2)
+    walk_back_kernel(const __grid_constant__ recurrence_call c, bool summarises, int stages) {
+    extern __shared__ __align__(128) char memory[];
+    __shared__ __align__(8) float D[COLUMNS];
+    const int slices = count_slices(c, summarises);
+    const int64_t index = block_index() / slices / c.heads;
+    if (index >= counts_of(c.sequences, c.work).segments)
+        return;
+    const segment piece = segment_at(c.sequences, c.work, false, unsigned(index));
+    const Leg leg = Leg::of<CHUNK>(piece, int(block_index() / slices % c.heads),
+                                   int(block_index() % slices) * COLUMNS);
+    const Terms terms = {leg.first_column < c.summary_columns, c.corrects || !summarises};
+    if (summarises && (piece.first || (piece.last && !terms.values)))
+        return;
+    const auto in_pool = [&](const view &pool) {
+        return state_view(pool, pool.data ? piece.sequence : -1, leg.head, c.key_dim,
+                          leg.first_column, c.value_dim);
+    };
+    const auto in_summary = [&](int summary) {
+        return state_view(c.summaries, summary, leg.head, KEYS, leg.first_column, INT32_MAX);
+    };
+    if (const int column = leg.first_column + int(threadIdx.x); threadIdx.x < COLUMNS)
+        D[threadIdx.x] = request_if(column < c.value_dim, element_at(c.args.D, leg.head, column, 0),
+                                    c.args.D.dtype)
+                             .value(c.args.D.dtype);
+
+    const int own = warp_index();
+    const int strip = leg.first_column / BLOCK + own;
+    const bool keeps = !summarises && c.d_states && strip < c.history.strips;
+    Strip<T, KEYS> warp;
+    if (summarises && !piece.last)
+        set_identity(warp.state[0], strip * BLOCK - c.summary_columns);
+    else
+        load_state(warp.state,
+                   piece.last ? in_pool(c.grads.state_out) : in_summary(piece.mirror - 1), 0,
+                   own * BLOCK);
+
+    auto *stage_at = reinterpret_cast<Stage<KEYS> *>(memory);
+    run_stages(
+        leg.chunks, stages,
+        [&](int step, int at) {
+            start_loading<T>(c, leg, terms, leg.chunks - 1 - step, stage_at[at]);
+        },
+        [&](int step, int at) {
+            const Stage<KEYS> &stage = stage_at[at];
+            const int chunk = leg.chunks - 1 - step;
+            const auto kept = [&](void *array, int blocks) {
+                return keeps ? stored_strip<T>(c, array, leg.first_chunk + chunk, leg.head, strip,
+                                               blocks)
+                             : nullptr;
+            };
+            Accumulator w[CHUNK_BLOCKS] = {};
+            if (terms.w)
+                warp.recall(stage, w, kept(c.d_states, KEYS / BLOCK));
+            warp.decay(stage.record.later_decay);
+            if (terms.values)
+                warp.add_values(stage, own, w);
+            if (c.corrects)
+                warp.correct(stage, w);
+            warp.decay(stage.record.first_decay);
+            if (!summarises)
+                write_values<T>(c, leg, chunk, stage, D, own, w, kept(c.w, CHUNK_BLOCKS));
+        });
+
+    if (summarises || piece.first)
+        store_state(warp.state, summarises ? in_summary(piece.mirror) : in_pool(c.grads.state_in),
+                    uniform(0), uniform(own) * BLOCK);
+    if (summarises && leg.first_column == 0 && threadIdx.x == 0)
+        c.summary_decays[piece.mirror * c.heads + leg.head] = warp.whole_decay;
+}
+
+} // namespace
+
+cudaError_t launch_recurrence_walk(const recurrence_call *c, bool summarises, cudaStream_t stream) {
+    const int64_t segments = c->sequences.bounds
+                                 ? c->sequences.count + c->work.pacing.most_summaries
+                                 : c->work.known.segments;
+    return with_instance(*c, [&](auto type, auto keys) {
+        constexpr int BYTES = sizeof(Stage<keys>);
+        const int stages = int(least((c->shared_bytes - COLUMNS * sizeof(float)) / BYTES, STAGES));
+        return launch(walk_back_kernel<decltype(type), keys>,
+                      grid_of(segments * c->heads * count_slices(*c, summarises)), THREADS,
+                      stages * BYTES, stream, *c, summarises, stages);
+    });
+}

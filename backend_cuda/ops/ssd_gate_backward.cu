@@ -1,0 +1,77 @@
+// The end of the Mamba-2 scan, backwards: out = y silu(z), where y has the term D x.
+//
+// A lane takes four columns of one head through a chunk. It writes dz, replaces y by its gradient,
+// and leaves the chunk's sum of dy x for D. It is bound by memory.
+#include "backend_cuda/four.cuh"
+#include "backend_cuda/functions.cuh"
+#include "backend_cuda/ops/recurrence.h"
+#include "backend_cuda/schedule.cuh"
+
+namespace {
+
+constexpr int THREADS = 128;
+constexpr int BATCH = 4; // tokens in flight
+
+// X is the type of the activations. It is Loose unless every tensor is made of aligned quads of it.
+template <class X>
+__global__ void __launch_bounds__(THREADS)
+    gate_backward_kernel(const __grid_constant__ recurrence_call c) {
+    const int quads = int(divide_up(c.value_dim, 4));
+    const int64_t item = block_index() * THREADS + threadIdx.x;
+    const int64_t chunk = item / quads / c.heads;
+    if (chunk >= c.work.chunk_bound)
+        return;
+    const int head = int(item / quads % c.heads);
+    const int column = 4 * int(item % quads);
+    const span tokens = chunk_at(c.sequences, c.work, unsigned(chunk));
+    const auto own = [&](const view &v, bool wanted = true) {
+        const int size = float_bytes(v.dtype);
+        return Four{element_at(v, tokens.row, tokens.begin, head, column), size,
+                    v.strides[1] * size, v.dtype, v.data && wanted ? c.value_dim - column : 0};
+    };
+    Four from[] = {own(c.grads.out), own(c.args.v, c.grads.D.data), own(c.args.z),
+                   own(c.args.out, c.grads.z.data)};
+    Four to_y = own(c.args.out);
+    Four to_z = own(c.grads.z);
+
+    Quad<float> d_D = {};
+    for (int left = int(tokens.end - tokens.begin); left > 0; left -= BATCH) {
+        Loaded<X> loaded[BATCH][4];
+        UNROLLED (t, BATCH)
+            UNROLLED (which, 4)
+                loaded[t][which] = from[which].next(t < left).template load<X>();
+        UNROLLED (t, BATCH) {
+            Quad<float> d_y = widened(loaded[t][0]);
+            if (c.args.z.data) {
+                Quad<float> d_z = widened(loaded[t][3]);
+                UNROLLED (i, 4) {
+                    const Silu gate(widened(loaded[t][2]).x[i]);
+                    d_z.x[i] *= d_y.x[i] * gate.slope;
+                    d_y.x[i] *= gate.value;
+                }
+                to_y.next(t < left).store<X>(d_y);
+                to_z.next(t < left).store<std::conditional_t<IS_LOOSE<X>, Any, X>>(d_z);
+            }
+            UNROLLED (i, 4)
+                d_D.x[i] = fmaf(d_y.x[i], widened(loaded[t][1]).x[i], d_D.x[i]);
+        }
+    }
+    UNROLLED (i, 4)
+        if (c.grads.D.data && column + i < c.value_dim)
+            c.skip_sums[(chunk * c.heads + head) * c.value_dim + column + i] = d_D.x[i];
+}
+
+} // namespace
+
+cudaError_t launch_ssd_gate_backward(const recurrence_call *c, cudaStream_t stream) {
+    const int32_t act = c->args.v.dtype;
+    bool quads = c->value_dim % 4 == 0;
+    for (const view *v : {&c->grads.out, &c->args.v, &c->args.z, &c->grads.z})
+        quads &= has_quads(*v, 3, act);
+    const int64_t items = c->work.chunk_bound * c->heads * divide_up(c->value_dim, 4);
+    return with_float_type(act, [&](auto type) {
+        using T = decltype(type);
+        return launch(quads ? gate_backward_kernel<T> : gate_backward_kernel<Loose<T>>,
+                      grid_of(divide_up(items, THREADS)), THREADS, 0, stream, *c);
+    });
+}

@@ -1,0 +1,123 @@
+// Matrices among the tokens of a chunk that are zero above the diagonal, in one warp's registers.
+#ifndef BACKEND_CUDA_TRIANGLES_CUH
+#define BACKEND_CUDA_TRIANGLES_CUH
+
+#include "backend_cuda/functions.cuh"
+#include "backend_cuda/tile.cuh"
+
+constexpr int CHUNK = TILE_CHUNK;
+constexpr int CHUNK_BLOCKS = CHUNK / BLOCK;
+constexpr int TRIANGLE = lower(CHUNK_BLOCKS, 0); // blocks on and below the diagonal
+
+// Of block row i: factor, times rsqrt(sum of squares + epsilon) with `l2norm`.
+template <class T, int KEYS>
+DEVICE void find_norms(const Tile<CHUNK, KEYS> &tile, int i, bool l2norm, float epsilon,
+                       float factor, float *norms) {
+    Accumulator squares = {};
+    if (l2norm)
+        UNROLLED (d, KEYS / BLOCK) {
+            const Fragment rows = tile.template load<LEFT>(i, d);
+            multiply<T>(squares, rows, rows);
+        }
+    UNROLLED (e, 8)
+        if (row_of(e) == column_of(e))
+            norms[i * BLOCK + row_of(e)] =
+                l2norm ? factor * rsqrtf(squares.x[e] + epsilon) : factor;
+}
+
+// product = lower(rows K^T)
+template <class T, int KEYS>
+DEVICE void multiply_by_keys(Accumulator (&product)[TRIANGLE], const Tile<CHUNK, KEYS> &rows,
+                             const Tile<CHUNK, KEYS> &k) {
+#pragma unroll 2
+    for (int d = 0; d < KEYS / BLOCK; d++) {
+        Fragment right[CHUNK_BLOCKS];
+        UNROLLED (i, CHUNK_BLOCKS) {
+            right[i] = k.template load<RIGHT>(i, d);
+            const Fragment left = rows.template load<LEFT>(i, d);
+            UNROLLED (j, i + 1)
+                multiply<T>(product[lower(i, j)], left, right[j]);
+        }
+    }
+}
+
+// product_ij *= row_factor_i k_norm_j Gamma_ij, and 0 above the diagonal.
+template <class RowFactor>
+DEVICE void weigh(Accumulator (&product)[TRIANGLE], RowFactor row_factor, const float *k_norm,
+                  const float *log2_decay) {
+    UNROLLED (i, CHUNK_BLOCKS) {
+        const float factor[2] = {row_factor(i * BLOCK + row_of(0)),
+                                 row_factor(i * BLOCK + row_of(2))};
+        const RowFactors to(log2_decay + i * BLOCK);
+        UNROLLED (j, i + 1) {
+            const ColumnFactors from(log2_decay + j * BLOCK);
+            const ColumnFactors norm(k_norm + j * BLOCK);
+            UNROLLED (e, 8) {
+                float &x = product[lower(i, j)].x[e];
+                x *= factor[e / 2 % 2] * norm[e] * power_of_two(to[e] - from[e]);
+                if (i == j && row_of(e) < column_of(e))
+                    x = 0;
+            }
+        }
+    }
+}
+
+// (I + strict_lower(l))^-1 for one block. It starts from the inverses of the 2x2 squares on the
+// diagonal, and doubles them three times by X <- X - X B X, where B joins neighbouring squares.
+// This is substitution by halves; squaring L instead would explode on similar keys.
+DEVICE Accumulator invert_block(const Accumulator &l) {
+    Accumulator x;
+    UNROLLED (e, 8) {
+        const int apart = row_of(e) ^ column_of(e);
+        x.x[e] = apart == 0 ? 1 : apart == 1 ? -l.x[e] : 0;
+    }
+    const Fragment whole = pack<f16>(l);
+    UNROLLED (level, 3) {
+        Fragment bridge;
+        UNROLLED (i, 4)
+            bridge.pair[i] =
+                (row_of(2 * i) ^ column_of(2 * i)) >> level >> 1 == 1 ? whole.pair[i] : 0;
+        const Fragment so_far = pack<f16>(x);
+        Accumulator bridged = {}; // (B X)^T
+        multiply<f16>(bridged, transpose(so_far), bridge);
+        multiply<f16>(x, so_far, pack<f16>(bridged, -1));
+    }
+    return x;
+}
+
+// X = (I + strict_lower(L))^-1 by block substitution: X_ij = -X_ii sum_{j<=m<i} L_im X_mj. Its
+// entries stay near 1 or below, so it is in f16 for either activation type, for the precision.
+// It calls `write(i, j, block)` for each block.
+template <class Write>
+DEVICE void invert(const Accumulator (&l)[TRIANGLE], Write write) {
+    Fragment below[TRIANGLE];
+    UNROLLED (block, TRIANGLE)
+        below[block] = pack<f16>(l[block]);
+
+    Fragment diagonal[CHUNK_BLOCKS];
+    Fragment transposed[TRIANGLE]; // of each X_ij
+    UNROLLED (i, CHUNK_BLOCKS) {
+        const Accumulator x = invert_block(l[lower(i, i)]);
+        write(i, i, x);
+        diagonal[i] = pack<f16>(x);
+        transposed[lower(i, i)] = transpose(diagonal[i]);
+    }
+    UNROLLED (i, CHUNK_BLOCKS)
+        UNROLLED (j, i) {
+            Accumulator sum = {}; // transposed
+            UNROLLED (m, i)
+                if (m >= j)
+                    multiply<f16>(sum, transposed[lower(m, j)], below[lower(i, m)]);
+            const Fragment negated = pack<f16>(sum, -1);
+            Accumulator x = {};
+            multiply<f16>(x, diagonal[i], negated);
+            write(i, j, x);
+            if (i + 1 < CHUNK_BLOCKS) {
+                Accumulator x_t = {};
+                multiply<f16>(x_t, negated, diagonal[i]);
+                transposed[lower(i, j)] = pack<f16>(x_t);
+            }
+        }
+}
+
+#endif

@@ -1,0 +1,34 @@
+// The end of the Mamba-2 scan, backwards: out = y silu(z), where y has the term D x.
+//
+// An item takes one column of one head through a long chunk. It writes dz, replaces y by its
+// gradient, and leaves the chunk's sum of dy x for D.
+
+PLAIN_KERNEL void ssd_gate_backward(const ssd_gate_call g, const global void *x,
+                                    const global void *z, const global void *d_out,
+                                    global void *d_z, global float *workspace, long first_group) {
+    long id = first_group * PLAIN_ITEMS + (long)get_global_id(0);
+    const int column = (int)take_digit(&id, g.chunks.value_dim);
+    const int head = (int)take_digit(&id, g.chunks.heads);
+    if (id >= g.ids)
+        return;
+    const long_chunk own = find_long_chunk(g.chunks.sequences, workspace, id);
+    const int act = (int)g.chunks.d_out.dtype;
+#define AT(l) (chunk_at(l, own, head) + column + i * l.strides[1])
+    float d_D = 0;
+    for (int i = 0; i < own.tokens.length; i++) {
+        float d_y = load_float(d_out, act, AT(g.chunks.d_out));
+        const float input =
+            g.skip_sums < 0 ? 0.0f : load_float(x, act, AT(g.chunks.forwards.tokens));
+        if (g.z.dtype) {
+            const float gate = load_float(z, act, AT(g.z));
+            if (g.d_z.dtype)
+                store_float(d_z, (int)g.d_z.dtype, AT(g.d_z),
+                            d_y * load_float(workspace, act, AT(g.y)) * silu_slope(gate));
+            d_y *= silu(gate);
+            store_float(workspace, act, AT(g.y), d_y);
+        }
+        d_D = fma(d_y, input, d_D);
+    }
+    if (g.skip_sums >= 0)
+        workspace[g.skip_sums + (id * g.chunks.value_dim + column) * g.chunks.heads + head] = d_D;
+}

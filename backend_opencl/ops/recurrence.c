@@ -1,0 +1,282 @@
+/* The backward pass of gated_delta and ssd on OpenCL. Two walks leave the states and their
+ * gradients at every long chunk, and then all chunks find their gradients at once. */
+#include "core/recurrence.h"
+
+#include "backend_opencl/runtime.h"
+
+enum {
+    GATES = HEAD_REGIONS,
+    NORMS,
+    STATES,
+    D_STATES,
+    E,
+    W,
+    PAIRS,
+    TERMS,
+    KEY_PARTS,
+    HEAD_SUMS,
+    SKIP_SUMS,
+    UNGATED
+};
+
+static const lr_tensor ABSENT;
+
+static bool needs_history(const recurrence *r) {
+    return r->wants_keys || r->wants_gates;
+}
+
+static int64_t count_tokens(const job *j) {
+    return j->size.of[BATCH] * j->size.of[TIME];
+}
+
+/* core/segments.h explains the ids. */
+static int64_t long_chunk_ids(const job *j) {
+    return count_tokens(j) ? count_tokens(j) / LONG_CHUNK + j->size.of[SEQUENCES] : 0;
+}
+
+/* What the walks keep. f16 would not have the range. */
+static int32_t kept_type(const job *j) {
+    return j->act == LR_BF16 ? LR_BF16 : LR_F32;
+}
+
+static head_op describe_walk(const job *j, const recurrence *r, bool backwards) {
+    const bool one_strip =
+        ((const opencl_device *)j->device)->sub_groups || r->corrects || r->value_dim <= LANES;
+    return (head_op){
+        .q = &r->args.q,
+        .k = &r->args.k,
+        .v = backwards ? &r->grads.out : &r->args.v,
+        .out = backwards ? &r->grads.v : &ABSENT,
+        .state_in = backwards ? &r->grads.state_out : &r->args.state_in,
+        .state_out = backwards ? &r->grads.state_in : &ABSENT,
+        .algorithm = LR_ALGORITHM_CHUNKED,
+        .strips = one_strip ? 1 : 2,
+        .record_matrices = 2,
+        .record_vectors = 4,
+        .chunked_source = opencl_recurrence_walk_cl,
+        .prepare = "recurrence_prepare",
+        .walk = "recurrence_walk",
+        .backwards = backwards,
+    };
+}
+
+lr_status opencl_recurrence_plan(const job *j, plan *p) {
+    const recurrence r = describe_recurrence(j);
+    const head_op walk = describe_walk(j, &r, true);
+    const int64_t ids = long_chunk_ids(j);
+    const int64_t kept_ids = needs_history(&r) ? ids : 0;
+    const int64_t kept_tokens = needs_history(&r) ? count_tokens(j) : 0;
+    const int64_t columns = (int64_t)r.heads * r.value_dim;
+    const int64_t kept_bytes = columns * float_size(kept_type(j));
+    const int64_t shares = r.heads / r.group * divide_up(r.group, SHARE_HEADS);
+    const int64_t size = sizeof(float);
+    TRY(plan_heads(j, &walk, p));
+    p->name = "chunked";
+    p->skips_empty = true;
+    p->region[GATES] = plan_reserve(p, count_tokens(j), 2 * size * r.heads);
+    p->region[NORMS] = plan_reserve(p, count_tokens(j), 2 * size * r.heads / r.group);
+    p->region[STATES] = plan_reserve(p, kept_ids, kept_bytes * r.key_dim);
+    p->region[D_STATES] = plan_reserve(p, kept_ids, kept_bytes * r.key_dim);
+    p->region[E] = plan_reserve(p, r.corrects ? kept_tokens : 0, kept_bytes);
+    p->region[W] = plan_reserve(p, kept_tokens, kept_bytes);
+    p->region[PAIRS] = plan_reserve(p, kept_ids, shares * LONG_CHUNK * LONG_CHUNK * size);
+    p->region[TERMS] = plan_reserve(
+        p, kept_ids, r.heads * (2 + 3 * divide_up(r.key_dim, LONG_CHUNK)) * LONG_CHUNK * size);
+    p->region[KEY_PARTS] = plan_reserve(p, kept_tokens, 2 * shares * r.key_dim * size);
+    p->region[HEAD_SUMS] = plan_reserve(p, kept_ids, 2 * size * r.heads);
+    p->region[SKIP_SUMS] = plan_reserve(p, r.grads.D.dtype ? ids + 1 : 0, columns * size);
+
+    /* For dz the forward pass runs first, in the room of all those. */
+    const job forward = forward_of(j);
+    plan own = {0};
+    if (r.grads.z.dtype)
+        TRY(opencl_ssd_plan(&forward, &own));
+    p->workspace_bytes = greatest(p->workspace_bytes, own.workspace_bytes);
+    p->region[UNGATED] = plan_reserve(p, lr_tensor_elements(&r.args.z), float_size(j->act));
+    return LR_OK;
+}
+
+static lr_status find_ungated(const job *j, const lr_tensor *ungated) {
+    job forward = forward_of(j);
+    plan p = {0};
+    forward.args.ssd.out = *ungated;
+    TRY(opencl_ssd_plan(&forward, &p));
+    return opencl_ssd_forward(&forward, &p);
+}
+
+static trail find_trail(const job *j, const plan *p, const recurrence *r, bool backwards) {
+    if (!needs_history(r))
+        return (trail){0};
+    const lr_tensor states =
+        workspace_tensor(j, region_floats(j, p, backwards ? D_STATES : STATES), kept_type(j), 4,
+                         (int64_t[]){long_chunk_ids(j), r->heads, r->key_dim, r->value_dim});
+    const lr_tensor tokens = workspace_tensor(j, region_floats(j, p, backwards ? W : E),
+                                              kept_type(j), 4, r->args.v.shape);
+    return (trail){make_layout(&states), make_layout(&tokens)};
+}
+
+static chunk_call describe_chunks(const job *j, const plan *p, const recurrence *r) {
+    chunk_call c = {
+        .sequences = make_sequences(j, 0, p),
+        .q = make_layout(&r->args.q),
+        .k = make_layout(&r->args.k),
+        .d_out = make_layout(&r->grads.out),
+        .forwards = find_trail(j, p, r, false),
+        .backwards = find_trail(j, p, r, true),
+        .gates = region_floats(j, p, GATES),
+        .norms = region_floats(j, p, NORMS),
+        .pairs = region_floats(j, p, PAIRS),
+        .terms = region_floats(j, p, TERMS),
+        .key_parts = region_floats(j, p, KEY_PARTS),
+        .tokens = count_tokens(j),
+        .heads = r->heads,
+        .group = r->group,
+        .key_dim = r->key_dim,
+        .value_dim = r->value_dim,
+        .shares = (int32_t)divide_up(r->group, SHARE_HEADS),
+        .slabs = (int32_t)divide_up(r->key_dim, LONG_CHUNK),
+        .corrects = r->corrects,
+        .first_side = !r->wants_gates && !r->grads.q.dtype,
+        .sides = r->wants_gates || (r->grads.q.dtype && r->grads.k.dtype) ? 2 : 1,
+    };
+    if (!r->corrects)
+        c.forwards.tokens = make_layout(&r->args.v);
+    return c;
+}
+
+/* A kernel of long_chunks.cl, whose work-groups each update `updates` elements by products. */
+static lr_status launch(const job *j, const char *source, const char *name, arguments a,
+                        int64_t groups, int64_t updates) {
+    const recipe r = {.sources = {opencl_sequences_cl, opencl_long_chunks_cl, source}};
+    cl_kernel function;
+    TRY(opencl_kernel((opencl_device *)j->device, &r, name, &function));
+    a.most_groups = greatest(LAUNCH_UPDATES / updates, 1);
+    return opencl_launch(j->queue, function, &a, groups, PLAIN_ITEMS);
+}
+
+static lr_status undo_gate(const job *j, const plan *p, const recurrence *r,
+                           const lr_tensor *ungated) {
+    const ssd_gate_call call = {describe_chunks(j, p, r),
+                                make_layout(&r->args.z),
+                                make_layout(ungated),
+                                make_layout(&r->grads.z),
+                                r->grads.D.dtype ? region_floats(j, p, SKIP_SUMS) : -1,
+                                long_chunk_ids(j)};
+    void *const buffers[] = {r->args.v.data, r->args.z.data, r->grads.out.data, r->grads.z.data,
+                             j->workspace.data};
+    return launch(j, opencl_ssd_gate_backward_cl, "ssd_gate_backward",
+                  (arguments){&call, sizeof call, buffers, COUNT_OF(buffers), 0},
+                  divide_up(call.ids * r->heads * r->value_dim, PLAIN_ITEMS),
+                  (int64_t)LONG_CHUNK * LONG_CHUNK * PLAIN_ITEMS);
+}
+
+static lr_status walk(const job *j, const plan *p, const recurrence *r, bool backwards) {
+    const head_op op = describe_walk(j, r, backwards);
+    const recurrence_tensors *a = &r->args;
+    recurrence_call call = {
+        .log_decay = make_layout(&a->log_decay),
+        .beta = make_layout(&a->beta),
+        .A = make_layout(&a->A),
+        .dt_bias = make_layout(&a->dt_bias),
+        .D = make_layout(&a->D),
+        .kept = find_trail(j, p, r, backwards),
+        .gates = region_floats(j, p, GATES),
+        .norms = region_floats(j, p, NORMS),
+        .scale = r->scale,
+        .dt_min = r->dt_min,
+        .dt_max = r->dt_max,
+        .corrects = r->corrects,
+        .l2norm = r->l2norm,
+        .softplus = r->softplus,
+        .backwards = backwards,
+    };
+    void *const buffers[] = {a->log_decay.data, a->beta.data, a->A.data, a->dt_bias.data,
+                             a->D.data};
+    return run_heads(j, &op, p, &call.walk,
+                     (arguments){&call, sizeof call, buffers, COUNT_OF(buffers), 0});
+}
+
+static void *buffer_of_e(const job *j, const recurrence *r) {
+    return r->corrects ? j->workspace.data : r->args.v.data;
+}
+
+static int64_t chunk_updates(const recurrence *r) {
+    return (int64_t)2 * SHARE_HEADS * LONG_CHUNK * LONG_CHUNK * (r->value_dim + r->key_dim);
+}
+
+static lr_status multiply_chunks(const job *j, const recurrence *r, const chunk_call *c) {
+    void *const buffers[] = {r->args.q.data, r->args.k.data, r->grads.out.data, buffer_of_e(j, r),
+                             j->workspace.data};
+    const arguments a = {c, sizeof *c, buffers, COUNT_OF(buffers), 0};
+    const int64_t tasks = long_chunk_ids(j) * (c->heads / c->group) * c->shares;
+    TRY(launch(j, opencl_recurrence_gradients_cl, "recurrence_pairs", a, tasks * (1 + c->corrects),
+               chunk_updates(r)));
+    return launch(j, opencl_recurrence_gradients_cl, "recurrence_keys", a,
+                  tasks * c->sides * c->slabs, chunk_updates(r));
+}
+
+static lr_status finish_keys(const job *j, const recurrence *r, const chunk_call *c, bool is_k) {
+    const lr_tensor *to = is_k ? &r->grads.k : &r->grads.q;
+    const finish_keys_call call = {*c, make_layout(to), is_k, r->l2norm};
+    void *const buffers[] = {is_k ? r->args.k.data : r->args.q.data, to->data, j->workspace.data};
+    if (!to->dtype)
+        return LR_OK;
+    return launch(j, opencl_recurrence_finish_cl, "finish_keys",
+                  (arguments){&call, sizeof call, buffers, COUNT_OF(buffers), 0},
+                  divide_up(c->tokens * (c->heads / c->group), PLAIN_ITEMS / LANES),
+                  chunk_updates(r));
+}
+
+static lr_status finish_gates(const job *j, const plan *p, const recurrence *r,
+                              const chunk_call *c) {
+    const finish_gates_call call = {*c,
+                                    make_layout(&r->args.beta),
+                                    make_layout(&r->args.A),
+                                    make_layout(&r->args.dt_bias),
+                                    make_layout(&r->grads.log_decay),
+                                    make_layout(&r->grads.beta),
+                                    region_floats(j, p, HEAD_SUMS),
+                                    r->dt_min,
+                                    r->dt_max,
+                                    r->softplus};
+    void *const buffers[] = {buffer_of_e(j, r),    r->args.beta.data,       r->args.A.data,
+                             r->args.dt_bias.data, r->grads.log_decay.data, r->grads.beta.data,
+                             j->workspace.data};
+    return launch(j, opencl_recurrence_finish_cl, "finish_gates",
+                  (arguments){&call, sizeof call, buffers, COUNT_OF(buffers), 0},
+                  long_chunk_ids(j) * c->heads, chunk_updates(r));
+}
+
+static lr_status run_chunks(const job *j, const plan *p, recurrence *r, const lr_tensor *ungated) {
+    if (r->args.z.dtype || r->grads.D.dtype)
+        TRY(undo_gate(j, p, r, ungated));
+    if (r->args.z.dtype)
+        r->grads.out = *ungated;
+    if (needs_history(r) || r->grads.v.dtype || r->grads.state_in.dtype)
+        TRY(walk(j, p, r, true));
+    if (!needs_history(r))
+        return LR_OK;
+    const chunk_call c = describe_chunks(j, p, r);
+    TRY(walk(j, p, r, false));
+    TRY(multiply_chunks(j, r, &c));
+    TRY(finish_keys(j, r, &c, false));
+    TRY(finish_keys(j, r, &c, true));
+    return r->wants_gates ? finish_gates(j, p, r, &c) : LR_OK;
+}
+
+lr_status opencl_recurrence_backward(const job *j, const plan *p) {
+    recurrence r = describe_recurrence(j);
+    const int64_t ids = long_chunk_ids(j);
+    const lr_tensor ungated =
+        workspace_tensor(j, region_floats(j, p, UNGATED), j->act, 4, r.args.v.shape);
+    const sequences_layout sequences = make_sequences(j, 0, p);
+    if (ids && r.grads.z.dtype)
+        TRY(find_ungated(j, &ungated));
+    TRY(run_schedule(j, &sequences));
+    if (ids)
+        TRY(run_chunks(j, p, &r, &ungated));
+    const int64_t sums = region_floats(j, p, HEAD_SUMS);
+    TRY(fold_parameter_parts(j, &r.grads.A, sums, ids, (int64_t)2 * r.heads));
+    TRY(fold_parameter_parts(j, &r.grads.dt_bias, sums + r.heads, ids, (int64_t)2 * r.heads));
+    return fold_matrix_parts(j, &r.grads.D, r.value_dim, region_floats(j, p, SKIP_SUMS), ids);
+}
