@@ -5,7 +5,8 @@ find_package(Threads REQUIRED)
 add_executable(
   linrec_tests
   checks.c main.c test_api.c test_cache.c test_golden.c test_gradients.c test_ops.c
-  test_properties.c test_refusals.c test_serving.c test_shard.c test_tensor.c test_wkv4.c
+  test_properties.c test_refusals.c test_serving.c test_shard.c test_tensor.c test_training.c
+  test_wkv4.c
   cases/causal_conv.c cases/gated_delta.c cases/linear.c cases/mamba2.c cases/rms_norm.c
   cases/selective_scan.c cases/ssd.c cases/token_shift.c cases/wkv4.c)
 target_include_directories(linrec_tests SYSTEM PRIVATE ${LINREC_CMOCKA_HEADERS})

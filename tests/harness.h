@@ -88,6 +88,7 @@ void add_property_tests(void);
 void add_gradient_tests(void);
 void add_refusal_tests(void);
 void add_golden_tests(void);
+void add_training_tests(void);
 void add_wkv4_tests(void);
 void add_cache_tests(void);
 void add_serving_tests(void);

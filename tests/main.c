@@ -147,6 +147,7 @@ int main(int argc, char **argv) {
     add_property_tests();
     add_gradient_tests();
     add_refusal_tests();
+    add_training_tests();
     add_wkv4_tests();
     add_cache_tests();
     add_serving_tests();

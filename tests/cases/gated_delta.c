@@ -41,6 +41,8 @@ static const test_case cases[] = {
     {"head-256",        FULL, STATES RAGGED "key_heads=1 heads=4 key_dim=256 value_dim=80 qk_l2norm", 0},
     {"head-512",        FULL, STATES "packed=2+70 key_heads=1 heads=2 key_dim=512 value_dim=40", 0},
     {"value-512",       FULL, STATES "packed=2+70 key_heads=1 heads=2 key_dim=64 value_dim=512", 0},
+    {"other-gradients", FULL, SMALL STATES "packed=70+2 grad.out=f32 grad.q=f16 grad.k=bf16 grad.v=f32 "
+                              "grad.beta=bf16", 0},
     {"beta-to-two",     FULL, "f32 " SMALL STATES "time=200 beta=0:2", 0},
     {"beta-to-two",     FULL, "bf16 " SMALL STATES "time=200 beta=0:2", 3},
     {"sudden-decay",    FULL, QWEN STATES "time=200 log_decay=-8:0", 0},
