@@ -18,7 +18,7 @@ static lr_status count(int *devices) {
     return opencl_devices(&ids, devices);
 }
 
-static bool has_sub_groups(cl_device_id id) {
+static int find_sub_groups(cl_device_id id) {
     char *extensions = opencl_device_text(id, CL_DEVICE_EXTENSIONS);
     const bool offered = extensions && strstr(extensions, "cl_intel_subgroups") &&
                          strstr(extensions, "cl_intel_required_subgroup_size");
@@ -26,10 +26,13 @@ static bool has_sub_groups(cl_device_id id) {
     size_t widths[8] = {0};
     if (offered)
         QUERY(GetDeviceInfo, id, INTEL_SUB_GROUP_SIZES, widths);
-    for (int i = 0; i < COUNT_OF(widths); i++)
-        if (widths[i] == LANES)
-            return true;
-    return false;
+    bool whole = false;
+    bool half = false;
+    for (int i = 0; i < COUNT_OF(widths); i++) {
+        whole |= widths[i] == LANES;
+        half |= widths[i] == LANES / 2;
+    }
+    return !whole ? 0 : half ? LANES / 2 : LANES;
 }
 
 static void describe(cl_device_id id, device_summary *summary) {
@@ -44,7 +47,7 @@ static void describe(cl_device_id id, device_summary *summary) {
     summary->preferred = type & CL_DEVICE_TYPE_GPU;
     append_text(summary->text, sizeof summary->text, "%s, %s%s%s", name ? name : "unnamed",
                 summary->preferred ? "a GPU" : "not a GPU",
-                has_sub_groups(id) ? ", with sub-groups" : "",
+                find_sub_groups(id) ? ", with sub-groups" : "",
                 summary->usable ? "" : ", but its driver cannot build or run kernels");
     free(name);
 }
@@ -117,7 +120,7 @@ static lr_status read_properties(opencl_device *d) {
     d->max_group_items = (int64_t)group_items;
     d->compute_units = units;
     d->is_gpu = type & CL_DEVICE_TYPE_GPU;
-    d->sub_groups = has_sub_groups(d->id);
+    d->sub_groups = find_sub_groups(d->id);
 
     device_summary summary = {0};
     describe(d->id, &summary);

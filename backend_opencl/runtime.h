@@ -16,7 +16,7 @@ typedef struct {
     int64_t local_bytes;
     int64_t max_group_items;
     int64_t compute_units;
-    bool sub_groups; /* Intel's, of 16 */
+    int sub_groups; /* 0 without Intel's of 16; 8 if it has those too; else 16 */
     bool is_gpu;
     bool log;
     uint64_t identity; /* a hash of the device and its driver, for the program cache */

@@ -12,13 +12,13 @@ compile() {
     work=$(mktemp -d)
     (cd "$kernels" && cat layout.h prelude.cl functions.cl "$@") >"$work/program.cl"
     if ! (cd "$work" && ocloc compile -q -file program.cl -device "$device" --format zebin \
-        -output_no_suffix -output program -options "-cl-std=CL1.2 -DSUB_GROUPS=1 $options"); then
+        -output_no_suffix -output program -options "-cl-std=CL1.2 -DSUB_GROUPS=8 $options"); then
         report="does not compile"
     else
         report=$(readelf -p .ze_info "$work/program" | awk -v most=$LOCAL_BYTES '
             /- name: / { name = $NF }
             /simd_size:/ { seen = 1 }
-            /simd_size:/ && name ~ /recurrent|walk|shift/ && $NF + 0 != 16 { print name " is not SIMD16" }
+            /simd_size:/ && name ~ /_recurrent|walk|shift/ && $NF + 0 != 16 { print name " is not SIMD16" }
             /slm_size:/ && $NF + 0 > most { print name " has " $NF " bytes of local memory" }
             /per_thread_memory_buffers/ { print name " spills or keeps an array in memory" }
             END { if (!seen) print "has no kernel" }')
@@ -53,12 +53,18 @@ compile_all() {
                 compile "$device" "$options" sequences.cl heads.cl "${op%:*}"{,_recurrent}.cl || status=1
                 compile "$device" "$options" sequences.cl heads.cl chunks.cl "${op%:*}"{,_chunked}.cl || status=1
             done
+            compile "$device" "${options% *} -DRECORD=$((16 * (2 * chunk + 4)))" \
+                sequences.cl heads.cl chunks.cl recurrence_walk.cl || status=1
         done
         for form in 4,4 4,1 16,1; do
             compile "$device" "-DACT=$act -DOUT=$act -DTAPS=${form%,*} -DSIDE=${form#*,}" \
-                sequences.cl segments.cl quads.cl causal_conv.cl || status=1
+                sequences.cl segments.cl quads.cl causal_conv{,_forward}.cl || status=1
         done
-        compile "$device" "-DACT=$act -DWEIGHT=1 -DOUT=$act" quads.cl rms_norm.cl || status=1
+        compile "$device" "-DACT=$act -DOUT=$act -DTAPS=$((act == 2 ? 16 : 4)) -DSIDE=1" \
+            sequences.cl segments.cl quads.cl causal_conv{,_backward}.cl || status=1
+        for form in forward backward; do
+            compile "$device" "-DACT=$act -DWEIGHT=1 -DOUT=$act" quads.cl rms_norm{,"_$form"}.cl || status=1
+        done
     done
     for act in 0 1 2 3; do
         for form in TOKENS=1 TOKENS=4 QUADS=1; do
@@ -66,7 +72,12 @@ compile_all() {
             compile "$device" "-DACT=$act -D$form" quads.cl linear.cl || status=1
         done
     done
-    compile "$device" "-DACT=0 -DWEIGHT=0 -DOUT=0" quads.cl rms_norm.cl || status=1
+    for form in forward backward; do
+        compile "$device" "-DACT=0 -DWEIGHT=0 -DOUT=0" quads.cl rms_norm{,"_$form"}.cl || status=1
+    done
+    for form in recurrence_gradients recurrence_finish ssd_gate_backward; do
+        compile "$device" "" sequences.cl long_chunks.cl $form.cl || status=1
+    done
     return $status
 }
 

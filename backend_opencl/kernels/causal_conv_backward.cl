@@ -5,9 +5,6 @@
 // once the last sum that has it is found, so a run goes HISTORY tokens into the next. It leaves a
 // partial gradient of the filter.
 
-// They have no teams. But Intel's CPU runtime would vectorise one build and not another, and its
-// scalar and vector exp2 differ in the last bit.
-#define BACKWARD_KERNEL TEAM_KERNEL(CONV_ITEMS)
 #define BACKWARD_PARAMETERS                                                                        \
     const conv_backward_call given, global void *x, global void *weight, global void *bias,        \
         global void *state_in, global void *d_out, global void *d_state_out, global void *d_x,     \
@@ -81,7 +78,7 @@ INLINE cell take_token(channels *own, bool silu, cell input, cell gradient, bool
     return behind;
 }
 
-BACKWARD_KERNEL void conv_backward_by_channel(BACKWARD_PARAMETERS) {
+ROOMY_KERNEL(CONV_ITEMS) void conv_backward_by_channel(BACKWARD_PARAMETERS) {
     UNIFORM(conv_backward_call, b, given);
     long id = first_group + (long)get_group_id(0);
     const int slab = (int)take_digit(&id, (b.conv.channels - 1) / (CONV_ITEMS * SIDE) + 1);
@@ -140,7 +137,7 @@ BACKWARD_KERNEL void conv_backward_by_channel(BACKWARD_PARAMETERS) {
 #if SIDE == 1
 #define IN_FLIGHT (SUB_GROUPS ? 1 : 4) // tokens of an item
 
-BACKWARD_KERNEL void conv_backward_by_time(BACKWARD_PARAMETERS) {
+ROOMY_KERNEL(CONV_ITEMS) void conv_backward_by_time(BACKWARD_PARAMETERS) {
     // Both begin HISTORY tokens before the run.
     local float inputs[CONV_RUN_BY_TIME + 2 * TAPS + IN_FLIGHT * CONV_ITEMS];
     local float g[CONV_RUN_BY_TIME + 2 * TAPS + IN_FLIGHT * CONV_ITEMS];

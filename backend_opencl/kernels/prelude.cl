@@ -135,11 +135,15 @@ INLINE sixteen add16(sixteen x, float factor, sixteen y) {
     return x;
 }
 
+// SUB_GROUPS is 0 without them, and otherwise 8 where the device has those too, or 16.
 #if SUB_GROUPS
 #pragma OPENCL EXTENSION cl_intel_subgroups : enable
 
 #define TEAM_KERNEL(items)                                                                         \
     kernel __attribute__((reqd_work_group_size(items, 1, 1), intel_reqd_sub_group_size(LANES)))
+// For a kernel without teams, whose items need all the registers that they can have.
+#define ROOMY_KERNEL(items)                                                                        \
+    kernel __attribute__((reqd_work_group_size(items, 1, 1), intel_reqd_sub_group_size(SUB_GROUPS)))
 #define LANE ((int)get_sub_group_local_id())
 #define TEAM ((int)get_sub_group_id())
 
@@ -165,6 +169,7 @@ INLINE float team_read(const global float *row) {
 }
 #else
 #define TEAM_KERNEL(items) kernel __attribute__((reqd_work_group_size(items, 1, 1)))
+#define ROOMY_KERNEL TEAM_KERNEL
 #define LANE ((int)(get_local_id(0) % LANES))
 #define TEAM ((int)(get_local_id(0) / LANES))
 #define STEPPED UNROLLED

@@ -13,7 +13,9 @@
 #define SIDE_PITCH (LONG_CHUNK + 4) // the padding spreads the banks
 #define ACROSS (LONG_CHUNK / 4)     // items
 
-#define OWN ((int)get_local_id(0))
+// Intel's compiler would work out all that depends on the item alone ahead of the loops, and spill
+// it. It cannot if a zero in local memory has a part in that.
+#define OWN ((int)get_local_id(0) + (SUB_GROUPS ? s->zero : 0))
 #define OWN_ROW (OWN / ACROSS * 4)
 #define OWN_COLUMN (OWN % ACROSS * 4)
 
@@ -33,37 +35,9 @@ typedef struct {
 } side;
 
 INLINE side token_side(const global void *data, layout l, long_chunk own, int head) {
-    const side s = {data, chunk_at(l, own, head), l.strides[1],
-                    1,    (int)l.dtype,           (int)own.tokens.length};
+    const side s = {data,         chunk_at(l, own, head), l.strides[1], 1,
+                    (int)l.dtype, (int)own.tokens.length, WHOLE,        0};
     return s;
-}
-
-// An item takes four elements along whichever axis is adjacent.
-INLINE void load_side(local float (*to)[SIDE_PITCH], side s, int first, int depth) {
-    const int by_rows = s.step != 1;
-    const int row = by_rows ? OWN_COLUMN : OWN / (DEPTH / 4);
-    const int d = by_rows ? OWN / ACROSS : OWN % (DEPTH / 4) * 4;
-    uint bits[4];
-    if (s.part == WHOLE) {
-        const long at = s.at + row * s.row_step + (first + d) * s.step;
-        const int count = by_rows ? (first + d < depth ? s.rows - row : 0)
-                                  : (row < s.rows ? depth - first - d : 0);
-        UNROLLED (n, 4)
-            bits[n] = s.dtype == F32 && n < count ? load_bits(s.data, F32, at + n) : 0;
-        UNROLLED (n, 4)
-            bits[n] |= s.dtype != F32 && n < count ? load_bits(s.data, F16, at + n) : 0;
-    } else {
-        UNROLLED (n, 4) {
-            const int i = row + n * by_rows;
-            const int j = first + d + n * !by_rows;
-            const bool wanted = s.part == LOWER ? j <= i : s.part == UPPER ? j >= i : j != i;
-            const int at = s.part == MIRRORED ? min(i, j) * LONG_CHUNK + max(i, j)
-                                              : max(i, j) * LONG_CHUNK + min(i, j);
-            bits[n] = wanted ? load_bits(s.data, F32, s.at + at) : 0;
-        }
-    }
-    UNROLLED (n, 4)
-        to[d + n * !by_rows][row + n * by_rows] = bits_to_float(bits[n], s.dtype);
 }
 
 typedef struct {
@@ -77,7 +51,43 @@ typedef struct {
     long steps[LONG_CHUNK];
     float beta[LONG_CHUNK];
     float norms[2][LONG_CHUNK]; // of q and k
+    int zero;
 } shared_chunk;
+
+#define SHARED_CHUNK(name)                                                                         \
+    local shared_chunk memory ROWS;                                                                \
+    local shared_chunk *name = &memory;                                                            \
+    if (get_local_id(0) == 0)                                                                      \
+    name->zero = 0
+
+// An item takes four elements along whichever axis is adjacent.
+INLINE void load_side(local float (*to)[SIDE_PITCH], side from, int first, int depth,
+                      const local shared_chunk *s) {
+    const int by_rows = from.step != 1;
+    const int row = by_rows ? OWN_COLUMN : OWN / (DEPTH / 4);
+    const int d = by_rows ? OWN / ACROSS : OWN % (DEPTH / 4) * 4;
+    uint bits[4];
+    if (from.part == WHOLE) {
+        const long at = from.at + row * from.row_step + (first + d) * from.step;
+        const int count = by_rows ? (first + d < depth ? from.rows - row : 0)
+                                  : (row < from.rows ? depth - first - d : 0);
+        UNROLLED (n, 4)
+            bits[n] = from.dtype == F32 && n < count ? load_bits(from.data, F32, at + n) : 0;
+        UNROLLED (n, 4)
+            bits[n] |= from.dtype != F32 && n < count ? load_bits(from.data, F16, at + n) : 0;
+    } else {
+        UNROLLED (n, 4) {
+            const int i = row + n * by_rows;
+            const int j = first + d + n * !by_rows;
+            const bool wanted = from.part == LOWER ? j <= i : from.part == UPPER ? j >= i : j != i;
+            const int at = from.part == MIRRORED ? min(i, j) * LONG_CHUNK + max(i, j)
+                                                 : max(i, j) * LONG_CHUNK + min(i, j);
+            bits[n] = wanted ? load_bits(from.data, F32, from.at + at) : 0;
+        }
+    }
+    UNROLLED (n, 4)
+        to[d + n * !by_rows][row + n * by_rows] = bits_to_float(bits[n], from.dtype);
+}
 
 // This item's part of a b^T.
 INLINE sixteen multiply(side a, side b, int depth, local shared_chunk *s) {
@@ -85,8 +95,8 @@ INLINE sixteen multiply(side a, side b, int depth, local shared_chunk *s) {
     int first = 0;
     do {
         meet();
-        load_side(s->left, a, first, depth);
-        load_side(s->right, b, first, depth);
+        load_side(s->left, a, first, depth, s);
+        load_side(s->right, b, first, depth, s);
         meet();
         STEPPED (d, DEPTH) {
             const quad left = read_quad(&s->left[d][OWN_ROW]);
@@ -149,7 +159,7 @@ INLINE chunk_task find_chunk_task(chunk_call c, const global float *workspace, l
     return t;
 }
 
-INLINE float add_across(const local float (*sums)[LONG_CHUNK + 1]) {
+INLINE float add_across(const local float (*sums)[LONG_CHUNK + 1], const local shared_chunk *s) {
     float sum = 0;
     STEPPED (i, ACROSS)
         sum += sums[i][OWN];
@@ -157,48 +167,49 @@ INLINE float add_across(const local float (*sums)[LONG_CHUNK + 1]) {
 }
 
 // The norms are folded into what it writes.
-PLAIN_KERNEL void recurrence_pairs(CHUNK_PARAMETERS) {
-    local shared_chunk s ROWS;
+ROOMY_KERNEL(PLAIN_ITEMS) void recurrence_pairs(CHUNK_PARAMETERS) {
+    SHARED_CHUNK(s);
     UNIFORM(chunk_call, c, given);
     long index = first_group + (long)get_group_id(0);
     const int is_n = (int)take_digit(&index, 1 + c.corrects);
-    const chunk_task t = find_chunk_task(c, workspace, index, &s);
+    const chunk_task t = find_chunk_task(c, workspace, index, s);
     if (!t.chunk.tokens.length)
         return;
     const side keys = token_side(k, c.k, t.chunk, t.key_head);
     const sixteen overlap = multiply(
-        token_side(is_n ? k : q, is_n ? c.k : c.q, t.chunk, t.key_head), keys, c.key_dim, &s);
+        token_side(is_n ? k : q, is_n ? c.k : c.q, t.chunk, t.key_head), keys, c.key_dim, s);
     sixteen sum = {{0}};
     int head = t.first_head;
     do {
-        load_gates(c, t.chunk, head, workspace, &s);
+        load_gates(c, t.chunk, head, workspace, s);
         const sixteen product =
             multiply(token_side(is_n ? (const global void *)workspace : d_out,
                                 is_n ? c.backwards.tokens : c.d_out, t.chunk, head),
-                     token_side(e, c.forwards.tokens, t.chunk, head), c.value_dim, &s);
+                     token_side(e, c.forwards.tokens, t.chunk, head), c.value_dim, s);
         quad by_row = {{0}};
         quad by_column = {{0}};
         UNROLLED (n, 16) {
             const int i = OWN_ROW + n / 4;
             const int j = OWN_COLUMN + n % 4;
             const float factor =
-                (is_n ? -s.beta[i] : 1.0f) * s.norms[is_n][i] * (s.beta[j] * s.norms[1][j]);
+                (is_n ? -s->beta[i] : 1.0f) * s->norms[is_n][i] * (s->beta[j] * s->norms[1][j]);
             const float weight =
-                j + is_n > i ? 0.0f : product.at[n] * factor * decay_over(s.level[i] - s.level[j]);
+                j + is_n > i ? 0.0f
+                             : product.at[n] * factor * decay_over(s->level[i] - s->level[j]);
             const float term = j < i ? weight * overlap.at[n] : 0.0f;
             sum.at[n] += weight;
             by_row.at[n / 4] += term;
             by_column.at[n % 4] += term;
         }
         UNROLLED (n, 4) {
-            s.row_sums[OWN % ACROSS][OWN_ROW + n] = by_row.at[n];
-            s.column_sums[OWN / ACROSS][OWN_COLUMN + n] = by_column.at[n];
+            s->row_sums[OWN % ACROSS][OWN_ROW + n] = by_row.at[n];
+            s->column_sums[OWN / ACROSS][OWN_COLUMN + n] = by_column.at[n];
         }
         meet();
         // The sum over j < t <= i is one of rows less one of columns, from t on.
         if (OWN < LONG_CHUNK)
             workspace[terms_at(c, t.chunk, head, is_n) + OWN] =
-                add_across(s.row_sums) - add_across(s.column_sums);
+                add_across(s->row_sums, s) - add_across(s->column_sums, s);
     } while (++head < t.first_head + t.heads);
     UNROLLED (n, 16) {
         const int i = OWN_ROW + n / 4;
@@ -225,7 +236,8 @@ INLINE void add_state(sixteen *gradient, chunk_call c, chunk_task t, int head, i
     const layout l = kind == BY_U ? c.backwards.states : c.forwards.states;
     const side state = {workspace,    position(l, t.chunk.id, head, slab * LONG_CHUNK),
                         l.strides[2], 1,
-                        (int)l.dtype, c.key_dim - slab * LONG_CHUNK};
+                        (int)l.dtype, c.key_dim - slab * LONG_CHUNK,
+                        WHOLE,        0};
     const sixteen product = multiply(tokens, state, c.value_dim, s);
     UNROLLED (r, 4) {
         const int i = OWN_ROW + r;
@@ -244,7 +256,7 @@ INLINE void add_state(sixteen *gradient, chunk_call c, chunk_task t, int head, i
     meet();
     if (OWN < LONG_CHUNK)
         workspace[terms_at(c, t.chunk, head, PAIR_ROWS + slab * SLAB_ROWS + kind) + OWN] =
-            add_across(s->row_sums);
+            add_across(s->row_sums, s);
 }
 
 // A slab of q or k, with keys as its rows.
@@ -254,17 +266,19 @@ INLINE side key_side(chunk_call c, chunk_task t, int slab, const global void *da
                     1,
                     l.strides[1],
                     (int)l.dtype,
-                    c.key_dim - slab * LONG_CHUNK};
+                    c.key_dim - slab * LONG_CHUNK,
+                    WHOLE,
+                    0};
     return s;
 }
 
-PLAIN_KERNEL void recurrence_keys(CHUNK_PARAMETERS) {
-    local shared_chunk s ROWS;
+ROOMY_KERNEL(PLAIN_ITEMS) void recurrence_keys(CHUNK_PARAMETERS) {
+    SHARED_CHUNK(s);
     UNIFORM(chunk_call, c, given);
     long index = first_group + (long)get_group_id(0);
     const int slab = (int)take_digit(&index, c.slabs);
     const int is_k = c.first_side + (int)take_digit(&index, c.sides);
-    const chunk_task t = find_chunk_task(c, workspace, index, &s);
+    const chunk_task t = find_chunk_task(c, workspace, index, s);
     if (!t.chunk.tokens.length)
         return;
     const int products = is_k ? 1 + c.corrects : 1; // of each head, and then of the triangles
@@ -273,7 +287,7 @@ PLAIN_KERNEL void recurrence_keys(CHUNK_PARAMETERS) {
     do {
         const int head = t.first_head + (step >> (products - 1));
         const int kind = is_k + (step & (products - 1));
-        load_gates(c, t.chunk, head, workspace, &s);
+        load_gates(c, t.chunk, head, workspace, s);
         const side tokens = token_side(kind == BY_OUT ? d_out
                                        : kind == BY_U ? e
                                                       : (const global void *)workspace,
@@ -282,14 +296,14 @@ PLAIN_KERNEL void recurrence_keys(CHUNK_PARAMETERS) {
                                                       : c.backwards.tokens,
                                        t.chunk, head);
         add_state(&gradient, c, t, head, slab, kind, tokens,
-                  key_side(c, t, slab, is_k ? k : q, is_k ? c.k : c.q), workspace, &s);
+                  key_side(c, t, slab, is_k ? k : q, is_k ? c.k : c.q), workspace, s);
     } while (++step < t.heads * products);
 
     int part = is_k ? UPPER : LOWER;
     do {
-        const side pairs = {workspace, t.pairs, 0, part != UPPER, F32, LONG_CHUNK, part};
+        const side pairs = {workspace, t.pairs, 0, part != UPPER, F32, LONG_CHUNK, part, 0};
         const side keys = key_side(c, t, slab, part == UPPER ? q : k, part == UPPER ? c.q : c.k);
-        gradient = add16(gradient, 1, multiply(pairs, keys, (int)t.chunk.tokens.length, &s));
+        gradient = add16(gradient, 1, multiply(pairs, keys, (int)t.chunk.tokens.length, s));
     } while (++part < UPPER + is_k * products);
 
     UNROLLED (n, 16) {

@@ -41,8 +41,7 @@ INLINE elements load_elements(norm_call c, inputs in, int column) {
     return e;
 }
 
-// Like the forward kernel, it has no teams.
-TEAM_KERNEL(PLAIN_ITEMS)
+ROOMY_KERNEL(PLAIN_ITEMS)
 void norm_backward(const norm_backward_call given, global void *x, global void *gate,
                    global void *weight, global void *d_out, global void *d_x, global void *d_gate,
                    global float *workspace, long first_group) {
