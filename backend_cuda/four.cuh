@@ -24,10 +24,42 @@ constexpr bool IS_LOOSE<Loose<T>> = true;
 template <class X, class T>
 using Like = std::conditional_t<IS_LOOSE<X>, Loose<T>, T>;
 
+// Adjacent elements that stay in their words until they are used. If a Quad of a 16-bit type is
+// kept through a loop, the compiler takes it apart as soon as it is loaded, and so waits for it.
+template <class T, int COUNT = 4>
+struct Words {
+    uint32_t word[COUNT * sizeof(T) / 4];
+
+    // They are aligned, or else not wanted and zero.
+    static DEVICE Words load_if(bool wanted, const void *from) {
+        Words w = {};
+        if constexpr (sizeof w == 4)
+            w.word[0] = ::load_if<4>(wanted, static_cast<const char *>(from));
+        else if constexpr (sizeof w == 8)
+            asm volatile(
+                "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2]; }"
+                : "+r"(w.word[0]), "+r"(w.word[1])
+                : "l"(from), "r"(int(wanted)));
+        else
+            memcpy(&w, load_quad_if(wanted, static_cast<const float *>(from)).x, sizeof w);
+        return w;
+    }
+
+    DEVICE float operator[](int i) const {
+        if constexpr (std::is_same_v<T, bf16>)
+            return __uint_as_float(i % 2 ? word[i / 2] & 0xffff0000 : word[i / 2] << 16);
+        else if constexpr (std::is_same_v<T, f16>)
+            return widen(word[i / 2] >> 16 * (i % 2), LR_F16);
+        else
+            return __uint_as_float(word[i]);
+    }
+};
+
 // What a load gives. `widened` waits for it.
 template <class T>
 using Loaded =
-    std::conditional_t<IS_LOOSE<T>, T, Quad<std::conditional_t<std::is_same_v<T, Any>, float, T>>>;
+    std::conditional_t<IS_LOOSE<T>, T,
+                       std::conditional_t<std::is_same_v<T, Any>, Quad<float>, Words<T>>>;
 
 template <class T>
 DEVICE void load_loose(Loose<T> &to, const char *at, int64_t step, int count) {
@@ -69,7 +101,7 @@ struct Four {
             load_loose(loose, at, step, count);
             return loose;
         } else {
-            return load_quad_if(count > 0, reinterpret_cast<const T *>(at));
+            return Words<T>::load_if(count > 0, at);
         }
     }
 
@@ -95,6 +127,11 @@ struct Four {
 template <class T>
 DEVICE Quad<float> widened(const Quad<T> &quad) {
     return {{float(quad.x[0]), float(quad.x[1]), float(quad.x[2]), float(quad.x[3])}};
+}
+
+template <class T>
+DEVICE Quad<float> widened(const Words<T> &words) {
+    return {{words[0], words[1], words[2], words[3]}};
 }
 
 template <class T>

@@ -10,21 +10,12 @@
 #include "backend_cuda/ops/causal_conv.h"
 #include "backend_cuda/segments.cuh"
 
-#ifndef BBATCH
-#define BBATCH 4
-#endif
-#ifndef BRES
-#define BRES 3
-#endif
-#ifndef BAHEAD
-#define BAHEAD 8
-#endif
-
 namespace {
 
 constexpr int THREADS = 128;
-constexpr int BATCH = BBATCH; // tokens in flight
-constexpr int AHEAD = BAHEAD; // and those beyond them that are asked into L2
+constexpr int RESIDENT = 3; // blocks that a multiprocessor holds without spilling
+constexpr int BATCH = 4;    // tokens in flight
+constexpr int AHEAD = 8;    // and those beyond them that are asked into L2
 
 // A lane's channels of a tensor, one token after another: an aligned quad of type X, or with Any
 // one channel of any type.
@@ -47,14 +38,14 @@ struct Cursor {
         if constexpr (IS_ANY)
             return request_if(wanted, from, tensor.dtype);
         else
-            return load_quad_if(wanted && tensor.data, reinterpret_cast<const X *>(from));
+            return Arrival::load_if(wanted && tensor.data, from);
     }
 
     DEVICE float value(const Arrival &arrival, int i) const {
         if constexpr (IS_ANY)
             return arrival.value(tensor.dtype);
         else
-            return float(arrival.x[i]);
+            return arrival[i];
     }
 
     DEVICE void store_next(bool wanted, const Quad<float> &values) {
@@ -83,7 +74,8 @@ struct Channel {
             x[j] = j + 1 < TAPS ? x[j + 1] : input;
             sum = fmaf(weight[j], x[j], sum);
         }
-        const float d_sum = c.silu ? d_out * Silu(sum).slope : d_out;
+        const float slope = Silu(sum).slope; // without a branch, so that the channels overlap
+        const float d_sum = d_out * (c.silu ? slope : 1);
         float d_x = 0;
         UNROLLED (j, TAPS) {
             g[j] = j + 1 < TAPS ? g[j + 1] : d_sum;
@@ -182,7 +174,7 @@ class Lane {
             UNROLLED (n, BATCH) {
                 const Arrival input = inputs[n];
                 const Arrival gradient = gradients[n];
-                if (AHEAD && t + 2 * BATCH + AHEAD <= end && grads.out.data) {
+                if (t + 2 * BATCH + AHEAD <= end && grads.out.data) {
                     prefetch_to_l2(x.at + AHEAD * x.pitch());
                     prefetch_to_l2(d_out.at + AHEAD * d_out.pitch());
                 }
@@ -225,7 +217,7 @@ class Lane {
 };
 
 template <class X, int TAPS>
-__global__ void __launch_bounds__(THREADS, BRES)
+__global__ void __launch_bounds__(THREADS, RESIDENT)
     backward_by_channel_kernel(const __grid_constant__ conv_call c,
                                const __grid_constant__ conv_gradients grads, int slabs) {
     const int64_t id = block_index() / slabs;

@@ -7,19 +7,10 @@
 #include "backend_cuda/lanes.cuh"
 #include "backend_cuda/ops/causal_conv_lines.cuh"
 
-#ifndef TPASSES
-#define TPASSES 2
-#endif
-#ifndef TPRE
-#define TPRE 1
-#endif
-#ifndef TRES
-#define TRES 1
-#endif
-
 namespace {
 
-constexpr int PASSES = TPASSES; // quads of each lane that are in flight
+constexpr int RESIDENT =
+    6; // blocks of the usual filter that a multiprocessor holds without spilling
 
 // One channel of one run, with tokens numbered from its first.
 template <class T>
@@ -50,7 +41,7 @@ struct Run {
             ? max(min(tokens, grads.state_out.data ? rest - history : rest) - 3, 0)
             : 0;
 
-    DEVICE Quad<float> inputs(const Quad<T> &loaded, int t) const {
+    DEVICE Quad<float> inputs(const Words<T> &loaded, int t) const {
         Quad<float> x = widened(loaded);
         if (unsigned(t) >= x_limit && t < rest)
             UNROLLED (i, 4)
@@ -58,7 +49,7 @@ struct Run {
         return x;
     }
 
-    DEVICE Quad<float> gradients(const Quad<T> &loaded, int t) const {
+    DEVICE Quad<float> gradients(const Words<T> &loaded, int t) const {
         Quad<float> d = widened(loaded);
         const int64_t step = grads.out.strides[1] * float_bytes(grads.out.dtype);
         if (unsigned(t) >= d_out_limit && t < rest && t > -4)
@@ -82,9 +73,13 @@ struct Run {
                         to.dtype, value);
     }
 
+    DEVICE void store_whole(const Quad<float> &values, int t) const {
+        Four{d_x + t * int(sizeof(T)), 0, 0, 0, 4}.store<T>(values);
+    }
+
     DEVICE void store(Quad<float> values, int t) const {
         if (unsigned(t) < d_x_limit) {
-            Four{d_x + t * int(sizeof(T)), 0, 0, 0, 4}.store<T>(values);
+            store_whole(values, t);
             return;
         }
 #pragma unroll 1
@@ -117,7 +112,7 @@ struct Lane {
             const float counted = i < own ? g.x[i] : 0;
             UNROLLED (j, TAPS)
                 sums[j] = fmaf(counted, inputs[i + j], sums[j]);
-            sums[TAPS] += counted;
+            sums[TAPS] = __fadd_rn(sums[TAPS], counted);
         }
         float later[TAPS + 4];
         gather_window(g_before, g, later);
@@ -135,34 +130,39 @@ template <class T, int TAPS>
 DEVICE void walk(const conv_call &c, const Run<T> &run, Lane<TAPS> &lane) {
     const auto *d_out = reinterpret_cast<const T *>(run.d_out);
     const int origin = -int(uintptr_t(run.line.x) / sizeof(T) % 4) - TAPS;
-    Quad<T> inputs[PASSES];
-    Quad<T> gradients[PASSES];
-    const auto request = [&](int pass, int t) {
-        inputs[pass] = load_quad_if(unsigned(t) < run.x_limit, run.line.x + t);
-        gradients[pass] = load_quad_if(unsigned(t) < run.d_out_limit, d_out + t);
+    Words<T> inputs;
+    Words<T> gradients;
+    const auto request = [&](int t) {
+        inputs = Words<T>::load_if(unsigned(t) < run.x_limit, run.line.x + t);
+        gradients = Words<T>::load_if(unsigned(t) < run.d_out_limit, d_out + t);
     };
-    UNROLLED (pass, PASSES)
-        request(pass, origin + pass * PASS_TOKENS + 4 * lane_index());
-    if (TPRE) {
-        prefetch_tokens(run.line.x, run.tokens);
-        prefetch_tokens(d_out, int(run.d_out_limit));
-    }
+    request(origin + 4 * lane_index());
+    prefetch_tokens(run.line.x, run.tokens);
+    prefetch_tokens(d_out, int(run.d_out_limit));
     const Filter<TAPS> filter(c, run.channel);
+
+    // A later pass that starts before this token has only whole quads of the run.
+    const int plain_end = int(min(run.d_out_limit, run.d_x_limit)) - PASS_TOKENS + 4;
 #pragma unroll 1
-    for (int first = origin; first < run.tokens + TAPS; first += PASSES * PASS_TOKENS)
-        UNROLLED (pass, PASSES) {
-            if (first + pass * PASS_TOKENS >= run.tokens + TAPS)
-                break;
-            const int t = first + pass * PASS_TOKENS + 4 * lane_index();
-            const Quad<float> x = run.inputs(inputs[pass], t);
-            const Quad<float> g = run.gradients(gradients[pass], t);
-            request(pass, t + PASSES * PASS_TOKENS);
-            run.store(lane.step(c, filter, x, g, run.tokens - t), t - TAPS);
+    for (int first = origin; first < run.tokens + TAPS;) {
+        int t = first + 4 * lane_index();
+        const Quad<float> x = run.inputs(inputs, t);
+        const Quad<float> g = run.gradients(gradients, t);
+        request(t + PASS_TOKENS);
+        run.store(lane.step(c, filter, x, g, run.tokens - t), t - TAPS);
+#pragma unroll 1
+        for (first += PASS_TOKENS; first < plain_end; first += PASS_TOKENS) {
+            t += PASS_TOKENS;
+            const Quad<float> plain_x = widened(inputs);
+            const Quad<float> plain_g = widened(gradients);
+            request(t + PASS_TOKENS);
+            run.store_whole(lane.step(c, filter, plain_x, plain_g, 4), t - TAPS);
         }
+    }
 }
 
 template <class T, int TAPS>
-__global__ void __launch_bounds__(WARPS *WARP, TAPS == 4 ? TRES : 1)
+__global__ void __launch_bounds__(WARPS *WARP, TAPS == USUAL_TAPS ? RESIDENT : 1)
     backward_by_time_kernel(const __grid_constant__ conv_call c,
                             const __grid_constant__ conv_gradients grads) {
     const int64_t item = block_index() * WARPS + warp_index();

@@ -7,10 +7,6 @@
 
 namespace {
 
-#ifndef WIDE_PASSES
-#define WIDE_PASSES 2
-#endif
-
 // A lane's four outputs, from its quad in this pass and in the one before.
 template <int TAPS>
 DEVICE Quad<float> convolve(const conv_call &c, const Filter<TAPS> &filter,
@@ -23,20 +19,20 @@ DEVICE Quad<float> convolve(const conv_call &c, const Filter<TAPS> &filter,
 }
 
 template <class T, int PASSES>
-DEVICE void request_quads(Quad<T> (&quads)[PASSES], const T *x, int first, int end) {
+DEVICE void request_quads(Words<T> (&quads)[PASSES], const T *x, int first, int end) {
     UNROLLED (pass, PASSES) {
         const int t = first + pass * PASS_TOKENS + 4 * lane_index();
-        quads[pass] = load_quad_if(t < end, x + t);
+        quads[pass] = Words<T>::load_if(t < end, x + t);
     }
 }
 
 // Tokens [t, end), whose first quads are on their way. Y is the type of out.
 template <class Y, class T, int TAPS, int PASSES>
 DEVICE void stream_quads(const conv_call &c, const Filter<TAPS> &filter, const T *x,
-                         Quad<T> (&quads)[PASSES], Quad<float> before, int t, int end, Four out) {
+                         Words<T> (&quads)[PASSES], Quad<float> before, int t, int end, Four out) {
 #pragma unroll 1
     for (; t < end; t += PASSES * PASS_TOKENS) {
-        Quad<T> upcoming[PASSES];
+        Words<T> upcoming[PASSES];
         request_quads(upcoming, x, t + PASSES * PASS_TOKENS, end);
         UNROLLED (pass, PASSES) {
             const Quad<float> now = widened(quads[pass]);
@@ -66,7 +62,7 @@ __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_const
     const int tokens = int(run.tokens.end - run.tokens.begin);
     const int first = min(int(-uintptr_t(line.x) / sizeof(T) % 4), tokens);
     const int end = first + (tokens - first) / 4 * 4;
-    Quad<T> quads[PASSES];
+    Words<T> quads[PASSES];
     request_quads(quads, line.x, first, end);
     if (TAPS > USUAL_TAPS)
         prefetch_tokens(line.x, tokens);
@@ -83,7 +79,7 @@ __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_const
     if (c.out.dtype == c.x.dtype && step == sizeof(T) && uintptr_t(to.at) % sizeof(Quad<T>) == 0) {
         stream_quads<T>(c, filter, line.x, quads, before, first, end, to);
     } else {
-        Quad<T> one[] = {quads[0]}; // its stores need the registers
+        Words<T> one[] = {quads[0]}; // its stores need the registers
         stream_quads<Any>(c, filter, line.x, one, before, first, end, to);
     }
 
@@ -110,7 +106,7 @@ cudaError_t launch_conv_by_time(const conv_call *c, cudaStream_t stream) {
         using T = decltype(type);
         return launch(c->width <= USUAL_TAPS      ? by_time_kernel<T, USUAL_TAPS, 4>
                       : c->width <= MOST_TAPS / 2 ? by_time_kernel<T, MOST_TAPS / 2, 4>
-                                                  : by_time_kernel<T, MOST_TAPS, WIDE_PASSES>,
+                                                  : by_time_kernel<T, MOST_TAPS, 2>,
                       grid_of(divide_up(c->split.ids * c->channels, WARPS)), WARPS * WARP, 0,
                       stream, *c);
     });

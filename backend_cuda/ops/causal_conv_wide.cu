@@ -4,40 +4,22 @@
 // and last inputs. It loads each batch of tokens while it works on the one before. x is read once,
 // but for the inputs before each run, which come from the cache, and out is written once.
 #include "backend_cuda/async.cuh"
+#include "backend_cuda/four.cuh"
 #include "backend_cuda/functions.cuh"
 #include "backend_cuda/ops/causal_conv.h"
 #include "backend_cuda/segments.cuh"
-
-#ifndef WBATCH
-#define WBATCH 32
-#endif
-#ifndef WRES
-#define WRES 4
-#endif
-#ifndef WAHEAD
-#define WAHEAD 2
-#endif
 
 namespace {
 
 constexpr int THREADS = 128;
 constexpr int BLOCK_CHANNELS = 2 * THREADS;
+constexpr int RESIDENT = 4;     // blocks that a multiprocessor holds without spilling
+constexpr int BATCH_BYTES = 32; // of each channel that are in flight, with as many asked into L2
 
 template <class T>
 struct alignas(2 * sizeof(T)) Pair {
     T x[2];
 };
-
-// An aligned pair, or zeros, with no branch.
-template <class T>
-DEVICE Pair<T> load_pair_if(bool wanted, const T *from) {
-    uint32_t words[sizeof(T) / 2];
-    UNROLLED (i, int(sizeof(T) / 2))
-        words[i] = load_if<4>(wanted, reinterpret_cast<const char *>(from) + 4 * i);
-    Pair<T> pair;
-    memcpy(static_cast<void *>(&pair), words, sizeof pair);
-    return pair;
-}
 
 // The last `used` of TAPS entries of the block's channels, in a filter or a state. The entries of
 // one channel are mostly adjacent in memory, so they pass through shared memory.
@@ -89,8 +71,8 @@ DEVICE Pair<T> convolve(const conv_call &c, const float2 (&filter)[TAPS], float2
 }
 
 template <class T>
-DEVICE float2 widened(const Pair<T> &pair) {
-    return {float(pair.x[0]), float(pair.x[1])};
+DEVICE float2 widened(const Words<T, 2> &pair) {
+    return {pair[0], pair[1]};
 }
 
 // In place, an entry comes from x or from the table, which has the state as it was.
@@ -111,9 +93,9 @@ DEVICE void store_state(const conv_call &c, const Table<TAPS> &before, int64_t s
 }
 
 template <class T, int TAPS>
-__global__ void __launch_bounds__(THREADS, WRES)
+__global__ void __launch_bounds__(THREADS, RESIDENT)
     wide_kernel(const __grid_constant__ conv_call c, int slabs) {
-    constexpr int BATCH = WBATCH / sizeof(T); // tokens in flight
+    constexpr int BATCH = BATCH_BYTES / sizeof(T);
     constexpr int HISTORY = TAPS - 1;
     __shared__ __align__(8) Table<TAPS> table;
     const int64_t id = block_index() / slabs;
@@ -126,13 +108,13 @@ __global__ void __launch_bounds__(THREADS, WRES)
     int64_t left = exists ? run.tokens.end - run.tokens.begin : 0;
     const int64_t pitch = c.x.strides[1];
     const T *x = element_at<T>(c.x, run.tokens.row, run.tokens.begin, channel);
-    Pair<T> before[HISTORY];
-    Pair<T> batch[BATCH];
+    Words<T, 2> before[HISTORY];
+    Words<T, 2> batch[BATCH];
     UNROLLED (t, HISTORY)
-        before[t] =
-            load_pair_if(exists && !run.first && HISTORY - t < c.width, x + (t - HISTORY) * pitch);
+        before[t] = Words<T, 2>::load_if(exists && !run.first && HISTORY - t < c.width,
+                                         x + (t - HISTORY) * pitch);
     UNROLLED (t, BATCH) {
-        batch[t] = load_pair_if(t < left, x);
+        batch[t] = Words<T, 2>::load_if(t < left, x);
         x += pitch;
     }
 
@@ -160,11 +142,11 @@ __global__ void __launch_bounds__(THREADS, WRES)
 #pragma unroll 1
     for (; left > 0; left -= BATCH) {
         const int count = int(least(left, 2 * BATCH));
-        if (WAHEAD && (WAHEAD + 1) * BATCH <= left && lane_index() < BATCH * int(sizeof(T) / 2))
-            prefetch_to_l2(x + ((WAHEAD - 1) * BATCH + lane_index() % BATCH) * pitch);
+        if (3 * BATCH <= left && lane_index() < BATCH * int(sizeof(T) / 2))
+            prefetch_to_l2(x + (BATCH + lane_index() % BATCH) * pitch);
         UNROLLED (t, BATCH) {
             window[HISTORY + t] = widened(batch[t]);
-            batch[t] = load_pair_if(BATCH + t < count, x);
+            batch[t] = Words<T, 2>::load_if(BATCH + t < count, x);
             x += pitch;
             const Pair<T> y = convolve<T>(c, filter, bias, window + t);
             if (t < count)

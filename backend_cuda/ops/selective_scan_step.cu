@@ -37,9 +37,10 @@ __global__ void __launch_bounds__(THREADS) scan_step_kernel(const __grid_constan
         const int64_t row = pool_row(pool, slots, sequence);
         return four(pool, element_at(pool, row, channel, first), 2).next(row >= 0);
     };
-    Quad<float> h = in_pool(c.state_in, c.sequences.slots_in).template load<Wide>();
+    Quad<float> h = widened(in_pool(c.state_in, c.sequences.slots_in).template load<Wide>());
     const Four to = in_pool(c.state_out, c.sequences.slots_out);
-    const Quad<float> rate = four(c.A, element_at(c.A, channel, first, 0), 1).template load<Wide>();
+    const Quad<float> rate =
+        widened(four(c.A, element_at(c.A, channel, first, 0), 1).template load<Wide>());
     const Arriving skip = request_if(true, element_at(c.D, channel, 0, 0), c.D.dtype);
     const Arriving bias = request_if(true, element_at(c.dt_bias, channel, 0, 0), c.dt_bias.dtype);
 
@@ -58,8 +59,8 @@ __global__ void __launch_bounds__(THREADS) scan_step_kernel(const __grid_constan
         float y = 0;
         UNROLLED (i, 4) {
             h.x[i] = fmaf(power_of_two(step * finite_decay(rate.x[i] * LOG2_E)), h.x[i],
-                          step * x * float(b.x[i]));
-            y = fmaf(h.x[i], float(read.x[i]), y);
+                          step * x * widened(b).x[i]);
+            y = fmaf(h.x[i], widened(read).x[i], y);
         }
         for (int distance = 1; distance < 1 << c.team_shift; distance *= 2)
             y += __shfl_xor_sync(ALL_LANES, y, distance);
