@@ -45,9 +45,9 @@ INLINE void convolve_across(int32_t dense, int taps, int tokens, slab s, rows r,
         OVER_TAPS (i, taps - 1)
             window[i] = vec_load(s.history + i * s.pitch + c);
         UNROLLED (t, tokens) {
-            row_prefetch_soon(row_below(r.x, t * r.x_pitch), dense, c + CHANNELS_AHEAD);
-            row_prefetch_soon(row_below(r.out, t * r.out_pitch), dense, c + CHANNELS_AHEAD);
-            window[taps - 1 + t] = row_load(row_below(r.x, t * r.x_pitch), dense, c, end);
+            row_prefetch_soon(row_below(r.x, dense, t * r.x_pitch), dense, c + CHANNELS_AHEAD);
+            row_prefetch_soon(row_below(r.out, dense, t * r.out_pitch), dense, c + CHANNELS_AHEAD);
+            window[taps - 1 + t] = row_load(row_below(r.x, dense, t * r.x_pitch), dense, c, end);
             sum[t] = vec_load(s.bias + c);
         }
         OVER_TAPS (tap, taps)
@@ -58,7 +58,7 @@ INLINE void convolve_across(int32_t dense, int taps, int tokens, slab s, rows r,
         if (r.silu)
             vec_silu_each(sum, tokens);
         UNROLLED (t, tokens)
-            row_store(row_below(r.out, t * r.out_pitch), dense, c, end, sum[t]);
+            row_store(row_below(r.out, dense, t * r.out_pitch), dense, c, end, sum[t]);
     }
 }
 
@@ -88,41 +88,62 @@ static void move_windows(const conv_task *task, vec *windows, bool back) {
                 windows[line] = vec_load(task->slab.bias + line * task->slab.pitch + c);
 }
 
-/* Each input is loaded once for all `count` taps. */
-INLINE void add_taps(vec *sums, const vec *weights, const vec *inputs, int count) {
-    UNROLLED (i, WIDE_AT_ONCE + count - 1) {
-        const vec input = inputs[i];
-        UNROLLED (tap, count)
-            if (i >= tap && i - tap < WIDE_AT_ONCE)
-                sums[i - tap] = vec_fma(weights[tap], input, sums[i - tap]);
-    }
+/* WIDE_AT_ONCE tokens of some vectors of channels. Each step takes all of them before the next
+ * starts, and so has the registers to itself. */
+enum { TILE_VECTORS = 8, TILE_CHANNELS = TILE_VECTORS * LANES };
+
+INLINE void fill_windows(int32_t dense, row x, vec *newest, int pitch, int64_t first, int64_t end) {
+    for (int64_t c = first; c < end; c += LANES)
+        newest[c / LANES * pitch] = row_load(x, dense, c, end);
 }
 
-INLINE void convolve_windows(int32_t dense, int taps, vec *windows, rows r, int64_t first,
-                             int64_t end) {
-    for (int64_t c = first; c < end; c += LANES) {
-        vec *weights = windows + c / LANES * (2 * taps + WIDE_AT_ONCE) + 1;
-        vec *inputs = weights + taps;
-        vec sums[WIDE_AT_ONCE];
-        UNROLLED (t, WIDE_AT_ONCE) {
-            row_prefetch(row_below(r.x, t * r.x_pitch), dense, c + CHANNELS_AHEAD);
-            row_prefetch(row_below(r.out, t * r.out_pitch), dense, c + CHANNELS_AHEAD);
-            inputs[taps - 1 + t] = row_load(row_below(r.x, t * r.x_pitch), dense, c, end);
-            sums[t] = weights[-1];
-        }
-        int tap = 0;
-        for (; tap < taps % 4; tap++)
-            add_taps(sums, weights + tap, inputs + tap, 1);
-        for (; tap < taps; tap += 4)
-            add_taps(sums, weights + tap, inputs + tap, 4);
-        UNROLLED (i, MAX_TAPS - 1)
-            if (i < taps - 1)
-                inputs[i] = inputs[i + WIDE_AT_ONCE];
-        UNROLLED (four, WIDE_AT_ONCE / 4)
-            if (r.silu)
-                vec_silu_each(sums + 4 * four, 4);
-        UNROLLED (t, WIDE_AT_ONCE)
-            row_store(row_below(r.out, t * r.out_pitch), dense, c, end, sums[t]);
+static void convolve_window(vec *window, int taps, vec sums[WIDE_AT_ONCE][TILE_VECTORS],
+                            int64_t v) {
+    const vec *weights = window + 1;
+    vec *inputs = window + 1 + taps;
+    vec own[WIDE_AT_ONCE];
+    UNROLLED (t, WIDE_AT_ONCE)
+        own[t] = window[0];
+    _Pragma("GCC unroll 2") for (int tap = 0; tap < taps; tap++) UNROLLED (t, WIDE_AT_ONCE) own[t] =
+        vec_fma(weights[tap], inputs[tap + t], own[t]);
+    UNROLLED (t, WIDE_AT_ONCE)
+        sums[t][v] = own[t];
+    UNROLLED (i, MAX_TAPS - 1)
+        if (i < taps - 1)
+            inputs[i] = inputs[i + WIDE_AT_ONCE];
+}
+
+INLINE void store_sums(int32_t dense, row out, const vec *sums, int64_t first, int64_t end) {
+    for (int64_t c = first; c < end; c += LANES)
+        row_store(out, dense, c, end, sums[c / LANES]);
+}
+
+INLINE void prefetch_next_tile(row r) {
+    for (int64_t at = 0; at < TILE_CHANNELS * float_size(r.dtype) && r.step == 1; at += CACHE_LINE)
+        __builtin_prefetch((char *)r.data + 2 * TILE_CHANNELS * float_size(r.dtype) + at, 0, 2);
+}
+
+static void convolve_tile(int taps, vec *windows, const rows *r, int64_t first, int64_t channels) {
+    const int pitch = 2 * taps + WIDE_AT_ONCE;
+    const int64_t vectors = divide_up(channels, LANES);
+    vec sums[WIDE_AT_ONCE][TILE_VECTORS];
+    windows += first / LANES * pitch;
+    for (int t = 0; t < WIDE_AT_ONCE; t++) {
+        const row x = row_below(r->x, 0, t * r->x_pitch + first * r->x.step);
+        OVER_ROW(fill_windows, x.dtype, x.step == 1, channels, x, windows + 2 * taps + t, pitch);
+    }
+    _Static_assert((int)TILE_VECTORS == (int)WIDE_AT_ONCE,
+                   "each vector asks for one token's next tile");
+    for (int v = 0; v < TILE_VECTORS; v++) {
+        prefetch_next_tile(row_below(r->x, 0, v * r->x_pitch + first * r->x.step));
+        convolve_window(windows + (v < vectors ? v : 0) * pitch, v < vectors ? taps : 0, sums, v);
+    }
+    for (int t = 0; t < WIDE_AT_ONCE; t++) {
+        const row out = row_below(r->out, 0, t * r->out_pitch + first * r->out.step);
+        prefetch_next_tile(out);
+        for (int v = 0; v < TILE_VECTORS && r->silu; v += 4)
+            vec_silu_each(sums[t] + v, 4);
+        OVER_ROW(store_sums, out.dtype, out.step == 1, channels, out, sums[t]);
     }
 }
 
@@ -139,8 +160,8 @@ static void run_across(const conv_task *task) {
         move_windows(task, windows, false);
         for (; t + WIDE_AT_ONCE <= end; t += WIDE_AT_ONCE) {
             const rows r = rows_across(task, t);
-            OVER_ROW(convolve_windows, r.x.dtype, r.x.step == 1 && is_dense(r.out, r.x.dtype),
-                     task->channels, task->taps, windows, r);
+            for (int64_t c = 0; c < task->channels; c += TILE_CHANNELS)
+                convolve_tile(task->taps, windows, &r, c, least(task->channels - c, TILE_CHANNELS));
         }
         move_windows(task, windows, true);
     }
@@ -154,15 +175,15 @@ static void run_across(const conv_task *task) {
 typedef struct {
     float bias;
     float weight[MAX_TAPS];
-    float inputs[MAX_TAPS + RUN_TOKENS];
+    float inputs[MAX_TAPS + RUN_ALONG];
 } channel;
 
 INLINE void convolve_vectors(int32_t dense, int taps, int vectors, const channel *own, rows r,
                              int64_t t, int64_t end) {
     vec sum[WIDE_AT_ONCE];
     UNROLLED (v, vectors) {
-        row_prefetch(row_below(r.x, r.x_pitch), dense, t + v * LANES);
-        row_prefetch(row_below(r.out, r.out_pitch), dense, t + v * LANES);
+        row_prefetch(row_below(r.x, dense, r.x_pitch), dense, t + v * LANES);
+        row_prefetch(row_below(r.out, dense, r.out_pitch), dense, t + v * LANES);
         sum[v] = vec_splat(own->bias);
     }
     OVER_TAPS (tap, taps)

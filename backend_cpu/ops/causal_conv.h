@@ -14,6 +14,7 @@ enum {
     /* A slab is as wide as this lets it be, since memory is fastest along whole rows. */
     SLAB_FLOATS = 1 << 16, /* which stay in the second-level cache */
     RUN_TOKENS = 512,      /* long enough that loading the weights does not count */
+    RUN_ALONG = 2048,      /* and for memory to stream along time */
     USUAL_TAPS = 4,
     AT_ONCE = 4,         /* vectors of outputs, whose chains of operations then overlap */
     WIDE_AT_ONCE = 8,    /* the same for other filters, which then load each tap less often */
@@ -80,7 +81,7 @@ static inline slab slab_at(const job *j, float *lines) {
 static inline conv_call start_call(const job *j, const plan *p) {
     int64_t *bounds = job_region(j, p, BOUNDS);
     conv_call call = {j, bounds, job_region(j, p, SCRATCH), job_region(j, p, FILTER_PARTS),
-                      .split = job_runs(j, RUN_TOKENS)};
+                      .split = job_runs(j, runs_by_time(j) ? RUN_ALONG : RUN_TOKENS)};
     const int64_t channels = j->size.of[CHANNELS];
     const int64_t threads_each = divide_up(j->device->threads, greatest(call.split.ids, 1));
     const int64_t slabs = round_up(divide_up(channels, widest_slab(j)), threads_each);
@@ -156,8 +157,8 @@ static inline void load_slab(const conv_task *task) {
                   task->channels);
 }
 
-INLINE row row_below(row r, int64_t elements) {
-    r.data = r.data ? (char *)r.data + elements * float_size(r.dtype) : NULL;
+INLINE row row_below(row r, int32_t dense, int64_t elements) {
+    r.data = dense || r.data ? (char *)r.data + elements * float_size(r.dtype) : NULL;
     return r;
 }
 

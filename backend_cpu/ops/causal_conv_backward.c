@@ -59,11 +59,12 @@ INLINE void retreat_across(int32_t dense, int taps, int tokens, slab s, slab d, 
             g[i] = vec_load(d.history + i * s.pitch + c);
         }
         UNROLLED (t, tokens) {
-            row_prefetch_soon(row_below(r.x, t * r.x_pitch), dense, c + CHANNELS_AHEAD);
-            row_prefetch_soon(row_below(r.d_out, t * r.d_out_pitch), dense, c + CHANNELS_AHEAD);
-            row_prefetch_soon(row_below(r.d_x, t * r.d_x_pitch), dense, c + CHANNELS_AHEAD);
-            x[taps - 1 + t] = row_load(row_below(r.x, t * r.x_pitch), dense, c, end);
-            g[taps - 1 + t] = row_load(row_below(r.d_out, t * r.d_out_pitch), dense, c, end);
+            row_prefetch_soon(row_below(r.x, dense, t * r.x_pitch), dense, c + CHANNELS_AHEAD);
+            row_prefetch_soon(row_below(r.d_out, dense, t * r.d_out_pitch), dense,
+                              c + CHANNELS_AHEAD);
+            row_prefetch_soon(row_below(r.d_x, dense, t * r.d_x_pitch), dense, c + CHANNELS_AHEAD);
+            x[taps - 1 + t] = row_load(row_below(r.x, dense, t * r.x_pitch), dense, c, end);
+            g[taps - 1 + t] = row_load(row_below(r.d_out, dense, t * r.d_out_pitch), dense, c, end);
             sums[t] = vec_load(s.bias + c);
         }
         OVER_TAPS (tap, taps)
@@ -82,7 +83,7 @@ INLINE void retreat_across(int32_t dense, int taps, int tokens, slab s, slab d, 
         if (tokens == 1 && r.outgoing.data)
             sums[0] += row_load(r.outgoing, 0, c, end);
         UNROLLED (t, tokens)
-            row_store(row_below(r.d_x, t * r.d_x_pitch), dense, c, end, sums[t]);
+            row_store(row_below(r.d_x, dense, t * r.d_x_pitch), dense, c, end, sums[t]);
         OVER_TAPS (i, taps - 1) {
             vec_store(s.history + i * s.pitch + c, x[tokens + i]);
             vec_store(d.history + i * s.pitch + c, g[tokens + i]);
@@ -141,9 +142,9 @@ INLINE void run_across(const back_task *b, int taps) {
 typedef struct {
     float bias;
     float weight[MAX_TAPS];
-    float x[RUN_TOKENS + 2 * MAX_TAPS + AT_ONCE * LANES];
-    float g[RUN_TOKENS + 3 * MAX_TAPS + AT_ONCE * LANES];
-    float d_x[RUN_TOKENS + MAX_TAPS + AT_ONCE * LANES];
+    float x[RUN_ALONG + 2 * MAX_TAPS + AT_ONCE * LANES];
+    float g[RUN_ALONG + 3 * MAX_TAPS + AT_ONCE * LANES];
+    float d_x[RUN_ALONG + MAX_TAPS + AT_ONCE * LANES];
 } channel;
 
 /* sums = first + sum_j weights[j step] from[j], for AT_ONCE vectors. */
