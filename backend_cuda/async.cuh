@@ -65,6 +65,11 @@ DEVICE int next_stage(int stage, int stages) {
     return stage + 1 == stages ? 0 : stage + 1;
 }
 
+// A barrier of the whole block, which warps in different roles reach from different code.
+DEVICE void meet() {
+    asm volatile("barrier.sync 0;" ::: "memory");
+}
+
 // The whole block takes `steps` steps through at most four stages of shared memory. It calls
 // `start(step, stage)` to begin a step's copies, and `work(step, stage)` once they have arrived.
 constexpr int MOST_STAGES = 4;
@@ -78,7 +83,7 @@ DEVICE void run_stages(int steps, int stages, Start start, Work work) {
             stages == MOST_STAGES ? await_copies<2>()
             : stages == 3         ? await_copies<1>()
                                   : await_copies<0>();
-            __syncthreads();
+            meet();
         }
         if (step + stages - 1 < steps)
             start(step + stages - 1, stage);
@@ -86,16 +91,11 @@ DEVICE void run_stages(int steps, int stages, Start start, Work work) {
         stage = next_stage(stage, stages);
         if (stages == 1) {
             await_copies<0>();
-            __syncthreads();
+            meet();
         }
         if (step >= 0)
             work(step, stage);
     }
-}
-
-// A barrier of the whole block, which warps in different roles reach from different code.
-DEVICE void meet() {
-    asm volatile("barrier.sync 0;" ::: "memory");
 }
 
 // Rows of adjacent elements in global memory.

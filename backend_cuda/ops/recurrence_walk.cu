@@ -1,8 +1,9 @@
 // Walk, backwards: carries dS from a segment's last chunk to its first (see
 // recurrence_chunked.cuh).
 //
-// A block takes 64 columns of one head, and every thread loads. A warp holds 16 of them in f32
-// registers, transposed, so that each result is the next product's left side as it stands.
+// A block takes 64 columns of one head. A warp holds 16 of them in f32 registers, transposed, so
+// that each result is the next product's left side as it stands. Those warps also load, unless the
+// block has a multiprocessor to itself: then four more do, which shortens the serial chain.
 //
 // To summarise a segment it walks from dS = 0 and writes nothing on the way. For gated_delta,
 // further columns start as the identity and see dO = 0, as in gated_delta_summarise.cu.
@@ -37,7 +38,7 @@ struct Terms {
 template <class T, int KEYS>
 DEVICE void start_loading(const recurrence_call &c, const Leg &leg, Terms terms, int chunk,
                           Stage<KEYS> &to) {
-    const int thread = int(threadIdx.x);
+    const int thread = int(threadIdx.x % THREADS);
     const span tokens = cut(leg.tokens, chunk, CHUNK);
     const int key_head = leg.head / c.group;
     const Record &record = record_of(c, leg.first_chunk + chunk, leg.head);
@@ -140,10 +141,11 @@ __host__ DEVICE int count_slices(const recurrence_call &c, bool summarises) {
 }
 
 template <class T, int KEYS>
-__global__ void __launch_bounds__(THREADS, KEYS == MIN_TILE_KEYS ? 3 : 2)
+__global__ void __launch_bounds__(2 * THREADS, 1)
     walk_back_kernel(const __grid_constant__ recurrence_call c, bool summarises, int stages) {
     extern __shared__ __align__(128) char memory[];
     __shared__ __align__(8) float D[COLUMNS];
+    auto *stage_at = reinterpret_cast<Stage<KEYS> *>(memory);
     const int slices = count_slices(c, summarises);
     const int64_t index = block_index() / slices / c.heads;
     if (index >= counts_of(c.sequences, c.work).segments)
@@ -166,6 +168,14 @@ __global__ void __launch_bounds__(THREADS, KEYS == MIN_TILE_KEYS ? 3 : 2)
                                     c.args.D.dtype)
                              .value(c.args.D.dtype);
 
+    const auto load = [&](int step, int at) {
+        start_loading<T>(c, leg, terms, leg.chunks - 1 - step, stage_at[at]);
+    };
+    if (threadIdx.x >= THREADS) {
+        run_stages(leg.chunks, stages, load, [](int, int) {});
+        return;
+    }
+
     const int own = warp_index();
     const int strip = leg.first_column / BLOCK + own;
     const bool keeps = !summarises && c.d_states && strip < c.history.strips;
@@ -177,11 +187,11 @@ __global__ void __launch_bounds__(THREADS, KEYS == MIN_TILE_KEYS ? 3 : 2)
                    piece.last ? in_pool(c.grads.state_out) : in_summary(piece.mirror - 1), 0,
                    own * BLOCK);
 
-    auto *stage_at = reinterpret_cast<Stage<KEYS> *>(memory);
     run_stages(
         leg.chunks, stages,
         [&](int step, int at) {
-            start_loading<T>(c, leg, terms, leg.chunks - 1 - step, stage_at[at]);
+            if (blockDim.x == THREADS)
+                load(step, at);
         },
         [&](int step, int at) {
             const Stage<KEYS> &stage = stage_at[at];
@@ -217,11 +227,12 @@ cudaError_t launch_recurrence_walk(const recurrence_call *c, bool summarises, cu
     const int64_t segments = c->sequences.bounds
                                  ? c->sequences.count + c->work.pacing.most_summaries
                                  : c->work.known.segments;
+    const int64_t blocks = segments * c->heads * count_slices(*c, summarises);
     return with_instance(*c, [&](auto type, auto keys) {
         constexpr int BYTES = sizeof(Stage<keys>);
         const int stages = int(least((c->shared_bytes - COLUMNS * sizeof(float)) / BYTES, STAGES));
-        return launch(walk_back_kernel<decltype(type), keys>,
-                      grid_of(segments * c->heads * count_slices(*c, summarises)), THREADS,
+        return launch(walk_back_kernel<decltype(type), keys>, grid_of(blocks),
+                      blocks > c->work.pacing.multiprocessors ? THREADS : 2 * THREADS,
                       stages * BYTES, stream, *c, summarises, stages);
     });
 }
