@@ -49,7 +49,7 @@ static void adopts_a_queue(void **state) {
     results want;
     make_problem(t, "", &p);
     require(place(context, &p, (arrangement){0}, &placed));
-    require_ok(lr_op_forward(context, p.op, placed.args, NULL));
+    require_ok(run_passes(&placed, NULL));
     require(fetch_results(&placed, &got) && solve_by_reference(&p, &want) &&
             within_bounds(&p, &got, &want));
 

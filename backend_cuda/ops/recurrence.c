@@ -23,7 +23,7 @@ enum {
 
 enum {
     STRIP = 16,     /* columns */
-    MOST_WAVES = 4, /* of `gradients`, up to which sharing out a group's heads evens them out */
+    MOST_WAVES = 2, /* of `gradients`, up to which sharing out a group's heads evens them out */
 };
 
 /* The 16-bit kernels have limits of range and accuracy that the recurrent algorithm has not. Where

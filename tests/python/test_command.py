@@ -217,7 +217,8 @@ class Others(InFolder):
         self.assertRegex(self.succeeds("selftest").stdout, r"[1-9]\d* passed, 0 failed")
 
     def test_bench_prints_json(self):
-        line = json.loads(self.succeeds("bench", "--json", "--case", "CPU-gdn", "time=4").stdout)
+        lines = self.succeeds("bench", "--json", "--case", "CPU-gdn", "time=4").stdout
+        line = json.loads(lines.splitlines()[0])
         self.assertEqual(
             [line[k] for k in ("case", "pass", "backend")], ["cpu-gdn", "forward", "cpu"]
         )
