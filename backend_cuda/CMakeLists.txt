@@ -1,5 +1,5 @@
-add_library(
-  linrec_cuda OBJECT
+linrec_add_part(
+  linrec_cuda
   chain.cu copy.cu cublas.c fold.cu operands.c runtime.c schedule.cu
   ops/causal_conv.c ops/causal_conv_backward_by_channel.cu ops/causal_conv_backward_by_time.cu
   ops/causal_conv_by_channel.cu ops/causal_conv_by_time.cu ops/causal_conv_wide.cu
@@ -16,13 +16,12 @@ add_library(
   ops/ssd_walk.cu
   ops/token_shift.c ops/token_shift_kernels.cu
   ops/wkv4.c ops/wkv4_backward.cu ops/wkv4_forward.cu)
-target_link_libraries(linrec_cuda PRIVATE linrec_internal CUDA::cudart_static)
+target_link_libraries(linrec_cuda PRIVATE CUDA::cudart_static)
 target_compile_options(linrec_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
 set_target_properties(linrec_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 
-target_sources(linrec PRIVATE $<TARGET_OBJECTS:linrec_cuda>)
-target_link_libraries(linrec PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
-target_compile_definitions(linrec PRIVATE LINREC_WITH_CUDA)
+target_link_libraries(linrec PRIVATE CUDA::cudart_static)
+target_compile_definitions(linrec_core PRIVATE LINREC_WITH_CUDA)
 
 # Launch stubs use a few functions of the C++ runtime. Loading the system's for them would keep out an
 # OpenCL driver that brings a newer one, as Intel's CPU runtime does.

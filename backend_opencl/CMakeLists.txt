@@ -14,16 +14,11 @@ add_custom_command(
   DEPENDS embed.cmake ${kernels}
   VERBATIM)
 
-add_library(
-  linrec_opencl OBJECT
+linrec_add_part(
+  linrec_opencl
   cache.c heads.c launch.c loader.c program.c runtime.c segments.c sequences.c
   ops/causal_conv.c ops/gated_delta.c ops/linear.c ops/recurrence.c ops/rms_norm.c
   ops/selective_scan.c ops/ssd.c ops/token_shift.c ops/wkv4.c
   ${CMAKE_CURRENT_BINARY_DIR}/kernels.c)
 target_include_directories(linrec_opencl SYSTEM PRIVATE ${LINREC_OPENCL_HEADERS})
-target_link_libraries(linrec_opencl PRIVATE linrec_internal)
-
-find_package(Threads REQUIRED)
-target_sources(linrec PRIVATE $<TARGET_OBJECTS:linrec_opencl>)
-target_link_libraries(linrec PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-target_compile_definitions(linrec PRIVATE LINREC_WITH_OPENCL)
+target_compile_definitions(linrec_core PRIVATE LINREC_WITH_OPENCL)

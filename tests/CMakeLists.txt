@@ -1,6 +1,5 @@
 find_path(LINREC_CMOCKA_HEADERS cmocka.h REQUIRED)
 find_library(LINREC_CMOCKA_LIBRARY cmocka REQUIRED)
-find_package(Threads REQUIRED)
 
 add_executable(
   linrec_tests

@@ -4,11 +4,13 @@
 #include "presets.h"
 #include "shape.h"
 
-#include <cjson/cJSON.h>
 #include <getopt.h>
 #include <math.h>
 #include <stdio.h>
 #include <unistd.h>
+#ifdef LINREC_WITH_CJSON
+#include <cjson/cJSON.h>
+#endif
 
 enum { MAX_CASES = 256, WORDS_BYTES = 4096, MAX_THREADS = 4096 };
 
@@ -65,6 +67,7 @@ static void print_row(const char *name, pass which, const timing *t, const verdi
     putchar('\n');
 }
 
+#ifdef LINREC_WITH_CJSON
 static void print_json(const bench *b, const char *name, pass which, const timing *t,
                        const verdict *v) {
     cJSON *line = cJSON_CreateObject();
@@ -85,6 +88,7 @@ static void print_json(const bench *b, const char *name, pass which, const timin
     cJSON_free(text);
     cJSON_Delete(line);
 }
+#endif
 
 /* NULL clears the line. */
 static void show_progress(const request *r, int index, const char *name) {
@@ -102,9 +106,11 @@ static bool report(const bench *b, request *r, const char *name, const problem *
     if (!r->json && !r->rows)
         print_heading(b, r->check);
     r->rows++;
+#ifdef LINREC_WITH_CJSON
     if (r->json)
         print_json(b, name, which, t, r->check ? &v : NULL);
-    else
+#endif
+    if (!r->json)
         print_row(name, which, t, r->check ? &v : NULL);
     fflush(stdout);
     return v.error <= v.bound || COMPLAIN("%s: the error is past its bound in %s", name, v.name);
@@ -169,7 +175,7 @@ int command_bench(int argc, char **argv) {
         else if (flag == 'p')
             accepted = choose_pass(&r, optarg);
         else if (flag == 'j')
-            r.json = true;
+            accepted = r.json = has_cjson("--json");
         else if (flag == 'k')
             r.check = true;
         else

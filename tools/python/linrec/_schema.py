@@ -1,0 +1,76 @@
+"""The ops and their fields, as the library describes them."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+from . import _native
+from ._native import ArgumentError
+
+# The constants of <linrec/linrec.h> and <linrec/reflect.h>.
+F32, F16, BF16, I32, I64, BYTE = 1, 2, 3, 4, 5, 6
+HOST, CUDA = 0, 1
+IN, OUT, OPTION, OPTIONAL, STATE = 1, 2, 4, 8, 16
+ACT, INDEX, NUMBER, FLAG, CHOICE = 1, 4, 5, 6, 7
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    role: int
+    type: int
+    axes: list[str]
+    choices: list[str]
+
+
+class Op:
+    """A call is a list with a value for each field. The lists here hold positions in that."""
+
+    def __init__(self, index: int, name: str, has_backward: bool, fields: list[Field]) -> None:
+        self.index = index
+        self.name = name
+        self.has_backward = has_backward
+        self.fields = fields
+        self.position = {field.name: i for i, field in enumerate(fields)}
+        self.options = [i for i, field in enumerate(fields) if field.role & OPTION]
+        self.tensors = [i for i, field in enumerate(fields) if not field.role & OPTION]
+        self.outputs = [i for i in self.tensors if fields[i].role & OUT]
+        self.inputs = [i for i in self.tensors if fields[i].role & IN]
+        self.activations = [i for i in self.inputs if fields[i].type == ACT]
+        self.out, *self.states_out = self.outputs
+        self.states_in = [i - 1 for i in self.states_out]
+        # These have kernels for [batch, channels, time] in memory, so results keep that order.
+        self.keeps_time_last = name in ("causal_conv", "selective_scan")
+
+    def get(self, values: list[Any], name: str) -> Any:
+        return values[self.position[name]] if name in self.position else None
+
+    def refusal(self, position: int, fault: str) -> ArgumentError:
+        return ArgumentError(f"{self.name}: {self.fields[position].name} {fault}")
+
+    def read_option(self, position: int, value: Any) -> int | float:
+        """An option as the descriptor holds it."""
+        field = self.fields[position]
+        if field.type == NUMBER:
+            if value is None or isinstance(value, (float, int, numbers.Real)):
+                return float(value or 0.0)
+            wanted = "a number"
+        elif field.type == CHOICE:
+            if isinstance(value, str) and value.strip().lower() in field.choices:
+                return field.choices.index(value.strip().lower())
+            wanted = "one of " + ", ".join(field.choices)
+        elif field.type == FLAG:
+            if value in (False, True):
+                return int(value)
+            wanted = "True or False"
+        else:
+            if value is None or isinstance(value, numbers.Integral) and 0 <= int(value) < 2**31:
+                return int(value or 0)
+            wanted = "a whole number from 0 to 2**31 - 1"
+        raise self.refusal(position, f"is {value!r}, but must be {wanted}")
+
+
+OPS = {
+    name: Op(index, name, has_backward, [Field(*field) for field in fields])
+    for index, (name, has_backward, fields) in enumerate(_native.ops())
+}

@@ -1,0 +1,128 @@
+"""Calls on PyTorch's tensors, below autograd and the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._call import Call, time_is_last
+from ._context import host_context, named_context
+from ._schema import BF16, BYTE, CUDA, F16, F32, HOST, I32, I64, Op
+
+if TYPE_CHECKING:
+    from ._native import Values, View
+
+DTYPES = {
+    F32: torch.float32,
+    F16: torch.float16,
+    BF16: torch.bfloat16,
+    I32: torch.int32,
+    I64: torch.int64,
+}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def dtype_of(op: Op, position: int, tensor: Tensor) -> int:
+    code = _CODES.get(tensor.dtype)
+    if code is None:
+        types = "float32, float16, bfloat16, int32 and int64"
+        raise op.refusal(position, f"is {tensor.dtype}, but the types are {types}")
+    return code
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, time_last: bool) -> Tensor:
+    if time_last:
+        order = (0, *range(2, len(shape)), 1)
+        return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def empty_gradient(op: Op, position: int, of: Tensor) -> Tensor:
+    return empty(of.shape, of.dtype, of.device, time_is_last(op, position, of.stride()))
+
+
+class _TorchCall(Call):
+    def __init__(self, op: Op, values: list[Any]) -> None:
+        self.device = values[0].device
+        if values[0].is_cuda:
+            self.memory, context = CUDA, named_context(f"cuda:{self.device.index}")
+        elif values[0].is_cpu:
+            self.memory, context = HOST, host_context(torch.get_num_threads())
+        else:
+            raise op.refusal(0, f"is on {self.device}, but must be on the CPU or on CUDA")
+        super().__init__(op, values, context)
+
+    def view(self, position: int, array: Any) -> View:
+        if array.device != self.device:
+            first = self.op.fields[0].name
+            raise self.op.refusal(position, f"is on {array.device}, but {first} on {self.device}")
+        dtype = _CODES.get(array.dtype) or dtype_of(self.op, position, array)
+        return array.data_ptr(), self.memory, dtype, array.shape, array.stride()
+
+    def dtype_code(self, dtype: Any) -> int | None:
+        return _CODES.get(dtype)
+
+    def new(self, shape: tuple[int, ...], dtype: int, time_last: bool, zeroed: bool) -> Tensor:
+        tensor = empty(shape, DTYPES[dtype], self.device, time_last)
+        return tensor.zero_() if zeroed else tensor
+
+    def _buffer(self, size: int) -> Tensor | None:
+        return torch.empty(size, dtype=torch.uint8, device=self.device) if size else None
+
+    def _bytes(self, buffer: Tensor | None) -> View | None:
+        return None if buffer is None else (buffer.data_ptr(), self.memory, BYTE, buffer.shape, (1,))
+
+    def run(self, gradients: Values | None, saved: Tensor | None, save: bool) -> Tensor | None:
+        if self.context.memory != self.memory:
+            self.run_on_copies(gradients)
+            return None
+        _, workspace_bytes, saved_bytes = self.query(gradients)
+        workspace = self._buffer(workspace_bytes)
+        if save:
+            saved = self._buffer(saved_bytes)
+        # current_stream() builds an object, which takes as long as the launch.
+        queue = torch._C._cuda_getCurrentRawStream(self.device.index) if self.memory else None
+        buffers = self._bytes(workspace), self._bytes(saved)
+        _native.run(self.context.handle, self.op.index, self.views, gradients, queue, *buffers)
+        return saved
+
+
+def check(op: Op, values: list[Any]) -> None:
+    """Raises what the call would, and runs nothing."""
+    _TorchCall(op, values).query()
+
+
+def forward(
+    op: Op, values: list[Any], return_state: bool, out_dtype: Any, save: bool = False
+) -> Tensor | None:
+    """Leaves the outputs that it allocates in `values`. With `save`, returns backward's `saved`."""
+    overwritten = [values[i] for i in op.outputs if values[i] is not None]
+    call = _TorchCall(op, values)
+    call.allocate_outputs(return_state, out_dtype)
+    saved = call.run(None, None, save)
+    for tensor in overwritten:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+    return saved
+
+
+def backward(
+    op: Op,
+    values: list[Any],
+    incoming: Sequence[Tensor | None],
+    wanted: Sequence[int],
+    saved: Tensor | None = None,
+) -> list[Tensor]:
+    """The gradients of the inputs at the `wanted` positions, from those of the outputs."""
+    gradients: list[Any] = [None] * len(values)
+    for i, gradient in zip(op.outputs, incoming, strict=False):
+        gradients[i] = gradient
+    for i in wanted:
+        gradients[i] = empty_gradient(op, i, values[i])
+    call = _TorchCall(op, values)
+    call.run(call.views_of(gradients), saved, False)
+    return [gradients[i] for i in wanted]

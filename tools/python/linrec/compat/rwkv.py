@@ -1,0 +1,88 @@
+"""RWKV-4's WKV modules."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from .._native import ArgumentError
+from ._common import widest
+
+_MODES = {"fp32": torch.float32, "fp16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+@dataclass
+class WKVConfig:
+    """Only `float_mode` matters: there is no longest sequence, and the tensors pick the device."""
+
+    T_max: int = 1024
+    cpp_ext_name: str = "wkv"
+    device: str = "cuda"
+    float_mode: str = "fp32"
+
+    def __post_init__(self) -> None:
+        self.float_mode_to_dtype()
+
+    def float_mode_to_dtype(self) -> torch.dtype:
+        dtype = _MODES.get(str(self.float_mode).strip().lower())
+        if dtype is None:
+            modes = ", ".join(_MODES)
+            raise ArgumentError(f"float_mode is {self.float_mode!r}, but must be one of {modes}")
+        return dtype
+
+
+class WKVTorch(torch.nn.Module):
+    """`time_decay` is the log decay itself, and the result has k's type."""
+
+    def log_decay(self, time_decay: Tensor) -> Tensor:
+        return time_decay
+
+    def result_type(self, k: Tensor) -> torch.dtype:
+        return k.dtype
+
+    def forward(
+        self,
+        batch_size: int,
+        seq_len: int,
+        embedding_dim: int | None = None,
+        time_decay: Tensor | None = None,
+        time_first: Tensor | None = None,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+        *,
+        embeding_dim: int | None = None,
+    ) -> Any:
+        if time_decay is None or time_first is None or k is None or v is None:
+            raise TypeError("time_decay, time_first, k and v are all required")
+        if (embedding_dim is None) == (embeding_dim is None):
+            raise TypeError("give one of embedding_dim and embeding_dim")
+        sizes = [batch_size, seq_len, embeding_dim if embedding_dim is None else embedding_dim]
+        if list(k.shape) != sizes:
+            names = "batch_size, seq_len and embedding_dim"
+            raise ArgumentError(f"k is {list(k.shape)}, but {names} are {sizes}")
+        dtype = self.result_type(k)
+        keys, values = widest(k, v)
+        out = ops.wkv4(
+            k=keys,
+            v=values,
+            log_decay=self.log_decay(time_decay),
+            bonus=time_first,
+            out_dtype=dtype if dtype == keys.dtype else torch.float32,
+        )
+        return out.to(dtype)
+
+
+class WKV(WKVTorch):
+    """`time_decay` is the raw parameter, and the result has the config's type."""
+
+    def __init__(self, config: WKVConfig | None = None) -> None:
+        super().__init__()
+        self.config = config or WKVConfig()
+
+    def log_decay(self, time_decay: Tensor) -> Tensor:
+        return -time_decay.float().exp()
+
+    def result_type(self, k: Tensor) -> torch.dtype:
+        return self.config.float_mode_to_dtype()

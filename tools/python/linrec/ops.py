@@ -1,0 +1,375 @@
+"""The ops. Each takes its fields as keywords, and has these in common with the rest:
+
+- The arrays of a call are all PyTorch tensors on one device, or all host arrays that speak DLPack,
+  such as NumPy's. They may have any strides, and are not copied.
+- The activations (the first argument, and those that go along time with it, but for gates) have one
+  type: float32, float16 or bfloat16. Gates, parameters and states may each have any of the three.
+- `out` is allocated unless it is passed, in the activations' type or in float32 by `out_dtype`.
+- `state_in` is where each sequence starts; None is empty. `state_out` is where it ends, and may be
+  the same array. With `return_state` the result is (out, state_out), allocated in float32 if need be.
+- `seq_offsets` [sequences + 1] packs sequences along the time of one batch row. `slots_in` and
+  `slots_out` [sequences] give each one's row of the states; a negative one is no row.
+- `algorithm` is "auto", "recurrent" (one token at a time) or "chunked" (matrix products).
+"""
+
+import sys
+from typing import Any, Literal, Protocol, TypeAlias
+
+from . import _numpy
+from ._schema import OPS
+
+
+class Array(Protocol):
+    """A PyTorch tensor, a NumPy array, or another array on the host."""
+
+    def __dlpack__(self) -> Any: ...
+
+
+Algorithm: TypeAlias = Literal["auto", "recurrent", "chunked"]
+
+
+def _call(name: str, values: list[Any], return_state: bool, out_dtype: Any) -> Any:
+    """`values` has the op's fields in their order."""
+    op = OPS[name]
+    for i in op.options:
+        values[i] = op.read_option(i, values[i])
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(values[0], torch.Tensor):
+        from . import _torch_routes
+
+        _torch_routes.run(op, values, return_state, out_dtype)
+    else:
+        _numpy.run(op, values, return_state, out_dtype)
+    return tuple([values[i] for i in op.outputs]) if return_state else values[op.out]
+
+
+def gated_delta(
+    *,
+    q: Array,
+    k: Array,
+    v: Array,
+    log_decay: Array | None = None,
+    beta: Array,
+    out: Array | None = None,
+    state_in: Array | None = None,
+    state_out: Array | None = None,
+    seq_offsets: Array | None = None,
+    slots_in: Array | None = None,
+    slots_out: Array | None = None,
+    scale: float | None = None,
+    qk_l2norm: bool = False,
+    algorithm: Algorithm = "auto",
+    return_state: bool = False,
+    out_dtype: Any = None,
+) -> Any:
+    """The gated delta rule of Gated DeltaNet and Qwen3.5.
+
+        S = exp(log_decay) S
+        S = S + beta k (v - S'k)'
+        out = scale S'q
+
+    Args:
+        q, k: [batch, time, key_heads, key_dim]. key_heads divides heads.
+        v, out: [batch, time, heads, value_dim].
+        log_decay: [batch, time, heads], at most 0. None: no decay.
+        beta: [batch, time, heads], from 0 to 2.
+        state_in, state_out: [slots, heads, key_dim, value_dim].
+        scale: None or 0 is key_dim ** -0.5.
+        qk_l2norm: First bring each row of q and k to length 1.
+
+    `linrec.ops` describes the other arguments.
+    """
+    states = [state_in, state_out, seq_offsets, slots_in, slots_out]
+    values = [q, k, v, log_decay, beta, out, *states, scale, qk_l2norm, algorithm]
+    return _call("gated_delta", values, return_state, out_dtype)
+
+
+def selective_scan(
+    *,
+    x: Array,
+    dt: Array,
+    A: Array,
+    B: Array,
+    C: Array,
+    D: Array | None = None,
+    z: Array | None = None,
+    dt_bias: Array | None = None,
+    out: Array | None = None,
+    state_in: Array | None = None,
+    state_out: Array | None = None,
+    seq_offsets: Array | None = None,
+    slots_in: Array | None = None,
+    slots_out: Array | None = None,
+    dt_softplus: bool = False,
+    return_state: bool = False,
+    out_dtype: Any = None,
+) -> Any:
+    """The scan of Mamba and VMamba.
+
+        delta = softplus(dt + dt_bias)
+        h = exp(delta A) h + delta x B
+        out = (h C + D x) silu(z)
+
+    Args:
+        x, dt, z, out: [batch, time, channels].
+        A: [channels, state_dim], the rate itself, at most 0.
+        B, C: [batch, time, groups, state_dim]. groups divides channels.
+        D, dt_bias: [channels].
+        state_in, state_out: [slots, channels, state_dim].
+        dt_softplus: Without it, delta is dt + dt_bias.
+
+    `linrec.ops` describes the other arguments.
+    """
+    states = [state_in, state_out, seq_offsets, slots_in, slots_out]
+    values = [x, dt, A, B, C, D, z, dt_bias, out, *states, dt_softplus]
+    return _call("selective_scan", values, return_state, out_dtype)
+
+
+def wkv4(
+    *,
+    k: Array,
+    v: Array,
+    log_decay: Array,
+    bonus: Array,
+    out: Array | None = None,
+    state_in: Array | None = None,
+    state_out: Array | None = None,
+    seq_offsets: Array | None = None,
+    slots_in: Array | None = None,
+    slots_out: Array | None = None,
+    return_state: bool = False,
+    out_dtype: Any = None,
+) -> Any:
+    """The attention of RWKV-4.
+
+        out = (a + exp(bonus + k) v) / (b + exp(bonus + k))
+        a = exp(log_decay) a + exp(k) v
+        b = exp(log_decay) b + exp(k)
+
+    Args:
+        k, v, out: [batch, time, channels].
+        log_decay: [channels], -exp of a checkpoint's time_decay.
+        bonus: [channels], its time_first.
+        state_in, state_out: [slots, 3, channels] in float32: numerator, denominator and maximum.
+
+    `linrec.ops` describes the other arguments.
+    """
+    states = [state_in, state_out, seq_offsets, slots_in, slots_out]
+    values = [k, v, log_decay, bonus, out, *states]
+    return _call("wkv4", values, return_state, out_dtype)
+
+
+def token_shift(
+    *,
+    x: Array,
+    prev_weight: Array,
+    curr_weight: Array,
+    out: Array | None = None,
+    state_in: Array | None = None,
+    state_out: Array | None = None,
+    seq_offsets: Array | None = None,
+    slots_in: Array | None = None,
+    slots_out: Array | None = None,
+    return_state: bool = False,
+    out_dtype: Any = None,
+) -> Any:
+    """Mixes each token with the one before it.
+
+        out[t] = curr_weight[t] x[t] + prev_weight[t] x[t - 1]
+
+    Args:
+        x, out: [batch, time, heads, head_dim].
+        prev_weight, curr_weight: [batch, time, heads].
+        state_in, state_out: [slots, heads, head_dim], the last token.
+
+    `linrec.ops` describes the other arguments.
+    """
+    states = [state_in, state_out, seq_offsets, slots_in, slots_out]
+    values = [x, prev_weight, curr_weight, out, *states]
+    return _call("token_shift", values, return_state, out_dtype)
+
+
+def ssd(
+    *,
+    x: Array,
+    dt: Array,
+    A: Array,
+    B: Array,
+    C: Array,
+    D: Array | None = None,
+    z: Array | None = None,
+    dt_bias: Array | None = None,
+    out: Array | None = None,
+    state_in: Array | None = None,
+    state_out: Array | None = None,
+    seq_offsets: Array | None = None,
+    slots_in: Array | None = None,
+    slots_out: Array | None = None,
+    dt_softplus: bool = False,
+    algorithm: Algorithm = "auto",
+    dt_min: float = 0.0,
+    dt_max: float | None = None,
+    return_state: bool = False,
+    out_dtype: Any = None,
+) -> Any:
+    """The scan of Mamba-2.
+
+        delta = clamp(softplus(dt + dt_bias), dt_min, dt_max)
+        S = exp(delta A) S + delta x B'
+        out = (S C + D x) silu(z)
+
+    Args:
+        x, z, out: [batch, time, heads, head_dim].
+        dt: [batch, time, heads].
+        A: [heads], the rate itself, at most 0.
+        B, C: [batch, time, groups, state_dim]. groups divides heads.
+        D: [heads, head_dim] or [heads].
+        dt_bias: [heads].
+        state_in, state_out: [slots, heads, head_dim, state_dim].
+        dt_softplus: Without it, the clamp takes dt + dt_bias.
+        dt_max: None or 0 is no limit.
+
+    `linrec.ops` describes the other arguments.
+    """
+    states = [state_in, state_out, seq_offsets, slots_in, slots_out]
+    values = [x, dt, A, B, C, D, z, dt_bias, out, *states, dt_softplus, algorithm, dt_min, dt_max]
+    return _call("ssd", values, return_state, out_dtype)
+
+
+def causal_conv(
+    *,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    out: Array | None = None,
+    state_in: Array | None = None,
+    state_out: Array | None = None,
+    seq_offsets: Array | None = None,
+    slots_in: Array | None = None,
+    slots_out: Array | None = None,
+    silu: bool = False,
+    return_state: bool = False,
+    out_dtype: Any = None,
+) -> Any:
+    """A short causal convolution of each channel.
+
+        out[t] = silu(bias + sum(weight[j] x[t - (width - 1) + j]))
+
+    Args:
+        x, out: [batch, time, channels].
+        weight: [channels, width].
+        bias: [channels].
+        state_in, state_out: [slots, channels, width - 1], the last tokens.
+        silu: Without it, out is the sum.
+
+    `linrec.ops` describes the other arguments.
+    """
+    states = [state_in, state_out, seq_offsets, slots_in, slots_out]
+    values = [x, weight, bias, out, *states, silu]
+    return _call("causal_conv", values, return_state, out_dtype)
+
+
+def rms_norm(
+    *,
+    x: Array,
+    gate: Array | None = None,
+    weight: Array | None = None,
+    out: Array | None = None,
+    eps: float | None = None,
+    gate_first: bool = False,
+    out_dtype: Any = None,
+) -> Any:
+    """The gated RMS norm of each group.
+
+        out = norm(x) weight silu(gate)
+
+    Args:
+        x, gate, out: [batch, time, groups, width].
+        weight: [groups, width] or [width].
+        eps: None or 0 is 1e-5.
+        gate_first: norm(x silu(gate)) weight, as Mamba-2 has it.
+
+    `linrec.ops` describes the other arguments.
+    """
+    return _call("rms_norm", [x, gate, weight, out, eps, gate_first], False, out_dtype)
+
+
+def linear(
+    *,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    out: Array | None = None,
+    out_dtype: Any = None,
+) -> Any:
+    """x weight' + bias. It has no backward.
+
+    Args:
+        x: [batch, time, inputs].
+        weight: [outputs, inputs], of x's type.
+        bias: [outputs].
+        out: [batch, time, outputs].
+
+    `linrec.ops` describes the other arguments.
+    """
+    return _call("linear", [x, weight, bias, out], False, out_dtype)
+
+
+def mamba2(
+    *,
+    x: Array,
+    in_weight: Array,
+    in_bias: Array | None = None,
+    conv_weight: Array,
+    conv_bias: Array | None = None,
+    A: Array,
+    D: Array,
+    dt_bias: Array,
+    norm_weight: Array,
+    out_weight: Array,
+    out_bias: Array | None = None,
+    out: Array | None = None,
+    conv_state_in: Array | None = None,
+    conv_state_out: Array | None = None,
+    ssm_state_in: Array | None = None,
+    ssm_state_out: Array | None = None,
+    seq_offsets: Array | None = None,
+    slots_in: Array | None = None,
+    slots_out: Array | None = None,
+    groups: int,
+    norm_groups: int | None = None,
+    eps: float | None = None,
+    dt_min: float = 0.0,
+    dt_max: float | None = None,
+    algorithm: Algorithm = "auto",
+    no_silu: bool = False,
+    no_softplus: bool = False,
+    return_state: bool = False,
+    out_dtype: Any = None,
+) -> Any:
+    """A whole Mamba-2 layer, for serving. It has no backward.
+
+    inner is heads * head_dim, and conv_dim is inner + 2 * groups * state_dim. With `return_state`
+    the result is (out, conv_state_out, ssm_state_out).
+
+    Args:
+        x, out: [batch, time, model_dim].
+        in_weight, in_bias: [inner + conv_dim + heads, model_dim], and without its last axis.
+        conv_weight, conv_bias: [conv_dim, width] and [conv_dim].
+        A, D, dt_bias: [heads]. A is -exp of a checkpoint's A_log.
+        norm_weight: [inner].
+        out_weight, out_bias: [model_dim, inner] and [model_dim].
+        conv_state_in, conv_state_out: [slots, conv_dim, width - 1].
+        ssm_state_in, ssm_state_out: [slots, heads, head_dim, state_dim].
+        norm_groups: None or 0 is groups.
+        no_silu: Leave out the convolution's activation.
+        no_softplus: Leave out dt's.
+
+    `linrec.ops` describes the other arguments.
+    """
+    weights = [in_weight, in_bias, conv_weight, conv_bias, A, D, dt_bias, norm_weight]
+    tensors = [x, *weights, out_weight, out_bias, out]
+    tensors += [conv_state_in, conv_state_out, ssm_state_in, ssm_state_out]
+    tensors += [seq_offsets, slots_in, slots_out]
+    options = [groups, norm_groups, eps, dt_min, dt_max, algorithm, no_silu, no_softplus]
+    return _call("mamba2", tensors + options, return_state, out_dtype)

@@ -1,0 +1,151 @@
+"""The ops as `torch.ops.linrec`, for the compiler and for export.
+
+The package imports this when it is first traced. Import it yourself before you load an exported
+program. Each op has up to three forms, which take its fields in their order:
+
+- `NAME` is functional and has autograd. It takes no outputs and no slots.
+- `NAME_` updates the pools that it is given, and returns `out`. With `in_place`, each pool is read
+  too, and passed once: two arguments of an op may not alias.
+- `NAME_backward` gives the gradients at the `wanted` positions.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _native, _torch
+from ._call import time_is_last
+from ._context import named_context
+from ._schema import HOST, INDEX, NUMBER, OPS, OPTION, OPTIONAL, STATE, Op
+
+
+def _pure_fields(op: Op) -> list[int]:
+    slots = [op.position[name] for name in ("slots_in", "slots_out") if name in op.position]
+    return [i for i in range(len(op.fields)) if i not in op.outputs and i not in slots]
+
+
+_PURE = {name: _pure_fields(op) for name, op in OPS.items()}
+
+
+def functional(op: Op, values: list[Any], with_state: bool, out_dtype: Any) -> Any:
+    arguments = [values[i] for i in _PURE[op.name]]
+    return getattr(torch.ops.linrec, op.name)(*arguments, with_state, out_dtype)
+
+
+def in_place(op: Op, values: list[Any], out_dtype: Any) -> Any:
+    same = all(values[i - 1] is values[i] for i in op.states_out)
+    arguments = [None if same and i in op.states_in else value for i, value in enumerate(values)]
+    del arguments[op.out]
+    return getattr(torch.ops.linrec, op.name + "_")(*arguments, same, out_dtype)
+
+
+def _parameters(op: Op, positions: list[int]) -> str:
+    def declare(i: int) -> str:
+        field = op.fields[i]
+        if field.role & OPTION:
+            return f"{'float' if field.type == NUMBER else 'int'} {field.name}"
+        if i in op.states_out:
+            return f"Tensor(a{i}!) {field.name}"
+        return f"Tensor{'?' if field.role & OPTIONAL else ''} {field.name}"
+
+    return ", ".join(map(declare, positions))
+
+
+def _spread(op: Op, positions: list[int], arguments: Any) -> list[Any]:
+    given = dict(zip(positions, arguments, strict=True))
+    return [given.get(i) for i in range(len(op.fields))]
+
+
+def _fake_outputs(op: Op, values: list[Any], with_state: bool, out_dtype: Any) -> list[Tensor]:
+    """Asks the library about one token, so that batch, time and sequences stay symbolic."""
+    views = [value if i in op.options else None for i, value in enumerate(values)]
+    for i in op.inputs:
+        field, tensor = op.fields[i], values[i]
+        if tensor is not None and field.type != INDEX and not field.role & STATE:
+            tokens = 2 if field.axes[0] == "batch" else 0
+            shape = tuple(1 if axis < tokens else int(n) for axis, n in enumerate(tensor.shape))
+            views[i] = (0, HOST, _torch.dtype_of(op, i, tensor), shape, (0,) * len(shape))
+    out, *states = _native.query(named_context("reference").handle, op.index, views, None)[0]
+
+    first, offsets = values[0], op.get(values, "seq_offsets")
+    sequences = first.shape[0] if offsets is None else offsets.shape[0] - 1
+    shape = (*first.shape[:2], *out[3][2:])
+    dtype = out_dtype or _torch.DTYPES[out[2]]
+    outputs = [_torch.empty(shape, dtype, first.device, time_is_last(op, 0, first.stride()))]
+    for _, _, code, shape, _ in states if with_state else ():
+        outputs.append(first.new_empty((sequences, *shape[1:]), dtype=_torch.DTYPES[code]))
+    return outputs
+
+
+def _define_functional(op: Op) -> None:
+    positions = _PURE[op.name]
+    tensors = [n for n, i in enumerate(positions) if i in op.tensors]
+
+    def run(*arguments: Any) -> list[Tensor]:
+        values = _spread(op, positions, arguments[:-2])
+        _torch.forward(op, values, *arguments[-2:])
+        return [values[i] for i in op.outputs if values[i] is not None]
+
+    def fake(*arguments: Any) -> list[Tensor]:
+        return _fake_outputs(op, _spread(op, positions, arguments[:-2]), *arguments[-2:])
+
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.options = [None if n in tensors else value for n, value in enumerate(inputs[:-2])]
+        ctx.save_for_backward(*(inputs[n] for n in tensors))
+        ctx.set_materialize_grads(False)
+
+    def backward(ctx: Any, incoming: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+        arguments = list(ctx.options)
+        for n, tensor in zip(tensors, ctx.saved_tensors, strict=True):
+            arguments[n] = tensor
+        wanted = [positions[n] for n in tensors if ctx.needs_input_grad[n]]
+        gradients = getattr(torch.ops.linrec, op.name + "_backward")(*arguments, incoming, wanted)
+        found = dict(zip(wanted, gradients, strict=True))
+        return *(found.get(i) for i in positions), None, None
+
+    schema = f"({_parameters(op, positions)}, bool return_state, ScalarType? out_dtype) -> Tensor[]"
+    defined = torch.library.custom_op(f"linrec::{op.name}", run, mutates_args=(), schema=schema)
+    defined.register_fake(fake)
+    defined.register_autograd(backward, setup_context=setup_context)
+
+
+def _define_backward(op: Op) -> None:
+    """An op without a backward has one too, which refuses when it runs, not when it is traced."""
+    positions = _PURE[op.name]
+
+    def run(*arguments: Any) -> list[Tensor]:
+        return _torch.backward(op, _spread(op, positions, arguments[:-2]), *arguments[-2:])
+
+    def fake(*arguments: Any) -> list[Tensor]:
+        values = _spread(op, positions, arguments[:-2])
+        return [_torch.empty_gradient(op, i, values[i]) for i in arguments[-1]]
+
+    name = f"linrec::{op.name}_backward"
+    schema = f"({_parameters(op, positions)}, Tensor?[] incoming, int[] wanted) -> Tensor[]"
+    torch.library.custom_op(name, run, mutates_args=(), schema=schema).register_fake(fake)
+
+
+def _define_in_place(op: Op) -> None:
+    positions = [i for i in range(len(op.fields)) if i != op.out]
+
+    def run(*arguments: Any) -> Any:
+        values = _spread(op, positions, arguments[:-2])
+        for i in op.states_out if arguments[-2] else ():
+            values[i - 1] = values[i]
+        _torch.forward(op, values, False, arguments[-1])
+        return values[op.out]
+
+    def fake(*arguments: Any) -> Tensor:
+        return _fake_outputs(op, _spread(op, positions, arguments[:-2]), False, arguments[-1])[0]
+
+    name, pools = f"linrec::{op.name}_", [op.fields[i].name for i in op.states_out]
+    schema = f"({_parameters(op, positions)}, bool in_place, ScalarType? out_dtype) -> Tensor"
+    torch.library.custom_op(name, run, mutates_args=pools, schema=schema).register_fake(fake)
+
+
+for _op in OPS.values():
+    _define_functional(_op)
+    _define_backward(_op)
+    if _op.states_out:
+        _define_in_place(_op)
