@@ -130,7 +130,8 @@ static void convolve_tile(int taps, vec *windows, const rows *r, int64_t first, 
     windows += first / LANES * pitch;
     for (int t = 0; t < WIDE_AT_ONCE; t++) {
         const row x = row_below(r->x, 0, t * r->x_pitch + first * r->x.step);
-        OVER_ROW(fill_windows, x.dtype, x.step == 1, channels, x, windows + 2 * taps + t, pitch);
+        OVER_ROW(fill_windows, x.dtype, is_dense(x, x.dtype), channels, x, windows + 2 * taps + t,
+                 pitch);
     }
     _Static_assert((int)TILE_VECTORS == (int)WIDE_AT_ONCE,
                    "each vector asks for one token's next tile");

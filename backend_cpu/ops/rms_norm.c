@@ -71,11 +71,12 @@ static void run_task(const void *shared, int64_t index, int thread) {
         const operands r = next;
         next = find_operands(call->job, a, least(at + 1, call->rows - 1));
         vec squares = {0};
-        OVER_ROW(apply_gate, r.x.dtype, r.x.step == 1 && is_absent_or_dense(r.gate), width, r,
-                 a->gate_first, y, &squares);
+        OVER_ROW(apply_gate, r.x.dtype, is_dense(r.x, r.x.dtype) && is_absent_or_dense(r.gate),
+                 width, r, a->gate_first, y, &squares);
         const float scale = 1 / __builtin_sqrtf(vec_sum(squares) / (float)width + a->eps);
-        OVER_ROW(apply_scale, r.out.dtype, r.out.step == 1 && is_absent_or_dense(r.weight), width,
-                 r, next, y, scale);
+        OVER_ROW(apply_scale, r.out.dtype,
+                 is_dense(r.out, r.out.dtype) && is_absent_or_dense(r.weight), width, r, next, y,
+                 scale);
     }
 }
 

@@ -6,7 +6,7 @@ packages. PyTorch is imported only by what needs it.
 
 from ._context import Device, devices
 from ._native import VERSION as _VERSION
-from ._native import ArgumentError, Error
+from ._native import ArgumentError, Error, UnsupportedError
 from .ops import (
     causal_conv,
     gated_delta,
@@ -24,6 +24,7 @@ __all__ = [
     "ArgumentError",
     "Device",
     "Error",
+    "UnsupportedError",
     "causal_conv",
     "devices",
     "gated_delta",

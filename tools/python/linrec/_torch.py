@@ -34,7 +34,9 @@ def dtype_of(op: Op, position: int, tensor: Tensor) -> int:
     return code
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, time_last: bool) -> Tensor:
+def empty(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, time_last: bool
+) -> Tensor:
     if time_last:
         order = (0, *range(2, len(shape)), 1)
         return torch.empty_permuted(shape, order, dtype=dtype, device=device)
@@ -74,7 +76,9 @@ class _TorchCall(Call):
         return torch.empty(size, dtype=torch.uint8, device=self.device) if size else None
 
     def _bytes(self, buffer: Tensor | None) -> View | None:
-        return None if buffer is None else (buffer.data_ptr(), self.memory, BYTE, buffer.shape, (1,))
+        return (
+            None if buffer is None else (buffer.data_ptr(), self.memory, BYTE, buffer.shape, (1,))
+        )
 
     def run(self, gradients: Values | None, saved: Tensor | None, save: bool) -> Tensor | None:
         if self.context.memory != self.memory:

@@ -63,6 +63,8 @@ def _functional(
     differentiated: bool,
 ) -> None:
     """Runs the op without slots or writes, and does those with PyTorch's own ops around it."""
+    if traced:
+        from . import torch_library
     slots_in, slots_out = op.get(values, "slots_in"), op.get(values, "slots_out")
     with_state = return_state or any(values[i] is not None for i in op.states_out)
     taken_out = [slots_in, slots_out, *(values[i] for i in op.outputs)]
@@ -75,11 +77,10 @@ def _functional(
         if values[i] is not None and slots_in is not None:
             pure[i] = _gather(values[i], slots_in)
         elif values[i] is not None and differentiated:
-            pure[i] = values[i].clone()  # caches overwrite their states before backward runs
+            # Caches overwrite their states before backward runs.
+            pure[i] = torch_library.copy(values[i]) if traced else values[i].clone()
 
     if traced:
-        from . import torch_library
-
         out, *states = torch_library.functional(op, pure, with_state, out_dtype)
     else:
         out, *states = _Differentiable.apply(op, with_state, out_dtype, *pure)

@@ -40,6 +40,16 @@ def in_place(op: Op, values: list[Any], out_dtype: Any) -> Any:
     return getattr(torch.ops.linrec, op.name + "_")(*arguments, same, out_dtype)
 
 
+@torch.library.custom_op("linrec::copy", mutates_args=())
+def copy(state: Tensor) -> Tensor:
+    """A clone that the compiler cannot remove, or put off until backward."""
+    return state.clone()
+
+
+copy.register_fake(torch.empty_like)
+copy.register_autograd(lambda ctx, gradient: gradient)
+
+
 def _parameters(op: Op, positions: list[int]) -> str:
     def declare(i: int) -> str:
         field = op.fields[i]

@@ -3,14 +3,15 @@
 
 static const char CONTEXT[] = "linrec.context";
 
-static PyObject *library_error, *argument_error;
+static PyObject *library_error, *argument_error, *unsupported_error;
 
 bool succeeded(lr_status status) {
     if (status == LR_OK)
         return true;
-    PyErr_Format(status == LR_ERROR_INVALID  ? argument_error
-                 : status == LR_ERROR_MEMORY ? PyExc_MemoryError
-                                             : library_error,
+    PyErr_Format(status == LR_ERROR_INVALID       ? argument_error
+                 : status == LR_ERROR_UNSUPPORTED ? unsupported_error
+                 : status == LR_ERROR_MEMORY      ? PyExc_MemoryError
+                                                  : library_error,
                  "%s", lr_last_error());
     return false;
 }
@@ -55,17 +56,27 @@ static PyObject *py_devices(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unu
     return devices;
 }
 
+/* A kind of linrec.Error that is one of Python's own kinds too. */
+static PyObject *new_kind(const char *name, const char *doc, PyObject *builtin) {
+    PyObject *bases = PyTuple_Pack(2, library_error, builtin);
+    PyObject *kind = bases ? PyErr_NewExceptionWithDoc(name, doc, bases, NULL) : NULL;
+    Py_XDECREF(bases);
+    return kind;
+}
+
 static bool add_exceptions(PyObject *module) {
     library_error = PyErr_NewExceptionWithDoc(
         "linrec.Error", "A call failed. The message names the cause.", PyExc_RuntimeError, NULL);
-    PyObject *bases = library_error ? PyTuple_Pack(2, library_error, PyExc_ValueError) : NULL;
-    if (!bases)
+    if (PyModule_AddObjectRef(module, "Error", library_error))
         return false;
-    argument_error = PyErr_NewExceptionWithDoc(
-        "linrec.ArgumentError", "An argument is wrong. Nothing was written.", bases, NULL);
-    Py_DECREF(bases);
-    return !PyModule_AddObjectRef(module, "ArgumentError", argument_error) &&
-           !PyModule_AddObjectRef(module, "Error", library_error);
+    argument_error = new_kind("linrec.ArgumentError", "An argument is wrong. Nothing was written.",
+                              PyExc_ValueError);
+    if (PyModule_AddObjectRef(module, "ArgumentError", argument_error))
+        return false;
+    unsupported_error =
+        new_kind("linrec.UnsupportedError", "A valid call is past a limit. Nothing was written.",
+                 PyExc_NotImplementedError);
+    return !PyModule_AddObjectRef(module, "UnsupportedError", unsupported_error);
 }
 
 PyMODINIT_FUNC PyInit__native(void) {

@@ -61,10 +61,14 @@ class Packing(NamedTuple):
     def first_slots(self) -> Tensor:
         """For each sequence, the row that it starts, or -1."""
         starts = self.offsets[:-1]
+        if self.batch == 1:  # whatever the offsets are, empty sequences and padding included
+            return -torch.arange(starts.shape[0], device=starts.device).sign()
         return torch.where(starts % self.time == 0, starts // self.time, -1)
 
     def last_slots(self) -> Tensor:
         """For each sequence, the row that it ends, or -1."""
+        if self.batch == 1:
+            return self.first_slots().flip(0)
         ends = self.offsets[1:]
         return torch.where(ends % self.time == 0, ends // self.time - 1, -1)
 

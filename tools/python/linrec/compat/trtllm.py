@@ -246,7 +246,9 @@ class Mamba2(nn.Module):
             ready = distributed.is_initialized()
             found = distributed.get_world_size(self.process_group) if ready else 0
             if found != self.rank.count:
-                raise Error(f"tp_size is {self.rank.count}, but the process group has {found} ranks")
+                raise Error(
+                    f"tp_size is {self.rank.count}, but the process group has {found} ranks"
+                )
 
     def _mix(self, x: Tensor, lengths: Tensor, contexts: int, cache: MambaCacheParams) -> Any:
         continuing = torch.arange(len(lengths), device=x.device) >= contexts

@@ -1,0 +1,40 @@
+"""`forward` for each kind of gated norm. Each gives the type and shape that the original does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..compat._common import literally, widest
+from .support import require
+
+
+def _norm(module: Any, x: Tensor, gate: Tensor | None, groups: int, gate_first: bool) -> Any:
+    require(x, gate, module.weight)
+    weight = module.weight.view(groups, -1)
+    rows, gates = (t if t is None else t.reshape(1, -1, *weight.shape) for t in widest(x, gate))
+    eps = literally(module.variance_epsilon)
+    out = ops.rms_norm(x=rows, gate=gates, weight=weight, eps=eps, gate_first=gate_first)
+    return out.view(x.shape)
+
+
+def mamba2(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
+    dtype = torch.promote_types(hidden_states.dtype, self.weight.dtype)
+    return _norm(self, hidden_states, gate, 1, True).to(dtype)
+
+
+def zamba2(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
+    dtype = torch.promote_types(hidden_states.dtype, self.weight.dtype)
+    groups = hidden_states.shape[-1] // self.group_size
+    return _norm(self, hidden_states, gate, groups, True).to(dtype)
+
+
+def falcon_h1(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
+    out = _norm(self, hidden_states, gate, self.n_groups, not self.norm_before_gate)
+    return (out.squeeze(1) if out.dim() == 3 else out).to(hidden_states.dtype)
+
+
+def qwen(self: Any, hidden_states: Tensor, gate: Tensor) -> Any:
+    require(hidden_states, activation=getattr(self, "activation", "silu"))
+    return _norm(self, hidden_states, gate, 1, False).to(hidden_states.dtype)
