@@ -288,9 +288,7 @@ class Library(unittest.TestCase):
             flags = ["-std=c11", "-Wpadded", "-Wpedantic", "-Werror", "-fsyntax-only", "-xc"]
             self.assertEqual(self.output("cc", *flags, f"-I{ROOT}/include", header), "")
 
-    def test_readme_example(self):
-        (shown,) = re.findall(r"```c\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-        self.assertEqual(shown, (ROOT / "tools/examples/delta_rule.c").read_text())
+    def test_example(self):
         self.assertEqual(self.output(BUILD / "example_delta_rule"), "3 4 3 4\n")
 
 

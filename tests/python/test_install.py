@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -9,8 +10,6 @@ import unittest
 from pathlib import Path
 
 from test_command import BUILD, ROOT
-
-EXAMPLE = ROOT / "tools/examples/delta_rule.c"
 
 
 def output(*command, **settings):
@@ -45,17 +44,19 @@ class Outside(unittest.TestCase):
     def test_find_package(self):
         self.build(self.folder / "package", "-DWAY=package", f"-DCMAKE_PREFIX_PATH={self.prefix}")
 
-    def test_pkg_config(self):
+    def test_readme_example_by_pkg_config(self):
         def flags(*which):
             path = str(self.lib / "pkgconfig")
             return shlex.split(output("pkg-config", *which, "linrec", PKG_CONFIG_PATH=path))
 
-        program = self.folder / "program"
-        output("cc", EXAMPLE, *flags("--cflags", "--libs"), "-o", program)
-        self.assertEqual(output(program, LD_LIBRARY_PATH=str(self.lib)), "3 4 3 4\n")
+        source, program = self.folder / "main.c", self.folder / "program"
+        (shown,) = re.findall(r"```c\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+        source.write_text(shown)
+        output("cc", "-Wall", "-Werror", source, *flags("--cflags", "--libs"), "-o", program)
+        self.assertEqual(output(program, LD_LIBRARY_PATH=str(self.lib)), "3 4 5 6\n")
         static = [f.replace("-llinrec", "-l:liblinrec.a") for f in flags("--static", "--libs")]
-        output("cc", EXAMPLE, *flags("--cflags"), *static, "-o", program)
-        self.assertEqual(output(program), "3 4 3 4\n")
+        output("cc", source, *flags("--cflags"), *static, "-o", program)
+        self.assertEqual(output(program), "3 4 5 6\n")
 
     def test_source_in_a_parent_project(self):
         """The parent's -ffast-math must not reach the kernels, nor any flag of ours the parent."""
