@@ -42,7 +42,7 @@ def overhead(device: str) -> None:
     shift: dict[str, Any] = {"x": x, "prev_weight": gates, "curr_weight": gates}
     step: dict[str, Any] = {"q": x, "k": x, "v": x, "log_decay": gates, "beta": gates}
     step |= {"state_in": state, "state_out": state}
-    trained = shift | {"x": x.clone().requires_grad_()}
+    trained: dict[str, Any] = shift | {"x": x.clone().requires_grad_()}
     calls = {
         "token_shift, 3 tensors": lambda: linrec.token_shift(**shift),
         "gated_delta in place, 7 tensors": lambda: linrec.gated_delta(**step),

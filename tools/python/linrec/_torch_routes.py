@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from . import _torch
 from ._schema import Op
@@ -11,7 +12,7 @@ from ._schema import Op
 
 def run(op: Op, values: list[Any], return_state: bool, out_dtype: Any) -> None:
     """Runs the op, and leaves the outputs that it allocates in `values`."""
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or values[0].is_meta
+    traced = torch.compiler.is_compiling() or is_tracing() or values[0].is_meta
     differentiated = False
     for i in op.tensors:
         value = values[i]

@@ -6,7 +6,7 @@
   type: float32, float16 or bfloat16. Gates, parameters and states may each have any of the three.
 - `out` is allocated unless it is passed, in the activations' type or in float32 by `out_dtype`.
 - `state_in` is where each sequence starts; None is empty. `state_out` is where it ends, and may be
-  the same array. With `return_state` the result is (out, state_out), allocated in float32 if need be.
+  the same array. With `return_state` the result is (out, state_out), allocated in float32.
 - `seq_offsets` [sequences + 1] packs sequences along the time of one batch row. `slots_in` and
   `slots_out` [sequences] give each one's row of the states; a negative one is no row.
 - `algorithm` is "auto", "recurrent" (one token at a time) or "chunked" (matrix products).

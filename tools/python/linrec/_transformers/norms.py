@@ -13,7 +13,9 @@ from .support import require
 def _norm(module: Any, x: Tensor, gate: Tensor | None, groups: int, gate_first: bool) -> Any:
     require(x, gate, module.weight)
     weight = module.weight.view(groups, -1)
-    rows, gates = (t if t is None else t.reshape(1, -1, *weight.shape) for t in widest(x, gate))
+    rows, gates = widest(x, gate)
+    rows = rows.reshape(1, -1, *weight.shape)
+    gates = None if gates is None else gates.reshape(rows.shape)
     eps = literally(module.variance_epsilon)
     out = ops.rms_norm(x=rows, gate=gates, weight=weight, eps=eps, gate_first=gate_first)
     return out.view(x.shape)

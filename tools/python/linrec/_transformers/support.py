@@ -15,7 +15,7 @@ def _usable_gpus() -> frozenset[str]:
     return frozenset(device.selector for device in devices() if device.available)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_cuda(index: int) -> bool:
     return f"cuda:{index}" in _usable_gpus()
 

@@ -97,8 +97,9 @@ def mamba_chunk_scan_combined(
                 packing = Packing.of(seq_idx[:, begin:end], 1, end - begin)
                 if 0 < begin < end and seq_idx[0, begin] != seq_idx[0, begin - 1]:
                     final = None
-            tokens: Any = [None if t is None else t[:, begin:end] for t in (x, dt, B, C, z)]
-            piece, final = scan_rows(*tokens, packing, final, True, dt_limit, **rest)
+            tokens = x[:, begin:end], dt[:, begin:end], B[:, begin:end], C[:, begin:end]
+            gate = None if z is None else z[:, begin:end]
+            piece, final = scan_rows(*tokens, gate, packing, final, True, dt_limit, **rest)
             pieces.append(piece)
             states.append(final)
         out, varlen = torch.cat(pieces, 1), torch.cat(states[:-1])
@@ -128,7 +129,7 @@ def mamba_split_conv1d_scan_combined(
 ) -> Any:
     """A Mamba-2 layer after its first projection, which is [batch, L, z | x | B | C | dt].
 
-    Columns in front of z are the two halves of a gated MLP, whose output goes in front of the scan's.
+    Columns in front of z are the two halves of a gated MLP, whose output leads the scan's.
     """
     check_rank("zxbcdt", zxbcdt, "batch, L, z | x | B | C | dt")
     heads, head_dim = A.shape[0], D.shape[1] if D.dim() == 2 else headdim

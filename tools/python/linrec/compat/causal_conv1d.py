@@ -51,8 +51,8 @@ def causal_conv1d_update(
 ) -> Any:
     """Continues from `conv_state` [slots, channels, at least width - 1], and updates it in place.
 
-    x is [batch, channels] or [batch, channels, L]. With `cache_seqlens` [batch] the state is a ring,
-    written from that column on. A negative index gives 0, and leaves the states alone.
+    x is [batch, channels] or [batch, channels, L]. With `cache_seqlens` [batch] the state is a
+    ring, written from that column on. A negative index gives 0, and leaves the states alone.
     """
     check_rank("x", x, "batch, channels", "batch, channels, L")
     check_rank("conv_state", conv_state, "slots, channels, columns")

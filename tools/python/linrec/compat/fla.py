@@ -2,7 +2,7 @@
 
 q and k are [batch, time, key_heads, K] and v [batch, time, heads, V]. `g` is the log decay. States
 are [sequences, heads, K, V], or [..., V, K] with `state_v_first`. The options are
-`use_gate_in_kernel` with `A_log` and `dt_bias`, `use_beta_sigmoid_in_kernel` and `allow_neg_eigval`.
+`use_gate_in_kernel` (with `A_log`, `dt_bias`), `use_beta_sigmoid_in_kernel` and `allow_neg_eigval`.
 """
 
 from typing import Any
