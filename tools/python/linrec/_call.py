@@ -25,6 +25,7 @@ class Call(ABC):
         self.context = context
         self.values = values
         self.views = self.views_of(values)
+        self.needs: tuple[int, int] | None = None  # bytes of workspace and `saved`, once known
 
     @abstractmethod
     def view(self, position: int, array: Any) -> View: ...
@@ -36,10 +37,11 @@ class Call(ABC):
     def new(self, shape: tuple[int, ...], dtype: int, time_last: bool, zeroed: bool) -> Any: ...
 
     def views_of(self, values: list[Any]) -> Values:
-        views = values.copy()
+        views, view = values.copy(), self.view
         for i in self.op.tensors:
-            if values[i] is not None:
-                views[i] = self.view(i, values[i])
+            array = values[i]
+            if array is not None:
+                views[i] = view(i, array)
         return views
 
     def query(self, gradients: Values | None = None) -> tuple[list[View], int, int]:
@@ -52,7 +54,7 @@ class Call(ABC):
         missing = [i for i in (op.outputs if return_state else (op.out,)) if values[i] is None]
         if not missing:
             return
-        planned = self.query()[0]
+        planned, workspace_bytes, saved_bytes = self.query()
         for i in missing:
             _, _, dtype, shape, _ = planned[op.outputs.index(i)]
             if i != op.out:
@@ -61,7 +63,10 @@ class Call(ABC):
                 code = dtype if out_dtype is None else self.dtype_code(out_dtype)
                 if code is None or code not in (dtype, F32):
                     raise op.refusal(i, f"is float32 or of the activations' type, not {out_dtype}")
-                values[i] = self.new(shape, code, time_is_last(op, 0, self.views[0][4]), False)
+                time_last = time_is_last(op, 0, self.views[0][4])
+                values[i] = self.new(shape, code, time_last, False)
+                if len(missing) == 1 and code == dtype and not time_last:  # as the query supposed
+                    self.needs = workspace_bytes, saved_bytes
             self.views[i] = self.view(i, values[i])
 
     def run_on_copies(self, gradients: Values | None = None) -> None:

@@ -84,7 +84,7 @@ class _TorchCall(Call):
         if self.context.memory != self.memory:
             self.run_on_copies(gradients)
             return None
-        _, workspace_bytes, saved_bytes = self.query(gradients)
+        workspace_bytes, saved_bytes = self.needs or self.query(gradients)[1:]
         workspace = self._buffer(workspace_bytes)
         if save:
             saved = self._buffer(saved_bytes)
