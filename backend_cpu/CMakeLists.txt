@@ -1,6 +1,6 @@
 linrec_add_part(
   linrec_cpu
-  cpu.c fold.c sequences.c threads.c reference/reference.c reference/causal_conv.c
+  cpu.c deputy.c fold.c sequences.c threads.c reference/reference.c reference/causal_conv.c
   reference/gated_delta.c reference/linear.c reference/recurrence.c reference/rms_norm.c
   reference/selective_scan.c reference/ssd.c reference/token_shift.c reference/wkv4.c)
 target_link_libraries(linrec_cpu PRIVATE OpenMP::OpenMP_C)

@@ -10,11 +10,17 @@ enum { CACHE_LINE = 64 };
 
 int default_threads(void);
 
-/* Runs task(shared, index, thread) for each index below `count`, with denormals flushed to zero.
- * `thread` is below both `threads` and `count`. When tasks are `even` in cost, each keeps its
+/* Runs task(shared, index, thread) for each index below `count`, in a floating-point mode of its
+ * own. `thread` is below both `threads` and `count`. When tasks are `even` in cost, each keeps its
  * thread from call to call, and so its cache. */
 typedef void task_function(const void *shared, int64_t index, int thread);
 void parallel_for(int threads, int64_t count, bool even, task_function *task, const void *shared);
+
+/* ---- deputy.c ---- */
+
+/* Calls a function that opens a parallel region, on a thread that can. False if there is none. */
+typedef void region_function(const void *shared);
+bool lead_team(region_function *region, const void *shared);
 
 /* ---- sequences.c ---- */
 

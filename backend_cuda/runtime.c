@@ -41,11 +41,12 @@ static lr_status enter(const device *d, visit *v) {
     return LR_OK;
 }
 
+/* Returns the status of what was done, or else that of leaving. */
 static lr_status leave(const device *d, visit *v, cudaError_t error, const char *doing) {
     cudaThreadExchangeStreamCaptureMode(&v->mode);
-    if (v->previous != d->index)
-        cudaSetDevice(v->previous);
-    return checked(error, doing);
+    const cudaError_t leaving = v->previous == d->index ? cudaSuccess : cudaSetDevice(v->previous);
+    TRY(checked(error, doing));
+    return checked(leaving, "put the current device back");
 }
 
 static lr_status count(int *devices) {
@@ -112,8 +113,22 @@ static lr_status configure(int index, const lr_context_options *options, owned_d
     /* A blocking stream, so that it keeps order with a caller's plain cudaMemcpy. */
     visit v;
     TRY(enter(base, &v));
-    d->owns_stream = true;
-    return leave(base, &v, cudaStreamCreate((cudaStream_t *)&base->queue), "create a stream");
+    const cudaError_t error = cudaStreamCreate((cudaStream_t *)&base->queue);
+    d->owns_stream = error == cudaSuccess;
+    return leave(base, &v, error, "create a stream");
+}
+
+/* What is freed knows its device, so it is freed even if that cannot be made current. */
+static void close_device(device *d) {
+    visit v;
+    const owned_device *owned = (owned_device *)d;
+    const bool entered = enter(d, &v) == LR_OK;
+    cublas_close(owned->cuda.cublas);
+    if (owned->owns_stream)
+        checked(cudaStreamDestroy(d->queue), "destroy a stream");
+    if (entered)
+        leave(d, &v, cudaSuccess, NULL);
+    free(d);
 }
 
 static lr_status open_device(int index, const lr_context_options *options, device **opened) {
@@ -123,20 +138,11 @@ static lr_status open_device(int index, const lr_context_options *options, devic
     const lr_status status = configure(index, options, d);
     if (status == LR_OK)
         *opened = &d->cuda.base;
+    else if (d->owns_stream)
+        close_device(&d->cuda.base);
     else
         free(d);
     return status;
-}
-
-static void close_device(device *d) {
-    visit v;
-    const owned_device *owned = (owned_device *)d;
-    if (enter(d, &v) == LR_OK) {
-        cublas_close(owned->cuda.cublas);
-        leave(d, &v, owned->owns_stream ? cudaStreamDestroy(d->queue) : cudaSuccess,
-              "destroy a stream");
-    }
-    free(d);
 }
 
 static lr_status allocate(device *d, int64_t bytes, void **data) {
@@ -147,8 +153,10 @@ static lr_status allocate(device *d, int64_t bytes, void **data) {
 
 static void release(device *d, void *data) {
     visit v;
-    if (enter(d, &v) == LR_OK)
-        leave(d, &v, cudaFree(data), "free device memory");
+    const bool entered = enter(d, &v) == LR_OK;
+    checked(cudaFree(data), "free device memory");
+    if (entered)
+        leave(d, &v, cudaSuccess, NULL);
 }
 
 static lr_status copy(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
@@ -157,12 +165,16 @@ static lr_status copy(device *d, void *queue, const lr_tensor *to, const lr_tens
     return leave(d, &v, launch_copy(to, from, queue), "launch a copy");
 }
 
+/* The default stream answers with an error while a blocking stream is captured. */
 static bool capturing(device *d, void *queue) {
-    enum cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    enum cudaStreamCaptureStatus status;
     visit v;
-    if (enter(d, &v) == LR_OK)
-        leave(d, &v, cudaStreamIsCapturing(queue, &status), "inspect a stream");
-    return status != cudaStreamCaptureStatusNone;
+    if (enter(d, &v) != LR_OK)
+        return false;
+    const cudaError_t error = cudaStreamIsCapturing(queue, &status);
+    leave(d, &v, error, "inspect a stream");
+    return error == cudaSuccess ? status != cudaStreamCaptureStatusNone
+                                : error == cudaErrorStreamCaptureImplicit;
 }
 
 static lr_status synchronize(device *d, void *queue) {

@@ -72,12 +72,14 @@ lr_status opencl_checked(cl_int error, const char *doing) {
     return FAIL(LR_ERROR_DEVICE, "OpenCL failed to %s (error %d)", doing, error);
 }
 
-char *opencl_device_text(cl_device_id id, cl_device_info name) {
-    size_t size = 0;
-    if (cl.GetDeviceInfo(id, name, 0, NULL, &size) != CL_SUCCESS)
-        return NULL;
-    char *text = calloc(size + 1, 1);
-    if (text)
-        cl.GetDeviceInfo(id, name, size, text, NULL);
-    return text;
+lr_status opencl_device_text(cl_device_id id, cl_device_info name, char **text) {
+    size_t size;
+    TRY(opencl_checked(cl.GetDeviceInfo(id, name, 0, NULL, &size), "describe the device"));
+    *text = calloc(size + 1, 1);
+    const cl_int error =
+        *text ? cl.GetDeviceInfo(id, name, size, *text, NULL) : CL_OUT_OF_HOST_MEMORY;
+    if (error == CL_SUCCESS)
+        return LR_OK;
+    free(*text);
+    return opencl_checked(error, "describe the device");
 }

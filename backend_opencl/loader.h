@@ -8,7 +8,7 @@
 
 /* clang-format off */
 #define OPENCL_FUNCTIONS(X)                                                                        \
-    X(GetPlatformIDs) X(GetPlatformInfo) X(GetDeviceIDs) X(GetDeviceInfo)                          \
+    X(GetPlatformIDs) X(GetDeviceIDs) X(GetDeviceInfo)                                             \
     X(CreateContext) X(RetainContext) X(ReleaseContext)                                            \
     X(CreateCommandQueue) X(RetainCommandQueue) X(ReleaseCommandQueue) X(GetCommandQueueInfo)      \
     X(CreateBuffer) X(ReleaseMemObject) X(GetMemObjectInfo)                                        \
@@ -32,7 +32,7 @@ lr_status opencl_devices(const cl_device_id **devices, int *count);
 /* LR_OK, or a failure that says what was being done. */
 lr_status opencl_checked(cl_int error, const char *doing);
 
-/* A text property of a device, which the caller frees. NULL if it cannot be read. */
-char *opencl_device_text(cl_device_id id, cl_device_info name);
+/* A text property of a device, which the caller frees. */
+lr_status opencl_device_text(cl_device_id id, cl_device_info name, char **text);
 
 #endif

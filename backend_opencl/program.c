@@ -120,7 +120,7 @@ lr_status opencl_kernel(opencl_device *d, const recipe *r, const char *name, cl_
     }
 
     if (program)
-        cl.RetainProgram(program);
+        TRY(opencl_checked(cl.RetainProgram(program), "share a program"));
     else
         TRY(build_program(d, r, name, &program));
     cl_int error = CL_OUT_OF_HOST_MEMORY;
@@ -131,6 +131,8 @@ lr_status opencl_kernel(opencl_device *d, const recipe *r, const char *name, cl_
         cl.ReleaseProgram(program);
         return opencl_checked(error, "create a kernel");
     }
+    if (d->log)
+        fprintf(stderr, "linrec: opencl kernel: %s (%s)\n", name, r->options);
     *k = (built_kernel){d->kernels, *r, name, program, *result};
     d->kernels = k;
     return LR_OK;

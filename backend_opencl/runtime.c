@@ -12,64 +12,72 @@ enum { INTEL_SUB_GROUP_SIZES = 0x4108 }; /* CL_DEVICE_SUB_GROUP_SIZES_INTEL */
 
 #define QUERY(function, object, name, value)                                                       \
     cl.function((object), (name), sizeof(__typeof__(value)), &(value), NULL)
+#define ASK_DEVICE(id, name, value)                                                                \
+    opencl_checked(QUERY(GetDeviceInfo, id, name, value), "describe the device")
+#define ASK_QUEUE(queue, name, value)                                                              \
+    opencl_checked(QUERY(GetCommandQueueInfo, queue, name, value), "inspect the queue")
 
 static lr_status count(int *devices) {
     const cl_device_id *ids;
     return opencl_devices(&ids, devices);
 }
 
-static int find_sub_groups(cl_device_id id) {
-    char *extensions = opencl_device_text(id, CL_DEVICE_EXTENSIONS);
-    const bool offered = extensions && strstr(extensions, "cl_intel_subgroups") &&
+static lr_status find_sub_groups(cl_device_id id, int *sub_groups) {
+    char *extensions;
+    TRY(opencl_device_text(id, CL_DEVICE_EXTENSIONS, &extensions));
+    const bool offered = strstr(extensions, "cl_intel_subgroups") &&
                          strstr(extensions, "cl_intel_required_subgroup_size");
     free(extensions);
     size_t widths[8] = {0};
     if (offered)
-        QUERY(GetDeviceInfo, id, INTEL_SUB_GROUP_SIZES, widths);
+        TRY(ASK_DEVICE(id, INTEL_SUB_GROUP_SIZES, widths));
     bool whole = false;
     bool half = false;
     for (int i = 0; i < COUNT_OF(widths); i++) {
         whole |= widths[i] == LANES;
         half |= widths[i] == LANES / 2;
     }
-    return !whole ? 0 : half ? LANES / 2 : LANES;
+    *sub_groups = !whole ? 0 : half ? LANES / 2 : LANES;
+    return LR_OK;
 }
 
-static void describe(cl_device_id id, device_summary *summary) {
-    cl_device_type type = 0;
-    cl_bool available = CL_FALSE;
-    cl_bool compiler = CL_FALSE;
-    QUERY(GetDeviceInfo, id, CL_DEVICE_TYPE, type);
-    QUERY(GetDeviceInfo, id, CL_DEVICE_AVAILABLE, available);
-    QUERY(GetDeviceInfo, id, CL_DEVICE_COMPILER_AVAILABLE, compiler);
-    char *name = opencl_device_text(id, CL_DEVICE_NAME);
+static lr_status describe(cl_device_id id, device_summary *summary, int *sub_groups) {
+    cl_device_type type;
+    cl_bool available;
+    cl_bool compiler;
+    char *name;
+    TRY(ASK_DEVICE(id, CL_DEVICE_TYPE, type));
+    TRY(ASK_DEVICE(id, CL_DEVICE_AVAILABLE, available));
+    TRY(ASK_DEVICE(id, CL_DEVICE_COMPILER_AVAILABLE, compiler));
+    TRY(find_sub_groups(id, sub_groups));
+    TRY(opencl_device_text(id, CL_DEVICE_NAME, &name));
     summary->usable = available && compiler;
     summary->preferred = type & CL_DEVICE_TYPE_GPU;
-    append_text(summary->text, sizeof summary->text, "%s, %s%s%s", name ? name : "unnamed",
-                summary->preferred ? "a GPU" : "not a GPU",
-                find_sub_groups(id) ? ", with sub-groups" : "",
+    append_text(summary->text, sizeof summary->text, "%s, %s%s%s", name,
+                summary->preferred ? "a GPU" : "not a GPU", *sub_groups ? ", with sub-groups" : "",
                 summary->usable ? "" : ", but its driver cannot build or run kernels");
     free(name);
+    return LR_OK;
 }
 
 static void summarize(int index, device_summary *summary) {
     const cl_device_id *ids;
     int devices;
-    if (opencl_devices(&ids, &devices) == LR_OK)
-        describe(ids[index], summary);
+    int sub_groups;
+    if (opencl_devices(&ids, &devices) != LR_OK ||
+        describe(ids[index], summary, &sub_groups) != LR_OK)
+        append_text(summary->text, sizeof summary->text, "%s", lr_last_error());
 }
 
 static lr_status inspect_queue(void *queue, cl_context *context, cl_device_id *id) {
-    cl_command_queue_properties properties = 0;
+    cl_command_queue_properties properties;
     if (!queue)
         return FAIL(LR_ERROR_INVALID, "the OpenCL queue is null");
-    TRY(opencl_checked(QUERY(GetCommandQueueInfo, queue, CL_QUEUE_PROPERTIES, properties),
-                       "inspect the queue"));
+    TRY(ASK_QUEUE(queue, CL_QUEUE_PROPERTIES, properties));
     if (properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE)
         return FAIL(LR_ERROR_INVALID, "the OpenCL queue is out of order, but must be in order");
-    QUERY(GetCommandQueueInfo, queue, CL_QUEUE_CONTEXT, *context);
-    QUERY(GetCommandQueueInfo, queue, CL_QUEUE_DEVICE, *id);
-    return LR_OK;
+    TRY(ASK_QUEUE(queue, CL_QUEUE_CONTEXT, *context));
+    return ASK_QUEUE(queue, CL_QUEUE_DEVICE, *id);
 }
 
 static lr_status adopt_queue(opencl_device *d, int index, void *queue) {
@@ -84,9 +92,9 @@ static lr_status adopt_queue(opencl_device *d, int index, void *queue) {
     for (int i = 0; i < devices; i++)
         if (ids[i] == d->id)
             d->base.index = i;
-    cl.RetainContext(context);
-    cl.RetainCommandQueue(queue);
+    TRY(opencl_checked(cl.RetainContext(context), "share the queue's context"));
     d->context = context;
+    TRY(opencl_checked(cl.RetainCommandQueue(queue), "share the queue"));
     d->base.queue = queue;
     return LR_OK;
 }
@@ -105,33 +113,29 @@ static lr_status create_queue(opencl_device *d, int index) {
 }
 
 static lr_status read_properties(opencl_device *d) {
-    cl_ulong buffer_bytes = 0;
-    cl_ulong local_bytes = 0;
-    size_t group_items = 0;
-    cl_uint units = 0;
-    cl_device_type type = 0;
-    QUERY(GetDeviceInfo, d->id, CL_DEVICE_TYPE, type);
-    QUERY(GetDeviceInfo, d->id, CL_DEVICE_MAX_COMPUTE_UNITS, units);
-    QUERY(GetDeviceInfo, d->id, CL_DEVICE_MAX_MEM_ALLOC_SIZE, buffer_bytes);
-    QUERY(GetDeviceInfo, d->id, CL_DEVICE_LOCAL_MEM_SIZE, local_bytes);
-    QUERY(GetDeviceInfo, d->id, CL_DEVICE_MAX_WORK_GROUP_SIZE, group_items);
+    cl_ulong buffer_bytes;
+    cl_ulong local_bytes;
+    size_t group_items;
+    cl_uint units;
+    device_summary summary = {0};
+    TRY(ASK_DEVICE(d->id, CL_DEVICE_MAX_COMPUTE_UNITS, units));
+    TRY(ASK_DEVICE(d->id, CL_DEVICE_MAX_MEM_ALLOC_SIZE, buffer_bytes));
+    TRY(ASK_DEVICE(d->id, CL_DEVICE_LOCAL_MEM_SIZE, local_bytes));
+    TRY(ASK_DEVICE(d->id, CL_DEVICE_MAX_WORK_GROUP_SIZE, group_items));
+    TRY(describe(d->id, &summary, &d->sub_groups));
     d->max_buffer_bytes = (int64_t)buffer_bytes;
     d->local_bytes = (int64_t)local_bytes;
     d->max_group_items = (int64_t)group_items;
     d->compute_units = units;
-    d->is_gpu = type & CL_DEVICE_TYPE_GPU;
-    d->sub_groups = find_sub_groups(d->id);
-
-    device_summary summary = {0};
-    describe(d->id, &summary);
+    d->is_gpu = summary.preferred;
     append_text(d->base.description, sizeof d->base.description, "%s", summary.text);
+
     static const cl_device_info identifying[] = {CL_DEVICE_NAME, CL_DEVICE_VERSION,
                                                  CL_DRIVER_VERSION};
     d->identity = EMPTY_HASH;
     for (int i = 0; i < COUNT_OF(identifying); i++) {
-        char *text = opencl_device_text(d->id, identifying[i]);
-        if (!text)
-            return FAIL(LR_ERROR_DEVICE, "OpenCL failed to describe the device");
+        char *text;
+        TRY(opencl_device_text(d->id, identifying[i], &text));
         d->identity = hash_text(d->identity, text);
         free(text);
     }
@@ -210,8 +214,11 @@ static lr_status accept_queue(device *base, void *queue) {
 static lr_status accept_view(device *base, const char *name, const lr_tensor *view) {
     size_t size = 0;
     cl_context context = NULL;
-    QUERY(GetMemObjectInfo, view->data, CL_MEM_SIZE, size);
-    QUERY(GetMemObjectInfo, view->data, CL_MEM_CONTEXT, context);
+    cl_int error = QUERY(GetMemObjectInfo, view->data, CL_MEM_SIZE, size);
+    if (error == CL_SUCCESS)
+        error = QUERY(GetMemObjectInfo, view->data, CL_MEM_CONTEXT, context);
+    if (error != CL_INVALID_MEM_OBJECT)
+        TRY(opencl_checked(error, "inspect a buffer"));
     if (context != ((const opencl_device *)base)->context)
         return FAIL(LR_ERROR_INVALID, "%s is not a buffer of this OpenCL context", name);
     int64_t low;

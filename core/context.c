@@ -64,7 +64,8 @@ void lr_context_destroy(lr_context *context) {
         return;
     for (int i = 0; i < context->workspace_count; i++)
         lr_tensor_free(context, &context->workspaces[i]);
-    context->backend->close(context->device);
+    if (!is_inherited(context->backend))
+        context->backend->close(context->device);
     free(context);
 }
 
@@ -86,6 +87,7 @@ lr_status lr_context_describe(const lr_context *context, lr_context_info *info) 
 lr_status accept_call(lr_context *context, const lr_call *theirs, lr_call *call) {
     if (!context)
         return FAIL(LR_ERROR_INVALID, "the context is null");
+    TRY(refuse_inherited(context->backend));
     *call = (lr_call){0};
     if (theirs)
         TRY(struct_read("call", theirs, call, sizeof *call, SIZE_THROUGH(lr_call, saved)));

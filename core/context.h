@@ -21,6 +21,12 @@ struct lr_context {
 /* registry.c: the backends in the order that `auto` tries them, then NULL. */
 extern const backend *const backends[];
 
+/* fork.c: counts a backend's devices, which starts its driver. The child of a later fork has only
+ * inherited that, and must not touch it. */
+lr_status start_backend(const backend *b, int *devices);
+bool is_inherited(const backend *b);
+lr_status refuse_inherited(const backend *b);
+
 /* select.c: finds the backend and device that the options or LINREC_BACKEND name. */
 lr_status select_device(const lr_context_options *options, const backend **chosen, int *index);
 void write_selector(const backend *b, int index, char selector[32]);

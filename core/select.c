@@ -17,7 +17,7 @@ void write_selector(const backend *b, int index, char selector[32]) {
 /* 0 leaves the reason in lr_last_error(). */
 static int count_devices(const backend *b) {
     int count = 0;
-    return b->count(&count) == LR_OK ? count : 0;
+    return start_backend(b, &count) == LR_OK ? count : 0;
 }
 
 int32_t lr_device_count(void) {
@@ -81,7 +81,7 @@ static lr_status select_best(const backend **chosen, int *index) {
 /* Checks device `*index`, or finds the first usable one if that is negative. */
 static lr_status select_within(const backend *b, bool adopting, int *index) {
     int count;
-    TRY(b->count(&count));
+    TRY(start_backend(b, &count));
     if (*index >= count)
         return FAIL(LR_ERROR_UNAVAILABLE, "%s has %d device%s, numbered from 0", b->name, count,
                     count == 1 ? "" : "s");

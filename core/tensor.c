@@ -9,6 +9,7 @@ lr_status lr_tensor_alloc(lr_context *context, int32_t dtype, int32_t rank, cons
     if (!context || !tensor)
         return FAIL(LR_ERROR_INVALID, "the context or the tensor is null");
     lr_tensor dense;
+    TRY(refuse_inherited(context->backend));
     TRY(lr_tensor_wrap(NULL, context->backend->memory, dtype, rank, shape, &dense));
     if (view_bytes(&dense))
         TRY(context->backend->allocate(context->device, view_bytes(&dense), &dense.data));
@@ -19,7 +20,7 @@ lr_status lr_tensor_alloc(lr_context *context, int32_t dtype, int32_t rank, cons
 void lr_tensor_free(lr_context *context, lr_tensor *tensor) {
     if (!context || !tensor)
         return;
-    if (tensor->dtype && tensor->data)
+    if (tensor->dtype && tensor->data && !is_inherited(context->backend))
         context->backend->release(context->device, tensor->data);
     *tensor = (lr_tensor){0};
 }

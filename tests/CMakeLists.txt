@@ -1,16 +1,20 @@
 find_path(LINREC_CMOCKA_HEADERS cmocka.h REQUIRED)
 find_library(LINREC_CMOCKA_LIBRARY cmocka REQUIRED)
 
-add_executable(
-  linrec_tests
-  checks.c main.c test_api.c test_cache.c test_golden.c test_gradients.c test_ops.c
-  test_properties.c test_refusals.c test_serving.c test_shard.c test_tensor.c test_training.c
-  test_wkv4.c
+add_library(
+  linrec_harness OBJECT
+  checks.c main.c
   cases/causal_conv.c cases/gated_delta.c cases/linear.c cases/mamba2.c cases/rms_norm.c
   cases/selective_scan.c cases/ssd.c cases/token_shift.c cases/wkv4.c)
-target_include_directories(linrec_tests SYSTEM PRIVATE ${LINREC_CMOCKA_HEADERS})
-target_link_libraries(linrec_tests PRIVATE linrec_problems ${LINREC_CMOCKA_LIBRARY}
-                                           Threads::Threads)
+target_include_directories(linrec_harness SYSTEM PUBLIC ${LINREC_CMOCKA_HEADERS})
+target_link_libraries(linrec_harness PUBLIC linrec_problems ${LINREC_CMOCKA_LIBRARY})
+
+add_executable(
+  linrec_tests
+  all.c test_api.c test_cache.c test_golden.c test_gradients.c test_host.c test_indices.c test_ops.c
+  test_properties.c test_refusals.c test_serving.c test_shard.c test_sizes.c test_tensor.c
+  test_training.c test_wkv4.c)
+target_link_libraries(linrec_tests PRIVATE linrec_harness OpenMP::OpenMP_C Threads::Threads)
 if(LINREC_WITH_CUDA)
   target_sources(linrec_tests PRIVATE test_cuda.c)
   target_compile_definitions(linrec_tests PRIVATE LINREC_WITH_CUDA)
@@ -23,6 +27,8 @@ if(LINREC_WITH_OPENCL AND LINREC_OPENCL_LIBRARY)
   target_include_directories(linrec_tests SYSTEM PRIVATE ${LINREC_OPENCL_HEADERS})
   target_link_libraries(linrec_tests PRIVATE ${LINREC_OPENCL_LIBRARY})
 endif()
+
+add_subdirectory(fakes)
 
 foreach(backend reference cpu cuda opencl)
   add_test(NAME ${backend} COMMAND tests/summary.sh $<TARGET_FILE:linrec_tests>

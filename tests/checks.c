@@ -112,6 +112,25 @@ void run_checked(lr_context *context, const problem *p, arrangement how, results
     unplace(&placed);
 }
 
+void check_against_reference(lr_context *context, const problem *p) {
+    results got;
+    results want;
+    /* Without margins, the memory checkers that run the tiny tier see every stray read. */
+    run_checked(context, p, (arrangement){.margin = largest_tier() == TINY ? 0 : 64}, &got);
+    require(solve_by_reference(p, &want) && within_bounds(p, &got, &want));
+    results_free(&got);
+    results_free(&want);
+}
+
+bool is_pool(const operand *x) {
+    return x->dtype && x->info.rank && !strcmp(x->info.axes[0], "slots");
+}
+
+bool has_sequences(const case_table *table) {
+    problem p;
+    return problem_start(&p, table->op) && find_operand(&p, "seq_offsets");
+}
+
 bool within_bounds(const problem *p, const results *got, const results *want) {
     const verdict v = judge(p, got, want);
     return v.error <= v.bound ||

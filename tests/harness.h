@@ -2,7 +2,7 @@
  *
  *   LINREC_TEST_BACKENDS  only these: cpu,opencl
  *   LINREC_TEST_REQUIRE   these must be present, where a missing one is otherwise skipped
- *   LINREC_TEST_TIER      the largest cases to run: tiny, full or huge (the default)
+ *   LINREC_TEST_TIER      the largest cases to run: tiny, full, huge (the default) or vast
  *   LINREC_TEST_DATA      a folder whose golden/model has more case files */
 #ifndef TESTS_HARNESS_H
 #define TESTS_HARNESS_H
@@ -24,7 +24,8 @@
 typedef enum {
     TINY, /* heads to 32, two chunks and a tail: quick under sanitizers, qemu and Oclgrind */
     FULL, /* natively */
-    HUGE  /* once a backend */
+    HUGE, /* once a backend */
+    VAST  /* the same, but minutes on an OpenCL device that is not a GPU */
 } tier;
 
 typedef struct {
@@ -57,6 +58,7 @@ typedef struct {
 } target;
 
 extern const target targets[]; /* ends with a NULL name */
+const target *target_named(const char *name);
 
 /* Skips the test if the target is missing. The first is shared; the caller destroys the second. */
 lr_context *target_context(const target *t);
@@ -83,7 +85,13 @@ void add_cases(CMUnitTestFunction function, const char *what, const case_table *
 
 tier largest_tier(void);
 
+/* Each test program defines this. */
+void add_all_tests(void);
+
 void add_op_tests(void);
+void add_size_tests(void);
+void add_index_tests(void);
+void add_host_tests(void);
 void add_property_tests(void);
 void add_gradient_tests(void);
 void add_refusal_tests(void);
@@ -97,6 +105,10 @@ void add_api_tests(void);
 void add_tensor_tests(void);
 void add_cuda_tests(void);
 void add_opencl_tests(void);
+
+/* fakes/test_failures.c, whose trials have the device's name as their path. */
+void add_failure_tests(void);
+void fail_each_call(const trial *t, const char *more_words);
 
 /* ---- checks.c ---- */
 
@@ -115,6 +127,14 @@ void make_problem(const trial *t, const char *more_words, problem *p);
 /* Runs a problem between guards, on a workspace and `saved` of NaN of the sizes that the queries
  * give, and checks that it wrote nothing but its outputs. */
 void run_checked(lr_context *context, const problem *p, arrangement how, results *r);
+
+/* The same, and compares the results with the reference's. */
+void check_against_reference(lr_context *context, const problem *p);
+
+/* A pool, or its gradient. */
+bool is_pool(const operand *x);
+
+bool has_sequences(const case_table *table);
 
 /* Whether the inputs hold their values, and everything around the tensors is still NaN. */
 bool is_undisturbed(const placement *placed);

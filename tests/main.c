@@ -1,5 +1,5 @@
 /* linrec_tests [PATTERN [--list]]: runs or lists the tests, or those whose names match a shell
- * pattern. */
+ * pattern. linrec_tests --words "OP WORD..." checks one problem, in the words of shape.h. */
 #include "harness.h"
 
 #include <fnmatch.h>
@@ -51,9 +51,20 @@ static bool is_wanted(const target *t) {
     return !getenv("LINREC_TEST_BACKENDS") || lists("LINREC_TEST_BACKENDS", t->backend);
 }
 
+const target *target_named(const char *name) {
+    const target *t = targets;
+    while (strcmp(t->name, name) != 0)
+        t++;
+    return t;
+}
+
 tier largest_tier(void) {
+    static const char *const names[] = {"tiny", "full", "huge", "vast"};
     const char *name = getenv("LINREC_TEST_TIER");
-    return name && is_word(name, "tiny") ? TINY : name && is_word(name, "full") ? FULL : HUGE;
+    for (tier t = TINY; name && t <= VAST; t++)
+        if (is_word(name, names[t]))
+            return t;
+    return HUGE;
 }
 
 static bool open_target(const target *t, int threads, lr_context **context) {
@@ -133,31 +144,34 @@ void add_cases(CMUnitTestFunction function, const char *what, const case_table *
                              table->op, what, c->name, lr_dtype_name(act));
 }
 
+static void words_match_the_reference(void **state) {
+    const trial *t = *state;
+    problem p;
+    require(problem_from_words(&p, t->test_case->words, true));
+    check_against_reference(target_context(t->target), &p);
+    problem_free(&p);
+}
+
+static void add_words_test(const test_case *c) {
+    for (const target *t = targets; t->name; t++)
+        add_test(words_match_the_reference, (trial){.target = t, .test_case = c}, "words");
+}
+
 int main(int argc, char **argv) {
-    pattern = argc > 1 ? argv[1] : pattern;
+    test_case words = {"words", TINY, NULL, 0};
+    if (argc == 3 && !strcmp(argv[1], "--words"))
+        words.words = argv[2];
+    else if (argc > 1)
+        pattern = argv[1];
     for (const target *t = targets; t->name; t++) {
         if (is_wanted(t))
             open_target(t, 0, &contexts[t - targets]);
         add_test(is_present, (trial){.target = t}, "present");
     }
-    add_api_tests();
-    add_tensor_tests();
-    add_golden_tests();
-    add_op_tests();
-    add_property_tests();
-    add_gradient_tests();
-    add_refusal_tests();
-    add_training_tests();
-    add_wkv4_tests();
-    add_cache_tests();
-    add_serving_tests();
-    add_shard_tests();
-#ifdef LINREC_WITH_OPENCL
-    add_opencl_tests();
-#endif
-#ifdef LINREC_WITH_CUDA
-    add_cuda_tests();
-#endif
+    if (words.words)
+        add_words_test(&words);
+    else
+        add_all_tests();
     const bool listing = argc > 2 && !strcmp(argv[2], "--list");
     for (int i = 0; listing && i < test_count; i++)
         puts(tests[i].name);

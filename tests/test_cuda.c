@@ -36,10 +36,9 @@ static void graph_replays_with_new_indices(void **state) {
     require_ok(lr_context_create(&options, &context));
 
     problem p[2];
-    const bool has_sequences = problem_start(p, t->table->op) && find_operand(p, "seq_offsets");
     for (int i = 0; i < 2; i++) {
         char words[256] = "time=1500 ";
-        if (has_sequences)
+        if (has_sequences(t->table))
             append(words, sizeof words, "in_place slots=4 %s", batches[i]);
         make_problem(t, words, &p[i]);
     }
@@ -55,7 +54,7 @@ static void graph_replays_with_new_indices(void **state) {
 
     problem larger;
     results got;
-    make_problem(t, has_sequences ? "packed=6000" : "time=6000", &larger);
+    make_problem(t, has_sequences(t->table) ? "packed=6000" : "time=6000", &larger);
     require(solve(context, &larger, &got));
     results_free(&got);
     problem_free(&larger);
@@ -181,6 +180,26 @@ static void decode_graph_serves_new_requests(void **state) {
     lr_context_destroy(context);
 }
 
+/* A backward pass over 2^36 repeats of one token needs terabytes of checkpoints. */
+static void a_failed_allocation_spoils_nothing(void **state) {
+    const trial *t = *state;
+    lr_context *context = target_context(t->target);
+    problem p;
+    placement placed;
+    require(problem_from_words(&p, "wkv4 time=1 channels=64 grad.k=none grad.v=none", true) &&
+            place(context, &p, (arrangement){0}, &placed));
+    EACH_OPERAND (x, &p)
+        if (has_time(x)) {
+            placed_view(&placed, x)->shape[1] = INT64_C(1) << 36;
+            placed_view(&placed, x)->strides[1] = 0;
+        }
+    require_refusal(lr_op_backward(context, p.op, placed.args, placed.grads, NULL), LR_ERROR_MEMORY,
+                    "wkv4: workspace: CUDA failed to allocate");
+    unplace(&placed);
+    check_against_reference(context, &p);
+    problem_free(&p);
+}
+
 static void only_products_need_cublas(void **state) {
     lr_context *context = new_context(((const trial *)*state)->target, 0);
     setenv("LINREC_CUBLAS", "/no/such/libcublasLt.so", 1);
@@ -202,10 +221,9 @@ static void only_products_need_cublas(void **state) {
 }
 
 void add_cuda_tests(void) {
-    const target *t = targets;
-    while (strcmp(t->name, "cuda") != 0)
-        t++;
+    const target *t = target_named("cuda");
     add_test(decode_graph_serves_new_requests, (trial){.target = t}, "cache/decode_graph");
+    add_test(a_failed_allocation_spoils_nothing, (trial){.target = t}, "api/failed_allocation");
     add_test(only_products_need_cublas, (trial){.target = t}, "api/only_products_need_cublas");
     for (const case_table *const *table = case_tables; *table; table++)
         for (int32_t act = LR_F32; act <= LR_BF16; act++) {

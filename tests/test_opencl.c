@@ -87,9 +87,8 @@ static void refuses_a_buffer_past_the_limit(void **state) {
 }
 
 void add_opencl_tests(void) {
-    trial t = {targets, case_tables[0], case_tables[0]->samples, LR_F32, "", false};
-    while (strcmp(t.target->name, "opencl") != 0)
-        t.target++;
+    const trial t = {
+        target_named("opencl"), *case_tables, (*case_tables)->samples, LR_F32, "", false};
     add_test(adopts_a_queue, t, "adopts_a_queue");
     add_test(refuses_an_unordered_queue, t, "refuses_an_unordered_queue");
     add_test(refuses_a_buffer_past_the_limit, t, "refuses_a_buffer_past_the_limit");

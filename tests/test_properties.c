@@ -7,11 +7,6 @@
 
 static const arrangement GUARDED = {.margin = 64};
 
-/* A pool, or its gradient. */
-static bool is_pool(const operand *x) {
-    return x->dtype && x->info.rank && !strcmp(x->info.axes[0], "slots");
-}
-
 /* The elements of one token or one slot. */
 static int64_t unit_elements(const operand *x) {
     return operand_elements(x) / x->shape[has_time(x) ? 1 : 0];

@@ -6,6 +6,7 @@
 
 #define STATES "state_in state_out "
 #define RAGGED "packed=1+150+0+3+64+17 "
+#define MOST_PROMPTS "packed=66000x13"
 
 /* Offsets and slots, for every op that has state. */
 /* clang-format off */

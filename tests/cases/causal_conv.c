@@ -41,6 +41,10 @@ static const test_case cases[] = {
 
     /* More sequences than a CUDA grid's axis. */
     {"grid",            HUGE, "f32 " SMALL STATES "batch=66000 time=1", 0},
+    {"longest",         VAST, "bf16 " SMALL STATES "channels=4 time=4200000", 0},
+    {"longest",         VAST, "f32 " SMALL STATES "channels=2 packed=4200000 time-fastest", 0},
+    {"most-prompts",    VAST, "f32 " SMALL STATES "channels=4 " MOST_PROMPTS, 0},
+    {"most-channels",   VAST, "f16 " SMALL STATES "channels=66000 time=40 time-fastest", 0},
     {NULL, TINY, NULL, 0},
 };
 

@@ -3,6 +3,7 @@
 /* Slow decay, key_dim unlike value_dim and four heads, or carries and transposes could hide. */
 #define SMALL "key_heads=2 heads=4 key_dim=20 value_dim=12 "
 #define NARROW "key_heads=1 heads=2 key_dim=16 value_dim=8 "
+#define SLIM STATES "key_heads=1 heads=1 key_dim=4 value_dim=2 "
 #define QWEN "key_heads=2 heads=4 key_dim=128 value_dim=128 qk_l2norm "
 
 /* clang-format off */
@@ -65,6 +66,12 @@ static const test_case cases[] = {
     {"windows-batch",   HUGE, "bf16 " NARROW STATES "batch=3 time=50001", 0},
     {"windows-steps",   HUGE, "f32 " NARROW STATES "heads=1 batch=2 time=40000 algorithm=recurrent", 0},
     {"grid",            HUGE, "f32 " NARROW STATES "heads=1 batch=66000 time=1", 0},
+    {"longest",         VAST, "bf16 " SLIM "time=4200000 log_decay=-0.1:0", 0},
+    {"longest",         VAST, "f32 " SLIM "packed=4200000 log_decay=-0.1:0", 0},
+    {"most-prompts",    VAST, "bf16 " SLIM MOST_PROMPTS, 0},
+    {"most-prompts",    VAST, "f32 " SLIM "batch=66000 time=13", 0},
+    {"most-heads",      VAST, "f16 " SLIM "packed=13+1 key_heads=66000 heads=66000", 0},
+    {"most-heads",      VAST, "f32 " SLIM "packed=13+1 heads=66000", 0},
     {NULL, TINY, NULL, 0},
 };
 

@@ -28,6 +28,7 @@ static const test_case cases[] = {
     {"wide",            HUGE, "bf16 bias time=1601 inputs=36 outputs=1500", 0},
     {"wide-odd",        HUGE, "f32 bias time=1601 inputs=19 outputs=1501", 0},
     {"grid",            HUGE, "f16 bias time=530000 inputs=8 outputs=8", 0},
+    {"longest",         VAST, "bf16 bias time=4200000 inputs=4 outputs=4", 0},
     {NULL, TINY, NULL, 0},
 };
 

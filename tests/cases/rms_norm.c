@@ -30,6 +30,8 @@ static const test_case cases[] = {
 
     /* More rows than a CUDA grid's second axis. */
     {"grid",            HUGE, "bf16 " ALL "batch=3 time=70000 groups=2 width=8", 0},
+    {"longest",         VAST, "f32 " ALL "time=4200000 groups=1 width=4", 0},
+    {"most-groups",     VAST, "f32 " ALL "time=3 groups=66000 width=4", 0},
     {NULL, TINY, NULL, 0},
 };
 

@@ -2,6 +2,7 @@
 
 #define ALL "z D dt_bias dt_softplus "
 #define SMALL ALL "channels=6 groups=2 state_dim=3 "
+#define SLIM ALL STATES "channels=2 groups=1 state_dim=2 "
 #define MAMBA ALL "channels=72 groups=1 state_dim=16 "
 #define VMAMBA "D dt_bias dt_softplus channels=160 groups=4 time-fastest "
 
@@ -57,6 +58,9 @@ static const test_case cases[] = {
     {"wide",            HUGE, "bf16 " MAMBA STATES "batch=5 time=210 channels=4096 state_dim=2", 0},
     {"windows",         HUGE, "f32 " SMALL STATES "packed=65530+20+0+70000 A=-0.1:-0.01", 0},
     {"grid",            HUGE, "f32 " SMALL STATES "batch=66000 time=1 groups=1", 0},
+    {"longest",         VAST, "f32 " SLIM "time=4200000 A=-0.1:-0.01", 0},
+    {"most-prompts",    VAST, "bf16 " SLIM MOST_PROMPTS, 0},
+    {"most-groups",     VAST, "f32 " SLIM "packed=13+1 channels=66000 groups=66000", 0},
     {NULL, TINY, NULL, 0},
 };
 

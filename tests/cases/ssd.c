@@ -4,6 +4,7 @@
 #define ALL "z D dt_bias dt_softplus "
 #define SMALL ALL "heads=4 groups=2 head_dim=12 state_dim=20 "
 #define NARROW ALL "heads=2 groups=1 head_dim=8 state_dim=16 "
+#define SLIM ALL STATES "heads=1 groups=1 head_dim=2 state_dim=4 "
 #define NEMOTRON "D=shared dt_bias dt_softplus heads=4 groups=2 head_dim=64 state_dim=128 "
 
 /* clang-format off */
@@ -57,6 +58,12 @@ static const test_case cases[] = {
     {"windows",         HUGE, "f32 " NARROW "packed=65530+20+65522+0+3+70000 shuffled A=-0.1:-0.01", 0},
     {"windows-batch",   HUGE, "bf16 " NARROW STATES "batch=3 time=50001 A=-0.1:-0.01", 0},
     {"grid",            HUGE, "f32 " NARROW STATES "heads=1 batch=66000 time=1", 0},
+    {"longest",         VAST, "bf16 " SLIM "time=4200000 A=-0.1:-0.01", 0},
+    {"longest",         VAST, "f32 " SLIM "packed=4200000 A=-0.1:-0.01", 0},
+    {"most-prompts",    VAST, "bf16 " SLIM MOST_PROMPTS, 0},
+    {"most-prompts",    VAST, "f32 " SLIM "batch=66000 time=13", 0},
+    {"most-heads",      VAST, "f16 " SLIM "packed=13+1 groups=66000 heads=66000", 0},
+    {"most-heads",      VAST, "f32 " SLIM "packed=13+1 heads=66000", 0},
     {NULL, TINY, NULL, 0},
 };
 

@@ -28,6 +28,8 @@ static const test_case cases[] = {
     /* More sequences, and more heads, than a CUDA grid's axis. */
     {"grid",            HUGE, "f32 " SMALL STATES "batch=66000 time=1", 0},
     {"many-heads",      HUGE, "f16 " STATES "time=3 heads=66000 head_dim=4", 0},
+    {"longest",         VAST, "bf16 " STATES "heads=1 head_dim=4 time=4200000", 0},
+    {"most-prompts",    VAST, "f32 " STATES "heads=1 head_dim=4 " MOST_PROMPTS, 0},
     {NULL, TINY, NULL, 0},
 };
 

@@ -32,6 +32,9 @@ static const test_case cases[] = {
     {"wide",            HUGE, "bf16 " STATES "batch=8 time=210 channels=4096", 0},
     {"windows",         HUGE, "f32 " SMALL STATES "packed=65530+20+0+70000 log_decay=-0.1:-0.01", 0},
     {"grid",            HUGE, "f32 " SMALL STATES "batch=66000 time=1", 0},
+    {"longest",         VAST, "f32 " STATES "channels=2 time=4200000 log_decay=-0.1:-0.01", 0},
+    {"most-prompts",    VAST, "bf16 " STATES "channels=2 " MOST_PROMPTS, 0},
+    {"most-channels",   VAST, "f32 " STATES "channels=2200000 time=2", 0},
     {NULL, TINY, NULL, 0},
 };
 

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <strings.h>
 
-static char message[8192];
+static _Thread_local char message[8192];
 static const char SPACES[] = " \t\r\n";
 
 void set_complaint(const char *format, ...) {

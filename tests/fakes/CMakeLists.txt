@@ -1,0 +1,32 @@
+# The library once more, on fake drivers and an allocator that can fail.
+if(CMAKE_CROSSCOMPILING OR (LINREC_WITH_CUDA AND NOT CUDAToolkit_VERSION_MAJOR EQUAL 13))
+  return()
+endif()
+
+add_library(linrec_fakes SHARED fakes.c)
+set_target_properties(linrec_fakes PROPERTIES C_VISIBILITY_PRESET default)
+target_compile_options(linrec_fakes PRIVATE -Wno-unused-parameter)
+if(LINREC_WITH_CUDA)
+  target_sources(linrec_fakes PRIVATE cublas.c cuda.c)
+  target_include_directories(linrec_fakes SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+endif()
+if(LINREC_WITH_OPENCL)
+  target_sources(linrec_fakes PRIVATE opencl.c)
+  target_include_directories(linrec_fakes SYSTEM PRIVATE ${LINREC_OPENCL_HEADERS})
+endif()
+
+get_target_property(parts linrec PARTS)
+list(TRANSFORM parts REPLACE "(.+)" "$<TARGET_OBJECTS:\\1>")
+add_library(linrec_faked SHARED ${parts})
+set_target_properties(linrec_faked PROPERTIES LINKER_LANGUAGE C)
+target_link_libraries(linrec_faked PRIVATE linrec_fakes m OpenMP::OpenMP_C Threads::Threads
+                                           ${CMAKE_DL_LIBS} $<$<BOOL:${LINREC_WITH_CUDA}>:stdc++>)
+target_link_options(linrec_faked PRIVATE
+                    LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=posix_memalign,--wrap=free)
+
+# It comes before the library itself, and so takes its place.
+add_executable(linrec_fake_tests test_drivers.c test_failures.c)
+target_link_libraries(linrec_fake_tests PRIVATE linrec_faked linrec_fakes linrec_harness)
+add_test(NAME fakes COMMAND tests/summary.sh $<TARGET_FILE:linrec_fake_tests>
+         WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+set_tests_properties(fakes PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)

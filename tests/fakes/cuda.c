@@ -1,0 +1,201 @@
+/* The part of CUDA 13's runtime that the library and nvcc's launch stubs call. */
+#include "fakes.h"
+
+#include <cuda_runtime_api.h>
+#include <string.h>
+
+/* NOLINTBEGIN(bugprone-reserved-identifier, misc-unused-parameters) */
+
+enum { DEVICES = 2, USUAL_SHARED_BYTES = 48 * 1024 };
+
+static const struct {
+    int major;
+    int multiprocessors;
+    int shared_bytes;
+} devices[DEVICES] = {{9, 132, 227 * 1024}, {8, 28, 99 * 1024}};
+
+struct CUstream_st {
+    int device;
+};
+
+static int streaming_device; /* that of the newest stream */
+static cudaError_t last_error;
+static cudaLaunchConfig_t pushed;
+static size_t allowed_shared_bytes; /* for the next launch */
+
+static cudaError_t outcome(bool failure, cudaError_t error) {
+    return failure ? last_error = error : cudaSuccess;
+}
+
+#define USUALLY_WORKS                                                                              \
+    if (FAILS)                                                                                     \
+    return outcome(true, cudaErrorUnknown)
+
+static void use(cudaStream_t stream) {
+    obeys(stream->device == fake.current_device, "a stream's device must be current");
+}
+
+cudaError_t cudaGetLastError(void) {
+    const cudaError_t error = last_error;
+    last_error = cudaSuccess;
+    return error;
+}
+
+const char *cudaGetErrorString(cudaError_t error) {
+    return "a made-up error";
+}
+
+cudaError_t cudaDriverGetVersion(int *version) {
+    *version = CUDART_VERSION;
+    return cudaSuccess;
+}
+
+/* ---- Devices ---- */
+
+cudaError_t cudaGetDeviceCount(int *count) {
+    USUALLY_WORKS;
+    *count = DEVICES;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int *device) {
+    USUALLY_WORKS;
+    *device = fake.current_device;
+    return cudaSuccess;
+}
+
+/* The way back to 0 never fails, or nothing could be asked of the library. */
+cudaError_t cudaSetDevice(int device) {
+    if (device)
+        USUALLY_WORKS;
+    fake.current_device = device;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
+    USUALLY_WORKS;
+    *properties = (struct cudaDeviceProp){.name = "Fake", .major = devices[device].major};
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr which, int device) {
+    USUALLY_WORKS;
+    *value = which == cudaDevAttrMultiProcessorCount ? devices[device].multiprocessors
+                                                     : devices[device].shared_bytes;
+    return cudaSuccess;
+}
+
+/* ---- Memory, which has addresses but no bytes ---- */
+
+cudaError_t cudaMalloc(void **data, size_t bytes) {
+    static uintptr_t next = (uintptr_t)1 << 48;
+    if (FAILS)
+        return outcome(true, cudaErrorMemoryAllocation);
+    *data = (void *)next; /* NOLINT(performance-no-int-to-ptr) */
+    next += (bytes + 255) / 256 * 256;
+    obeys(fake.current_device == streaming_device, "memory belongs on the context's device");
+    fake.alive++;
+    return cudaSuccess;
+}
+
+cudaError_t cudaFree(void *data) {
+    fake.alive--;
+    return outcome(FAILS, cudaErrorUnknown);
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+    USUALLY_WORKS;
+    use(stream);
+    if (kind == cudaMemcpyDeviceToHost)
+        memset(to, 0, bytes);
+    return cudaSuccess;
+}
+
+/* ---- Streams ---- */
+
+cudaError_t cudaStreamCreate(cudaStream_t *stream) {
+    USUALLY_WORKS;
+    *stream = new_object(sizeof **stream);
+    (*stream)->device = streaming_device = fake.current_device;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    delete_object(stream);
+    return outcome(FAILS, cudaErrorUnknown);
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
+    *status = cudaStreamCaptureStatusInvalidated; /* unspecified after a failure */
+    USUALLY_WORKS;
+    *status = cudaStreamCaptureStatusNone;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    return outcome(FAILS, cudaErrorLaunchFailure);
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
+    return cudaSuccess;
+}
+
+/* ---- Launches ---- */
+
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel) {
+    USUALLY_WORKS;
+    *attributes = (struct cudaFuncAttributes){.maxDynamicSharedSizeBytes = USUAL_SHARED_BYTES};
+    return cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void *kernel, enum cudaFuncAttribute which, int value) {
+    USUALLY_WORKS;
+    allowed_shared_bytes = (size_t)value;
+    return cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *c, const void *kernel, void **arguments) {
+    const size_t allowed = allowed_shared_bytes ? allowed_shared_bytes : USUAL_SHARED_BYTES;
+    const dim3 grid = c->gridDim;
+    allowed_shared_bytes = 0;
+    USUALLY_WORKS;
+    use(c->stream);
+    obeys(grid.x - 1 < INT32_MAX && grid.y - 1 < 65535 && grid.z - 1 < 65535,
+          "a grid has from 1 to 2^31 - 1 by 65535 by 65535 blocks");
+    obeys(c->blockDim.x * c->blockDim.y * c->blockDim.z - 1 < 1024,
+          "a block has up to 1024 threads");
+    obeys(c->dynamicSmemBytes <= (size_t)devices[fake.current_device].shared_bytes,
+          "shared memory must fit the device");
+    trace((uintptr_t)kernel + (uint64_t)grid.x * grid.y * grid.z);
+    return outcome(c->dynamicSmemBytes > allowed, cudaErrorInvalidValue);
+}
+
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+    pushed = (cudaLaunchConfig_t){grid, block, shared, stream, NULL, 0};
+    return 0;
+}
+
+/* What was pushed stays here, for the launch. */
+cudaError_t __cudaPopCallConfiguration(void) {
+    return cudaSuccess;
+}
+
+cudaError_t __cudaGetKernel(const void **kernel, const void *stub) {
+    *kernel = stub;
+    return cudaSuccess;
+}
+
+cudaError_t __cudaLaunchKernel(const void *kernel) {
+    return cudaLaunchKernelExC(&pushed, kernel, NULL);
+}
+
+void *__cudaRegisterFatBinary(void *binary) {
+    return binary;
+}
+
+void __cudaRegisterFatBinaryEnd(void) {}
+void __cudaRegisterFunction(void) {}
+void __cudaUnregisterFatBinary(void) {}
+
+/* NOLINTEND(bugprone-reserved-identifier, misc-unused-parameters) */

@@ -1,0 +1,46 @@
+/* Drivers that compute nothing, for what real ones will not do on demand: fail, be two GPUs, be an
+ * Intel GPU, or hold terabytes. They count what is alive, and note any call that breaks a rule.
+ *
+ * Preloaded, they also replace OpenCL in any program:
+ *
+ *   FAKE_PLAIN_GPU  if set, the OpenCL device has no sub-groups
+ *   FAKE_PROGRAMS   a folder that gets each program's source, with its options on the first line */
+#ifndef TESTS_FAKES_FAKES_H
+#define TESTS_FAKES_FAKES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct {
+    int64_t countdown;  /* to the call that fails; 0: none does */
+    const char *failed; /* its name, once it has */
+    int64_t alive;      /* allocations and driver objects */
+    const char *misuse; /* a rule that was broken */
+    uint64_t trace;     /* a hash of the launches */
+
+    int current_device; /* CUDA's. 0, the host's choice, is like an H100, and 1 like a small sm_86
+                         */
+
+    const char *driver_version; /* OpenCL's */
+    int64_t buffer_limit;
+    int builds;            /* from source */
+    int64_t most_launches; /* of one kernel */
+} fake_state;
+
+extern fake_state fake;
+
+/* Counts a call, and says whether it is the one to fail. */
+bool fails(const char *call);
+#define FAILS fails(__func__)
+
+/* Returns whether the rule holds, and notes it if not. */
+bool obeys(bool holds, const char *rule);
+
+void trace(uint64_t value);
+
+/* Memory that is counted as alive. */
+void *new_object(size_t bytes);
+void delete_object(void *object);
+
+#endif

@@ -1,0 +1,197 @@
+/* What the library asks of a driver: launches, buffers and builds. No tensor here has bytes. */
+#include "../harness.h"
+#include "fakes.h"
+#include "presets.h"
+
+#include <glob.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+/* A path under a file, so that every program is built from its source. */
+static const char NO_CACHE[] = "/dev/null/cache";
+
+static lr_context *context_on(const char *selector, int64_t buffer_limit) {
+    const lr_context_options options = {.size = sizeof options, .backend = selector};
+    lr_context *context;
+    fake.buffer_limit = buffer_limit;
+    require_ok(lr_context_create(&options, &context));
+    return context;
+}
+
+/* Both passes. Gives the operations of the forward one. */
+static lr_status run_dry(lr_context *context, const char *words, const char *more,
+                         uint64_t *operations) {
+    char all[1024] = "";
+    problem p;
+    placement placed;
+    lr_query query = {.size = sizeof query};
+    append(all, sizeof all, "%s %s", words, more);
+    require(outline_from_words(&p, all, true) && place_outline(context, &p, &placed));
+    EACH_OPERAND (x, &p) {
+        lr_tensor *buffer = &placed.buffers[x - p.operands];
+        lr_tensor *view = placed_view(&placed, x);
+        if (!x->dtype)
+            continue;
+        require_ok(lr_tensor_alloc(context, x->dtype, x->info.rank, x->shape, buffer));
+        view->data = buffer->data;
+        view->memory = buffer->memory;
+        if (x->time_fastest && x->info.rank == 3)
+            memcpy(view->strides + 1, (int64_t[]){1, x->shape[1]}, 2 * sizeof(int64_t));
+    }
+    require_ok(lr_op_query(context, p.op, placed.args, &query));
+    if (operations)
+        *operations = query.operations;
+    const lr_status status = run_passes(&placed, NULL);
+    unplace(&placed);
+    problem_free(&p);
+    require(!fake.misuse || COMPLAIN("%s: %s", all, fake.misuse));
+    return status;
+}
+
+static void run_every_case(lr_context *context) {
+    for (const case_table *const *table = case_tables; *table; table++)
+        for (const test_case *c = (*table)->cases; c->name; c++)
+            for (int32_t act = LR_F32; act <= LR_BF16; act++) {
+                char op[64] = "";
+                append(op, sizeof op, "%s %s", (*table)->op, lr_dtype_name(act));
+                require_ok(run_dry(context, op, c->words, NULL));
+            }
+}
+
+/* The fakes note a launch that a device would refuse. */
+static void launches_keep_to_the_limits(void **state) {
+    static const char *const sizes[] = {"", "batch=1 time=4200000", "batch=70000 time=100"};
+    lr_context *context = context_on(((const trial *)*state)->path, INT64_MAX);
+    run_every_case(context);
+    for (const bench_case *c = bench_cases; c->name; c++)
+        for (int i = 0; i < (strstr(c->words, "packed") ? 1 : COUNT_OF(sizes)); i++)
+            require_ok(run_dry(context, c->words, sizes[i], NULL));
+    lr_context_destroy(context);
+}
+
+/* Ops that do little with each byte are bounded by the size of a buffer. Of the others, the kernel
+ * that is launched most often must take under a second at 0.3 TFLOP/s. */
+static void one_launch_has_bounded_work(void **state) {
+    (void)state;
+    for (const bench_case *c = bench_cases; c->name; c++) {
+        const bool streams = !strncmp(c->words, "rms_norm", 8) || strstr(c->words, "conv ") ||
+                             !strncmp(c->words, "token_shift", 11);
+        if (streams || strstr(c->words, "packed"))
+            continue;
+        for (int i = 0; i < 2; i++) {
+            lr_context *context = context_on("opencl", INT64_MAX);
+            uint64_t operations;
+            fake.most_launches = 0;
+            require_ok(run_dry(context, c->words,
+                               i ? "batch=1 time=10000000" : "batch=10000 time=1000", &operations));
+            require(operations / (uint64_t)fake.most_launches < UINT64_C(300000000000) ||
+                    COMPLAIN("%s has %ld launches", c->name, (long)fake.most_launches));
+            lr_context_destroy(context);
+        }
+    }
+}
+
+static void a_workspace_past_the_limit_is_refused(void **state) {
+    (void)state;
+    static const char NARROW[] = "gated_delta key_heads=1 heads=1 key_dim=1 value_dim=1";
+    lr_context *context = context_on("opencl", 1 << 20);
+    fake.trace = 0;
+    require_refusal(run_dry(context, NARROW, "time=100000", NULL), LR_ERROR_UNSUPPORTED,
+                    "gated_delta: workspace: ");
+    assert_non_null(strstr(lr_last_error(), "limit of 1048576 for one buffer"));
+    assert_int_equal(fake.trace, 0);
+    require_ok(run_dry(context, NARROW, "time=100", NULL));
+    lr_context_destroy(context);
+}
+
+/* A step, a few tokens and a prompt have the forms that there are. */
+static void lengths_build_no_programs(void **state) {
+    static const int warm_up[] = {1, 2, 100};
+    const trial *t = *state;
+    for (int by_time = 0; by_time < 2; by_time++) {
+        lr_context *context = context_on("opencl", INT64_MAX);
+        fake.builds = 0;
+        for (int i = -COUNT_OF(warm_up); i < 100; i++) {
+            char words[512] = "";
+            append(words, sizeof words, "%s %s %s time=%d", t->test_case->words,
+                   has_sequences(t->table) ? "seq_offsets=none" : "", by_time ? "time-fastest" : "",
+                   i < 0 ? warm_up[-i - 1] : i + 1);
+            if (!i) {
+                assert_true(fake.builds > 0);
+                fake.builds = 0;
+            }
+            require_ok(run_dry(context, t->table->op, words, NULL));
+        }
+        assert_int_equal(fake.builds, 0);
+        lr_context_destroy(context);
+    }
+}
+
+/* ---- The program cache ---- */
+
+static int builds_of_a_new_context(void) {
+    lr_context *context = context_on("opencl", INT64_MAX);
+    fake.builds = 0;
+    require_ok(run_dry(context, "rms_norm time=1 groups=1 width=8", "", NULL));
+    lr_context_destroy(context);
+    return fake.builds;
+}
+
+/* Cuts each entry to `bytes`, or removes it if that is negative. */
+static void damage_entries(const char *folder, int bytes) {
+    char pattern[128] = "";
+    glob_t found;
+    append(pattern, sizeof pattern, "%s/*", folder);
+    assert_int_equal(glob(pattern, 0, NULL, &found), 0);
+    for (size_t i = 0; i < found.gl_pathc; i++)
+        assert_false(bytes < 0 ? unlink(found.gl_pathv[i]) : truncate(found.gl_pathv[i], bytes));
+    globfree(&found);
+}
+
+static void the_cache_follows_the_driver(void **state) {
+    char folder[] = "/tmp/linrec-XXXXXX";
+    const int programs = builds_of_a_new_context();
+    assert_true(programs > 0 && builds_of_a_new_context() == programs); /* it cannot write */
+    setenv("LINREC_CACHE_DIR", mkdtemp(folder), 1);
+    assert_int_equal(builds_of_a_new_context(), programs);
+    assert_int_equal(builds_of_a_new_context(), 0);
+
+    fake.driver_version = "a later one";
+    assert_int_equal(builds_of_a_new_context(), programs);
+    assert_int_equal(builds_of_a_new_context(), 0);
+    for (int bytes = 0; bytes < 27; bytes++) {
+        damage_entries(folder, bytes);
+        assert_int_equal(builds_of_a_new_context(), programs);
+    }
+    fail_each_call(*state, ""); /* while it loads from the cache */
+
+    setenv("LINREC_CACHE_DIR", NO_CACHE, 1);
+    damage_entries(folder, -1);
+    assert_int_equal(rmdir(folder), 0);
+}
+
+static void add_driver_tests(void) {
+    static const char *const devices[][2] = {
+        {"cuda", "cuda:0"}, {"cuda-99k", "cuda:1"}, {"opencl", "opencl"}};
+    trial t = {NULL, case_tables[0], case_tables[0]->samples, LR_F32, "", false};
+    for (int i = 0; i < COUNT_OF(devices); i++) {
+        t.target = target_named(devices[i][0]);
+        snprintf(t.path, sizeof t.path, "%s", devices[i][1]);
+        add_test(launches_keep_to_the_limits, t, "launches_keep_to_the_limits");
+    }
+    add_test(one_launch_has_bounded_work, t, "one_launch_has_bounded_work");
+    add_test(a_workspace_past_the_limit_is_refused, t, "a_workspace_past_the_limit_is_refused");
+    add_test(the_cache_follows_the_driver, t, "the_cache_follows_the_driver");
+    for (const case_table *const *table = case_tables; *table; table++)
+        for (t.table = *table, t.test_case = t.table->samples; t.test_case->name; t.test_case++)
+            add_test(lengths_build_no_programs, t, "%s/lengths_build_no_programs/%s", t.table->op,
+                     t.test_case->name);
+}
+
+void add_all_tests(void) {
+    setenv("LINREC_CACHE_DIR", NO_CACHE, 1);
+    setenv("LINREC_CUBLAS", "liblinrec_fakes.so", 1);
+    add_failure_tests();
+    add_driver_tests();
+}
