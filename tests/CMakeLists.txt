@@ -36,7 +36,7 @@ foreach(backend reference cpu cuda opencl)
   set_tests_properties(${backend} PROPERTIES ENVIRONMENT LINREC_TEST_BACKENDS=${backend}
                                              SKIP_RETURN_CODE 77)
 endforeach()
-foreach(part command examples)
+foreach(part command examples promises)
   add_test(NAME ${part} COMMAND python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/python/test_${part}.py)
   set_tests_properties(${part} PROPERTIES ENVIRONMENT LINREC_BUILD=${PROJECT_BINARY_DIR})
 endforeach()

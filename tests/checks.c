@@ -21,7 +21,7 @@ void make_problem(const trial *t, const char *more_words, problem *p) {
     append(words, sizeof words, "%s %s %s %s", t->table->op, lr_dtype_name(t->act),
            t->test_case->words, more_words);
     require(problem_from_words(p, words, true));
-    p->slack = t->test_case->slack ? t->test_case->slack : 1;
+    p->slack = t->test_case->slack > 0 ? t->test_case->slack : 1;
 }
 
 /* Reads a whole buffer back, compares the view within it, blanks that, and finds only NaN left. */

@@ -118,10 +118,8 @@ static void check_offsets_past(const trial *t, int64_t elements) {
         results_free(&dense);
         results_free(&spread);
         problem_free(&p);
-        if (!fits) {
-            print_message("%s\n", lr_last_error());
+        if (!fits)
             skip();
-        }
     }
 }
 

@@ -1,4 +1,4 @@
-"""The linrec command, the library file and the README's example, as a user meets them.
+"""The linrec command, the library file and the first example, as a user meets them.
 
 LINREC_BUILD names the build folder.
 """
@@ -11,6 +11,7 @@ import struct
 import subprocess
 import tempfile
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -236,6 +237,20 @@ class Others(InFolder):
         self.refuses("nothing to train", *words, "--pass", "train", "shuffled")
         self.refuses("has no gradient", *words, "grad.dt_softplus")
 
+    def test_bench_scales_tokens_and_packed_sequences(self):
+        def lines(*words):
+            printed = self.succeeds("bench", "--json", "--check", *TINY, *words).stdout
+            return [json.loads(line) for line in printed.splitlines()]
+
+        for small, large in ("time=20", "time=200"), ("packed=3+20", "packed=" + "3+20+" * 10):
+            tenth, _, *scaled = lines("--scaling", small)
+            for key in "error", "workspace_bytes":
+                self.assertEqual([s[key] for s in scaled], [line[key] for line in lines(large)])
+            self.assertNotIn("time_ratio", tenth)
+            ratio = scaled[0]["workspace_bytes"] / tenth["workspace_bytes"]
+            self.assertAlmostEqual(scaled[0]["memory_ratio"], ratio)
+        self.refuses("must follow time=N", "bench", "wkv4", "tenfold", "time=2", "channels=2")
+
     def test_bench_takes_sizes_and_logs_its_kernel(self):
         result = self.succeeds("bench", "--check", *TINY, "BF16", LINREC_LOG="1")
         self.assertRegex(result.stdout, r"gated_delta +forward .*: ok")
@@ -267,6 +282,21 @@ class Others(InFolder):
             self.assertEqual(set(re.findall(r"opencl: (\w+)", log)), {expected})
             for entry in cache.iterdir() if expected == "loaded" else ():
                 entry.write_bytes(entry.read_bytes()[:-1])
+
+    def test_program_cache_with_two_writers_or_none(self):
+        if "opencl:0" not in self.succeeds("devices").stdout:
+            self.skipTest("no OpenCL device")
+
+        def run(cache):
+            settings = {"LINREC_BACKEND": "opencl", "LINREC_CACHE_DIR": cache, "LINREC_LOG": "1"}
+            log = self.succeeds("run", CASE, "-o", os.devnull, **settings).stderr
+            return set(re.findall(r"opencl: (\w+)", log))
+
+        with ThreadPoolExecutor() as pool:
+            self.assertIn("building", set().union(*pool.map(run, [self.folder] * 2)))
+        self.assertEqual(run(self.folder), {"loaded"})
+        self.assertEqual({entry.suffix for entry in self.folder.iterdir()}, {".bin"})
+        self.assertEqual(run("/proc"), {"building"})  # which even root cannot write to
 
 
 class Library(unittest.TestCase):

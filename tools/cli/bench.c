@@ -20,11 +20,21 @@ typedef struct {
     char words[WORDS_BYTES]; /* the user's, which follow each case's own */
     bool json;
     bool check;
+    bool scaling;
     int64_t threads;
     pass first_pass;
     pass last_pass;
     int rows; /* printed so far */
 } request;
+
+/* One line of the results. */
+typedef struct {
+    const char *name;
+    pass which;
+    const timing *timing;
+    const verdict *verdict; /* or NULL */
+    const timing *tenth;    /* of the same case with a tenth of the tokens, or NULL */
+} row;
 
 static const char *const pass_names[PASSES] = {"forward", "train"};
 
@@ -57,31 +67,46 @@ static void print_heading(const bench *b, bool check) {
            "/ floor", "workspace (MB)", "saved (MB)", check ? "  error against the reference" : "");
 }
 
-static void print_row(const char *name, pass which, const timing *t, const verdict *v) {
-    printf("%-18s %-8s %11.1f %11.1f %8.2f %14.1f %10.1f", name, pass_names[which], t->us,
-           t->floor_us, t->us / t->floor_us, (double)t->memory.workspace_bytes / 1e6,
-           (double)t->memory.saved_bytes / 1e6);
+static double memory_ratio(const row *r) {
+    const needs *own = &r->timing->memory;
+    const needs *tenth = &r->tenth->memory;
+    return fmax((double)(own->workspace_bytes + own->saved_bytes), 1) /
+           fmax((double)(tenth->workspace_bytes + tenth->saved_bytes), 1);
+}
+
+static void print_row(const row *r) {
+    const timing *t = r->timing;
+    const verdict *v = r->verdict;
+    printf("%-18s %-8s %11.1f %11.1f %8.2f %14.1f %10.1f", r->tenth ? "  tenfold" : r->name,
+           pass_names[r->which], t->us, t->floor_us, t->us / t->floor_us,
+           (double)t->memory.workspace_bytes / 1e6, (double)t->memory.saved_bytes / 1e6);
     if (v)
         printf("  %.1e, bound %.1e: %s", v->error, v->bound,
                v->error <= v->bound ? "ok" : "FAILED");
+    if (r->tenth)
+        printf("  time x%.1f, memory x%.1f", t->us / r->tenth->us, memory_ratio(r));
     putchar('\n');
 }
 
 #ifdef LINREC_WITH_CJSON
-static void print_json(const bench *b, const char *name, pass which, const timing *t,
-                       const verdict *v) {
+static void print_json(const bench *b, const row *r) {
+    const timing *t = r->timing;
     cJSON *line = cJSON_CreateObject();
-    cJSON_AddStringToObject(line, "case", name);
-    cJSON_AddStringToObject(line, "pass", pass_names[which]);
+    cJSON_AddStringToObject(line, "case", r->name);
+    cJSON_AddStringToObject(line, "pass", pass_names[r->which]);
     cJSON_AddStringToObject(line, "backend", b->info.backend);
     cJSON_AddNumberToObject(line, "us", round(t->us * 1e3) / 1e3);
     cJSON_AddNumberToObject(line, "floor_us", round(t->floor_us * 1e3) / 1e3);
     cJSON_AddNumberToObject(line, "workspace_bytes", (double)t->memory.workspace_bytes);
     cJSON_AddNumberToObject(line, "saved_bytes", (double)t->memory.saved_bytes);
     cJSON_AddStringToObject(line, "device", b->info.description);
-    if (v) {
-        cJSON_AddNumberToObject(line, "error", v->error);
-        cJSON_AddNumberToObject(line, "bound", v->bound);
+    if (r->verdict) {
+        cJSON_AddNumberToObject(line, "error", r->verdict->error);
+        cJSON_AddNumberToObject(line, "bound", r->verdict->bound);
+    }
+    if (r->tenth) {
+        cJSON_AddNumberToObject(line, "time_ratio", t->us / r->tenth->us);
+        cJSON_AddNumberToObject(line, "memory_ratio", memory_ratio(r));
     }
     char *text = cJSON_PrintUnformatted(line);
     puts(text);
@@ -99,29 +124,31 @@ static void show_progress(const request *r, int index, const char *name) {
         fprintf(stderr, "[%d/%d] %s ...", index + 1, r->count, name);
 }
 
-static bool report(const bench *b, request *r, const char *name, const problem *p, pass which,
-                   const timing *t, const results *got, const results *want) {
-    const problem judged = which == TRAIN ? *p : forward_part(p);
+static bool report(const bench *b, request *r, row line, const problem *p, const results *got,
+                   const results *want) {
+    const problem judged = line.which == TRAIN ? *p : forward_part(p);
     const verdict v = r->check ? judge(&judged, got, want) : (verdict){0};
+    line.verdict = r->check ? &v : NULL;
     if (!r->json && !r->rows)
         print_heading(b, r->check);
     r->rows++;
 #ifdef LINREC_WITH_CJSON
     if (r->json)
-        print_json(b, name, which, t, r->check ? &v : NULL);
+        print_json(b, &line);
 #endif
     if (!r->json)
-        print_row(name, which, t, r->check ? &v : NULL);
+        print_row(&line);
     fflush(stdout);
-    return v.error <= v.bound || COMPLAIN("%s: the error is past its bound in %s", name, v.name);
+    return v.error <= v.bound ||
+           COMPLAIN("%s: the error is past its bound in %s", line.name, v.name);
 }
 
-static bool run_case(const bench *b, request *r, int index) {
+/* Given the timings of the case as it is, `tenth`, this runs it tenfold. */
+static bool run_case(const bench *b, request *r, int index, const timing *tenth, timing t[PASSES]) {
     const bench_case *c = &r->cases[index];
     char words[2 * WORDS_BYTES] = "";
-    append(words, sizeof words, "%s %s", c->words, r->words);
+    append(words, sizeof words, "%s %s %s", c->words, r->words, tenth ? "tenfold" : "");
     problem p;
-    timing t[PASSES] = {0};
     results got = {0};
     results want = {0};
     show_progress(r, index, c->name ? c->name : "timing");
@@ -131,8 +158,11 @@ static bool run_case(const bench *b, request *r, int index) {
         done = measure(b, &p, c->decoding, r->first_pass, t, r->check ? &got : NULL) &&
                (!r->check || solve_by_reference(&p, &want));
     show_progress(r, index, NULL);
-    for (pass which = r->first_pass; done && which <= last; which++)
-        done = report(b, r, c->name ? c->name : p.info.name, &p, which, &t[which], &got, &want);
+    for (pass which = r->first_pass; done && which <= last; which++) {
+        const row line = {c->name ? c->name : p.info.name, which, &t[which], NULL,
+                          tenth ? &tenth[which] : NULL};
+        done = report(b, r, line, &p, &got, &want);
+    }
     results_free(&got);
     results_free(&want);
     problem_free(&p);
@@ -148,21 +178,21 @@ static bool run_cases(request *r) {
     for (const bench_case *c = bench_cases; standard && c->name; c++)
         if (c->for_cpu == (b.info.memory == LR_MEMORY_HOST))
             r->cases[r->count++] = *c;
-    for (int i = 0; done && i < r->count; i++)
-        done = run_case(&b, r, i);
+    for (int i = 0; done && i < r->count; i++) {
+        timing t[2][PASSES] = {0};
+        done = run_case(&b, r, i, NULL, t[0]) && (!r->scaling || run_case(&b, r, i, t[0], t[1]));
+    }
     bench_close(&b);
     return done && (r->rows || COMPLAIN("nothing to train: that takes an op with a backward pass, "
                                         "and no slots or in-place states"));
 }
 
 int command_bench(int argc, char **argv) {
-    static const struct option flags[] = {{"case", required_argument, NULL, 'c'},
-                                          {"threads", required_argument, NULL, 't'},
-                                          {"json", no_argument, NULL, 'j'},
-                                          {"check", no_argument, NULL, 'k'},
-                                          {"pass", required_argument, NULL, 'p'},
-                                          {"help", no_argument, NULL, 'h'},
-                                          {0}};
+    static const struct option flags[] = {
+        {"case", required_argument, NULL, 'c'}, {"threads", required_argument, NULL, 't'},
+        {"json", no_argument, NULL, 'j'},       {"check", no_argument, NULL, 'k'},
+        {"scaling", no_argument, NULL, 's'},    {"pass", required_argument, NULL, 'p'},
+        {"help", no_argument, NULL, 'h'},       {0}};
     static request r = {.last_pass = TRAIN};
     for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
         bool accepted = true;
@@ -176,6 +206,8 @@ int command_bench(int argc, char **argv) {
             accepted = choose_pass(&r, optarg);
         else if (flag == 'j')
             accepted = r.json = has_cjson("--json");
+        else if (flag == 's')
+            r.scaling = true;
         else if (flag == 'k')
             r.check = true;
         else

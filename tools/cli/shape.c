@@ -150,6 +150,20 @@ static bool read_packing(draft *d, char *text) {
     return true;
 }
 
+/* Rows grow longer, and packed sequences are repeated. */
+static bool multiply_tokens(draft *d, int64_t times) {
+    operand *offsets = find_operand(d->p, "seq_offsets");
+    int64_t *time = size_named(d, "time");
+    const int64_t sequences = offsets && offsets->dtype ? offsets->shape[0] - 1 : 0;
+    if (*time < 0 || *time > INT32_MAX || sequences * times > MAX_LISTED)
+        return COMPLAIN(
+            "it must follow time=N or packed=, with under 2^31 tokens and 2^24 sequences");
+    for (int64_t i = 0; i < sequences * (times - 1); i++)
+        push_index(offsets, (int64_t)(((uint64_t *)offsets->values)[i + 1] + *time));
+    *time *= times;
+    return true;
+}
+
 static bool read_tensor_word(draft *d, operand *x, char *value) {
     const bool index = x->info.type == LR_TYPE_INDEX;
     char *colon = value ? strchr(value, ':') : NULL;
@@ -221,6 +235,8 @@ static bool read_word(draft *d, char *name) {
         d->time_fastest = true;
         return true;
     }
+    if (!value && is_word(name, "tenfold"))
+        return multiply_tokens(d, 10);
     if (size)
         return (value && parse_integer(value, size) && *size >= 0) ||
                COMPLAIN("a size needs a whole number that is not negative");

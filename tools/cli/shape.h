@@ -12,6 +12,7 @@
     "  f32 | f16 | bf16    the activation type (f32)\n"                                            \
     "  SIZE=N              an axis: time=512 (batch is 1 unless given)\n"                          \
     "  packed=2048+63x1    packed sequences of these lengths\n"                                    \
+    "  tenfold             ten times the tokens so far: longer rows, or more packed sequences\n"   \
     "  OPTION[=VALUE]      qk_l2norm, scale=0.5, algorithm=recurrent\n"                            \
     "  FIELD               adds an optional tensor: state_in\n"                                    \
     "  FIELD=none          leaves one out: log_decay=none\n"                                       \

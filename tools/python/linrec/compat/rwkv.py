@@ -36,10 +36,10 @@ class WKVConfig:
 class WKVTorch(torch.nn.Module):
     """`time_decay` is the log decay itself, and the result has k's type."""
 
-    def log_decay(self, time_decay: Tensor) -> Tensor:
+    def _log_decay(self, time_decay: Tensor) -> Tensor:
         return time_decay
 
-    def result_type(self, k: Tensor) -> torch.dtype:
+    def _result_type(self, k: Tensor) -> torch.dtype:
         return k.dtype
 
     def forward(
@@ -62,12 +62,12 @@ class WKVTorch(torch.nn.Module):
         if list(k.shape) != sizes:
             names = "batch_size, seq_len and embedding_dim"
             raise ArgumentError(f"k is {list(k.shape)}, but {names} are {sizes}")
-        dtype = self.result_type(k)
+        dtype = self._result_type(k)
         keys, values = widest(k, v)
         out = ops.wkv4(
             k=keys,
             v=values,
-            log_decay=self.log_decay(time_decay),
+            log_decay=self._log_decay(time_decay),
             bonus=time_first,
             out_dtype=dtype if dtype == keys.dtype else torch.float32,
         )
@@ -81,8 +81,8 @@ class WKV(WKVTorch):
         super().__init__()
         self.config = config or WKVConfig()
 
-    def log_decay(self, time_decay: Tensor) -> Tensor:
+    def _log_decay(self, time_decay: Tensor) -> Tensor:
         return -time_decay.float().exp()
 
-    def result_type(self, k: Tensor) -> torch.dtype:
+    def _result_type(self, k: Tensor) -> torch.dtype:
         return self.config.float_mode_to_dtype()

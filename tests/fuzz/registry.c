@@ -1,0 +1,6 @@
+/* The fuzzers need only the reference, which builds in seconds. */
+#include "core/context.h"
+
+extern const backend reference_backend;
+
+const backend *const backends[] = {&reference_backend, NULL};
