@@ -129,8 +129,10 @@ INLINE void keep_state(const sixteen state[STRIPS], recurrence_call c, task t, l
                        global void *workspace) {
     const layout l = c.kept.states;
     const long id = first_chunk_id(t.tokens.number, t.sequence, LONG_CHUNK) + first / LONG_CHUNK;
+    // Always 0. Intel's compiler would otherwise lift each key's test out of the walk, and spill.
+    const int zero = SUB_GROUPS && first < 0;
     UNROLLED (strip, STRIPS) {
-        const int column = t.first_column + strip * LANES + LANE;
+        const int column = t.first_column + strip * LANES + LANE + zero;
         const int keys = column < c.walk.value_dim ? c.walk.key_dim - TEAM * LANES : 0;
         long at = position(l, id, t.head, TEAM * LANES) + column;
         UNROLLED (key, LANES) {

@@ -49,13 +49,14 @@ static bool choose_pass(request *r, const char *name) {
 
 static bool add_case(request *r, const char *name) {
     char known[1024] = "";
-    for (const bench_case *c = bench_cases; c->name; c++) {
-        if (is_word(name, c->name) && r->count < MAX_CASES) {
-            r->cases[r->count++] = *c;
-            return true;
+    for (int list = 0; list < 2; list++)
+        for (const bench_case *c = list ? scaling_cases : bench_cases; c->name; c++) {
+            if (is_word(name, c->name) && r->count < MAX_CASES) {
+                r->cases[r->count++] = *c;
+                return true;
+            }
+            append(known, sizeof known, "%s%s", *known ? ", " : "", c->name);
         }
-        append(known, sizeof known, "%s%s", *known ? ", " : "", c->name);
-    }
     return COMPLAIN("there is no case \"%s\"; the cases are: %s", name, known);
 }
 
@@ -175,7 +176,7 @@ static bool run_cases(request *r) {
     if (!r->count && *r->words)
         r->cases[r->count++] = (bench_case){.words = ""};
     const bool standard = !r->count;
-    for (const bench_case *c = bench_cases; standard && c->name; c++)
+    for (const bench_case *c = r->scaling ? scaling_cases : bench_cases; standard && c->name; c++)
         if (c->for_cpu == (b.info.memory == LR_MEMORY_HOST))
             r->cases[r->count++] = *c;
     for (int i = 0; done && i < r->count; i++) {

@@ -66,6 +66,32 @@ const bench_case bench_cases[] = {
     {NULL, NULL, false, false},
 };
 
+/* One sequence, or 256. A CPU's cases are wide enough that none starts within its cache. */
+#define GROWING(name, for_cpu, words)                                                              \
+    {name "-tokens", words " time=8192", for_cpu, false}, {                                        \
+        name "-sequences", words " packed=256x32", for_cpu, false                                  \
+    }
+
+const bench_case scaling_cases[] = {
+    GROWING("gdn", false, GDN "bf16 key_heads=8 heads=8 key_dim=64 value_dim=64"),
+    GROWING("ssd", false, SSD "bf16 heads=8 groups=1 state_dim=64"),
+    GROWING("scan", false, MAMBA "bf16 channels=512"),
+    GROWING("wkv", false, "wkv4 f32 channels=512"),
+    GROWING("shift", false, "token_shift f32 heads=4 head_dim=128"),
+    GROWING("conv", false, CONV "f32 channels=512"),
+    {"norm-tokens", NORM "f32 groups=1 width=512 time=8192", false, false},
+    {"linear-tokens", "linear bf16 inputs=512 outputs=512 time=8192", false, false},
+    GROWING("cpu-gdn", true, GDN "key_heads=12 heads=12 key_dim=64 value_dim=64"),
+    GROWING("cpu-ssd", true, SSD "z heads=16 groups=1 state_dim=32"),
+    GROWING("cpu-scan", true, MAMBA "channels=768"),
+    GROWING("cpu-wkv", true, "wkv4 channels=1024"),
+    GROWING("cpu-shift", true, "token_shift heads=16 head_dim=128"),
+    GROWING("cpu-conv", true, CONV "channels=2048"),
+    {"cpu-norm-tokens", NORM "groups=1 width=1536 time=8192", true, false},
+    {"cpu-linear-tokens", "linear inputs=512 outputs=512 time=8192", true, false},
+    {NULL, NULL, false, false},
+};
+
 const char *const selftest_cases[] = {
     GDN "packed=1+150+0+3+70 key_heads=2 heads=4 value_dim=96 shuffled",
     GDN "batch=2 time=67 key_heads=4 heads=4 key_dim=100 value_dim=60 transposed",

@@ -11,8 +11,9 @@ typedef struct {
     bool decoding; /* a GPU takes turns on many pools; a CPU keeps one in its cache */
 } bench_case;
 
-/* Both end with a NULL. */
+/* Each ends with a NULL. */
 extern const bench_case bench_cases[];
+extern const bench_case scaling_cases[]; /* small enough to be run tenfold, on any device */
 extern const char *const selftest_cases[];
 
 #endif
