@@ -36,14 +36,17 @@ foreach(backend reference cpu cuda opencl)
   set_tests_properties(${backend} PROPERTIES ENVIRONMENT LINREC_TEST_BACKENDS=${backend}
                                              SKIP_RETURN_CODE 77)
 endforeach()
-foreach(part command examples promises)
+set(parts command examples)
+if(NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_C_FLAGS MATCHES -fsanitize) # these link with plain cc
+  list(APPEND parts promises)
+  if(LINREC_INSTALL)
+    list(APPEND parts install)
+  endif()
+endif()
+foreach(part ${parts})
   add_test(NAME ${part} COMMAND python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/python/test_${part}.py)
   set_tests_properties(${part} PROPERTIES ENVIRONMENT LINREC_BUILD=${PROJECT_BINARY_DIR})
 endforeach()
-if(LINREC_INSTALL AND NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_C_FLAGS MATCHES -fsanitize)
-  add_test(NAME install COMMAND python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/python/test_install.py)
-  set_tests_properties(install PROPERTIES ENVIRONMENT LINREC_BUILD=${PROJECT_BINARY_DIR})
-endif()
 set_tests_properties(opencl PROPERTIES COST 100) # the longest, so start it first
 
 # PoCL builds a kernel four times as fast if it neither vectorises nor specialises it. Idle OpenMP
