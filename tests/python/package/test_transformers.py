@@ -113,15 +113,16 @@ def test_logits_and_gradients(family, device, ran):
 def test_cached_generation(family, device, ran):
     model, given = build(family, device), prompts(family, device)
     options = dict(max_new_tokens=4, do_sample=False, return_dict_in_generate=True)
-    want = model.generate(**given, **options, output_logits=True)
+    rows = slice(1 if family == "falcon_h1" else None)  # unpatched, it decodes one row only
+    want = model.generate(**{k: v[rows] for k, v in given.items()}, **options, output_logits=True)
     with patched():
         got = model.generate(**given, **options, output_logits=True)
         assert all(ran.count(op) >= 4 for op in MODELS[family][0])
         mask = torch.nn.functional.pad(given["attention_mask"], (0, 3), value=1)
         positions = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
         whole = model(got.sequences[:, :-1], attention_mask=mask, use_cache=False, **positions)
-    assert torch.equal(got.sequences, want.sequences)
-    close(torch.stack(got.logits), torch.stack(want.logits))
+    assert torch.equal(got.sequences[rows], want.sequences)
+    close(torch.stack(got.logits)[:, rows], torch.stack(want.logits))
     close(torch.stack(got.logits, 1), whole.logits[:, -4:])
 
 

@@ -1,4 +1,4 @@
-"""`forward` for each kind of gated norm. Each gives the type and shape that the original does."""
+"""`forward` for each kind of gated norm. Each gives the type that the original does."""
 
 from typing import Any
 
@@ -33,8 +33,9 @@ def zamba2(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
 
 
 def falcon_h1(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
+    """The original drops a time axis of 1, and so cannot decode a batch. This keeps it."""
     out = _norm(self, hidden_states, gate, self.n_groups, not self.norm_before_gate)
-    return (out.squeeze(1) if out.dim() == 3 else out).to(hidden_states.dtype)
+    return out.to(hidden_states.dtype)
 
 
 def qwen(self: Any, hidden_states: Tensor, gate: Tensor) -> Any:
