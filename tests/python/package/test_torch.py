@@ -193,6 +193,7 @@ def test_inductor_trains_and_decodes(device):
     ours, theirs = pool.clone(), pool.clone()
     close(compiled(ours), layer(theirs))
     close(ours, theirs)
+    given = {k: v.clone() if torch.is_tensor(v) else v for k, v in given.items()}
     inputs = leaves(given)
     close_with_gradients([compiled(pool.clone())], [layer(pool.clone())], inputs)
 
