@@ -8,6 +8,9 @@ enum { SCRATCH, BIAS };
 enum {
     SCRATCH_BYTES = 4 << 20,  /* for products that split their sums */
     TOKENS_AT_ONCE = 1 << 19, /* some of its kernels put the tokens on a grid's short axis */
+    /* And some address rows in 32 bits. So wider gaps are closed by staging, and one product takes
+     * tokens within 2 GiB. */
+    WIDEST_PITCH = 1 << 20,
 };
 
 /* A matrix whose rows have adjacent elements. */
@@ -27,7 +30,7 @@ static matrix as_matrix(const lr_tensor *tensor) {
             m.pitch = tensor->strides[axis];
         else if (tensor->shape[axis] > 1)
             regular &= tensor->strides[axis] == capped_product(m.rows, greatest(m.pitch, 0));
-    if (!regular || m.pitch < m.columns || m.pitch > INT32_MAX)
+    if (!regular || m.pitch < m.columns || m.pitch > greatest(m.columns, WIDEST_PITCH))
         m.pitch = 0;
     return m;
 }
@@ -104,6 +107,10 @@ static char *token_at(const lr_tensor *tensor, int64_t token) {
     return (char *)view_start(tensor) + token * as_matrix(tensor).pitch * float_size(tensor->dtype);
 }
 
+static int64_t tokens_in_reach(const lr_tensor *tensor) {
+    return least(INT32_MAX / (as_matrix(tensor).pitch * float_size(tensor->dtype)), TOKENS_AT_ONCE);
+}
+
 static cublasStatus_t multiply(cublas *lt, const job *j, const plan *p, const void *bias,
                                int64_t first, int64_t tokens) {
     const lr_linear_args *a = &j->args.linear;
@@ -144,9 +151,10 @@ cudaError_t enqueue_linear_forward(const job *j, const plan *p) {
         CUDA_TRY(launch_copy(&bias, &a->bias, j->queue));
     }
     const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
-    for (int64_t first = 0; first < tokens; first += TOKENS_AT_ONCE) {
+    const int64_t at_once = least(tokens_in_reach(&a->x), tokens_in_reach(&a->out));
+    for (int64_t first = 0; first < tokens; first += at_once) {
         const cublasStatus_t status =
-            multiply(lt, j, p, view_start(&bias), first, least(tokens - first, TOKENS_AT_ONCE));
+            multiply(lt, j, p, view_start(&bias), first, least(tokens - first, at_once));
         if (status != CUBLAS_STATUS_SUCCESS) {
             set_error("cuBLAS failed: %s", lt->GetStatusString(status));
             return CUDA_ERROR_REPORTED;
