@@ -66,6 +66,8 @@ static lr_status run(lr_context *context, const void *args, const void *grads,
     j->queue = call.queue;
     TRY(prepare_request(context, args, grads, false, r));
     TRY(accept_saved(context, &call, p, j));
+    if (j->saved.dtype)
+        r->plan.workspace_bytes = r->spare_saved;
     if (context->check_indices || call.flags & LR_CHECK_INDICES)
         TRY(check_indices(context, j, &call));
     if (has_work(j))

@@ -1,4 +1,5 @@
 #include "harness.h"
+#include "presets.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -100,7 +101,8 @@ void run_checked(lr_context *context, const problem *p, arrangement how, results
     needs n;
     lr_call call = {.size = sizeof call};
     require(place(context, p, how, &placed) && query_needs(&placed, &n));
-    scratch workspace = make_scratch(context, n.workspace_bytes, how.margin, &call.workspace);
+    scratch workspace =
+        make_scratch(context, n.lesser_workspace_bytes, how.margin, &call.workspace);
     scratch saved = make_scratch(context, n.saved_bytes, 16 * how.margin, &call.saved);
     if (!p->trains)
         call.saved.dtype = 0;
@@ -146,4 +148,27 @@ bool same_bits(const problem *p, const results *a, const results *b) {
                             relative_error(a->of[i], b->of[i], count));
     }
     return true;
+}
+
+static int64_t tensor_bytes(const problem *p) {
+    int64_t bytes = 0;
+    EACH_OPERAND (x, p)
+        bytes += x->dtype ? operand_elements(x) * lr_dtype_size(x->dtype) : 0;
+    return bytes;
+}
+
+void check_benchmark_memory(lr_context *context) {
+    for (const bench_case *c = bench_cases; c->name; c++)
+        for (int train = 0; train < 2 && strncmp(c->words, "mamba2", 6) != 0; train++) {
+            problem p;
+            placement placed;
+            needs n;
+            require(outline_from_words(&p, c->words, train) &&
+                    place_outline(context, &p, &placed) && query_needs(&placed, &n));
+            const int64_t bytes = n.lesser_workspace_bytes + n.saved_bytes;
+            require(bytes <= (p.trains ? 2 : 1) * tensor_bytes(&p) ||
+                    COMPLAIN("%s needs %ld bytes", c->name, (long)bytes));
+            unplace(&placed);
+            problem_free(&p);
+        }
 }

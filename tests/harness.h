@@ -131,6 +131,10 @@ void run_checked(lr_context *context, const problem *p, arrangement how, results
 /* The same, and compares the results with the reference's. */
 void check_against_reference(lr_context *context, const problem *p);
 
+/* Forward needs at most the bytes of its tensors, and training twice those and their gradients'. A
+ * whole layer is left out: what passes between its steps is wider than its own tensors. */
+void check_benchmark_memory(lr_context *context);
+
 /* A pool, or its gradient. */
 bool is_pool(const operand *x);
 

@@ -1,6 +1,5 @@
 /* Contexts, settings, reflection and the query. */
 #include "harness.h"
-#include "presets.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -152,30 +151,8 @@ static void query_counts_without_data(void **state) {
     assert_memory_equal(query.outputs[1].shape, ((int64_t[]){3, 4, 16, 8}), 4 * sizeof(int64_t));
 }
 
-static int64_t tensor_bytes(const problem *p) {
-    int64_t bytes = 0;
-    EACH_OPERAND (x, p)
-        bytes += x->dtype ? operand_elements(x) * lr_dtype_size(x->dtype) : 0;
-    return bytes;
-}
-
-/* Forward needs at most the bytes of its tensors, and training twice those and their gradients'. A
- * whole layer is left out: what passes between its steps is wider than its own tensors. */
 static void benchmarks_keep_to_their_memory(void **state) {
-    lr_context *context = target_context(((const trial *)*state)->target);
-    for (const bench_case *c = bench_cases; c->name; c++)
-        for (int train = 0; train < 2 && strncmp(c->words, "mamba2", 6) != 0; train++) {
-            problem p;
-            placement placed;
-            needs n;
-            require(outline_from_words(&p, c->words, train) &&
-                    place_outline(context, &p, &placed) && query_needs(&placed, &n));
-            require(
-                n.workspace_bytes + n.saved_bytes <= (p.trains ? 2 : 1) * tensor_bytes(&p) ||
-                COMPLAIN("%s needs %ld bytes", c->name, (long)(n.workspace_bytes + n.saved_bytes)));
-            unplace(&placed);
-            problem_free(&p);
-        }
+    check_benchmark_memory(target_context(((const trial *)*state)->target));
 }
 
 static lr_tensor on_host(float *values, int32_t rank, int64_t time) {

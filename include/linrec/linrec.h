@@ -174,7 +174,7 @@ LR_API lr_status lr_tensor_copy(lr_context *context, const lr_tensor *to, const 
 typedef struct lr_query {
     uint64_t size;
     uint64_t workspace_bytes; /* also serves any smaller batch, time or number of sequences */
-    uint64_t saved_bytes;
+    uint64_t saved_bytes;     /* a backward call that has `saved` needs this much less workspace */
     uint64_t operations; /* floating-point operations of the plain recurrence; an FMA counts 2 */
     uint64_t min_bytes;  /* each input read once and each output written once */
     int64_t output_count;

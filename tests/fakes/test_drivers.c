@@ -171,6 +171,12 @@ static void the_cache_follows_the_driver(void **state) {
     assert_int_equal(rmdir(folder), 0);
 }
 
+static void benchmarks_keep_to_their_memory(void **state) {
+    lr_context *context = new_context(((const trial *)*state)->target, 0);
+    check_benchmark_memory(context);
+    lr_context_destroy(context);
+}
+
 static void add_driver_tests(void) {
     static const char *const devices[][2] = {
         {"cuda", "cuda:0"}, {"cuda-99k", "cuda:1"}, {"opencl", "opencl"}};
@@ -179,6 +185,7 @@ static void add_driver_tests(void) {
         t.target = target_named(devices[i][0]);
         snprintf(t.path, sizeof t.path, "%s", devices[i][1]);
         add_test(launches_keep_to_the_limits, t, "launches_keep_to_the_limits");
+        add_test(benchmarks_keep_to_their_memory, t, "benchmarks_keep_to_their_memory");
     }
     add_test(one_launch_has_bounded_work, t, "one_launch_has_bounded_work");
     add_test(a_workspace_past_the_limit_is_refused, t, "a_workspace_past_the_limit_is_refused");

@@ -71,8 +71,8 @@ static void print_heading(const bench *b, bool check) {
 static double memory_ratio(const row *r) {
     const needs *own = &r->timing->memory;
     const needs *tenth = &r->tenth->memory;
-    return fmax((double)(own->workspace_bytes + own->saved_bytes), 1) /
-           fmax((double)(tenth->workspace_bytes + tenth->saved_bytes), 1);
+    return fmax((double)(own->lesser_workspace_bytes + own->saved_bytes), 1) /
+           fmax((double)(tenth->lesser_workspace_bytes + tenth->saved_bytes), 1);
 }
 
 static void print_row(const row *r) {
@@ -80,7 +80,7 @@ static void print_row(const row *r) {
     const verdict *v = r->verdict;
     printf("%-18s %-8s %11.1f %11.1f %8.2f %14.1f %10.1f", r->tenth ? "  tenfold" : r->name,
            pass_names[r->which], t->us, t->floor_us, t->us / t->floor_us,
-           (double)t->memory.workspace_bytes / 1e6, (double)t->memory.saved_bytes / 1e6);
+           (double)t->memory.lesser_workspace_bytes / 1e6, (double)t->memory.saved_bytes / 1e6);
     if (v)
         printf("  %.1e, bound %.1e: %s", v->error, v->bound,
                v->error <= v->bound ? "ok" : "FAILED");
@@ -98,7 +98,7 @@ static void print_json(const bench *b, const row *r) {
     cJSON_AddStringToObject(line, "backend", b->info.backend);
     cJSON_AddNumberToObject(line, "us", round(t->us * 1e3) / 1e3);
     cJSON_AddNumberToObject(line, "floor_us", round(t->floor_us * 1e3) / 1e3);
-    cJSON_AddNumberToObject(line, "workspace_bytes", (double)t->memory.workspace_bytes);
+    cJSON_AddNumberToObject(line, "workspace_bytes", (double)t->memory.lesser_workspace_bytes);
     cJSON_AddNumberToObject(line, "saved_bytes", (double)t->memory.saved_bytes);
     cJSON_AddStringToObject(line, "device", b->info.description);
     if (r->verdict) {

@@ -114,9 +114,10 @@ bool query_needs(const placement *placed, needs *n) {
     const bool done = ok(lr_op_query(placed->context, p->op, placed->args, &forward)) &&
                       (!p->trains || ok(lr_op_backward_query(placed->context, p->op, placed->args,
                                                              placed->grads, &backward)));
-    const lr_query *larger =
-        backward.workspace_bytes > forward.workspace_bytes ? &backward : &forward;
-    *n = (needs){(int64_t)larger->workspace_bytes, (int64_t)backward.saved_bytes};
+    const int64_t ahead = (int64_t)forward.workspace_bytes;
+    const int64_t back = (int64_t)backward.workspace_bytes;
+    const int64_t saved = (int64_t)backward.saved_bytes;
+    *n = (needs){back > ahead ? back : ahead, saved, back - saved > ahead ? back - saved : ahead};
     return done;
 }
 

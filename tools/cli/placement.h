@@ -35,6 +35,7 @@ lr_tensor *placed_view(const placement *placed, const operand *x);
 typedef struct {
     int64_t workspace_bytes;
     int64_t saved_bytes;
+    int64_t lesser_workspace_bytes; /* if the call has `saved` */
 } needs;
 
 bool query_needs(const placement *placed, needs *n);

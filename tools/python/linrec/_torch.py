@@ -85,7 +85,7 @@ class _TorchCall(Call):
             self.run_on_copies(gradients)
             return None
         workspace_bytes, saved_bytes = self.needs or self.query(gradients)[1:]
-        workspace = self._buffer(workspace_bytes)
+        workspace = self._buffer(workspace_bytes - (0 if saved is None else saved_bytes))
         if save:
             saved = self._buffer(saved_bytes)
         # current_stream() builds an object, which takes as long as the launch.
