@@ -10,6 +10,7 @@ from test_command import BUILD, ROOT
 
 PROMISES = ROOT / "tests/promises"
 HEADERS = [PROMISES / "0.1", ROOT / "include"]
+KIND_OF_TYPE = "__builtin_classify_type"
 
 
 class Promises(unittest.TestCase):
@@ -34,13 +35,14 @@ class Promises(unittest.TestCase):
                 self.output(self.program, PROMISES / f"state-{version}.bin")
 
     def test_constants_and_fields_keep_their_values_and_places(self):
-        """Constants never reach the library's debugging information, so libabigail misses them."""
+        """libabigail sees no constants, and passes over the fields of a struct that may grow."""
         header = (HEADERS[0] / "linrec/serving.h").read_text()
         names = set(re.findall(r"\bLR_\w+", header))
         facts = sorted(name for name in names if not name.startswith(("LR_API", "LR_VERSION")))
         for body, struct in re.findall(r"typedef struct \w+ {(.*?)} (\w+);", header, re.DOTALL):
             for field in re.findall(r"\b(?!reserved)(\w+)(?:\[\w+\])?[;,]", body):
-                facts += [f"offsetof({struct}, {field})", f"sizeof((({struct} *)0)->{field})"]
+                facts += [f"offsetof({struct}, {field})"]
+                facts += [f"{of}((({struct} *)0)->{field})" for of in ("sizeof", KIND_OF_TYPE)]
         self.assertGreater(len(facts), 400)
 
         source = self.program.with_suffix(".c")
