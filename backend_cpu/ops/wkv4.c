@@ -13,20 +13,28 @@ lr_status FOR_ISA(wkv4_plan)(const job *j, plan *p) {
     return LR_OK;
 }
 
-INLINE void forward_run(task *t, int64_t tokens, bool emits) {
+INLINE void forward_run(task *t, memory *m, int64_t tokens, bool emits) {
     for (int64_t i = 0; i < tokens; i++) {
         UNROLLED (tensor, TENSORS)
             prefetch_part(&t->upcoming[tensor], i);
-        for (int v = 0; v < slice_vectors(t->channels); v++) {
-            sums s = get_sums(t->sums, v);
+        for (int v = 0; v < slice_vectors(m->channels); v++) {
+            sums s = get_sums(m->sums, v);
             if (emits) {
-                const weights w = shares(t, &s, i, v);
+                const weights w = shares(t, m, &s, i, v);
                 t->run[OUTPUT][i][v] = vec_fma(w.past, s.num, w.now * t->run[V][i][v]);
             }
-            step(t, &s, i, v);
-            put_sums(t->sums, v, s);
+            step(t, m, &s, i, v);
+            put_sums(m->sums, v, s);
         }
     }
+}
+
+static void store_final_state(const task *t, memory *m) {
+    for (int v = 0; v < slice_vectors(m->channels); v++) {
+        const sums end = get_sums(m->sums, v);
+        round_max(m, &end, v, &m->sums[NUM][v], &m->sums[DEN][v], &m->sums[KEY][v]);
+    }
+    store_strip(state_strip(t, m, &t->args->state_out, &t->args->slots_out), m->sums);
 }
 
 /* The first pass walks each sequence's first segment and summarises the rest; the second walks
@@ -40,31 +48,30 @@ static void forward_task(const void *shared, int64_t index, int thread) {
     const bool walks = s->first != t.call->second_pass;
     if (!s->exists || (!walks && (s->first || s->last)))
         return;
-    if (walks && !s->first)
-        load_strip(seam_strip(&t, -1), t.sums);
-    else
-        load_state(&t, walks ? state_strip(&t, &a->state_in, &a->slots_in) : (strip){.rows = 3});
+    EACH_SLICE (m, &t)
+        if (walks && !s->first)
+            load_strip(seam_strip(&t, m, -1), m->sums);
+        else
+            load_state(m,
+                       walks ? state_strip(&t, m, &a->state_in, &a->slots_in) : (strip){.rows = 3});
 
-    for (int64_t run = 0; run < t.runs; run++) {
-        if (walks && t.call->job->saved.dtype && (run || !s->first))
-            store_strip(checkpoint_strip(&t, run), t.sums);
-        const int64_t tokens = load_run(&t, run, run + 1, &a->out);
-        if (walks && a->out.dtype) {
-            forward_run(&t, tokens, true);
-            store_strip(run_strip(&a->out, s->tokens, run, t.channels), t.run[OUTPUT]);
-        } else {
-            forward_run(&t, tokens, false);
+    for (int64_t run = 0; run < t.runs; run++)
+        EACH_SLICE (m, &t) {
+            if (walks && t.call->job->saved.dtype && (run || !s->first))
+                store_strip(checkpoint_strip(&t, m, run), m->sums);
+            const int64_t tokens = load_run(&t, m, run, run + 1, &a->out);
+            if (walks && a->out.dtype) {
+                forward_run(&t, m, tokens, true);
+                store_strip(run_strip(&a->out, s->tokens, run, m->channels), t.run[OUTPUT]);
+            } else {
+                forward_run(&t, m, tokens, false);
+            }
         }
-    }
-    if (!s->last && !t.call->second_pass)
-        store_strip(seam_strip(&t, 0), t.sums);
-    if (!s->last || !a->state_out.dtype)
-        return;
-    for (int v = 0; v < slice_vectors(t.channels); v++) {
-        const sums end = get_sums(t.sums, v);
-        round_max(&t, &end, v, &t.sums[NUM][v], &t.sums[DEN][v], &t.sums[KEY][v]);
-    }
-    store_strip(state_strip(&t, &a->state_out, &a->slots_out), t.sums);
+    EACH_SLICE (m, &t)
+        if (!s->last && !t.call->second_pass)
+            store_strip(seam_strip(&t, m, 0), m->sums);
+        else if (s->last && a->state_out.dtype)
+            store_final_state(&t, m);
 }
 
 /* Turns a sequence's summaries into the states at its seams. */
@@ -72,17 +79,18 @@ static void chain_task(const void *shared, int64_t index, int thread) {
     (void)thread;
     task t;
     open_task(shared, index, &t);
-    for (int64_t i = 1, seams = seams_to_chain(&t); i < seams; i++) {
-        strip_row summary[SUM_ROWS];
-        load_strip(seam_strip(&t, i - 1), t.sums);
-        load_strip(seam_strip(&t, i), summary);
-        for (int v = 0; v < slice_vectors(t.channels); v++) {
-            sums s = get_sums(t.sums, v);
-            merge(&s, get_sums(summary, v), (float)t.call->split.length, t.log_decay[v]);
-            put_sums(t.sums, v, s);
+    for (int64_t i = 1, seams = seams_to_chain(&t); i < seams; i++)
+        EACH_SLICE (m, &t) {
+            strip_row summary[SUM_ROWS];
+            load_strip(seam_strip(&t, m, i - 1), m->sums);
+            load_strip(seam_strip(&t, m, i), summary);
+            for (int v = 0; v < slice_vectors(m->channels); v++) {
+                sums s = get_sums(m->sums, v);
+                merge(&s, get_sums(summary, v), (float)t.call->split.length, m->log_decay[v]);
+                put_sums(m->sums, v, s);
+            }
+            store_strip(seam_strip(&t, m, i), m->sums);
         }
-        store_strip(seam_strip(&t, i), t.sums);
-    }
 }
 
 void FOR_ISA(wkv4_walk)(wkv_call call) {

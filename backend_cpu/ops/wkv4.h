@@ -1,5 +1,6 @@
-/* What both passes of wkv4 share on the CPU. A task owns a slice of channels over one segment, a
- * channel to a lane.
+/* What both passes of wkv4 share on the CPU. A task owns a band of slices of channels over one
+ * segment, a channel to a lane. It takes each run through all its slices, so that a page is looked
+ * up once and not by every slice.
  *
  * The running maximum is never summed. It is held as the key that set it and that key's age, so
  * max = key + age log_decay has no drift, and no key is so large that the decay vanishes
@@ -19,27 +20,38 @@ enum { NUM, DEN, KEY, AGE, SUM_ROWS }; /* a pool's third row is a key of age 0 *
  * would exist. It is no count of threads, which must not move a seam. */
 enum { FILLING_TASKS = 16, NARROWEST = 16, SHORTEST_SEGMENT = 64 };
 
+enum { MOST_SLICES = 16 }; /* in a band: a page of f32 */
+
 typedef struct {
     const job *job;
     const plan *plan;
     segmentation split;
     int64_t width; /* of a slice */
-    int64_t slices;
+    int64_t band_width;
+    int64_t bands;
     bool second_pass;
 } wkv_call;
 
 typedef struct {
-    const wkv_call *call;
-    const lr_wkv4_args *args;
-    segment segment;
     slice channels;
-    int64_t runs;
     strip_row log_decay;
     strip_row bonus;
     strip_row sums[SUM_ROWS];
-    strip_row run[TENSORS][RUN];
+} memory;
+
+typedef struct {
+    const wkv_call *call;
+    const lr_wkv4_args *args;
+    int64_t id; /* of the segment */
+    segment segment;
+    int64_t runs;
+    int slices;
+    memory of[MOST_SLICES];
+    strip_row run[TENSORS][RUN]; /* of one slice */
     strip upcoming[TENSORS];
 } task;
+
+#define EACH_SLICE(m, t) for (memory *m = (t)->of; m < (t)->of + (t)->slices; m++)
 
 typedef struct {
     vec num;
@@ -71,15 +83,15 @@ INLINE weights merge(sums *s, sums later, float tokens, vec log_decay) {
     return w;
 }
 
-INLINE weights step(const task *t, sums *s, int64_t i, int v) {
+INLINE weights step(const task *t, const memory *m, sums *s, int64_t i, int v) {
     return merge(s, (sums){t->run[V][i][v], vec_splat(1), t->run[K][i][v], {0}}, 1,
-                 t->log_decay[v]);
+                 m->log_decay[v]);
 }
 
 /* The shares of num and of the token's own v in its output. */
-INLINE weights shares(const task *t, const sums *s, int64_t i, int v) {
+INLINE weights shares(const task *t, const memory *m, const sums *s, int64_t i, int v) {
     const weights w =
-        weigh(vec_fma(s->age, t->log_decay[v], s->key - t->run[K][i][v]) - t->bonus[v]);
+        weigh(vec_fma(s->age, m->log_decay[v], s->key - t->run[K][i][v]) - m->bonus[v]);
     const vec scale = 1 / vec_fma(w.past, s->den, w.now);
     return (weights){w.past * scale, w.now * scale};
 }
@@ -102,43 +114,49 @@ static inline segmentation split_time(const job *j) {
 
 static inline void open_task(const wkv_call *call, int64_t index, task *t) {
     const job *j = call->job;
-    const int64_t first = index % call->slices * call->width;
+    int64_t first = index % call->bands * call->band_width;
+    const int64_t end = least(first + call->band_width, j->size.of[CHANNELS]);
     t->call = call;
     t->args = &j->args.wkv4;
-    t->segment =
-        find_segment(j, job_region(j, call->plan, BOUNDS), &call->split, index / call->slices);
-    t->channels = (slice){first, least(j->size.of[CHANNELS] - first, call->width)};
+    t->id = index / call->bands;
+    t->segment = find_segment(j, job_region(j, call->plan, BOUNDS), &call->split, t->id);
     t->runs = divide_up(t->segment.tokens.end - t->segment.tokens.begin, RUN);
-    load_strip(parameter_strip(&t->args->log_decay, t->channels), &t->log_decay);
-    load_strip(parameter_strip(&t->args->bonus, t->channels), &t->bonus);
-    for (int v = 0; v < slice_vectors(t->channels); v++)
-        t->log_decay[v] = vec_finite_decay(t->log_decay[v]);
+    t->slices = (int)divide_up(end - first, call->width);
+    EACH_SLICE (m, t) {
+        m->channels = (slice){first, least(end - first, call->width)};
+        first += call->width;
+        load_strip(parameter_strip(&t->args->log_decay, m->channels), &m->log_decay);
+        load_strip(parameter_strip(&t->args->bonus, m->channels), &m->bonus);
+        for (int v = 0; v < slice_vectors(m->channels); v++)
+            m->log_decay[v] = vec_finite_decay(m->log_decay[v]);
+    }
 }
 
-static inline strip state_strip(const task *t, const lr_tensor *pool, const lr_tensor *slots) {
+static inline strip state_strip(const task *t, const memory *m, const lr_tensor *pool,
+                                const lr_tensor *slots) {
     return make_strip(sequence_state(pool, slots, t->segment.sequence), pool->dtype, 3,
-                      pool->strides[1], t->channels, pool->strides[2]);
+                      pool->strides[1], m->channels, pool->strides[2]);
 }
 
 /* The seam `later` after the task's own, which follows its segment. */
-static inline strip seam_strip(const task *t, int64_t later) {
+static inline strip seam_strip(const task *t, const memory *m, int64_t later) {
     const wkv_call *call = t->call;
     return array_strip(job_region(call->job, call->plan, SEAMS),
                        t->segment.number / call->split.length + later, SUM_ROWS,
-                       t->args->k.shape[2], t->channels);
+                       t->args->k.shape[2], m->channels);
 }
 
 /* The state before a run that is not the sequence's first. */
-static inline strip checkpoint_strip(const task *t, int64_t run) {
+static inline strip checkpoint_strip(const task *t, const memory *m, int64_t run) {
     return array_strip(view_start(&t->call->job->saved), t->segment.number / RUN + run - 1,
-                       SUM_ROWS, t->args->k.shape[2], t->channels);
+                       SUM_ROWS, t->args->k.shape[2], m->channels);
 }
 
-static inline void load_state(task *t, strip from) {
-    load_strip(from, t->sums);
-    for (int v = 0; v < slice_vectors(t->channels); v++) {
-        const sums s = get_sums(t->sums, v);
-        put_sums(t->sums, v,
+static inline void load_state(memory *m, strip from) {
+    load_strip(from, m->sums);
+    for (int v = 0; v < slice_vectors(m->channels); v++) {
+        const sums s = get_sums(m->sums, v);
+        put_sums(m->sums, v,
                  (sums){vec_select(s.den == 0, s.den, s.num),
                         s.den,
                         vec_select(s.den == 0, vec_splat(-INFINITY), s.key),
@@ -148,12 +166,12 @@ static inline void load_state(task *t, strip from) {
 
 /* Rounds each maximum to a float, and scales two rows to make up for it. docs/ops.md says how den
  * is kept in range. */
-static inline void round_max(task *t, const sums *s, int v, vec *num, vec *den, vec *max) {
+static inline void round_max(const memory *m, const sums *s, int v, vec *num, vec *den, vec *max) {
     for (int lane = 0; lane < LANES; lane++) {
         (*max)[lane] = s->den[lane] == 0 ? 0 : s->key[lane];
         if (s->age[lane] == 0)
             continue;
-        const double decayed = (double)s->age[lane] * t->log_decay[v][lane];
+        const double decayed = (double)s->age[lane] * m->log_decay[v][lane];
         const float log_den = logf(fabsf(s->den[lane]));
         (*max)[lane] += (float)decayed + (fabsf(log_den) > 20 ? log_den : 0);
         const float rest = (float)((s->key[lane] - (*max)[lane]) + decayed);
@@ -164,12 +182,13 @@ static inline void round_max(task *t, const sums *s, int v, vec *num, vec *den, 
 }
 
 /* Loads a run's inputs, notes where run `next` lies, and returns the tokens. */
-static inline int64_t load_run(task *t, int64_t run, int64_t next, const lr_tensor *output) {
+static inline int64_t load_run(task *t, const memory *m, int64_t run, int64_t next,
+                               const lr_tensor *output) {
     const lr_tensor *tensors[TENSORS] = {&t->args->k, &t->args->v, output};
     for (int i = 0; i < TENSORS; i++) {
         if (i != OUTPUT || t->call->job->backward)
-            load_strip(run_strip(tensors[i], t->segment.tokens, run, t->channels), t->run[i]);
-        t->upcoming[i] = run_strip(tensors[i], t->segment.tokens, next, t->channels);
+            load_strip(run_strip(tensors[i], t->segment.tokens, run, m->channels), t->run[i]);
+        t->upcoming[i] = run_strip(tensors[i], t->segment.tokens, next, m->channels);
     }
     return least(t->segment.tokens.end - t->segment.tokens.begin - run * RUN, RUN);
 }
@@ -183,15 +202,23 @@ static inline int64_t seams_to_chain(const task *t) {
                : 0;
 }
 
-/* Runs a task for each slice of each segment. */
+/* Runs a task for each band of each segment. */
 static inline void run_tasks(const wkv_call *call, task_function *function) {
-    parallel_for(call->job->device->threads, call->split.ids * call->slices, false, function, call);
+    parallel_for(call->job->device->threads, call->split.ids * call->bands, false, function, call);
 }
 
 static inline wkv_call open_call(const job *j, const plan *p) {
     wkv_call call = {.job = j, .plan = p, .split = split_time(j)};
-    call.width = slice_width(j, &j->args.wkv4.k, j->size.of[CHANNELS], greatest(call.split.ids, 1));
-    call.slices = divide_up(j->size.of[CHANNELS], call.width);
+    const int64_t channels = j->size.of[CHANNELS];
+    const int64_t ids = greatest(call.split.ids, 1);
+    call.width = slice_width(j, &j->args.wkv4.k, channels, ids);
+    const int64_t slices = divide_up(channels, call.width);
+    const int64_t bands =
+        view_has_dense_rows(&j->args.wkv4.k)
+            ? round_up(divide_up(slices, MOST_SLICES), divide_up(j->device->threads, ids))
+            : slices;
+    call.band_width = divide_up(slices, bands) * call.width;
+    call.bands = divide_up(channels, call.band_width);
     resolve_offsets(j, job_region(j, p, BOUNDS));
     return call;
 }

@@ -17,33 +17,35 @@ typedef struct {
     vec d_bonus;
 } trace;
 
-INLINE trace trace_token(const task *t, sums *s, int64_t i, int v) {
-    const weights w = shares(t, s, i, v);
+/* What a slice carries back from run to run. */
+typedef struct {
+    strip_row sums[SUM_ROWS];
+    strip_row parameters[2];
+} gradients;
+
+INLINE trace trace_token(const task *t, const memory *m, sums *s, int64_t i, int v) {
+    const weights w = shares(t, m, s, i, v);
     const vec out = vec_fma(w.past, s->num, w.now * t->run[V][i][v]);
     const vec d_num = t->run[OUTPUT][i][v] * w.past;
     const vec d_v = t->run[OUTPUT][i][v] * w.now;
     const sums before = *s;
-    return (trace){step(t, s, i, v),
-                   before.num,
-                   before.den,
-                   d_num,
-                   -d_num * out,
-                   d_v,
+    return (trace){step(t, m, s, i, v),          before.num, before.den, d_num, -d_num * out, d_v,
                    d_v * (t->run[V][i][v] - out)};
 }
 
 /* One vector of channels through a run and back. Writes the gradients of k and v over them. */
-static void vector_back(task *t, int64_t tokens, int v, bool ends, strip_row *d,
-                        strip_row *parameters) {
+static void vector_back(task *t, const memory *m, int64_t tokens, int v, bool ends,
+                        gradients *carried) {
+    strip_row *d = carried->sums;
     trace traces[RUN];
-    sums s = get_sums(t->sums, v);
+    sums s = get_sums(m->sums, v);
     for (int64_t i = 0; i < tokens; i++) {
         if (v < TENSORS)
             prefetch_part(&t->upcoming[v], i);
-        traces[i] = trace_token(t, &s, i, v);
+        traces[i] = trace_token(t, m, &s, i, v);
     }
     if (ends)
-        round_max(t, &s, v, &d[NUM][v], &d[DEN][v], &(vec){0});
+        round_max(m, &s, v, &d[NUM][v], &d[DEN][v], &(vec){0});
 
     vec d_num = d[NUM][v];
     vec d_den = d[DEN][v];
@@ -62,58 +64,69 @@ static void vector_back(task *t, int64_t tokens, int v, bool ends, strip_row *d,
     }
     d[NUM][v] = d_num;
     d[DEN][v] = d_den;
-    parameters[0][v] += d_log_decay;
-    parameters[1][v] += d_bonus;
+    carried->parameters[0][v] += d_log_decay;
+    carried->parameters[1][v] += d_bonus;
 }
 
-static void walk_back(task *t, strip_row *d, strip_row *parameters) {
+static void run_back(task *t, memory *m, int64_t run, gradients *d) {
     const lr_wkv4_args *g = &t->call->job->grads.wkv4;
     const segment *s = &t->segment;
-    if (s->last)
-        load_strip(state_strip(t, &g->state_out, &g->slots_out), d);
+    if (run || !s->first)
+        load_strip(checkpoint_strip(t, m, run), m->sums);
+    else
+        load_state(m, state_strip(t, m, &t->args->state_in, &t->args->slots_in));
+    const int64_t tokens = load_run(t, m, run, run - 1, &g->out);
+    for (int v = 0; v < slice_vectors(m->channels); v++)
+        vector_back(t, m, tokens, v, s->last && run + 1 == t->runs && g->state_out.dtype, d);
+    if (!t->call->second_pass)
+        return;
+    store_strip(run_strip(&g->k, s->tokens, run, m->channels), t->run[K]);
+    store_strip(run_strip(&g->v, s->tokens, run, m->channels), t->run[V]);
+}
+
+static void load_incoming(const task *t, const memory *m, strip_row *d) {
+    const lr_wkv4_args *g = &t->call->job->grads.wkv4;
+    if (t->segment.last)
+        load_strip(state_strip(t, m, &g->state_out, &g->slots_out), d);
     else if (t->call->second_pass)
-        load_strip(seam_strip(t, 0), d);
+        load_strip(seam_strip(t, m, 0), d);
     for (int v = 0; v < STRIP_VECTORS; v++)
         d[FACTOR][v] = vec_splat(1);
-    for (int64_t run = t->runs - 1; run >= 0; run--) {
-        if (run || !s->first)
-            load_strip(checkpoint_strip(t, run), t->sums);
-        else
-            load_state(t, state_strip(t, &t->args->state_in, &t->args->slots_in));
-        const int64_t tokens = load_run(t, run, run - 1, &g->out);
-        for (int v = 0; v < slice_vectors(t->channels); v++)
-            vector_back(t, tokens, v, s->last && run + 1 == t->runs && g->state_out.dtype, d,
-                        parameters);
-        if (!t->call->second_pass)
-            continue;
-        store_strip(run_strip(&g->k, s->tokens, run, t->channels), t->run[K]);
-        store_strip(run_strip(&g->v, s->tokens, run, t->channels), t->run[V]);
-    }
+}
+
+static void store_outgoing(const task *t, memory *m, strip_row *d) {
+    const lr_wkv4_args *g = &t->call->job->grads.wkv4;
+    if (!t->call->second_pass)
+        store_strip(seam_strip(t, m, -1), d);
+    if (!t->segment.first)
+        return;
+    load_state(m, state_strip(t, m, &t->args->state_in, &t->args->slots_in));
+    for (int v = 0; v < slice_vectors(m->channels); v++)
+        d[KEY][v] = vec_fma(m->sums[NUM][v], d[NUM][v], m->sums[DEN][v] * d[DEN][v]);
+    store_strip(state_strip(t, m, &g->state_in, &g->slots_in), d);
 }
 
 /* The first pass finds only what a segment's own tokens send to the seam before it. */
 static void backward_task(const void *shared, int64_t index, int thread) {
     (void)thread;
     const wkv_call *call = shared;
-    const lr_wkv4_args *g = &call->job->grads.wkv4;
     task t;
-    strip_row d[SUM_ROWS] = {0};
-    strip_row parameters[2] = {0};
+    gradients d[MOST_SLICES];
     open_task(call, index, &t);
-    const bool works = t.segment.exists && (call->second_pass || !t.segment.first);
-    if (works)
-        walk_back(&t, d, parameters);
-    if (works && !call->second_pass)
-        store_strip(seam_strip(&t, -1), d);
-    if (works && t.segment.first) {
-        load_state(&t, state_strip(&t, &t.args->state_in, &t.args->slots_in));
-        for (int v = 0; v < slice_vectors(t.channels); v++)
-            d[KEY][v] = vec_fma(t.sums[NUM][v], d[NUM][v], t.sums[DEN][v] * d[DEN][v]);
-        store_strip(state_strip(&t, &g->state_in, &g->slots_in), d);
+    memset(d, 0, (size_t)t.slices * sizeof *d);
+    if (t.segment.exists && (call->second_pass || !t.segment.first)) {
+        EACH_SLICE (m, &t)
+            load_incoming(&t, m, d[m - t.of].sums);
+        for (int64_t run = t.runs - 1; run >= 0; run--)
+            EACH_SLICE (m, &t)
+                run_back(&t, m, run, &d[m - t.of]);
+        EACH_SLICE (m, &t)
+            store_outgoing(&t, m, d[m - t.of].sums);
     }
-    store_strip(array_strip(job_region(call->job, call->plan, PARAMETERS), index / call->slices, 2,
-                            t.args->k.shape[2], t.channels),
-                parameters);
+    float *parameters = job_region(call->job, call->plan, PARAMETERS);
+    EACH_SLICE (m, &t)
+        store_strip(array_strip(parameters, t.id, 2, t.args->k.shape[2], m->channels),
+                    d[m - t.of].parameters);
 }
 
 /* Turns a sequence's summaries into the gradients at its seams. */
@@ -121,16 +134,17 @@ static void chain_task(const void *shared, int64_t index, int thread) {
     (void)thread;
     task t;
     open_task(shared, index, &t);
-    for (int64_t i = seams_to_chain(&t) - 2; i >= 0; i--) {
-        strip_row later[SUM_ROWS];
-        strip_row own[SUM_ROWS];
-        load_strip(seam_strip(&t, i + 1), later);
-        load_strip(seam_strip(&t, i), own);
-        for (int row = NUM; row <= DEN; row++)
-            for (int v = 0; v < slice_vectors(t.channels); v++)
-                own[row][v] = vec_fma(own[FACTOR][v], later[row][v], own[row][v]);
-        store_strip(seam_strip(&t, i), own);
-    }
+    for (int64_t i = seams_to_chain(&t) - 2; i >= 0; i--)
+        EACH_SLICE (m, &t) {
+            strip_row later[SUM_ROWS];
+            strip_row own[SUM_ROWS];
+            load_strip(seam_strip(&t, m, i + 1), later);
+            load_strip(seam_strip(&t, m, i), own);
+            for (int row = NUM; row <= DEN; row++)
+                for (int v = 0; v < slice_vectors(m->channels); v++)
+                    own[row][v] = vec_fma(own[FACTOR][v], later[row][v], own[row][v]);
+            store_strip(seam_strip(&t, m, i), own);
+        }
 }
 
 lr_status FOR_ISA(wkv4_backward)(const job *j, const plan *p) {

@@ -26,6 +26,7 @@ static const test_case cases[] = {
     {"long-wide-keys",  FULL, "f32 " WIDE STATES "batch=2 time=2000 k=-90:90 log_decay=-0.2:0", 0},
     {"long-growth",     FULL, "f32 " WIDE STATES "time=1000 log_decay=0:0.01", 0},
     {"many-sequences",  FULL, SMALL STATES "packed=300x1+200x13+100x0+70", 0},
+    {"bands",           FULL, STATES "channels=2200 packed=40+0+3", 0},
 
     /* Enough channels that no sequence is split, more tokens than OpenCL takes in one launch,
      * and more sequences than a CUDA grid's axis. */
