@@ -1,8 +1,8 @@
 """Proves that a checker reaches every OpenCL kernel with every value of each of its build options.
 
-What there is to reach comes from the library: a grid of problems runs on the fake driver, and the log
-names the kernels. For what the earlier logs lack, COMMAND is run with a problem's words as its last
-argument. It must succeed, and print the library's log of those kernels.
+What there is to reach comes from the library: a grid of problems runs on the fake driver, and the
+log names the kernels. For what the earlier logs lack, COMMAND is run with a problem's words as its
+last argument. It must succeed, and print the library's log of those kernels.
 """
 
 import argparse
