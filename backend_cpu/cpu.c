@@ -10,35 +10,41 @@ typedef struct {
     const char *name;
     int vector_bits;
     const kernel *kernels;
+    bool dots_pairs;
 } isa;
 
 /* kernels.c makes one table for each. Narrowest first; a processor that runs one runs the rest. */
 #if defined(__x86_64__)
 extern const kernel cpu_kernels_generic[], cpu_kernels_avx2[], cpu_kernels_avx512[];
-static const isa isas[] = {{"generic", 128, cpu_kernels_generic},
-                           {"avx2", 256, cpu_kernels_avx2},
-                           {"avx512", 512, cpu_kernels_avx512}};
+static const isa isas[] = {{"generic", 128, cpu_kernels_generic, false},
+                           {"avx2", 256, cpu_kernels_avx2, false},
+                           {"avx512", 512, cpu_kernels_avx512, false},
+                           {"avx512-bf16", 512, cpu_kernels_avx512, true}};
 
 static int widest_isa(void) {
     /* Every processor with AVX2 and FMA has F16C too. */
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
         return 0;
 #ifdef LINREC_AVX512_ON_AVX2
-    return 2;
+    return 3;
 #else
-    return __builtin_cpu_supports("avx512f") ? 2 : 1;
+    if (!__builtin_cpu_supports("avx512bw"))
+        return 1;
+    /* On Intel's processors, bf16 dot products are no faster than FMAs. */
+    return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd") ? 3 : 2;
 #endif
 }
 #elif defined(__aarch64__)
 extern const kernel cpu_kernels_generic[], cpu_kernels_neon[];
-static const isa isas[] = {{"generic", 128, cpu_kernels_generic}, {"neon", 128, cpu_kernels_neon}};
+static const isa isas[] = {{"generic", 128, cpu_kernels_generic, false},
+                           {"neon", 128, cpu_kernels_neon, false}};
 
 static int widest_isa(void) {
     return 1;
 }
 #else
 extern const kernel cpu_kernels_generic[];
-static const isa isas[] = {{"generic", 128, cpu_kernels_generic}};
+static const isa isas[] = {{"generic", 128, cpu_kernels_generic, false}};
 
 static int widest_isa(void) {
     return 0;
@@ -89,6 +95,10 @@ static lr_status open_device(int index, const lr_context_options *options, devic
 
 static const kernel *kernels(const device *d) {
     return ((const cpu_device *)d)->isa->kernels;
+}
+
+bool multiplies_pairs(const job *j) {
+    return j->act == LR_BF16 && ((const cpu_device *)j->device)->isa->dots_pairs;
 }
 
 const backend cpu_backend = {

@@ -6,6 +6,11 @@
 
 enum { CACHE_LINE = 64 };
 
+/* ---- cpu.c ---- */
+
+/* Whether the job's matrix products may round both sides to bf16, for simd/pairs.h. */
+bool multiplies_pairs(const job *j);
+
 /* ---- threads.c ---- */
 
 int default_threads(void);

@@ -3,10 +3,8 @@
 #ifndef BACKEND_CPU_PANEL_H
 #define BACKEND_CPU_PANEL_H
 
-#include "backend_cpu/simd/simd.h"
+#include "backend_cpu/simd/pairs.h"
 #include "core/arithmetic.h"
-
-#include <stdbool.h>
 
 enum {
     PANEL_VECTORS = 2,
@@ -20,21 +18,24 @@ typedef struct {
     vec at[TALL_ROWS][PANEL_VECTORS];
 } tile;
 
-/* sum += a b, for a [rows, depth] and b [depth, vectors * LANES]. Pitches are in floats. */
-INLINE void tile_multiply(tile *sum, int rows, const float *a, int64_t a_pitch, const float *b,
-                          int64_t b_pitch, int64_t depth, int vectors) {
+/* sum += a b, for a [rows, depth] and b [depth, vectors * LANES]. The depth and the pitches
+ * are in floats, or in pairs. */
+INLINE void tile_multiply_as(bool paired, tile *sum, int rows, const float *a, int64_t a_pitch,
+                             const float *b, int64_t b_pitch, int64_t depth, int vectors) {
 #pragma GCC unroll 4
     for (int64_t d = 0; d < depth; d++) {
         vec right[PANEL_VECTORS];
         UNROLLED (v, vectors)
             right[v] = vec_load(b + d * b_pitch + v * LANES);
         UNROLLED (row, rows) {
-            const vec left = vec_splat(a[row * a_pitch + d]);
+            const vec left = vec_load_splat(a + row * a_pitch + d);
             UNROLLED (v, vectors)
-                sum->at[row][v] = vec_fma(left, right[v], sum->at[row][v]);
+                sum->at[row][v] = vec_add_products(paired, left, right[v], sum->at[row][v]);
         }
     }
 }
+
+#define tile_multiply(...) tile_multiply_as(false, __VA_ARGS__)
 
 INLINE void tile_load(tile *t, int rows, const float *from, int64_t pitch, float factor) {
     UNROLLED (row, rows)
@@ -58,18 +59,30 @@ INLINE void tile_store(float *to, int64_t pitch, const tile *t, int rows, int ve
             function(first_, TILE_ROWS, __VA_ARGS__);                                              \
     } while (0)
 
-INLINE void update_tile(int64_t first, int rows, float *panel, float decay, const float *a,
-                        const float *b, int64_t depth) {
+INLINE void update_tile(int64_t first, int rows, bool paired, float *panel, float decay,
+                        const float *a, const float *b, int64_t depth) {
     tile sum;
     tile_load(&sum, rows, panel + first * PANEL, PANEL, decay);
-    tile_multiply(&sum, rows, a + first * depth, depth, b, PANEL, depth, PANEL_VECTORS);
+    tile_multiply_as(paired, &sum, rows, a + first * depth, depth, b, PANEL, depth, PANEL_VECTORS);
     tile_store(panel + first * PANEL, PANEL, &sum, rows, PANEL_VECTORS);
 }
 
-/* panel <- decay panel + a b, for a [rows, depth] and b [depth, PANEL]. */
-INLINE void update_panel(float *panel, int64_t rows, float decay, const float *a, const float *b,
-                         int64_t depth) {
-    OVER_TILES(update_tile, rows, panel, decay, a, b, depth);
+/* panel <- decay panel + a b, for a [rows, depth] and b [depth, PANEL]. With pairs, `a` is in pairs
+ * already and `b` is overwritten. */
+INLINE void update_panel(bool paired, float *panel, int64_t rows, float decay, const float *a,
+                         float *b, int64_t depth) {
+    if (paired)
+        pair_down_columns(b, b, depth, PANEL);
+    OVER_TILES(update_tile, rows, paired, panel, decay, a, b, depth >> paired);
+}
+
+/* The right side of a product as it is, or its pairs in `spare`. */
+INLINE const float *right_side(bool paired, const float *b, int64_t rows, int columns,
+                               float *spare) {
+    if (!paired)
+        return b;
+    pair_down_columns(spare, b, rows, columns);
+    return spare;
 }
 
 /* From [rows, columns] to [columns, rows]. Both are multiples of LANES. */

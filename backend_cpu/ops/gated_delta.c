@@ -27,7 +27,7 @@ static int64_t widest_task(const job *j) {
 }
 
 static int64_t scratch_floats(const job *j) {
-    return round_up(padded_keys(j) * (widest_task(j) + 3 * CHUNK), WORKSPACE_ALIGNMENT);
+    return round_up(padded_keys(j) * (widest_task(j) + 3 * CHUNK + PANEL / 2), WORKSPACE_ALIGNMENT);
 }
 
 lr_status FOR_ISA(gated_delta_plan)(const job *j, plan *p) {
@@ -76,6 +76,8 @@ static void run_task(const void *shared, int64_t index, int thread) {
     task.state_out = task_state(&task, &a->state_out, &a->slots_out, sequence);
     task.k_and_q = task.state + task.keys * widest_task(j);
     task.k_t = task.k_and_q + 2 * CHUNK * task.keys;
+    task.pairs = task.k_t + CHUNK * task.keys;
+    task.paired = multiplies_pairs(j);
 
     if (task.tokens.end - task.tokens.begin >= call->shortest_chunked)
         FOR_ISA(gated_delta_chunked)(&task);

@@ -29,6 +29,8 @@ typedef struct {
     float *state;   /* scratch: panels of [keys, columns] */
     float *k_and_q; /* scratch: [2 * CHUNK, keys] */
     float *k_t;     /* scratch: [keys, CHUNK] */
+    float *pairs;   /* scratch: [keys / 2, PANEL] */
+    bool paired;    /* chunks multiply in bf16 */
 } delta_task;
 
 void FOR_ISA(gated_delta_recurrent)(const delta_task *task);

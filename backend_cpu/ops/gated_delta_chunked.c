@@ -54,14 +54,22 @@ static void load_keys(const delta_task *task, const chunk *c) {
     transpose_rows(task->k_t, task->k_and_q, CHUNK, keys);
 }
 
-static void multiply_keys(const delta_task *task, chunk *c) {
+/* With pairs it leaves both forms of the keys in pairs, so every product has the same rounded keys.
+ */
+INLINE void multiply_keys(bool paired, const delta_task *task, chunk *c) {
     enum { VECTORS = LANES == CHUNK ? 1 : PANEL_VECTORS };
+    const int64_t depth = task->keys >> paired;
+    const float *k_t = right_side(paired, task->k_t, task->keys, CHUNK, task->pairs);
+    if (paired) {
+        pair_along_rows(task->k_and_q, 2 * CHUNK * task->keys);
+        pair_along_rows(task->k_t, CHUNK * task->keys);
+    }
     for (int row = 0; row < 2 * CHUNK; row += TILE_ROWS)
         for (int column = 0; column < CHUNK; column += VECTORS * LANES) {
             tile sum = {0};
             if (column < row % CHUNK + TILE_ROWS)
-                tile_multiply(&sum, TILE_ROWS, task->k_and_q + row * task->keys, task->keys,
-                              task->k_t + column, CHUNK, task->keys, VECTORS);
+                tile_multiply_as(paired, &sum, TILE_ROWS, task->k_and_q + row * depth, depth,
+                                 k_t + column, CHUNK, depth, VECTORS);
             tile_store(&c->overlap[row][column], CHUNK, &sum, TILE_ROWS, VECTORS);
         }
 }
@@ -108,13 +116,15 @@ INLINE void prefetch_some(upcoming *next) {
             __builtin_prefetch(next->rows[next->done].at + at, 0, 2);
 }
 
-static void recall(const delta_task *task, const float *panel, chunk *c) {
+INLINE void recall(bool paired, const delta_task *task, const float *panel, chunk *c) {
+    const int64_t depth = task->keys >> paired;
+    const float *state = right_side(paired, panel, task->keys, PANEL, task->pairs);
     for (int row = 0; row < 2 * CHUNK; row += TILE_ROWS) {
         prefetch_some(&c->next);
         tile sum = {0};
         if (row % CHUNK < c->tokens)
-            tile_multiply(&sum, TILE_ROWS, task->k_and_q + row * task->keys, task->keys, panel,
-                          PANEL, task->keys, PANEL_VECTORS);
+            tile_multiply_as(paired, &sum, TILE_ROWS, task->k_and_q + row * depth, depth, state,
+                             PANEL, depth, PANEL_VECTORS);
         tile_store(c->recalled[row], PANEL, &sum, TILE_ROWS, PANEL_VECTORS);
     }
 }
@@ -151,11 +161,12 @@ static void run_panel(const delta_task *task, chunk *c, int64_t column) {
     for (int64_t i = 0; i < CHUNK; i++)
         load_row(c->u[i], v_row + least(i, c->tokens - 1) * v_pitch, v->dtype,
                  i < c->tokens ? width : 0, PANEL);
-    recall(task, panel, c);
+    WITH_PAIRS(recall, task->paired, task, panel, c);
     solve(c);
     for (int64_t i = 0; i < c->tokens; i++)
         store_row(out_row + i * out_pitch, out->dtype, c->recalled[CHUNK + i], width);
-    update_panel(panel, task->keys, c->from_start[CHUNK - 1], task->k_t, c->u[0], CHUNK);
+    WITH_PAIRS(update_panel, task->paired, panel, task->keys, c->from_start[CHUNK - 1], task->k_t,
+               c->u[0], CHUNK);
 }
 
 void FOR_ISA(gated_delta_chunked)(const delta_task *task) {
@@ -164,7 +175,7 @@ void FOR_ISA(gated_delta_chunked)(const delta_task *task) {
     for (c.begin = task->tokens.begin; c.begin < task->tokens.end; c.begin += CHUNK) {
         c.tokens = least(CHUNK, task->tokens.end - c.begin);
         load_keys(task, &c);
-        multiply_keys(task, &c);
+        WITH_PAIRS(multiply_keys, task->paired, task, &c);
         apply_gates(task, &c);
         list_upcoming(task, &c);
         for (int64_t column = 0; column < task->columns; column += PANEL)

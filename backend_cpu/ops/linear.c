@@ -3,7 +3,9 @@
  *
  *   dots     for a few tokens: streams each row of the weight once, where it lies
  *   blocks   turns a block of the weight into panels that stay in the second-level cache, and
- * passes each tile of tokens, from the first-level cache, over them */
+ *            passes each tile of tokens, from the first-level cache, over them
+ *
+ * With pairs, a vector holds twice as many inputs. */
 #include "backend_cpu/kernels.h"
 #include "backend_cpu/panel.h"
 
@@ -15,7 +17,7 @@ enum {
     DOT_TOKENS = 3, /* with those, the sums that AVX2's registers hold */
     DOT_TASK_OUTPUTS = 64,
 
-    DEPTH = 256,         /* inputs of a block */
+    DEPTH = 256,         /* of a block, in floats or pairs */
     BLOCK_OUTPUTS = 192, /* its panels take 192 KiB */
     TASK_TOKENS = 528,   /* whole tiles, and enough that making panels does not count */
 };
@@ -28,10 +30,11 @@ typedef struct {
 
 typedef struct {
     const lr_linear_args *args;
+    bool paired;
     int64_t tokens;
     int64_t inputs;
     int64_t outputs;
-    float *widened; /* dots: x as f32 [tokens, inputs], in whole vectors */
+    float *widened; /* dots: x as floats or pairs, each token in whole vectors */
     block_scratch *scratch;
     int64_t task_outputs;
 } linear_call;
@@ -59,24 +62,40 @@ static vec load_bias(const lr_tensor *bias, int64_t first, int64_t count) {
                        : (vec){0};
 }
 
+/* The floats or pairs that hold some inputs, in whole vectors. */
+INLINE int64_t depth_of(bool paired, int64_t inputs) {
+    return divide_up(inputs, LANES << paired) * LANES;
+}
+
+INLINE vec load_inputs(bool paired, const void *row, int32_t dtype, int64_t at, int64_t count) {
+    return paired ? vec_load_pairs(row, at, count) : vec_gather(row, dtype, at, 1, count);
+}
+
+INLINE void load_token(bool paired, float *to, const void *row, int32_t dtype, int64_t inputs) {
+    for (int64_t at = 0; at < inputs; at += LANES << paired)
+        vec_store(to + (at >> paired), load_inputs(paired, row, dtype, at, inputs - at));
+}
+
 /* ---- Dots ---- */
 
 typedef vec dot_sums[DOT_TOKENS][DOT_OUTPUTS];
 
-INLINE void add_products(dot_sums sums, int tokens, const float *x, int64_t pitch,
+INLINE void add_products(bool paired, dot_sums sums, int tokens, const float *x, int64_t pitch,
                          const void *const *weights, int32_t dtype, int64_t at, int64_t count) {
     UNROLLED (o, DOT_OUTPUTS) {
-        const vec weight = vec_gather(weights[o], dtype, at, 1, count);
+        const vec weight = load_inputs(paired, weights[o], dtype, at, count);
         UNROLLED (t, tokens)
-            sums[t][o] = vec_fma(vec_load(x + t * pitch + at), weight, sums[t][o]);
+            sums[t][o] = vec_add_products(paired, vec_load(x + t * pitch + (at >> paired)), weight,
+                                          sums[t][o]);
     }
 }
 
 /* Past the last output it repeats that. */
-INLINE void find_dots(const linear_call *c, int32_t dtype, int64_t token, int tokens,
+INLINE void find_dots(bool paired, const linear_call *c, int32_t dtype, int64_t token, int tokens,
                       int64_t output) {
     const lr_linear_args *a = c->args;
-    const int64_t pitch = round_up(c->inputs, LANES);
+    const int64_t pitch = depth_of(paired, c->inputs);
+    const int64_t step = LANES << paired;
     const float *x = c->widened + token * pitch;
     const void *weights[DOT_OUTPUTS];
     UNROLLED (o, DOT_OUTPUTS)
@@ -84,14 +103,14 @@ INLINE void find_dots(const linear_call *c, int32_t dtype, int64_t token, int to
     const int64_t next_rows = DOT_OUTPUTS * a->weight.strides[0];
     dot_sums sums = {{{0}}};
     int64_t at = 0;
-    for (; at + LANES <= c->inputs; at += LANES) {
+    for (; at + step <= c->inputs; at += step) {
         UNROLLED (o, DOT_OUTPUTS)
             __builtin_prefetch((const char *)weights[o] + (next_rows + at) * float_size(dtype), 0,
                                2);
-        add_products(sums, tokens, x, pitch, weights, dtype, at, LANES);
+        add_products(paired, sums, tokens, x, pitch, weights, dtype, at, step);
     }
     if (at < c->inputs)
-        add_products(sums, tokens, x, pitch, weights, dtype, at, c->inputs - at);
+        add_products(paired, sums, tokens, x, pitch, weights, dtype, at, c->inputs - at);
 
     const int64_t count = least(c->outputs - output, DOT_OUTPUTS);
     UNROLLED (t, tokens) {
@@ -102,14 +121,14 @@ INLINE void find_dots(const linear_call *c, int32_t dtype, int64_t token, int to
     }
 }
 
-INLINE void run_dots(const linear_call *c, int32_t dtype, int64_t first) {
+INLINE void run_dots(bool paired, const linear_call *c, int32_t dtype, int64_t first) {
     for (int64_t output = first; output < least(first + DOT_TASK_OUTPUTS, c->outputs);
          output += DOT_OUTPUTS) {
         int64_t token = 0;
         for (; token + DOT_TOKENS <= c->tokens; token += DOT_TOKENS)
-            find_dots(c, dtype, token, DOT_TOKENS, output);
+            find_dots(paired, c, dtype, token, DOT_TOKENS, output);
         for (; token < c->tokens; token++)
-            find_dots(c, dtype, token, 1, output);
+            find_dots(paired, c, dtype, token, 1, output);
     }
 }
 
@@ -118,11 +137,11 @@ static void dots_task(const void *shared, int64_t index, int thread) {
     const linear_call *c = shared;
     const int32_t dtype = c->args->weight.dtype;
     if (dtype == LR_F32)
-        run_dots(c, LR_F32, index * DOT_TASK_OUTPUTS);
+        run_dots(false, c, LR_F32, index * DOT_TASK_OUTPUTS);
     else if (dtype == LR_F16)
-        run_dots(c, LR_F16, index * DOT_TASK_OUTPUTS);
+        run_dots(false, c, LR_F16, index * DOT_TASK_OUTPUTS);
     else
-        run_dots(c, LR_BF16, index * DOT_TASK_OUTPUTS);
+        WITH_PAIRS(run_dots, c->paired, c, LR_BF16, index * DOT_TASK_OUTPUTS);
 }
 
 /* ---- Blocks ---- */
@@ -135,7 +154,7 @@ typedef struct {
     int64_t output;
     int64_t outputs;
     int64_t input; /* of the block */
-    int64_t depth;
+    int64_t inputs;
 } block;
 
 /* Asks for a share of the next tile's tokens, which lie too far apart for the processor to foresee.
@@ -143,31 +162,61 @@ typedef struct {
 INLINE void prefetch_token(const block *b, int64_t t) {
     const lr_tensor *x = &b->call->args->x;
     const char *row = token_at(x, b->token + least(t, b->tokens - 1), b->input);
-    for (int64_t at = 0; at < b->depth * float_size(x->dtype); at += CACHE_LINE)
+    for (int64_t at = 0; at < b->inputs * float_size(x->dtype); at += CACHE_LINE)
         __builtin_prefetch(row + at, 0, 2);
 }
 
 /* Each block is summed on its own and then added, which keeps a long sum accurate. Past the last
  * token it repeats that. */
-INLINE void multiply_tile(int64_t first, int rows, const block *b) {
+INLINE void multiply_tile(int64_t first, int rows, bool paired, const block *b) {
     const lr_tensor *x = &b->call->args->x;
-    const int64_t depth = round_up(b->depth, LANES);
+    const int64_t depth = depth_of(paired, b->inputs);
     block_scratch *s = b->scratch;
     for (int row = 0; row < rows; row++)
-        load_row(s->x[row], token_at(x, b->token + least(first + row, b->tokens - 1), b->input),
-                 x->dtype, b->depth, depth);
+        load_token(paired, s->x[row],
+                   token_at(x, b->token + least(first + row, b->tokens - 1), b->input), x->dtype,
+                   b->inputs);
     for (int64_t column = 0; column < b->outputs; column += PANEL) {
         if (column / PANEL < rows)
             prefetch_token(b, first + rows + column / PANEL);
         tile sum = {0};
-        tile_multiply(&sum, rows, s->x[0], DEPTH, s->panels + column * depth, PANEL, depth,
-                      PANEL_VECTORS);
+        tile_multiply_as(paired, &sum, rows, s->x[0], DEPTH, s->panels + column * depth, PANEL,
+                         depth, PANEL_VECTORS);
         float *to = s->sums + first * BLOCK_OUTPUTS + column;
         UNROLLED (row, rows)
             UNROLLED (v, PANEL_VECTORS)
                 if (b->input)
                     sum.at[row][v] += vec_load(to + row * BLOCK_OUTPUTS + v * LANES);
         tile_store(to, BLOCK_OUTPUTS, &sum, rows, PANEL_VECTORS);
+    }
+}
+
+/* Past the last output it repeats that. */
+INLINE void load_weights(bool paired, const block *b) {
+    const lr_tensor *weight = &b->call->args->weight;
+    const int64_t depth = depth_of(paired, b->inputs);
+    for (int64_t column = 0; column < round_up(b->outputs, PANEL); column += LANES) {
+        float *to = b->scratch->panels + column / PANEL * depth * PANEL + column % PANEL;
+        const void *rows[LANES];
+        for (int i = 0; i < LANES; i++)
+            rows[i] =
+                element_at(weight, b->output + least(column + i, b->outputs - 1), b->input, 0);
+        for (int64_t at = 0; at < b->inputs; at += LANES << paired) {
+            vec square[LANES];
+            UNROLLED (i, LANES)
+                square[i] = load_inputs(paired, rows[i], weight->dtype, at, b->inputs - at);
+            vec_transpose(square);
+            UNROLLED (i, LANES)
+                vec_store(to + ((at >> paired) + i) * PANEL, square[i]);
+        }
+    }
+}
+
+INLINE void multiply_blocks(bool paired, block *b) {
+    for (; b->input < b->call->inputs; b->input += DEPTH << paired) {
+        b->inputs = least(b->call->inputs - b->input, DEPTH << paired);
+        load_weights(paired, b);
+        OVER_TILES(multiply_tile, round_up(b->tokens, TILE_ROWS), paired, b);
     }
 }
 
@@ -186,7 +235,6 @@ static void store_sums(const block *b) {
 
 static void blocks_task(const void *shared, int64_t index, int thread) {
     const linear_call *c = shared;
-    const lr_tensor *weight = &c->args->weight;
     const int64_t across = divide_up(c->outputs, c->task_outputs);
     block b = {.call = c,
                .scratch = c->scratch + thread,
@@ -194,17 +242,7 @@ static void blocks_task(const void *shared, int64_t index, int thread) {
                .output = index % across * c->task_outputs};
     b.tokens = least(c->tokens - b.token, TASK_TOKENS);
     b.outputs = least(c->outputs - b.output, c->task_outputs);
-    for (; b.input < c->inputs; b.input += DEPTH) {
-        b.depth = least(c->inputs - b.input, DEPTH);
-        const matrix transposed = {element_at(weight, b.output, b.input, 0),
-                                   weight->dtype,
-                                   b.depth,
-                                   b.outputs,
-                                   1,
-                                   weight->strides[0]};
-        load_panels(b.scratch->panels, round_up(b.depth, LANES), &transposed);
-        OVER_TILES(multiply_tile, round_up(b.tokens, TILE_ROWS), &b);
-    }
+    WITH_PAIRS(multiply_blocks, c->paired, &b);
     store_sums(&b);
 }
 
@@ -212,6 +250,7 @@ lr_status FOR_ISA(linear_forward)(const job *j, const plan *p) {
     const int threads = j->device->threads;
     linear_call c = {
         .args = &j->args.linear,
+        .paired = multiplies_pairs(j),
         .tokens = j->size.of[BATCH] * j->size.of[TIME],
         .inputs = j->size.of[INPUTS],
         .outputs = j->size.of[OUTPUTS],
@@ -219,9 +258,10 @@ lr_status FOR_ISA(linear_forward)(const job *j, const plan *p) {
         .scratch = job_region(j, p, SCRATCH),
     };
     if (c.tokens <= FEW_TOKENS) {
-        const int64_t pitch = round_up(c.inputs, LANES);
+        const int64_t pitch = depth_of(c.paired, c.inputs);
         for (int64_t t = 0; t < c.tokens; t++)
-            load_row(c.widened + t * pitch, token_at(&c.args->x, t, 0), j->act, c.inputs, pitch);
+            load_token(c.paired, c.widened + t * pitch, token_at(&c.args->x, t, 0), j->act,
+                       c.inputs);
         parallel_for(threads, divide_up(c.outputs, DOT_TASK_OUTPUTS), true, dots_task, &c);
         return LR_OK;
     }

@@ -30,7 +30,7 @@ static int64_t group_panels(const job *j) {
 
 static int64_t scratch_floats(const job *j) {
     const int64_t columns = least(group_panels(j) * PANEL, TASK_COLUMNS);
-    return round_up(padded_keys(j) * (3 * CHUNK + columns), WORKSPACE_ALIGNMENT);
+    return round_up(padded_keys(j) * (3 * CHUNK + PANEL / 2 + columns), WORKSPACE_ALIGNMENT);
 }
 
 lr_status FOR_ISA(ssd_plan)(const job *j, plan *p) {
@@ -77,9 +77,11 @@ static void run_task(const void *shared, int64_t index, int thread) {
     task.tokens = sequence_span(j, call->bounds, task.sequence);
     task.C = task.B + CHUNK * task.keys;
     task.B_t = task.C + CHUNK * task.keys;
+    task.pairs = task.B_t + CHUNK * task.keys;
+    task.paired = multiplies_pairs(j);
     list_pieces(j, &task, task.group * panels + slice * panels / call->slices,
                 task.group * panels + (slice + 1) * panels / call->slices,
-                task.B_t + CHUNK * task.keys);
+                task.pairs + PANEL / 2 * task.keys);
 
     if (task.tokens.end - task.tokens.begin >= shortest_chunked(task.args->algorithm, BREAK_EVEN))
         FOR_ISA(ssd_chunked)(&task);

@@ -34,6 +34,8 @@ typedef struct {
     float *B;     /* scratch: [CHUNK, keys] */
     float *C;     /* scratch: [CHUNK, keys] */
     float *B_t;   /* scratch: [keys, CHUNK] */
+    float *pairs; /* scratch: [keys / 2, PANEL] */
+    bool paired;  /* chunks multiply in bf16 */
     int piece_count;
     piece pieces[MAX_PIECES];
 } ssd_task;

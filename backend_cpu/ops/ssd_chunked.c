@@ -39,8 +39,7 @@ typedef struct {
     vec D[PANEL_VECTORS];
 } chunk;
 
-static void multiply_projections(const ssd_task *task, chunk *c) {
-    enum { VECTORS = LANES == CHUNK ? 1 : PANEL_VECTORS };
+static void load_projections(const ssd_task *task, const chunk *c) {
     const int64_t keys = task->keys;
     for (int64_t i = 0; i < c->tokens; i++) {
         load_projection(task, &task->args->B, c->begin + i, task->B + i * keys);
@@ -49,12 +48,23 @@ static void multiply_projections(const ssd_task *task, chunk *c) {
     memset(task->B + c->tokens * keys, 0, (size_t)((CHUNK - c->tokens) * keys) * sizeof(float));
     memset(task->C + c->tokens * keys, 0, (size_t)((CHUNK - c->tokens) * keys) * sizeof(float));
     transpose_rows(task->B_t, task->B, CHUNK, keys);
+}
+
+/* With pairs it leaves C and B_t in pairs. */
+INLINE void multiply_projections(bool paired, const ssd_task *task, chunk *c) {
+    enum { VECTORS = LANES == CHUNK ? 1 : PANEL_VECTORS };
+    const int64_t depth = task->keys >> paired;
+    const float *B_t = right_side(paired, task->B_t, task->keys, CHUNK, task->pairs);
+    if (paired) {
+        pair_along_rows(task->C, CHUNK * task->keys);
+        pair_along_rows(task->B_t, CHUNK * task->keys);
+    }
     for (int i = 0; i < CHUNK; i += TILE_ROWS)
         for (int column = 0; column < CHUNK; column += VECTORS * LANES) {
             tile sum = {0};
             if (column < i + TILE_ROWS)
-                tile_multiply(&sum, TILE_ROWS, task->C + i * keys, keys, task->B_t + column, CHUNK,
-                              keys, VECTORS);
+                tile_multiply_as(paired, &sum, TILE_ROWS, task->C + i * depth, depth, B_t + column,
+                                 CHUNK, depth, VECTORS);
             tile_store(&c->overlap[i][column], CHUNK, &sum, TILE_ROWS, VECTORS);
         }
 }
@@ -111,18 +121,24 @@ INLINE void prefetch_some(upcoming *next, int rows, int64_t end) {
     }
 }
 
-INLINE void find_outputs(int64_t first, int rows, const ssd_task *task, const float *panel,
-                         chunk *c) {
+INLINE void find_output_tile(int64_t first, int rows, bool paired, const ssd_task *task,
+                             const float *state, chunk *c) {
     prefetch_some(&c->next, rows, task->tokens.end);
     tile sum = {0};
-    tile_multiply(&sum, rows, task->C + first * task->keys, task->keys, panel, PANEL, task->keys,
-                  PANEL_VECTORS);
+    const int64_t depth = task->keys >> paired;
+    tile_multiply_as(paired, &sum, rows, task->C + first * depth, depth, state, PANEL, depth,
+                     PANEL_VECTORS);
     UNROLLED (i, rows)
         UNROLLED (v, PANEL_VECTORS)
             sum.at[i][v] = vec_fma(c->D[v], vec_load(&c->x[first + i][v * LANES]),
                                    sum.at[i][v] * c->from_start[first + i]);
     tile_multiply(&sum, rows, c->weight[first], CHUNK, c->x[0], PANEL, first + rows, PANEL_VECTORS);
     tile_store(c->y[first], PANEL, &sum, rows, PANEL_VECTORS);
+}
+
+INLINE void find_outputs(bool paired, const ssd_task *task, const float *panel, chunk *c) {
+    const float *state = right_side(paired, panel, task->keys, PANEL, task->pairs);
+    OVER_TILES(find_output_tile, round_up(c->tokens, TILE_ROWS), paired, task, state, c);
 }
 
 /* A panel's columns of a chunk's tokens, in x, z or out. */
@@ -185,13 +201,14 @@ static void run_panel(const ssd_task *task, const piece *p, int64_t column, chun
         c->D[v] = load_skip(&a->D, p, column + v * LANES);
 
     OVER_ROW(load_inputs, a->x.dtype, true, width, c, x);
-    OVER_TILES(find_outputs, round_up(c->tokens, TILE_ROWS), task, panel, c);
+    WITH_PAIRS(find_outputs, task->paired, task, panel, c);
     if (a->z.dtype) {
         const block z = block_at(task, &a->z, p, column, c);
         OVER_ROW(apply_gate, a->z.dtype, true, width, c, z);
     }
     OVER_ROW(store_outputs, a->out.dtype, true, width, c, out);
-    update_panel(panel, task->keys, c->from_start[CHUNK - 1], task->B_t, c->carried[0], CHUNK);
+    WITH_PAIRS(update_panel, task->paired, panel, task->keys, c->from_start[CHUNK - 1], task->B_t,
+               c->carried[0], CHUNK);
 }
 
 void FOR_ISA(ssd_chunked)(const ssd_task *task) {
@@ -207,7 +224,8 @@ void FOR_ISA(ssd_chunked)(const ssd_task *task) {
         c.tokens = least(CHUNK, task->tokens.end - c.begin);
         c.next.token = c.begin + CHUNK;
         c.next.panel = 0;
-        multiply_projections(task, &c);
+        load_projections(task, &c);
+        WITH_PAIRS(multiply_projections, task->paired, task, &c);
         int64_t later = c.begin + CHUNK;
         for (const piece *p = task->pieces; p < end; p++) {
             apply_steps(task, p->head, &c);
