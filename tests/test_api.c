@@ -1,5 +1,6 @@
 /* Contexts, settings, reflection and the query. */
 #include "harness.h"
+#include "presets.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -155,6 +156,27 @@ static void benchmarks_keep_to_their_memory(void **state) {
     check_benchmark_memory(target_context(((const trial *)*state)->target));
 }
 
+static void every_sweep_is_a_valid_call(void **state) {
+    lr_context *context = target_context(((const trial *)*state)->target);
+    for (const sweep *s = sweeps; s->name; s++) {
+        const bench_case *c = bench_cases;
+        while (c->name && strcmp(c->name, s->name) != 0)
+            c++;
+        assert_non_null(c->name);
+        for (const char *const *change = s->changes; *change; change++) {
+            char words[512] = "";
+            problem p;
+            placement placed;
+            needs n;
+            append(words, sizeof words, "%s %s", c->words, *change);
+            require(outline_from_words(&p, words, true) && place_outline(context, &p, &placed) &&
+                    query_needs(&placed, &n));
+            unplace(&placed);
+            problem_free(&p);
+        }
+    }
+}
+
 static lr_tensor on_host(float *values, int32_t rank, int64_t time) {
     lr_tensor view;
     require_ok(
@@ -237,5 +259,6 @@ void add_api_tests(void) {
     for (const target *t = targets; t->name; t++) {
         ADD(query_counts_without_data, t);
         ADD(benchmarks_keep_to_their_memory, t);
+        ADD(every_sweep_is_a_valid_call, t);
     }
 }

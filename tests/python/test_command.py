@@ -251,6 +251,18 @@ class Others(InFolder):
             self.assertAlmostEqual(scaled[0]["memory_ratio"], ratio)
         self.refuses("must follow time=N", "bench", "wkv4", "tenfold", "time=2", "channels=2")
 
+    def test_bench_sweeps_a_case(self):
+        flags = ["--sweep", "--case", "cpu-conv", "--json", "--pass", "forward"]
+        output = self.succeeds("bench", *flags, "channels=3").stdout
+        base, *changed = map(json.loads, output.splitlines())
+        self.assertIn("time=8191", [line["change"] for line in changed])
+        for line in changed:
+            ratio = line["time_ratio"] * base["floor_us"] / line["floor_us"]
+            self.assertAlmostEqual(line["floor_ratio"] / ratio, 1, delta=0.05)
+        self.refuses("only these cases: gdn-prefill", "bench", "--sweep", "--case", "cpu-wkv")
+        self.refuses("only these cases", "bench", "--sweep", *TINY)
+        self.refuses("do not go together", "bench", "--sweep", "--scaling")
+
     def test_bench_takes_sizes_and_logs_its_kernel(self):
         result = self.succeeds("bench", "--check", *TINY, "BF16", LINREC_LOG="1")
         self.assertRegex(result.stdout, r"gated_delta +forward .*: ok")

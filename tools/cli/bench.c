@@ -7,6 +7,7 @@
 #include <getopt.h>
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 #ifdef LINREC_WITH_CJSON
 #include <cjson/cJSON.h>
@@ -21,6 +22,7 @@ typedef struct {
     bool json;
     bool check;
     bool scaling;
+    bool sweeping;
     int64_t threads;
     pass first_pass;
     pass last_pass;
@@ -33,9 +35,11 @@ typedef struct {
     pass which;
     const timing *timing;
     const verdict *verdict; /* or NULL */
-    const timing *tenth;    /* of the same case with a tenth of the tokens, or NULL */
+    const char *change;     /* words that were added to the case, or NULL */
+    const timing *base;     /* of the case without them */
 } row;
 
+static const char TENFOLD[] = "tenfold";
 static const char *const pass_names[PASSES] = {"forward", "train"};
 
 static bool choose_pass(request *r, const char *name) {
@@ -70,22 +74,29 @@ static void print_heading(const bench *b, bool check) {
 
 static double memory_ratio(const row *r) {
     const needs *own = &r->timing->memory;
-    const needs *tenth = &r->tenth->memory;
+    const needs *base = &r->base->memory;
     return fmax((double)(own->lesser_workspace_bytes + own->saved_bytes), 1) /
-           fmax((double)(tenth->lesser_workspace_bytes + tenth->saved_bytes), 1);
+           fmax((double)(base->lesser_workspace_bytes + base->saved_bytes), 1);
+}
+
+/* How many times further from its floor the change puts the case. */
+static double floor_ratio(const row *r) {
+    return r->timing->us / r->timing->floor_us / (r->base->us / r->base->floor_us);
 }
 
 static void print_row(const row *r) {
     const timing *t = r->timing;
     const verdict *v = r->verdict;
-    printf("%-18s %-8s %11.1f %11.1f %8.2f %14.1f %10.1f", r->tenth ? "  tenfold" : r->name,
+    printf("%-18s %-8s %11.1f %11.1f %8.2f %14.1f %10.1f", r->change ? "" : r->name,
            pass_names[r->which], t->us, t->floor_us, t->us / t->floor_us,
            (double)t->memory.lesser_workspace_bytes / 1e6, (double)t->memory.saved_bytes / 1e6);
     if (v)
         printf("  %.1e, bound %.1e: %s", v->error, v->bound,
                v->error <= v->bound ? "ok" : "FAILED");
-    if (r->tenth)
-        printf("  time x%.1f, memory x%.1f", t->us / r->tenth->us, memory_ratio(r));
+    if (r->change == TENFOLD)
+        printf("  tenfold: time x%.1f, memory x%.1f", t->us / r->base->us, memory_ratio(r));
+    else if (r->change)
+        printf("  x%.2f  %s", floor_ratio(r), r->change);
     putchar('\n');
 }
 
@@ -105,8 +116,10 @@ static void print_json(const bench *b, const row *r) {
         cJSON_AddNumberToObject(line, "error", r->verdict->error);
         cJSON_AddNumberToObject(line, "bound", r->verdict->bound);
     }
-    if (r->tenth) {
-        cJSON_AddNumberToObject(line, "time_ratio", t->us / r->tenth->us);
+    if (r->change) {
+        cJSON_AddStringToObject(line, "change", r->change);
+        cJSON_AddNumberToObject(line, "floor_ratio", floor_ratio(r));
+        cJSON_AddNumberToObject(line, "time_ratio", t->us / r->base->us);
         cJSON_AddNumberToObject(line, "memory_ratio", memory_ratio(r));
     }
     char *text = cJSON_PrintUnformatted(line);
@@ -144,11 +157,12 @@ static bool report(const bench *b, request *r, row line, const problem *p, const
            COMPLAIN("%s: the error is past its bound in %s", line.name, v.name);
 }
 
-/* Given the timings of the case as it is, `tenth`, this runs it tenfold. */
-static bool run_case(const bench *b, request *r, int index, const timing *tenth, timing t[PASSES]) {
+/* With a `change`, `base` has the timings without it. */
+static bool run_case(const bench *b, request *r, int index, const char *change, const timing *base,
+                     timing t[PASSES]) {
     const bench_case *c = &r->cases[index];
     char words[2 * WORDS_BYTES] = "";
-    append(words, sizeof words, "%s %s %s", c->words, r->words, tenth ? "tenfold" : "");
+    append(words, sizeof words, "%s %s %s", c->words, r->words, change ? change : "");
     problem p;
     results got = {0};
     results want = {0};
@@ -160,8 +174,8 @@ static bool run_case(const bench *b, request *r, int index, const timing *tenth,
                (!r->check || solve_by_reference(&p, &want));
     show_progress(r, index, NULL);
     for (pass which = r->first_pass; done && which <= last; which++) {
-        const row line = {c->name ? c->name : p.info.name, which, &t[which], NULL,
-                          tenth ? &tenth[which] : NULL};
+        const row line = {c->name ? c->name : p.info.name, which, &t[which], NULL, change,
+                          change ? &base[which] : NULL};
         done = report(b, r, line, &p, &got, &want);
     }
     results_free(&got);
@@ -170,18 +184,41 @@ static bool run_case(const bench *b, request *r, int index, const timing *tenth,
     return done;
 }
 
+/* NULL if the case has none. */
+static const char *const *changes_to(const request *r, const char *name) {
+    static const char *const scaled[] = {TENFOLD, NULL};
+    for (const sweep *s = sweeps; r->sweeping && name && s->name; s++)
+        if (!strcmp(s->name, name))
+            return s->changes;
+    return r->scaling ? scaled : NULL;
+}
+
+static bool check_sweeps(const request *r) {
+    char known[1024] = "";
+    for (const sweep *s = sweeps; s->name; s++)
+        append(known, sizeof known, "%s%s", *known ? ", " : "", s->name);
+    if (r->scaling)
+        return COMPLAIN("--sweep and --scaling do not go together");
+    for (int i = 0; i < r->count; i++)
+        if (!changes_to(r, r->cases[i].name))
+            return COMPLAIN("--sweep takes only these cases: %s", known);
+    return true;
+}
+
 static bool run_cases(request *r) {
     bench b;
     bool done = bench_open((int)r->threads, &b);
-    if (!r->count && *r->words)
-        r->cases[r->count++] = (bench_case){.words = ""};
     const bool standard = !r->count;
     for (const bench_case *c = r->scaling ? scaling_cases : bench_cases; standard && c->name; c++)
-        if (c->for_cpu == (b.info.memory == LR_MEMORY_HOST))
+        if (c->for_cpu == (b.info.memory == LR_MEMORY_HOST) &&
+            (!r->sweeping || changes_to(r, c->name)))
             r->cases[r->count++] = *c;
     for (int i = 0; done && i < r->count; i++) {
         timing t[2][PASSES] = {0};
-        done = run_case(&b, r, i, NULL, t[0]) && (!r->scaling || run_case(&b, r, i, t[0], t[1]));
+        done = run_case(&b, r, i, NULL, NULL, t[0]);
+        for (const char *const *change = changes_to(r, r->cases[i].name); done && change && *change;
+             change++)
+            done = run_case(&b, r, i, *change, t[0], t[1]);
     }
     bench_close(&b);
     return done && (r->rows || COMPLAIN("nothing to train: that takes an op with a backward pass, "
@@ -189,11 +226,15 @@ static bool run_cases(request *r) {
 }
 
 int command_bench(int argc, char **argv) {
-    static const struct option flags[] = {
-        {"case", required_argument, NULL, 'c'}, {"threads", required_argument, NULL, 't'},
-        {"json", no_argument, NULL, 'j'},       {"check", no_argument, NULL, 'k'},
-        {"scaling", no_argument, NULL, 's'},    {"pass", required_argument, NULL, 'p'},
-        {"help", no_argument, NULL, 'h'},       {0}};
+    static const struct option flags[] = {{"case", required_argument, NULL, 'c'},
+                                          {"threads", required_argument, NULL, 't'},
+                                          {"json", no_argument, NULL, 'j'},
+                                          {"check", no_argument, NULL, 'k'},
+                                          {"scaling", no_argument, NULL, 's'},
+                                          {"pass", required_argument, NULL, 'p'},
+                                          {"sweep", no_argument, NULL, 'w'},
+                                          {"help", no_argument, NULL, 'h'},
+                                          {0}};
     static request r = {.last_pass = TRAIN};
     for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
         bool accepted = true;
@@ -209,6 +250,8 @@ int command_bench(int argc, char **argv) {
             accepted = r.json = has_cjson("--json");
         else if (flag == 's')
             r.scaling = true;
+        else if (flag == 'w')
+            r.sweeping = true;
         else if (flag == 'k')
             r.check = true;
         else
@@ -222,5 +265,9 @@ int command_bench(int argc, char **argv) {
         set_complaint("the words are longer than the limit of %d bytes", WORDS_BYTES - 2);
         return give_up(EXIT_USAGE);
     }
+    if (!r.count && *r.words)
+        r.cases[r.count++] = (bench_case){.words = ""};
+    if (r.sweeping && !check_sweeps(&r))
+        return give_up(EXIT_USAGE);
     return run_cases(&r) ? 0 : give_up(EXIT_FAILED);
 }

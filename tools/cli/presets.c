@@ -92,6 +92,45 @@ const bench_case scaling_cases[] = {
     {NULL, NULL, false, false},
 };
 
+#define SQUARE(size) "key_dim=" #size " value_dim=" #size
+#define GDN_SIZES                                                                                  \
+    SQUARE(60), SQUARE(80), SQUARE(96), SQUARE(100), SQUARE(256), "key_dim=64", "key_dim=256"
+#define SSD_SIZES                                                                                  \
+    "head_dim=60", "head_dim=80", "head_dim=96", "head_dim=100", "head_dim=256", "state_dim=64",   \
+        "state_dim=256"
+#define GPU_FORMS "transposed", "f16", "f32"
+#define CPU_FORMS "transposed", "f16", "bf16"
+#define GPU_ROWS "batch=64 time=17", "batch=64 time=65", "batch=16 time=512"
+#define CPU_ROWS "batch=64 time=17", "batch=32 time=65", "batch=4 time=512"
+#define GPU_LENGTHS "time=8191", "packed=3001+17+1900+1+700+65+2508", "packed=8191+63x1 shuffled"
+#define CPU_LENGTHS "time=8191", "packed=901+17+400+1+150+65+514", "packed=2047+63x1 shuffled"
+
+const sweep sweeps[] = {
+    {"gdn-prefill", {GDN_SIZES, GPU_FORMS, GPU_LENGTHS}},
+    {"gdn-batch", {GPU_ROWS, "batch=2 key_heads=64 heads=128"}},
+    {"gdn-long", {"time=131072 heads=2"}},
+    {"gdn-decode-64", {GDN_SIZES, GPU_FORMS, "time=4"}},
+    {"ssd-prefill",
+     {SSD_SIZES, GPU_FORMS, GPU_LENGTHS, "time=65536 heads=16 groups=1",
+      "time=524288 heads=2 groups=1"}},
+    {"ssd-batch", {GPU_ROWS}},
+    {"ssd-decode-64", {SSD_SIZES, GPU_FORMS, "time=4"}},
+    {"scan-mamba", {"state_dim=64", "state_dim=256", "f16", "f32", GPU_ROWS}},
+    {"scan-long", {GPU_LENGTHS}},
+    {"conv-prefill", {"f16", "f32", GPU_ROWS, GPU_LENGTHS}},
+    {"cpu-gdn",
+     {GDN_SIZES, CPU_FORMS, CPU_ROWS, CPU_LENGTHS, "time=16384 key_heads=2 heads=2",
+      "time=256 key_heads=128 heads=128"}},
+    {"cpu-gdn-decode", {GDN_SIZES, CPU_FORMS, "time=4"}},
+    {"cpu-ssd",
+     {SSD_SIZES, CPU_FORMS, CPU_ROWS, CPU_LENGTHS, "time=49152 heads=2",
+      "time=768 heads=128 groups=8"}},
+    {"cpu-ssd-decode", {SSD_SIZES, CPU_FORMS, "time=4"}},
+    {"cpu-scan", {"state_dim=64", "state_dim=256", "f16", "bf16", CPU_ROWS, CPU_LENGTHS}},
+    {"cpu-conv", {"f16", "bf16", CPU_ROWS, CPU_LENGTHS}},
+    {NULL, {NULL}},
+};
+
 const char *const selftest_cases[] = {
     GDN "packed=1+150+0+3+70 key_heads=2 heads=4 value_dim=96 shuffled",
     GDN "batch=2 time=67 key_heads=4 heads=4 key_dim=100 value_dim=60 transposed",

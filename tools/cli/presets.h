@@ -11,9 +11,16 @@ typedef struct {
     bool decoding; /* a GPU takes turns on many pools; a CPU keeps one in its cache */
 } bench_case;
 
+/* Changes to a standard case, each with about as much parallel work as it has. */
+typedef struct {
+    const char *name;
+    const char *changes[24];
+} sweep;
+
 /* Each ends with a NULL. */
 extern const bench_case bench_cases[];
 extern const bench_case scaling_cases[]; /* small enough to be run tenfold, on any device */
+extern const sweep sweeps[];
 extern const char *const selftest_cases[];
 
 #endif
