@@ -76,7 +76,14 @@ INLINE void update_panel(bool paired, float *panel, int64_t rows, float decay, c
     OVER_TILES(update_tile, rows, paired, panel, decay, a, b, depth >> paired);
 }
 
-/* The right side of a product as it is, or its pairs in `spare`. */
+/* The sides of a product as they are, or their pairs in `spare`. */
+INLINE const float *left_side(bool paired, const float *a, int64_t count, float *spare) {
+    if (!paired)
+        return a;
+    pair_along_rows(spare, a, count);
+    return spare;
+}
+
 INLINE const float *right_side(bool paired, const float *b, int64_t rows, int columns,
                                float *spare) {
     if (!paired)

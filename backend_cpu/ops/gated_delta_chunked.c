@@ -61,8 +61,8 @@ INLINE void multiply_keys(bool paired, const delta_task *task, chunk *c) {
     const int64_t depth = task->keys >> paired;
     const float *k_t = right_side(paired, task->k_t, task->keys, CHUNK, task->pairs);
     if (paired) {
-        pair_along_rows(task->k_and_q, 2 * CHUNK * task->keys);
-        pair_along_rows(task->k_t, CHUNK * task->keys);
+        pair_along_rows(task->k_and_q, task->k_and_q, 2 * CHUNK * task->keys);
+        pair_along_rows(task->k_t, task->k_t, CHUNK * task->keys);
     }
     for (int row = 0; row < 2 * CHUNK; row += TILE_ROWS)
         for (int column = 0; column < CHUNK; column += VECTORS * LANES) {

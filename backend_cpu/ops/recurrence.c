@@ -55,11 +55,15 @@ static int64_t token_floats(const back_call *c) {
     return c->task_heads * BACK_CHUNK * c->columns;
 }
 
+static int64_t spare_floats(const back_call *c) {
+    return multiplies_pairs(c->job) ? greatest(c->keys, BACK_CHUNK) * c->columns / 2 : 0;
+}
+
 static int64_t scratch_floats(const back_call *c) {
     const int64_t stretch = needs_history(&c->r) ? c->stretch : 0;
     return round_up((2 * stretch + 1) * state_floats(c) + stretch * token_floats(c) +
-                        BACK_CHUNK * (KEY_ARRAYS * c->keys + TOKEN_ARRAYS * c->columns) +
-                        c->task_heads * (2 + c->columns),
+                        BACK_CHUNK * ((KEY_ARRAYS + 1) * c->keys + TOKEN_ARRAYS * c->columns) +
+                        spare_floats(c) + c->task_heads * (2 + c->columns),
                     WORKSPACE_ALIGNMENT);
 }
 
@@ -190,6 +194,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
         .heads = least(c->task_heads, c->r.group - member),
         .keys = c->keys,
         .columns = c->columns,
+        .paired = multiplies_pairs(c->job),
     };
     task.first_head = task.key_head * c->r.group + member;
     float *scratch = c->scratch + thread * scratch_floats(c);
@@ -197,6 +202,9 @@ static void run_task(const void *shared, int64_t index, int thread) {
                                         &task.k_t, &task.d_q_t, &task.d_k_t};
     for (int i = 0; i < KEY_ARRAYS; i++)
         *arrays[i] = take(&scratch, BACK_CHUNK * c->keys);
+    task.q_left = task.paired ? take(&scratch, BACK_CHUNK * c->keys / 2) : task.q_t;
+    task.k_left = task.paired ? take(&scratch, BACK_CHUNK * c->keys / 2) : task.k_t;
+    task.spare = take(&scratch, spare_floats(c));
     task.by_token = take(&scratch, TOKEN_ARRAYS * BACK_CHUNK * c->columns);
     float *d_states = take(&scratch, state_floats(c));
     float *checkpoints = take(&scratch, stretch * state_floats(c));

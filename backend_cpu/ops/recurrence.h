@@ -25,14 +25,18 @@ typedef struct {
     int64_t keys;    /* key_dim, padded to KEY_MULTIPLE */
     int64_t columns; /* value_dim, padded to PANEL */
     float *sums;     /* [heads, 2 + columns]: the gradients of A, dt_bias and D */
+    bool paired;     /* products are in bf16. Then BACK_CHUNK is PANEL */
     /* Scratch, for one chunk: */
-    float *q;   /* [BACK_CHUNK, keys], after the norm and the scale */
+    float *q;   /* [BACK_CHUNK, keys], after the norm and the scale, as a product's left side */
     float *k;   /* the same */
     float *q_t; /* [keys, BACK_CHUNK] */
     float *k_t;
+    float *q_left; /* q_t, or its pairs */
+    float *k_left;
     float *d_q_t;
     float *d_k_t;
     float *by_token; /* TOKEN_ARRAYS of one head's tokens */
+    float *spare;    /* for the pairs of one head's state or tokens */
 } back_task;
 
 enum { KEY_ARRAYS = 6, TOKEN_ARRAYS = 6 };

@@ -4,18 +4,26 @@
  *     S <- a_last S + sum_j c_j beta_j k_j e_j^T */
 #include "backend_cpu/ops/recurrence_chunk.h"
 
-INLINE void advance_tile(int64_t first, int rows, const chunk *c, const float *before, float *after,
-                         const float *carried) {
+INLINE void advance_tile(int64_t first, int rows, bool paired, const chunk *c, const float *before,
+                         float *after, const float *carried) {
     tile sum;
     tile_load(&sum, rows, before + first * PANEL, PANEL, c->from_start[CHUNK - 1]);
-    tile_multiply(&sum, rows, c->task->k_t + first * CHUNK, CHUNK, carried, PANEL, CHUNK,
-                  PANEL_VECTORS);
+    const int64_t depth = CHUNK >> paired;
+    tile_multiply_as(paired, &sum, rows, c->task->k_left + first * depth, depth, carried, PANEL,
+                     depth, PANEL_VECTORS);
     tile_store(after + first * PANEL, PANEL, &sum, rows, PANEL_VECTORS);
+}
+
+INLINE void advance_panel(bool paired, const chunk *c, const float *before, float *after,
+                          float *carried) {
+    if (paired)
+        pair_down_columns(carried, carried, CHUNK, PANEL);
+    OVER_TILES(advance_tile, c->task->keys, paired, c, before, after, carried);
 }
 
 static void subtract_recalled(const chunk *c, square l, const float *state, float *e) {
     _Alignas(vec) float recalled[TOKEN_PANEL];
-    multiply_keys(c, recalled, PANEL, c->task->k, state, PANEL);
+    multiply_keys(c, recalled, PANEL, c->task->k, state);
     for (int at = 0; at < TOKEN_PANEL; at += LANES)
         vec_store(e + at, vec_load(e + at) - vec_load(recalled + at) * c->from_start[at / PANEL]);
     substitute(e, l, false);
@@ -41,7 +49,7 @@ static void advance_head(const chunk *c, const float *before, float *after, floa
         if (!after)
             continue;
         scale_rows(carried, e, carry);
-        OVER_TILES(advance_tile, task->keys, c, before + at, after + at, carried);
+        WITH_PAIRS(advance_panel, task->paired, c, before + at, after + at, carried);
     }
 }
 
@@ -49,7 +57,7 @@ void FOR_ISA(recurrence_advance)(const back_task *task, int64_t begin, const flo
                                  float *after, float *e) {
     chunk c;
     start_chunk(&c, task, begin, 1);
-    load_keys(&c, &task->r->args.k, 1, task->k, task->k_t);
+    load_keys(&c, &task->r->args.k, 1, task->k, task->k_t, task->k_left);
     if (task->r->corrects)
         find_overlaps(&c, c.kk, task->k);
     for (int64_t h = 0; h < task->heads; h++) {

@@ -48,7 +48,7 @@ INLINE void prefetch_next(const chunk *c, const lr_tensor *view, const char *own
 }
 
 static inline void load_keys(const chunk *c, const lr_tensor *view, float scale, float *rows,
-                             float *transposed) {
+                             float *transposed, float *left) {
     const back_task *task = c->task;
     for (int64_t i = 0; i < c->tokens; i++) {
         float *own = rows + i * task->keys;
@@ -63,24 +63,35 @@ static inline void load_keys(const chunk *c, const lr_tensor *view, float scale,
     memset(rows + c->tokens * task->keys, 0,
            (size_t)((CHUNK - c->tokens) * task->keys) * sizeof *rows);
     transpose_rows(transposed, rows, CHUNK, task->keys);
+    if (task->paired) {
+        pair_along_rows(rows, rows, CHUNK * task->keys);
+        pair_along_rows(left, transposed, CHUNK * task->keys);
+    }
 }
 
-INLINE void multiply_tile(int64_t first, int rows, float *to, int64_t to_pitch, const float *a,
-                          const float *b, int64_t b_pitch, int64_t depth) {
+INLINE void multiply_tile(int64_t first, int rows, bool paired, float *to, int64_t pitch,
+                          const float *a, const float *b, int64_t depth) {
     tile sum = {0};
-    tile_multiply(&sum, rows, a + first * depth, depth, b, b_pitch, depth, PANEL_VECTORS);
-    tile_store(to + first * to_pitch, to_pitch, &sum, rows, PANEL_VECTORS);
+    tile_multiply_as(paired, &sum, rows, a + first * depth, depth, b, pitch, depth, PANEL_VECTORS);
+    tile_store(to + first * pitch, pitch, &sum, rows, PANEL_VECTORS);
 }
 
-/* to = rows b, for the chunk's rows of q or k and a panel's width of b. */
-static inline void multiply_keys(const chunk *c, float *to, int64_t to_pitch, const float *rows,
-                                 const float *b, int64_t b_pitch) {
-    OVER_TILES(multiply_tile, CHUNK, to, to_pitch, rows, b, b_pitch, c->task->keys);
+INLINE void multiply_keys_as(bool paired, const back_task *task, float *to, int64_t pitch,
+                             const float *rows, const float *b) {
+    b = right_side(paired, b, task->keys, PANEL, task->spare);
+    OVER_TILES(multiply_tile, CHUNK, paired, to, pitch, rows, b, task->keys >> paired);
+}
+
+/* to = rows b, for the chunk's rows of q or k and a panel's width of b, whose pitch is the
+ * result's. */
+INLINE void multiply_keys(const chunk *c, float *to, int64_t pitch, const float *rows,
+                          const float *b) {
+    WITH_PAIRS(multiply_keys_as, c->task->paired, c->task, to, pitch, rows, b);
 }
 
 static inline void find_overlaps(const chunk *c, square to, const float *rows) {
     for (int j = 0; j < CHUNK; j += PANEL)
-        multiply_keys(c, &to[0][j], CHUNK, rows, c->task->k_t + j, CHUNK);
+        multiply_keys(c, &to[0][j], CHUNK, rows, c->task->k_t + j);
 }
 
 /* A head's tokens in a gate [batch, time, heads]. */

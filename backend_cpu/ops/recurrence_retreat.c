@@ -25,10 +25,10 @@ typedef struct {
     float *d_y_t; /* [columns, CHUNK] */
     float *d_v_t;
     float *u_t;
-    _Alignas(vec) square p_t;   /* g_ij (q_i . k_j), transposed */
-    _Alignas(vec) square pairs; /* the terms of the decays after j and through i */
-    float through[CHUNK];       /* those of the decays through i */
-    float after[CHUNK];         /* and of those after j */
+    _Alignas(vec) square p_t;     /* g_ij (q_i . k_j), transposed */
+    _Alignas(vec) square couples; /* the terms of the decays after j and through i */
+    float through[CHUNK];         /* those of the decays through i */
+    float after[CHUNK];           /* and of those after j */
     float d_beta[CHUNK];
 } retreat;
 
@@ -44,7 +44,7 @@ static vec load_skip(const chunk *c, int64_t column) {
 static void find_outputs(const retreat *x, int64_t column, float *y) {
     const chunk *c = &x->c;
     const float *v = x->e + column * CHUNK;
-    multiply_keys(c, y, PANEL, c->task->q, x->state + column * c->task->keys, PANEL);
+    multiply_keys(c, y, PANEL, c->task->q, x->state + column * c->task->keys);
     for (int at = 0; at < PANEL; at += LANES) {
         const vec D = load_skip(c, column + at);
         for (int i = 0; i < c->tokens; i++) {
@@ -75,17 +75,25 @@ static void undo_gate(const retreat *x, int64_t column, float *d_y) {
 
 /* ---- The values ---- */
 
-INLINE void find_w_tile(int64_t first, int rows, const retreat *x, int64_t column) {
-    const int64_t keys = x->c.task->keys;
+INLINE void find_w_tile(int64_t first, int rows, bool paired, const retreat *x,
+                        const float *d_state, int64_t column) {
+    const int64_t depth = x->c.task->keys >> paired;
     tile sum = {0};
-    tile_multiply(&sum, rows, x->c.task->k + first * keys, keys, x->d_state + column * keys, PANEL,
-                  keys, PANEL_VECTORS);
+    tile_multiply_as(paired, &sum, rows, x->c.task->k + first * depth, depth, d_state, PANEL, depth,
+                     PANEL_VECTORS);
     UNROLLED (j, rows)
         UNROLLED (v, PANEL_VECTORS)
             sum.at[j][v] *= x->c.g[CHUNK - 1][first + j];
     tile_multiply(&sum, rows, &x->p_t[first][first], CHUNK, x->d_y + column * CHUNK + first * PANEL,
                   PANEL, CHUNK - first, PANEL_VECTORS);
     tile_store(x->w + column * CHUNK + first * PANEL, PANEL, &sum, rows, PANEL_VECTORS);
+}
+
+INLINE void find_w(bool paired, const retreat *x, int64_t column) {
+    const back_task *task = x->c.task;
+    const float *d_state =
+        right_side(paired, x->d_state + column * task->keys, task->keys, PANEL, task->spare);
+    OVER_TILES(find_w_tile, CHUNK, paired, x, d_state, column);
 }
 
 /* Stores dv with the term of D, and adds to that one's gradient. */
@@ -131,7 +139,7 @@ static void find_values(retreat *x) {
         load_block(c, &r->grads.out, column, x->d_y + at);
         if (r->args.z.dtype)
             undo_gate(x, column, x->d_y + at);
-        OVER_TILES(find_w_tile, CHUNK, x, column);
+        WITH_PAIRS(find_w, c->task->paired, x, column);
         if (r->corrects)
             substitute(x->w + at, l, true);
         scale_rows(x->d_v + at, x->w + at, c->beta);
@@ -141,7 +149,7 @@ static void find_values(retreat *x) {
 
 /* ---- The keys and the gates ---- */
 
-/* On the way it finds w . e. */
+/* Makes right sides of products, and on the way finds w . e. */
 static void transpose_values(retreat *x) {
     const int64_t columns = x->c.task->columns;
     for (int64_t at = 0; at < columns * CHUNK; at += TOKEN_PANEL) {
@@ -161,6 +169,9 @@ static void transpose_values(retreat *x) {
         }
         vec_store(x->d_beta + i, d_beta);
     }
+    float *const sides[] = {x->d_y_t, x->d_v_t, x->u_t};
+    for (int i = 0; i < COUNT_OF(sides) && x->c.task->paired; i++)
+        pair_down_columns(sides[i], sides[i], columns, CHUNK);
 }
 
 /* A product over a head's columns: of `panels`, which are `height` rows high, and a transpose. */
@@ -169,13 +180,21 @@ typedef struct {
     int64_t height;
     const float *transposed;
     int64_t columns;
+    bool paired;
 } over_columns;
 
+INLINE over_columns product_over_columns(bool paired, const back_task *task, const float *panels,
+                                         int64_t height, const float *transposed) {
+    return (over_columns){left_side(paired, panels, height * task->columns, task->spare), height,
+                          transposed, task->columns, paired};
+}
+
 INLINE tile multiply_columns(int64_t first, int rows, over_columns p, int token) {
+    const int64_t depth = PANEL >> p.paired;
     tile sum = {0};
-    for (int64_t column = 0; column < p.columns; column += PANEL)
-        tile_multiply(&sum, rows, p.panels + column * p.height + first * PANEL, PANEL,
-                      p.transposed + column * CHUNK + token, CHUNK, PANEL, PANEL_VECTORS);
+    for (int64_t at = 0; at < p.columns >> p.paired; at += depth)
+        tile_multiply_as(p.paired, &sum, rows, p.panels + at * p.height + first * depth, depth,
+                         p.transposed + at * CHUNK + token, CHUNK, depth, PANEL_VECTORS);
     return sum;
 }
 
@@ -196,25 +215,36 @@ INLINE void add_state_tile(int64_t first, int rows, over_columns p, int token, c
     }
 }
 
-static void add_state_term(const back_task *task, const float *state, const float *transposed,
-                           const float *decays, const float *keys, float *gradient, float *terms) {
-    const over_columns p = {state, task->keys, transposed, task->columns};
+INLINE void add_state_term_as(bool paired, const back_task *task, const float *state,
+                              const float *transposed, const float *decays, const float *keys,
+                              float *gradient, float *terms) {
+    const over_columns p = product_over_columns(paired, task, state, task->keys, transposed);
     for (int token = 0; token < CHUNK; token += PANEL)
         OVER_TILES(add_state_tile, task->keys, p, token, decays, keys, gradient, terms);
 }
 
-INLINE void store_pairs_tile(int64_t first, int rows, over_columns p, int token, square to) {
+static void add_state_term(const back_task *task, const float *state, const float *transposed,
+                           const float *decays, const float *keys, float *gradient, float *terms) {
+    WITH_PAIRS(add_state_term_as, task->paired, task, state, transposed, decays, keys, gradient,
+               terms);
+}
+
+INLINE void store_square_tile(int64_t first, int rows, over_columns p, int token, square to) {
     const tile sum = multiply_columns(first, rows, p, token);
     tile_store(&to[first][token], CHUNK, &sum, rows, PANEL_VECTORS);
 }
 
-/* Adds M, from dy, or N, from dv, to its sum, and its terms to the pairs. */
-static void add_pairs(retreat *x, bool is_n) {
-    const chunk *c = &x->c;
-    const over_columns p = {is_n ? x->d_v : x->d_y, CHUNK, x->u_t, c->task->columns};
-    _Alignas(vec) square product;
+INLINE void multiply_by_u(bool paired, const retreat *x, const float *panels, square to) {
+    const over_columns p = product_over_columns(paired, x->c.task, panels, CHUNK, x->u_t);
     for (int token = 0; token < CHUNK; token += PANEL)
-        OVER_TILES(store_pairs_tile, CHUNK, p, token, product);
+        OVER_TILES(store_square_tile, CHUNK, p, token, to);
+}
+
+/* Adds M, from dy, or N, from dv, to its sum, and its terms to the couples. */
+static void add_couples(retreat *x, bool is_n) {
+    const chunk *c = &x->c;
+    _Alignas(vec) square product;
+    WITH_PAIRS(multiply_by_u, c->task->paired, x, is_n ? x->d_v : x->d_y, product);
     for (int i = 0; i < CHUNK; i++)
         for (int j = 0; j < CHUNK; j += LANES) {
             vec weight = vec_load(&product[i][j]) * vec_load(&c->g[i][j]);
@@ -222,8 +252,9 @@ static void add_pairs(retreat *x, bool is_n) {
             if (is_n)
                 weight = vec_select(token_indices(j) < (float)i, -weight, (vec){0});
             vec_store(sum, vec_load(sum) + weight);
-            vec_store(&x->pairs[i][j], vec_fma(weight, vec_load(is_n ? &c->kk[i][j] : &c->qk[i][j]),
-                                               is_n ? vec_load(&x->pairs[i][j]) : (vec){0}));
+            vec_store(&x->couples[i][j],
+                      vec_fma(weight, vec_load(is_n ? &c->kk[i][j] : &c->qk[i][j]),
+                              is_n ? vec_load(&x->couples[i][j]) : (vec){0}));
         }
 }
 
@@ -235,11 +266,11 @@ static void find_terms(retreat *x) {
     transpose_values(x);
     add_state_term(task, x->state, x->d_y_t, c->from_start, task->q_t, task->d_q_t, x->through);
     add_state_term(task, x->d_state, x->u_t, c->g[CHUNK - 1], task->k_t, task->d_k_t, x->after);
-    add_pairs(x, false);
+    add_couples(x, false);
     if (!task->r->corrects)
         return;
     add_state_term(task, x->state, x->d_v_t, c->from_start, task->k_t, task->d_k_t, x->through);
-    add_pairs(x, true);
+    add_couples(x, true);
 }
 
 static float dot_states(const float *a, const float *b, int64_t count) {
@@ -256,12 +287,12 @@ static void store_gates(retreat *x) {
     float d_log_decay[CHUNK];
     float through = c->from_start[CHUNK - 1] *
                     dot_states(x->state, x->d_state, c->task->keys * c->task->columns);
-    vec after[CHUNK / LANES]; /* the terms of each j, with those of its pairs from t on */
+    vec after[CHUNK / LANES]; /* the terms of each j, with those of its couples from t on */
     memcpy(after, x->after, sizeof after);
     for (int t = CHUNK - 1; t >= 0; t--) {
         vec sum = {0};
         UNROLLED (v, CHUNK / LANES) {
-            after[v] += vec_load(&x->pairs[t][v * LANES]);
+            after[v] += vec_load(&x->couples[t][v * LANES]);
             sum += vec_select(token_indices(v * LANES) < (float)t, after[v], (vec){0});
         }
         through += x->through[t];
@@ -282,20 +313,28 @@ static void store_gates(retreat *x) {
 
 /* ---- The state, and the chunk ---- */
 
-/* to <- factor to + a b, plus a' b' if there is a second pair. The left sides are [keys, CHUNK]. */
+/* to <- factor to + a b, plus a' b' if those are given. The left sides are [keys, CHUNK]. */
 typedef struct {
     const float *a[2];
-    const float *b[2];
+    float *b[2];   /* with pairs, overwritten */
     int64_t pitch; /* of the right sides, and of the result */
 } over_tokens;
 
-INLINE void add_tokens_tile(int64_t first, int rows, float *to, float factor, over_tokens p) {
+INLINE void add_tokens_tile(int64_t first, int rows, bool paired, float *to, float factor,
+                            over_tokens p) {
+    const int64_t depth = CHUNK >> paired;
     tile sum;
     tile_load(&sum, rows, to + first * p.pitch, p.pitch, factor);
     for (int i = 0; i < 2 && p.a[i]; i++)
-        tile_multiply(&sum, rows, p.a[i] + first * CHUNK, CHUNK, p.b[i], p.pitch, CHUNK,
-                      PANEL_VECTORS);
+        tile_multiply_as(paired, &sum, rows, p.a[i] + first * depth, depth, p.b[i], p.pitch, depth,
+                         PANEL_VECTORS);
     tile_store(to + first * p.pitch, p.pitch, &sum, rows, PANEL_VECTORS);
+}
+
+INLINE void add_tokens(bool paired, int64_t keys, float *to, float factor, over_tokens p) {
+    for (int i = 0; i < 2 && paired && p.a[i]; i++)
+        pair_down_columns(p.b[i], p.b[i], CHUNK, PANEL);
+    OVER_TILES(add_tokens_tile, keys, paired, to, factor, p);
 }
 
 static void retreat_state(const retreat *x) {
@@ -306,12 +345,12 @@ static void retreat_state(const retreat *x) {
     for (int i = 0; i < CHUNK; i++)
         against[i] = -c->from_start[i];
     const over_tokens p = {
-        {task->q_t, task->r->corrects ? task->k_t : NULL}, {rows[0], rows[1]}, PANEL};
+        {task->q_left, task->r->corrects ? task->k_left : NULL}, {rows[0], rows[1]}, PANEL};
     for (int64_t column = 0; column < task->columns; column += PANEL) {
         scale_rows(rows[0], x->d_y + column * CHUNK, c->from_start);
         if (task->r->corrects)
             scale_rows(rows[1], x->d_v + column * CHUNK, against);
-        OVER_TILES(add_tokens_tile, task->keys, x->d_state + column * task->keys,
+        WITH_PAIRS(add_tokens, task->paired, task->keys, x->d_state + column * task->keys,
                    c->from_start[CHUNK - 1], p);
     }
 }
@@ -326,12 +365,12 @@ static void add_triangles(retreat *x) {
         for (int j = 0; j < CHUNK; j += LANES)
             vec_store(&both[i][j], vec_load(&both[i][j]) + vec_load(&x->n[i][j]));
     for (int token = 0; token < CHUNK; token += PANEL) {
-        const over_tokens for_q = {{task->k_t}, {&m_t[0][token]}, CHUNK};
-        const over_tokens for_k = {{task->q_t, task->r->corrects ? task->k_t : NULL},
+        const over_tokens for_q = {{task->k_left}, {&m_t[0][token]}, CHUNK};
+        const over_tokens for_k = {{task->q_left, task->r->corrects ? task->k_left : NULL},
                                    {&x->m[0][token], &both[0][token]},
                                    CHUNK};
-        OVER_TILES(add_tokens_tile, task->keys, task->d_q_t + token, 1, for_q);
-        OVER_TILES(add_tokens_tile, task->keys, task->d_k_t + token, 1, for_k);
+        WITH_PAIRS(add_tokens, task->paired, task->keys, task->d_q_t + token, 1, for_q);
+        WITH_PAIRS(add_tokens, task->paired, task->keys, task->d_k_t + token, 1, for_k);
     }
     transpose_rows(task->q, task->d_q_t, task->keys, CHUNK);
     transpose_rows(task->k, task->d_k_t, task->keys, CHUNK);
@@ -349,8 +388,8 @@ void FOR_ISA(recurrence_retreat)(const back_task *task, int64_t begin, const flo
     memset(task->d_q_t, 0, (size_t)task->keys * CHUNK * sizeof(float));
     memset(task->d_k_t, 0, (size_t)task->keys * CHUNK * sizeof(float));
     start_chunk(&x.c, task, begin, -1);
-    load_keys(&x.c, &r->args.k, 1, task->k, task->k_t);
-    load_keys(&x.c, &r->args.q, r->scale, task->q, task->q_t);
+    load_keys(&x.c, &r->args.k, 1, task->k, task->k_t, task->k_left);
+    load_keys(&x.c, &r->args.q, r->scale, task->q, task->q_t, task->q_left);
     find_overlaps(&x.c, x.c.qk, task->q);
     if (r->corrects)
         find_overlaps(&x.c, x.c.kk, task->k);

@@ -56,8 +56,8 @@ INLINE void multiply_projections(bool paired, const ssd_task *task, chunk *c) {
     const int64_t depth = task->keys >> paired;
     const float *B_t = right_side(paired, task->B_t, task->keys, CHUNK, task->pairs);
     if (paired) {
-        pair_along_rows(task->C, CHUNK * task->keys);
-        pair_along_rows(task->B_t, CHUNK * task->keys);
+        pair_along_rows(task->C, task->C, CHUNK * task->keys);
+        pair_along_rows(task->B_t, task->B_t, CHUNK * task->keys);
     }
     for (int i = 0; i < CHUNK; i += TILE_ROWS)
         for (int column = 0; column < CHUNK; column += VECTORS * LANES) {

@@ -64,10 +64,10 @@ INLINE vec vec_load_pairs(const void *base, int64_t index, int64_t count) {
     return pairs;
 }
 
-/* Rounds the left side of a product, where it lies. `count` is a multiple of 2 LANES. */
-INLINE void pair_along_rows(float *values, int64_t count) {
+/* Rounds the left side of a product. `count` is a multiple of 2 LANES, and `to` may be `from`. */
+INLINE void pair_along_rows(float *to, const float *from, int64_t count) {
     for (int64_t i = 0; i < count; i += 2 * LANES)
-        vec_store(values + i / 2, vec_narrow(vec_load(values + i), vec_load(values + i + LANES)));
+        vec_store(to + i / 2, vec_narrow(vec_load(from + i), vec_load(from + i + LANES)));
 }
 
 /* Rounds the right side, from [rows, columns] to [rows / 2, columns]. `to` may be `from`. */
