@@ -218,8 +218,10 @@ static void run_along(const conv_task *task) {
             own.inputs[i] = task->slab.history[i * task->slab.pitch + c];
         const rows r = {along(task, &a->x, c), along(task, &a->out, c), a->x.strides[2],
                         a->out.strides[2], a->silu};
-        OVER_ROW(widen, r.x.dtype, true, tokens, own.inputs + task->taps - 1, r.x);
-        OVER_ROW(convolve_along, r.out.dtype, r.out.step == 1, tokens, task->taps, &own, r);
+        const bool dense = is_dense(r.x, r.x.dtype);
+        OVER_ROW(widen, r.x.dtype, dense, tokens, own.inputs + task->taps - 1, r.x);
+        OVER_ROW(convolve_along, r.out.dtype, dense && is_dense(r.out, r.out.dtype), tokens,
+                 task->taps, &own, r);
     }
 }
 

@@ -236,8 +236,8 @@ static void run_along(const back_task *b, bool wants_filter) {
         memset(own.g + history + reach, 0, (MAX_TAPS + AT_ONCE * LANES) * sizeof *own.g);
         const row x = along(task, &task->args->x, c);
         const row d_out = along(task, &b->grads->out, c);
-        OVER_ROW(widen, x.dtype, true, reach, own.x + history, x);
-        OVER_ROW(widen, d_out.dtype, d_out.step == 1, reach, own.g + history, d_out);
+        OVER_ROW(widen, x.dtype, is_dense(x, x.dtype), reach, own.x + history, x);
+        OVER_ROW(widen, d_out.dtype, is_dense(d_out, d_out.dtype), reach, own.g + history, d_out);
         const int64_t next = least(c + 1, task->channels - 1);
         prefetch_channel(task, &task->args->x, next, reach);
         if (task->args->silu)

@@ -108,7 +108,8 @@ static char *token_at(const lr_tensor *tensor, int64_t token) {
 }
 
 static int64_t tokens_in_reach(const lr_tensor *tensor) {
-    return least(INT32_MAX / (as_matrix(tensor).pitch * float_size(tensor->dtype)), TOKENS_AT_ONCE);
+    const int64_t row_bytes = as_matrix(tensor).pitch * float_size(tensor->dtype);
+    return least(INT32_MAX / greatest(row_bytes, 1), TOKENS_AT_ONCE); /* an empty view has none */
 }
 
 static cublasStatus_t multiply(cublas *lt, const job *j, const plan *p, const void *bias,

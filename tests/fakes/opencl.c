@@ -192,7 +192,8 @@ cl_program clCreateProgramWithBinary(cl_context context, cl_uint count, const cl
 static void dump(const object *program, const char *options, const char *folder) {
     char path[4096];
     snprintf(path, sizeof path, "%s/XXXXXX", folder);
-    FILE *file = fdopen(mkstemp(path), "w");
+    const int descriptor = mkstemp(path);
+    FILE *file = descriptor < 0 ? NULL : fdopen(descriptor, "w");
     if (!file)
         abort();
     fprintf(file, "// %s\n", options);

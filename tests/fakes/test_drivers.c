@@ -153,7 +153,8 @@ static void the_cache_follows_the_driver(void **state) {
     char folder[] = "/tmp/linrec-XXXXXX";
     const int programs = builds_of_a_new_context();
     assert_true(programs > 0 && builds_of_a_new_context() == programs); /* it cannot write */
-    setenv("LINREC_CACHE_DIR", mkdtemp(folder), 1);
+    assert_non_null(mkdtemp(folder));
+    setenv("LINREC_CACHE_DIR", folder, 1);
     assert_int_equal(builds_of_a_new_context(), programs);
     assert_int_equal(builds_of_a_new_context(), 0);
 
