@@ -21,6 +21,7 @@ static const test_case cases[] = {
     {"one-key",         TINY, "bf16 " STATES "time=21 key_heads=1 heads=1 key_dim=1 value_dim=16", 10},
     {"one-key-l2norm",  TINY, "f32 " STATES "time=21 key_heads=1 heads=1 key_dim=1 value_dim=5 qk_l2norm", 0},
     {"odd-sizes",       TINY, STATES "packed=21+2 key_heads=1 heads=3 key_dim=7 value_dim=19", 0},
+    {"many-keys",       TINY, "f32 " STATES "time=21 key_heads=1 heads=1 key_dim=130 value_dim=3", 0},
     {"no-decay",        TINY, NARROW "time=20 log_decay=none scale=0.5 state_out", 0},
     {"narrow-gates",    TINY, NARROW "packed=20+1 log_decay=bf16 beta=f16 out=f32 seq_offsets=i64", 0},
     {"narrow-states",   TINY, NARROW "packed=20+1+0 state_in=f16 state_out=bf16", 0},
