@@ -169,10 +169,15 @@ INLINE void write_tokens(recurrence_call c, task t, long first, local shared_chu
         UNROLLED (strip, STRIPS) {
             const int i = n * TEAMS + TEAM;
             const int own = strip * LANES + LANE;
-            // Ahead of the test: PoCL 3.1 would lead every item into the branch for this loop.
+#ifdef POCL_DEVICE_ADDRESS_BITS // PoCL 3.1 leads every item into a branch that holds solve's loop
             const float y = solve(s, min(i, CHUNK - 1), own);
             if (i >= CHUNK)
                 continue;
+#else
+            if (i >= CHUNK)
+                continue;
+            const float y = solve(s, i, own);
+#endif
             s->carried[own][i] = y;
             if (c.walk.out.dtype)
                 store_output(
