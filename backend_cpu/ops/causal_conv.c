@@ -74,78 +74,117 @@ INLINE void step_across(const conv_task *task, int taps, int64_t t, int tokens) 
              task->channels, taps, tokens, task->slab, r);
 }
 
-/* ---- The same for other filters than the usual, whose inputs do not fit the registers. Each
- * vector of channels has its bias, taps and window of inputs together, so that they stream as one.
- * ---- */
+/* ---- The same for other filters than the usual, whose inputs do not fit the registers. A tile's
+ * go to the first-level cache, after their history, and each sum replaces its oldest input. ---- */
 
-static void move_windows(const conv_task *task, vec *windows, bool back) {
-    const int lines = 2 * task->taps;
-    for (int64_t c = 0; c < task->channels; c += LANES, windows += lines + WIDE_AT_ONCE)
-        for (int line = 0; line < lines; line++)
-            if (back)
-                vec_store(task->slab.bias + line * task->slab.pitch + c, windows[line]);
-            else
-                windows[line] = vec_load(task->slab.bias + line * task->slab.pitch + c);
+enum { TILE_TOKENS = 16, TILE_CHANNELS = 128, TAPS_AT_ONCE = 4 };
+
+typedef float tile_line[TILE_CHANNELS];
+
+/* Each input is loaded once for `taps` taps. */
+INLINE void add_taps(int taps, const float *weights, int64_t pitch, const float *inputs,
+                     vec *sums) {
+    /* Or the compiler would keep the last taps' inputs for these, and spill the sums. */
+    __asm__("" : "+r"(inputs));
+    vec weight[TAPS_AT_ONCE];
+    UNROLLED (tap, taps)
+        weight[tap] = vec_load(weights + tap * pitch);
+    UNROLLED (i, WIDE_AT_ONCE + taps - 1) {
+        const vec input = vec_load(inputs + i * TILE_CHANNELS);
+        UNROLLED (tap, taps)
+            if (i >= tap && i - tap < WIDE_AT_ONCE)
+                sums[i - tap] = vec_fma(weight[tap], input, sums[i - tap]);
+    }
 }
 
-/* WIDE_AT_ONCE tokens of some vectors of channels. Each step takes all of them before the next
- * starts, and so has the registers to itself. */
-enum { TILE_VECTORS = 8, TILE_CHANNELS = TILE_VECTORS * LANES };
-
-INLINE void fill_windows(int32_t dense, row x, vec *newest, int pitch, int64_t first, int64_t end) {
-    for (int64_t c = first; c < end; c += LANES)
-        newest[c / LANES * pitch] = row_load(x, dense, c, end);
-}
-
-static void convolve_window(vec *window, int taps, vec sums[WIDE_AT_ONCE][TILE_VECTORS],
-                            int64_t v) {
-    const vec *weights = window + 1;
-    vec *inputs = window + 1 + taps;
-    vec own[WIDE_AT_ONCE];
+INLINE void convolve_lines(int taps, slab s, int64_t c, float *inputs) {
+    vec sums[WIDE_AT_ONCE];
     UNROLLED (t, WIDE_AT_ONCE)
-        own[t] = window[0];
-    _Pragma("GCC unroll 2") for (int tap = 0; tap < taps; tap++) UNROLLED (t, WIDE_AT_ONCE) own[t] =
-        vec_fma(weights[tap], inputs[tap + t], own[t]);
+        sums[t] = vec_load(s.bias + c);
+    int tap = 0;
+    for (; tap + TAPS_AT_ONCE <= taps; tap += TAPS_AT_ONCE)
+        add_taps(TAPS_AT_ONCE, s.weight + tap * s.pitch + c, s.pitch, inputs + tap * TILE_CHANNELS,
+                 sums);
+    for (; tap < taps; tap++)
+        add_taps(1, s.weight + tap * s.pitch + c, s.pitch, inputs + tap * TILE_CHANNELS, sums);
     UNROLLED (t, WIDE_AT_ONCE)
-        sums[t][v] = own[t];
-    UNROLLED (i, MAX_TAPS - 1)
-        if (i < taps - 1)
-            inputs[i] = inputs[i + WIDE_AT_ONCE];
+        vec_store(inputs + t * TILE_CHANNELS, sums[t]);
 }
 
-INLINE void store_sums(int32_t dense, row out, const vec *sums, int64_t first, int64_t end) {
-    for (int64_t c = first; c < end; c += LANES)
-        row_store(out, dense, c, end, sums[c / LANES]);
+INLINE void copy_to_line(int32_t dense, float *line, row from, int64_t first, int64_t end) {
+    UNROLLED (v, TILE_CHANNELS / LANES)
+        if (first + v * LANES < end)
+            vec_store(line + v * LANES, row_load(from, dense, first + v * LANES, end));
 }
 
-INLINE void prefetch_next_tile(row r) {
-    for (int64_t at = 0; at < TILE_CHANNELS * float_size(r.dtype) && r.step == 1; at += CACHE_LINE)
-        __builtin_prefetch((char *)r.data + 2 * TILE_CHANNELS * float_size(r.dtype) + at, 0, 2);
+/* The next tile of x or out, which is asked for at the pace of the work on this one. */
+typedef struct {
+    row line;
+    int64_t pitch;
+    int64_t done;
+} upcoming;
+
+INLINE upcoming next_tile(int32_t dense, row r, int64_t pitch, int tokens, int64_t end,
+                          int64_t channels) {
+    return (upcoming){row_below(r, dense, end < channels ? end : tokens * pitch), pitch, 0};
 }
 
-static void convolve_tile(int taps, vec *windows, const rows *r, int64_t first, int64_t channels) {
-    const int pitch = 2 * taps + WIDE_AT_ONCE;
-    const int64_t vectors = divide_up(channels, LANES);
-    vec sums[WIDE_AT_ONCE][TILE_VECTORS];
-    windows += first / LANES * pitch;
-    for (int t = 0; t < WIDE_AT_ONCE; t++) {
-        const row x = row_below(r->x, 0, t * r->x_pitch + first * r->x.step);
-        OVER_ROW(fill_windows, x.dtype, is_dense(x, x.dtype), channels, x, windows + 2 * taps + t,
-                 pitch);
+INLINE void prefetch_some(int32_t dense, upcoming *next, int vectors) {
+    const int64_t per_line = CACHE_LINE / float_size(dense);
+    UNROLLED (i, vectors * LANES / per_line)
+        row_prefetch(next->line, dense, next->done + i * per_line);
+    next->done += vectors * LANES;
+    if (next->done == TILE_CHANNELS)
+        *next = (upcoming){row_below(next->line, dense, next->pitch), next->pitch, 0};
+}
+
+INLINE void finish_line(int32_t dense, row out, const float *sums, bool silu, upcoming *next,
+                        int64_t first, int64_t end) {
+    for (; first + AT_ONCE * LANES <= end; first += AT_ONCE * LANES, sums += AT_ONCE * LANES) {
+        vec own[AT_ONCE];
+        prefetch_some(dense, next, AT_ONCE);
+        UNROLLED (v, AT_ONCE)
+            own[v] = vec_load(sums + v * LANES);
+        if (silu)
+            vec_silu_each(own, AT_ONCE);
+        UNROLLED (v, AT_ONCE)
+            row_store(out, dense, first + v * LANES, end, own[v]);
     }
-    _Static_assert((int)TILE_VECTORS == (int)WIDE_AT_ONCE,
-                   "each vector asks for one token's next tile");
-    for (int v = 0; v < TILE_VECTORS; v++) {
-        prefetch_next_tile(row_below(r->x, 0, v * r->x_pitch + first * r->x.step));
-        convolve_window(windows + (v < vectors ? v : 0) * pitch, v < vectors ? taps : 0, sums, v);
+    for (; first < end; first += LANES, sums += LANES)
+        row_store(out, dense, first, end, silu ? vec_silu(vec_load(sums)) : vec_load(sums));
+}
+
+INLINE void convolve_tiles(int32_t dense, int taps, int tokens, slab s, rows r, tile_line *lines,
+                           int64_t first, int64_t last) {
+    for (; first < last; first += TILE_CHANNELS) {
+        const int64_t end = least(last, first + TILE_CHANNELS);
+        upcoming x = next_tile(dense, r.x, r.x_pitch, tokens, end, last);
+        upcoming out = next_tile(dense, r.out, r.out_pitch, tokens, end, last);
+        for (int i = 0; i < taps - 1; i++)
+            copy_to_line(LR_F32, lines[i], float_row(s.history + i * s.pitch), first, end);
+        for (int t = 0; t < tokens; t++)
+            copy_to_line(dense, lines[taps - 1 + t], row_below(r.x, dense, t * r.x_pitch), first,
+                         end);
+        for (int i = 0; i < taps - 1; i++)
+            copy_to_line(LR_F32, s.history + i * s.pitch + first, float_row(lines[tokens + i]), 0,
+                         end - first);
+        for (int t = 0; t < tokens; t += WIDE_AT_ONCE) {
+            for (int64_t c = first; c < end; c += LANES) {
+                prefetch_some(dense, &x, WIDE_AT_ONCE);
+                convolve_lines(taps, s, c, lines[t] + (c - first));
+            }
+            for (int i = t; i < t + WIDE_AT_ONCE; i++)
+                finish_line(dense, row_below(r.out, dense, i * r.out_pitch), lines[i], r.silu, &out,
+                            first, end);
+        }
     }
-    for (int t = 0; t < WIDE_AT_ONCE; t++) {
-        const row out = row_below(r->out, 0, t * r->out_pitch + first * r->out.step);
-        prefetch_next_tile(out);
-        for (int v = 0; v < TILE_VECTORS && r->silu; v += 4)
-            vec_silu_each(sums[t] + v, 4);
-        OVER_ROW(store_sums, out.dtype, out.step == 1, channels, out, sums[t]);
-    }
+}
+
+static void step_by_tiles(const conv_task *task, int64_t t, int tokens) {
+    _Alignas(vec) tile_line lines[MAX_TAPS - 1 + TILE_TOKENS];
+    const rows r = rows_across(task, t);
+    OVER_ROW(convolve_tiles, r.x.dtype, r.x.step == 1 && is_dense(r.out, r.x.dtype), task->channels,
+             task->taps, tokens, task->slab, r, lines);
 }
 
 static void run_across(const conv_task *task) {
@@ -156,15 +195,11 @@ static void run_across(const conv_task *task) {
             step_across(task, USUAL_TAPS, t, AT_ONCE);
         for (; t < end; t++)
             step_across(task, USUAL_TAPS, t, 1);
-    } else if (t + WIDE_AT_ONCE <= end) {
-        vec *windows = (vec *)(task->slab.bias + 2 * task->taps * task->slab.pitch);
-        move_windows(task, windows, false);
-        for (; t + WIDE_AT_ONCE <= end; t += WIDE_AT_ONCE) {
-            const rows r = rows_across(task, t);
-            for (int64_t c = 0; c < task->channels; c += TILE_CHANNELS)
-                convolve_tile(task->taps, windows, &r, c, least(task->channels - c, TILE_CHANNELS));
-        }
-        move_windows(task, windows, true);
+    }
+    while (t + WIDE_AT_ONCE <= end) {
+        const int tokens = (int)least((end - t) / WIDE_AT_ONCE * WIDE_AT_ONCE, TILE_TOKENS);
+        step_by_tiles(task, t, tokens);
+        t += tokens;
     }
     for (; t < end; t++)
         step_across(task, task->taps, t, 1);

@@ -52,12 +52,9 @@ typedef struct {
     slab slab;
 } conv_task;
 
-/* After a slab's lines come their gradients, or going forward room for a wide filter's windows. */
+/* Backwards, a slab's lines are followed by their gradients. */
 static inline int64_t count_lines(const job *j) {
-    const int64_t lines = 2 * j->size.of[TAPS];
-    return j->backward                      ? 2 * lines
-           : j->size.of[TAPS] == USUAL_TAPS ? lines
-                                            : 2 * lines + WIDE_AT_ONCE;
+    return (j->backward ? 4 : 2) * j->size.of[TAPS];
 }
 
 static inline int64_t widest_slab(const job *j) {
