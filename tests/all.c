@@ -13,6 +13,7 @@ void add_all_tests(void) {
     add_host_tests();
     add_training_tests();
     add_wkv4_tests();
+    add_lane_tests();
     add_cache_tests();
     add_serving_tests();
     add_shard_tests();

@@ -98,6 +98,7 @@ void add_refusal_tests(void);
 void add_golden_tests(void);
 void add_training_tests(void);
 void add_wkv4_tests(void);
+void add_lane_tests(void);
 void add_cache_tests(void);
 void add_serving_tests(void);
 void add_shard_tests(void);

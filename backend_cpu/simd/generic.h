@@ -26,6 +26,10 @@ INLINE vec vec_from_bf16(vec_u16 halves) {
     return (vec)(__builtin_convertvector(halves, vec_u32) << 16);
 }
 
+INLINE vec_u16 vec_high_halves(vec_u32 words) {
+    return __builtin_convertvector(words >> 16, vec_u16);
+}
+
 INLINE vec vec_from_f16(vec_u16 halves) {
     vec v = {0};
     for (int lane = 0; lane < LANES; lane++)

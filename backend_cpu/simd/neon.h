@@ -13,6 +13,10 @@ INLINE vec vec_from_bf16(vec_u16 halves) {
     return (vec)vshll_n_u16((uint16x4_t)halves, 16);
 }
 
+INLINE vec_u16 vec_high_halves(vec_u32 words) {
+    return (vec_u16)vshrn_n_u32((uint32x4_t)words, 16);
+}
+
 INLINE vec vec_from_f16(vec_u16 halves) {
     return vcvt_f32_f16((float16x4_t)halves);
 }

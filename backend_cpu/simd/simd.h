@@ -7,6 +7,7 @@
 #define BACKEND_CPU_SIMD_SIMD_H
 
 #include "core/element.h"
+#include "core/view.h"
 
 #include SIMD_HEADER
 
@@ -36,11 +37,15 @@ INLINE float vec_sum(vec v) {
     return sum;
 }
 
+INLINE vec_mask vec_is_nan(vec v) {
+    return v != v; /* NOLINT(misc-redundant-expression) */
+}
+
 INLINE vec_u16 vec_to_bf16(vec v) {
     const vec_u32 bits = (vec_u32)v;
-    const vec_u32 nan = (vec_u32)((bits & 0x7fffffff) > 0x7f800000);
     const vec_u32 rounded = bits + 0x7fff + (bits >> 16 & 1);
-    return __builtin_convertvector(((rounded & ~nan) | ((bits | 0x400000) & nan)) >> 16, vec_u16);
+    return vec_high_halves(
+        (vec_u32)vec_select(vec_is_nan(v), (vec)(bits | 0x400000), (vec)rounded));
 }
 
 /* LANES elements of any float type, from `index` on. */
@@ -59,11 +64,59 @@ INLINE void vec_store_as(void *base, int32_t dtype, int64_t index, vec v) {
             dtype == LR_F16 ? vec_to_f16(v) : vec_to_bf16(v);
 }
 
+/* For the first `bytes` of a vector, an even number short of all. No byte past them is touched. */
+INLINE void copy_few(void *to, const void *from, int64_t bytes) {
+    int64_t at = 0;
+    UNROLLED (halved, __builtin_ctz(sizeof(vec)) - 1) {
+        const int64_t size = (int64_t)sizeof(vec) / 2 >> halved;
+        if (bytes & size) {
+            memcpy((char *)to + at, (const char *)from + at, (size_t)size);
+            at += size;
+        }
+    }
+}
+
+#ifndef HAS_MASKED_LOAD
+INLINE vec vec_load_bytes(const void *from, int64_t bytes) {
+    vec v = {0};
+    copy_few(&v, from, bytes);
+    return v;
+}
+#endif
+
+#ifndef HAS_MASKED_STORE
+INLINE void vec_store_bytes(void *to, int64_t bytes, vec v) {
+    copy_few(to, &v, bytes);
+}
+#endif
+
+/* As vec_load_as and vec_store_as, for `count` elements if that is fewer. The rest load as 0. */
+INLINE vec vec_load_some(const void *base, int32_t dtype, int64_t index, int64_t count) {
+    if (count >= LANES)
+        return vec_load_as(base, dtype, index);
+    const int64_t size = float_size(dtype);
+    const vec part = vec_load_bytes((const char *)base + index * size, count * size);
+    return vec_load_as(&part, dtype, 0);
+}
+
+INLINE void vec_store_some(void *base, int32_t dtype, int64_t index, int64_t count, vec v) {
+    if (count >= LANES) {
+        vec_store_as(base, dtype, index, v);
+        return;
+    }
+    const int64_t size = float_size(dtype);
+    vec part = v;
+    vec_store_as(&part, dtype, 0, v);
+    vec_store_bytes((char *)base + index * size, count * size, part);
+}
+
 /* Out of line, or each of their many uses would be compiled for every lane and type. */
 #define APART static __attribute__((noinline, unused))
 
 APART vec gather_lanes(const void *base, int32_t dtype, int64_t index, int64_t step,
                        int64_t count) {
+    if (step == 1)
+        return vec_load_some(base, dtype, index, count);
     float lanes[LANES] = {0};
     for (int lane = 0; lane < count && lane < LANES; lane++)
         lanes[lane] = load_float(base, dtype, index + lane * step);
@@ -72,6 +125,10 @@ APART vec gather_lanes(const void *base, int32_t dtype, int64_t index, int64_t s
 
 APART void scatter_lanes(void *base, int32_t dtype, int64_t index, int64_t step, int64_t count,
                          vec v) {
+    if (step == 1 && count > 0) {
+        vec_store_some(base, dtype, index, count, v);
+        return;
+    }
     float lanes[LANES];
     vec_store(lanes, v);
     for (int lane = 0; lane < count && lane < LANES; lane++)

@@ -1,0 +1,199 @@
+/* Steps go straight through a pool of any type and size, in either memory order. Both orders sum
+ * over the keys in the same way, as LANES interleaved partial sums that are then added in turn, so
+ * they give the same bits. */
+#include "backend_cpu/steps.h"
+
+/* Eight sums in flight hide the latency of an FMA, and still fit AVX2's registers. */
+enum { STRIP_VECTORS = 8, STRIP = STRIP_VECTORS * LANES };
+
+/* Some columns of a state. A pitch is the stride of the axis that is not adjacent. */
+typedef struct {
+    const void *from;
+    void *to;
+    int64_t from_pitch;
+    int64_t to_pitch;
+    int64_t keys;
+    int64_t first; /* column */
+} strip;
+
+/* Updates up to a vector of adjacent elements, and returns them unrounded. */
+INLINE vec update(int32_t dtype, strip s, int64_t line, int64_t at, int64_t count, float decay,
+                  vec k, vec u) {
+    const vec old = vec_load_some(s.from, dtype, line * s.from_pitch + at, count);
+    const vec updated = vec_fma(k, u, old * decay);
+    vec_store_some(s.to, dtype, line * s.to_pitch + at, count, updated);
+    return updated;
+}
+
+INLINE vec find_u(const step *x, int64_t column, vec recalled) {
+    const vec v = vec_load(x->v + column);
+    return (x->corrects ? vec_fma(vec_splat(-x->decay), recalled, v) : v) * x->gain;
+}
+
+/* ---- Where the columns of one key are adjacent: up to STRIP of them ---- */
+
+#define OVER_STRIP(v, columns)                                                                     \
+    UNROLLED (v, STRIP_VECTORS)                                                                    \
+        if ((v) * LANES < (columns))
+
+INLINE void step_by_rows(int32_t dtype, step x, strip s, int64_t columns) {
+    vec u[STRIP_VECTORS] = {{0}};
+    for (int64_t lane = 0; lane < LANES && x.corrects; lane++) {
+        vec sum[STRIP_VECTORS] = {{0}};
+        for (int64_t key = lane; key < s.keys; key += LANES)
+            OVER_STRIP (v, columns)
+                sum[v] = vec_fma(vec_splat(x.k[key]),
+                                 vec_load_some(s.from, dtype, key * s.from_pitch + v * LANES,
+                                               columns - v * LANES),
+                                 sum[v]);
+        OVER_STRIP (v, columns)
+            u[v] += sum[v];
+    }
+    OVER_STRIP (v, columns)
+        u[v] = find_u(&x, s.first + v * LANES, u[v]);
+
+    vec out[STRIP_VECTORS] = {{0}};
+    for (int64_t lane = 0; lane < LANES; lane++) {
+        vec sum[STRIP_VECTORS] = {{0}};
+        for (int64_t key = lane; key < s.keys; key += LANES) {
+            const vec k = vec_splat(x.k[key]);
+            const vec q = vec_splat(x.q[key]);
+            OVER_STRIP (v, columns)
+                sum[v] = vec_fma(
+                    q, update(dtype, s, key, v * LANES, columns - v * LANES, x.decay, k, u[v]),
+                    sum[v]);
+        }
+        OVER_STRIP (v, columns)
+            out[v] += sum[v];
+    }
+    OVER_STRIP (v, columns)
+        vec_store(x.out + s.first + v * LANES, out[v]);
+}
+
+/* ---- Where the keys of one column are adjacent: up to LANES columns ---- */
+
+enum { AT_ONCE = 4 }; /* columns, which share the loads of k and q */
+
+/* Lane c of the result is the sum of the lanes of sums[c]. */
+INLINE vec add_lanes(vec sums[LANES]) {
+    vec_transpose(sums);
+    vec total = {0};
+    UNROLLED (lane, LANES)
+        total += sums[lane];
+    return total;
+}
+
+/* Adds a vector of keys to the sums of `count` columns from c on: of the state as it is by k if
+ * there is no u, or else of its update by q. */
+INLINE void pass_keys(int32_t dtype, step x, strip s, int64_t key, int64_t keys, int64_t c,
+                      int count, const float *u, vec *sums) {
+    const vec k = vec_load(x.k + key);
+    const vec q = vec_load(x.q + key);
+    UNROLLED (i, count)
+        if (u)
+            sums[i] = vec_fma(q, update(dtype, s, c + i, key, keys, x.decay, k, vec_splat(u[i])),
+                              sums[i]);
+        else
+            sums[i] = vec_fma(k, vec_load_some(s.from, dtype, (c + i) * s.from_pitch + key, keys),
+                              sums[i]);
+}
+
+INLINE void pass_columns(int32_t dtype, step x, strip s, int64_t c, int count, const vec *u,
+                         vec *sums) {
+    vec own[AT_ONCE] = {{0}};
+    float own_u[AT_ONCE];
+    UNROLLED (i, count)
+        own_u[i] = u ? (*u)[c + i] : 0;
+    int64_t key = 0;
+    for (; key + LANES <= s.keys; key += LANES)
+        pass_keys(dtype, x, s, key, LANES, c, count, u ? own_u : NULL, own);
+    if (key < s.keys)
+        pass_keys(dtype, x, s, key, s.keys - key, c, count, u ? own_u : NULL, own);
+    UNROLLED (i, count)
+        sums[c + i] = own[i];
+}
+
+INLINE vec pass_strip(int32_t dtype, step x, strip s, int64_t columns, const vec *u) {
+    vec sums[LANES];
+    int64_t c = 0;
+    for (; c + AT_ONCE <= columns; c += AT_ONCE)
+        pass_columns(dtype, x, s, c, AT_ONCE, u, sums);
+    for (; c < columns; c++)
+        pass_columns(dtype, x, s, c, 1, u, sums);
+    for (; c < LANES; c++)
+        sums[c] = (vec){0};
+    return add_lanes(sums);
+}
+
+INLINE void step_by_columns(int32_t dtype, step x, strip s, int64_t columns) {
+    const vec recalled = x.corrects ? pass_strip(dtype, x, s, columns, NULL) : (vec){0};
+    const vec u = find_u(&x, s.first, recalled);
+    vec_store(x.out + s.first, pass_strip(dtype, x, s, columns, &u));
+}
+
+/* ---- A whole state ---- */
+
+static bool goes_by_rows(const matrix *from, const matrix *to) {
+    return from->column_step == 1 && to->column_step == 1;
+}
+
+INLINE void step_in_pool(int32_t dtype, step x, const matrix *from, const matrix *to) {
+    const bool by_rows = goes_by_rows(from, to);
+    for (int64_t first = 0; first < to->columns; first += by_rows ? STRIP : LANES) {
+        const strip s = {
+            .from = (char *)from->data + first * from->column_step * float_size(dtype),
+            .to = (char *)to->data + first * to->column_step * float_size(dtype),
+            .from_pitch = by_rows ? from->row_step : from->column_step,
+            .to_pitch = by_rows ? to->row_step : to->column_step,
+            .keys = to->rows,
+            .first = first,
+        };
+        const int64_t columns = to->columns - first;
+        if (!by_rows)
+            step_by_columns(dtype, x, s, least(columns, LANES));
+        else if (columns >= STRIP)
+            step_by_rows(dtype, x, s, STRIP);
+        else
+            step_by_rows(dtype, x, s, columns);
+    }
+}
+
+static int64_t padded_keys(const matrix *m) {
+    return round_up(m->rows, KEY_MULTIPLE);
+}
+
+static void step_in_panels(step x, const matrix *shape, float *panels) {
+    for (int64_t first = 0; first < shape->columns; first += PANEL) {
+        float *panel = panels + first * padded_keys(shape);
+        step_by_rows(LR_F32, x, (strip){panel, panel, PANEL, PANEL, shape->rows, first}, PANEL);
+    }
+}
+
+/* Panels keep a 16-bit state unrounded between steps, and take one that is absent or changes its
+ * type or its order. */
+moving_state FOR_ISA(begin_steps)(const matrix *in, const matrix *out, int64_t count,
+                                  float *panels) {
+    const bool alike = in->data && out->data && in->dtype == out->dtype &&
+                       (goes_by_rows(in, out) || (in->row_step == 1 && out->row_step == 1));
+    if (alike && (count == 1 || (count > 1 && out->dtype == LR_F32)))
+        return (moving_state){*in, *out, NULL};
+    load_panels(panels, padded_keys(in), in);
+    return (moving_state){*in, *out, panels};
+}
+
+void FOR_ISA(take_step)(moving_state *state, const step *x) {
+    if (state->panels)
+        step_in_panels(*x, &state->to, state->panels);
+    else if (state->to.dtype == LR_F32)
+        step_in_pool(LR_F32, *x, &state->from, &state->to);
+    else if (state->to.dtype == LR_F16)
+        step_in_pool(LR_F16, *x, &state->from, &state->to);
+    else
+        step_in_pool(LR_BF16, *x, &state->from, &state->to);
+    state->from = state->to;
+}
+
+void FOR_ISA(end_steps)(const moving_state *state) {
+    if (state->panels)
+        store_panels(&state->to, state->panels, padded_keys(&state->to));
+}
