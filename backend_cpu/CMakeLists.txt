@@ -9,7 +9,7 @@ target_link_libraries(linrec_cpu PRIVATE OpenMP::OpenMP_C)
 function(linrec_add_isa isa header)
   linrec_add_part(
     linrec_${isa}
-    kernels.c steps.c strips.c ops/causal_conv.c ops/causal_conv_backward.c
+    kernels.c states.c steps.c strips.c ops/causal_conv.c ops/causal_conv_backward.c
     ops/gated_delta.c ops/gated_delta_chunked.c ops/gated_delta_recurrent.c
     ops/linear.c ops/recurrence.c ops/recurrence_advance.c ops/recurrence_retreat.c
     ops/rms_norm.c ops/rms_norm_backward.c

@@ -60,20 +60,24 @@ INLINE void tile_store(float *to, int64_t pitch, const tile *t, int rows, int ve
     } while (0)
 
 INLINE void update_tile(int64_t first, int rows, bool paired, float *panel, float decay,
-                        const float *a, const float *b, int64_t depth) {
+                        const float *a, int64_t pitch, const float *b, int64_t depth) {
     tile sum;
     tile_load(&sum, rows, panel + first * PANEL, PANEL, decay);
-    tile_multiply_as(paired, &sum, rows, a + first * depth, depth, b, PANEL, depth, PANEL_VECTORS);
+    tile_multiply_as(paired, &sum, rows, a + first * pitch, pitch, b, PANEL, depth, PANEL_VECTORS);
     tile_store(panel + first * PANEL, PANEL, &sum, rows, PANEL_VECTORS);
 }
 
-/* panel <- decay panel + a b, for a [rows, depth] and b [depth, PANEL]. With pairs, `a` is in pairs
- * already and `b` is overwritten. */
+/* panel <- decay panel + a b, for a [rows, depth] and b [depth, PANEL] that are zero from `used`
+ * on. With pairs, `a` is in pairs already and `b` is overwritten. */
 INLINE void update_panel(bool paired, float *panel, int64_t rows, float decay, const float *a,
-                         float *b, int64_t depth) {
+                         float *b, int64_t depth, int64_t used) {
     if (paired)
         pair_down_columns(b, b, depth, PANEL);
-    OVER_TILES(update_tile, rows, paired, panel, decay, a, b, depth >> paired);
+    if (used == depth) /* a constant */
+        OVER_TILES(update_tile, rows, paired, panel, decay, a, depth >> paired, b, depth >> paired);
+    else
+        OVER_TILES(update_tile, rows, paired, panel, decay, a, depth >> paired, b,
+                   (used + paired) >> paired);
 }
 
 /* The sides of a product as they are, or their pairs in `spare`. */
@@ -103,57 +107,6 @@ INLINE void transpose_rows(float *to, const float *from, int64_t rows, int64_t c
             UNROLLED (i, LANES)
                 vec_store(to + (column + i) * rows + row, block[i]);
         }
-}
-
-/* A caller's matrix, of any float type and any strides. */
-typedef struct {
-    void *data; /* NULL: all zeros */
-    int32_t dtype;
-    int64_t rows;
-    int64_t columns;
-    int64_t row_step;
-    int64_t column_step;
-} matrix;
-
-/* Moves the LANES x LANES block at (row, column) between a matrix and a panel, along whichever axis
- * the matrix has adjacent. */
-INLINE void move_block(const matrix *m, int64_t row, int64_t column, float *block, bool store) {
-    const bool by_columns = m->row_step == 1 && m->column_step != 1;
-    const int64_t corner = row * m->row_step + column * m->column_step;
-    const int64_t lines = by_columns ? m->columns - column : m->rows - row;
-    const int64_t length = by_columns ? m->rows - row : m->columns - column;
-    const int64_t line_step = by_columns ? m->column_step : m->row_step;
-    const int64_t step = by_columns ? 1 : m->column_step;
-    vec v[LANES];
-    for (int i = 0; i < LANES; i++)
-        v[i] = store ? vec_load(block + i * PANEL)
-                     : vec_gather(m->data, m->dtype, corner + i * line_step, step,
-                                  m->data && i < lines ? length : 0);
-    if (by_columns)
-        vec_transpose(v);
-    for (int i = 0; i < LANES; i++)
-        if (!store)
-            vec_store(block + i * PANEL, v[i]);
-        else if (i < lines)
-            vec_scatter(m->data, m->dtype, corner + i * line_step, step, length, v[i]);
-}
-
-/* Panels are [columns / PANEL, padded_rows, PANEL], with zeros in their padding. */
-INLINE void move_panels(const matrix *m, float *panels, int64_t padded_rows, bool store) {
-    for (int64_t column = 0; column < round_up(m->columns, PANEL); column += LANES) {
-        float *strip = panels + column / PANEL * padded_rows * PANEL + column % PANEL;
-        for (int64_t row = 0; row < padded_rows; row += LANES)
-            move_block(m, row, column, strip + row * PANEL, store);
-    }
-}
-
-static inline void load_panels(float *panels, int64_t padded_rows, const matrix *m) {
-    move_panels(m, panels, padded_rows, false);
-}
-
-static inline void store_panels(const matrix *m, float *panels, int64_t padded_rows) {
-    if (m->data)
-        move_panels(m, panels, padded_rows, true);
 }
 
 #endif

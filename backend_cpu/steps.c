@@ -177,7 +177,7 @@ moving_state FOR_ISA(begin_steps)(const matrix *in, const matrix *out, int64_t c
                        (goes_by_rows(in, out) || (in->row_step == 1 && out->row_step == 1));
     if (alike && (count == 1 || (count > 1 && out->dtype == LR_F32)))
         return (moving_state){*in, *out, NULL};
-    load_panels(panels, padded_keys(in), in);
+    FOR_ISA(load_panels)(panels, padded_keys(in), in);
     return (moving_state){*in, *out, panels};
 }
 
@@ -195,5 +195,5 @@ void FOR_ISA(take_step)(moving_state *state, const step *x) {
 
 void FOR_ISA(end_steps)(const moving_state *state) {
     if (state->panels)
-        store_panels(&state->to, state->panels, padded_keys(&state->to));
+        FOR_ISA(store_panels)(&state->to, state->panels, padded_keys(&state->to));
 }

@@ -5,10 +5,7 @@
 #ifndef BACKEND_CPU_STEPS_H
 #define BACKEND_CPU_STEPS_H
 
-#include "backend_cpu/kernels.h"
-#include "backend_cpu/panel.h"
-
-enum { KEY_MULTIPLE = LANES > TILE_ROWS ? LANES : TILE_ROWS };
+#include "backend_cpu/states.h"
 
 /* Its rows are whole vectors, with zeros after their ends. */
 typedef struct {

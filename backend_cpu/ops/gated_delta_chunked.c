@@ -166,12 +166,12 @@ static void run_panel(const delta_task *task, chunk *c, int64_t column) {
     for (int64_t i = 0; i < c->tokens; i++)
         store_row(out_row + i * out_pitch, out->dtype, c->recalled[CHUNK + i], width);
     WITH_PAIRS(update_panel, task->paired, panel, task->keys, c->from_start[CHUNK - 1], task->k_t,
-               c->u[0], CHUNK);
+               c->u[0], CHUNK, c->tokens);
 }
 
 void FOR_ISA(gated_delta_chunked)(const delta_task *task) {
     chunk c;
-    load_panels(task->state, task->keys, &task->state_in);
+    FOR_ISA(load_panels)(task->state, task->keys, &task->state_in);
     for (c.begin = task->tokens.begin; c.begin < task->tokens.end; c.begin += CHUNK) {
         c.tokens = least(CHUNK, task->tokens.end - c.begin);
         load_keys(task, &c);
@@ -181,5 +181,5 @@ void FOR_ISA(gated_delta_chunked)(const delta_task *task) {
         for (int64_t column = 0; column < task->columns; column += PANEL)
             run_panel(task, &c, column);
     }
-    store_panels(&task->state_out, task->state, task->keys);
+    FOR_ISA(store_panels)(&task->state_out, task->state, task->keys);
 }

@@ -144,9 +144,9 @@ static void move_states(const back_task *task, const lr_tensor *pool, int64_t se
                           pool->strides[2],
                           pool->strides[3]};
         if (store)
-            store_panels(&m, states + h * task->keys * task->columns, task->keys);
+            FOR_ISA(store_panels)(&m, states + h * task->keys * task->columns, task->keys);
         else
-            load_panels(states + h * task->keys * task->columns, task->keys, &m);
+            FOR_ISA(load_panels)(states + h * task->keys * task->columns, task->keys, &m);
     }
 }
 

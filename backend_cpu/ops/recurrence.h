@@ -3,7 +3,7 @@
 #define BACKEND_CPU_OPS_RECURRENCE_H
 
 #include "backend_cpu/kernels.h"
-#include "backend_cpu/steps.h"
+#include "backend_cpu/states.h"
 #include "core/recurrence.h"
 
 /* Tokens are the columns of some products, so they fill whole panels. */

@@ -208,7 +208,7 @@ static void run_panel(const ssd_task *task, const piece *p, int64_t column, chun
     }
     OVER_ROW(store_outputs, a->out.dtype, true, width, c, out);
     WITH_PAIRS(update_panel, task->paired, panel, task->keys, c->from_start[CHUNK - 1], task->B_t,
-               c->carried[0], CHUNK);
+               c->carried[0], CHUNK, c->tokens);
 }
 
 void FOR_ISA(ssd_chunked)(const ssd_task *task) {
@@ -216,7 +216,7 @@ void FOR_ISA(ssd_chunked)(const ssd_task *task) {
     const piece *const end = task->pieces + task->piece_count;
     for (const piece *p = task->pieces; p < end; p++) {
         const matrix in = piece_state(task, p, &a->state_in, &a->slots_in);
-        load_panels(p->panels, task->keys, &in);
+        FOR_ISA(load_panels)(p->panels, task->keys, &in);
     }
     chunk c;
     list_panels(task, &c.next);
@@ -238,6 +238,6 @@ void FOR_ISA(ssd_chunked)(const ssd_task *task) {
     }
     for (const piece *p = task->pieces; p < end; p++) {
         const matrix out = piece_state(task, p, &a->state_out, &a->slots_out);
-        store_panels(&out, p->panels, task->keys);
+        FOR_ISA(store_panels)(&out, p->panels, task->keys);
     }
 }
