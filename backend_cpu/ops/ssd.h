@@ -11,7 +11,7 @@ enum {
     /* The products among a chunk's tokens cost CHUNK / 400 of the rest at state size 128, and a
      * shorter chunk would pass over the state too often. */
     CHUNK = 16,
-    TASK_COLUMNS = 256, /* a task's state stays in the second-level cache */
+    TASK_COLUMNS = 512, /* a task's state stays in the second-level cache */
     MAX_PIECES = TASK_COLUMNS / PANEL,
 };
 

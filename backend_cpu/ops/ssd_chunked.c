@@ -169,11 +169,15 @@ INLINE void apply_gate(int32_t dense, chunk *c, block z, int64_t first, int64_t 
                           vec_silu(row_load(z.first, dense, i * z.pitch + at, i * z.pitch + end)));
 }
 
+/* Unrolled, or GCC makes each short row a slow string copy. */
 INLINE void store_outputs(int32_t dense, const chunk *c, block out, int64_t first, int64_t end) {
     for (int64_t i = 0; i < c->tokens && first < end; i++)
-        for (int64_t at = first; at < end; at += LANES)
-            row_store(out.first, dense, i * out.pitch + at, i * out.pitch + end,
-                      vec_load(&c->y[i][at]));
+        UNROLLED (v, PANEL_VECTORS) {
+            const int64_t at = first + v * LANES;
+            if (at < end)
+                row_store(out.first, dense, i * out.pitch + at, i * out.pitch + end,
+                          vec_load(&c->y[i][at]));
+        }
 }
 
 /* Those of a token of the next chunk. */
@@ -230,8 +234,9 @@ void FOR_ISA(ssd_chunked)(const ssd_task *task) {
         for (const piece *p = task->pieces; p < end; p++) {
             apply_steps(task, p->head, &c);
             for (int64_t column = 0; column < p->columns; column += PANEL) {
-                if (later < least(c.begin + 2 * CHUNK, task->tokens.end))
-                    prefetch_projections(task, later++);
+                for (int i = 0; i * c.next.panels < CHUNK; i++)
+                    if (later < least(c.begin + 2 * CHUNK, task->tokens.end))
+                        prefetch_projections(task, later++);
                 run_panel(task, p, column, &c);
             }
         }
