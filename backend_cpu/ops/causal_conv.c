@@ -131,7 +131,8 @@ INLINE upcoming next_tile(int32_t dense, row r, int64_t pitch, int tokens, int64
 
 INLINE void prefetch_some(int32_t dense, upcoming *next, int vectors) {
     const int64_t per_line = CACHE_LINE / float_size(dense);
-    UNROLLED (i, vectors * LANES / per_line)
+    const int64_t lines = vectors * LANES / per_line;
+    UNROLLED (i, lines)
         row_prefetch(next->line, dense, next->done + i * per_line);
     next->done += vectors * LANES;
     if (next->done == TILE_CHANNELS)
