@@ -26,6 +26,11 @@ INLINE void row_store(row r, int32_t dense, int64_t i, int64_t width, vec v) {
         vec_scatter(r.data, r.dtype, i * r.step, r.step, width - i, v);
 }
 
+INLINE row row_below(row r, int32_t dense, int64_t elements) {
+    r.data = dense || r.data ? (char *)r.data + elements * float_size(r.dtype) : NULL;
+    return r;
+}
+
 /* Asks for element i, of a row that is taken to be dense if the caller's are. */
 INLINE void row_prefetch(row r, int32_t dense, int64_t i) {
     if (dense)

@@ -18,10 +18,8 @@ INLINE void move_square(int32_t dense, bool store, lines m, int64_t line, int64_
     vec v[LANES];
     row own[LANES];
     UNROLLED (i, LANES) {
-        own[i] = m.first;
-        own[i].data = dense || line + i < m.count
-                          ? (char *)m.first.data + (line + i) * m.pitch * float_size(m.first.dtype)
-                          : NULL;
+        own[i] = dense || line + i < m.count ? row_below(m.first, dense, (line + i) * m.pitch)
+                                             : (row){0};
         v[i] = store ? vec_load(square + i * PANEL) : row_load(own[i], dense, at, m.length);
     }
     if (m.are_columns)

@@ -154,11 +154,6 @@ static inline void load_slab(const conv_task *task) {
                   task->channels);
 }
 
-INLINE row row_below(row r, int32_t dense, int64_t elements) {
-    r.data = dense || r.data ? (char *)r.data + elements * float_size(r.dtype) : NULL;
-    return r;
-}
-
 INLINE void widen(int32_t dense, float *to, row from, int64_t first, int64_t end) {
     for (int64_t t = first; t < end; t += LANES)
         vec_store(to + t, row_load(from, dense, t, end));
