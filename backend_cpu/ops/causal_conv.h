@@ -128,10 +128,8 @@ static inline row parameter_row(const conv_task *task, const lr_tensor *view, in
 
 static inline row state_row(const conv_task *task, const lr_tensor *pool, const lr_tensor *slots,
                             int64_t entry) {
-    char *state = sequence_state(pool, slots, task->run.sequence);
-    const int64_t index = task->first * pool->strides[1] + entry * pool->strides[2];
-    return (row){state ? state + index * float_size(pool->dtype) : NULL, pool->dtype,
-                 pool->strides[1]};
+    const row r = {sequence_state(pool, slots, task->run.sequence), pool->dtype, pool->strides[1]};
+    return row_below(r, 0, task->first * pool->strides[1] + entry * pool->strides[2]);
 }
 
 /* The rest of the last vector gets zeros. */

@@ -26,9 +26,8 @@ INLINE row token_row(const lr_tensor *view, const segment *s, int64_t t, int64_t
 }
 
 static row state_row(const lr_tensor *pool, const lr_tensor *slots, const segment *s, int64_t h) {
-    char *state = sequence_state(pool, slots, s->sequence);
-    return (row){state ? state + h * pool->strides[1] * float_size(pool->dtype) : NULL, pool->dtype,
-                 pool->strides[2]};
+    const row r = {sequence_state(pool, slots, s->sequence), pool->dtype, pool->strides[2]};
+    return row_below(r, 0, h * pool->strides[1]);
 }
 
 INLINE float weight_at(const lr_tensor *view, const segment *s, int64_t t, int64_t h) {
