@@ -1,6 +1,6 @@
 // What the two passes of the causal convolution share. Built for a filter of TAPS, x of type ACT
-// and out of type OUT. By channel, an item has SIDE channels: an aligned quad or pair, or one with
-// any strides.
+// and out of type OUT. By channel, an item has SIDE channels: an aligned quad, or one with any
+// strides.
 
 #define CONV_KERNEL kernel __attribute__((reqd_work_group_size(CONV_ITEMS, 1, 1)))
 
@@ -61,23 +61,43 @@ INLINE void load_table(cell *to, table from, int entries, int channels) {
             to[e / SIDE].at[e % SIDE] = bits_to_float(bits[e], from.dtype);
 }
 
-INLINE cell load_cell(global void *data, int dtype, long at) {
-    const row r = {data, at, 1, dtype, 4};
-    quad four;
-    if (SIDE == 4) {
-        four = load_quad(r, dtype, 0);
-    } else if (SIDE == 2 && dtype != F32) {
-        const uint pair = *(const global uint *)((const global ushort *)data + at);
-        four.at[0] = bits_to_float(pair & 0xffff, dtype);
-        four.at[1] = bits_to_float(pair >> 16, dtype);
+// Element i of adjacent ones, which were loaded as whole words.
+INLINE float element_of(const uint *words, int dtype, int i) {
+    return bits_to_float(dtype == F32 ? words[i] : words[i / 2] >> i % 2 * 16 & 0xffff, dtype);
+}
+
+// A cell that may still be on its way: nothing waits for it before `to_cell`.
+typedef struct {
+    uint words[SIDE];
+} cell_bits;
+
+INLINE cell_bits request_cell(const global void *data, int dtype, long at) {
+    const global void *from = (const global char *)data + at * (dtype == F32 ? 4 : 2);
+    uint words[4] = {0};
+    if (SIDE == 1) {
+        words[0] = load_bits(data, dtype, at);
+    } else if (dtype != F32) {
+        const uint2 two = *(const global uint2 *)from;
+        words[0] = two.x, words[1] = two.y;
     } else {
-        UNROLLED (i, SIDE)
-            four.at[i] = load_float(data, dtype, at + i);
+        const uint4 four = *(const global uint4 *)from;
+        words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
     }
+    cell_bits bits;
+    UNROLLED (i, SIDE)
+        bits.words[i] = words[i];
+    return bits;
+}
+
+INLINE cell to_cell(cell_bits bits, int dtype) {
     cell own;
     UNROLLED (i, SIDE)
-        own.at[i] = four.at[i];
+        own.at[i] = element_of(bits.words, dtype, i);
     return own;
+}
+
+INLINE cell load_cell(const global void *data, int dtype, long at) {
+    return to_cell(request_cell(data, dtype, at), dtype);
 }
 
 INLINE void store_cell(global void *data, int dtype, long at, cell own) {
@@ -87,10 +107,6 @@ INLINE void store_cell(global void *data, int dtype, long at, cell own) {
         four.at[i] = own.at[i];
     if (SIDE == 4)
         store_quad(r, dtype, 0, four);
-    else if (SIDE == 2 && dtype != F32)
-        *(global uint *)((global ushort *)data + at) =
-            float_to_bits(four.at[0], dtype) | float_to_bits(four.at[1], dtype) << 16;
     else
-        UNROLLED (i, SIDE)
-            store_float(data, dtype, at + i, four.at[i]);
+        store_float(data, dtype, at, four.at[0]);
 }

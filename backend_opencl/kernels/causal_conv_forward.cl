@@ -10,34 +10,27 @@
         global void *state_in, global void *state_out, const global void *slots_in,                \
         const global void *slots_out, const global void *workspace, long first_group
 
-INLINE float activate(conv_call c, float sum) {
-    return c.silu ? silu(sum) : sum;
+#define IS_WIDE (TAPS > 4)
+
+INLINE cell convolve(conv_call c, const cell filter[TAPS], cell offset, const cell window[TAPS]) {
+    cell y;
+    UNROLLED (i, SIDE) {
+        float sum = offset.at[i];
+        UNROLLED (j, TAPS)
+            sum = fma(filter[j].at[i], window[j].at[i], sum);
+        y.at[i] = c.silu ? silu(sum) : sum;
+    }
+    return y;
 }
 
-// ---- By channel: an item owns SIDE channels over a run, with their last inputs in registers. ----
+// ---- By channel: an item owns SIDE channels over a run, with their last inputs in registers. A
+// wide filter has the arithmetic to hide the next batch's loads behind. ----
 
-#define BATCH (SUB_GROUPS ? 1 : 8) // tokens in flight; Intel's GPUs have other threads for that
+#define BATCH (SUB_GROUPS ? 1 : 16) // tokens in flight; Intel's GPUs have other threads for that
 
-// Takes `count` tokens, after the last inputs that `window` begins with.
-INLINE void convolve(conv_call c, const cell filter[TAPS], cell offset,
-                     cell window[HISTORY + BATCH], global void *x, long from, global void *out,
-                     long to, int count) {
+INLINE void request_batch(cell_bits bits[BATCH], conv_call c, global void *x, long from) {
     UNROLLED (t, BATCH)
-        if (t < count)
-            window[HISTORY + t] = load_cell(x, ACT, from + t * c.x.strides[1]);
-    UNROLLED (t, BATCH)
-        if (t < count) {
-            cell y;
-            UNROLLED (i, SIDE) {
-                float sum = offset.at[i];
-                UNROLLED (j, TAPS)
-                    sum = fma(filter[j].at[i], window[t + j].at[i], sum);
-                y.at[i] = activate(c, sum);
-            }
-            store_cell(out, OUT, to + t * c.out.strides[1], y);
-        }
-    UNROLLED (j, HISTORY)
-        window[j] = window[j + count];
+        bits[t] = request_cell(x, ACT, from + t * c.x.strides[1]);
 }
 
 CONV_KERNEL void conv_by_channel(CONV_PARAMETERS) {
@@ -63,15 +56,31 @@ CONV_KERNEL void conv_by_channel(CONV_PARAMETERS) {
     long from = position(c.x, run.tokens.row, run.tokens.begin, channel);
     long to = position(c.out, run.tokens.row, run.tokens.begin, channel);
     long left = tokens;
+    cell_bits next[BATCH];
+    if (IS_WIDE && BATCH > 1 && left >= BATCH)
+        request_batch(next, c, x, from);
     for (; BATCH > 1 && left >= BATCH; left -= BATCH) {
-        convolve(c, filter, offset, window, x, from, out, to, BATCH);
+        if (!IS_WIDE)
+            request_batch(next, c, x, from);
         from += BATCH * c.x.strides[1];
-        to += BATCH * c.out.strides[1];
+        UNROLLED (t, BATCH)
+            window[HISTORY + t] = to_cell(next[t], ACT);
+        if (IS_WIDE && left >= 2 * BATCH)
+            request_batch(next, c, x, from);
+        UNROLLED (t, BATCH) {
+            store_cell(out, OUT, to, convolve(c, filter, offset, window + t));
+            to += c.out.strides[1];
+        }
+        UNROLLED (j, HISTORY)
+            window[j] = window[j + BATCH];
     }
     for (; left > 0; left--) {
-        convolve(c, filter, offset, window, x, from, out, to, 1);
+        window[HISTORY] = load_cell(x, ACT, from);
+        store_cell(out, OUT, to, convolve(c, filter, offset, window));
         from += c.x.strides[1];
         to += c.out.strides[1];
+        UNROLLED (j, HISTORY)
+            window[j] = window[j + 1];
     }
 
     const table after = state_table(state_out, c.state_out, slots_out, s.slots_out, run, channel);
@@ -87,46 +96,46 @@ CONV_KERNEL void conv_by_channel(CONV_PARAMETERS) {
                     window[e / SIDE].at[e % SIDE]);
 }
 
-// ---- By time: LANES items own one channel over a run. An item takes an aligned quad of tokens,
-// and finds the quads before it in the cache. The few tokens at the ends take an item each. ----
+// ---- By time: LANES items own one channel over a run. An item takes an aligned piece of 16 bytes,
+// and finds the pieces before it in the cache. The few tokens at the ends take an item each. ----
 
 #if SIDE == 1
-#define BACK ((HISTORY + 3) / 4)                   // quads
-#define PASSES (SUB_GROUPS ? 1 : BACK > 1 ? 2 : 4) // quads in flight
+#define PIECE (ACT == F32 ? 4 : 8)                // tokens
+#define BACK ((HISTORY + PIECE - 1) / PIECE)      // pieces
+#define PASSES (SUB_GROUPS ? 1 : IS_WIDE ? 2 : 4) // pieces in flight
+#define STRIDE (LANES * PIECE)                    // from one of those to the next
 
-INLINE quad convolve_quad(conv_call c, const cell filter[TAPS], cell offset, row line, int t) {
-    quad window[BACK + 1];
-    UNROLLED (q, BACK + 1)
-        window[q] = load_quad(line, ACT, t + 4 * (q - BACK));
-    quad y;
-    UNROLLED (i, 4) {
-        float sum = offset.at[0];
-        UNROLLED (j, TAPS) {
-            const int e = 4 * BACK - HISTORY + i + j;
-            sum = fma(filter[j].at[0], window[e / 4].at[e % 4], sum);
-        }
-        y.at[i] = activate(c, sum);
+// The piece of x at `at`, after those before it.
+INLINE void request_pieces(uint words[4 * (BACK + 1)], const global void *x, long at) {
+    const global uint4 *first = (const global uint4 *)x + (ulong)at / PIECE - BACK;
+    UNROLLED (p, BACK + 1) {
+        const uint4 four = first[p];
+        words[4 * p] = four.x, words[4 * p + 1] = four.y;
+        words[4 * p + 2] = four.z, words[4 * p + 3] = four.w;
     }
-    return y;
 }
 
-// `state` holds the tokens before the run, if that is its sequence's first.
-INLINE float convolve_token(conv_call c, const cell filter[TAPS], cell offset, row line,
-                            table state, bool first, int t) {
-    float sum = offset.at[0];
-    UNROLLED (j, TAPS) {
-        float input = 0;
-        if (t + j >= HISTORY || !first)
-            input = load_float(line.data, ACT, line.at + t + j - HISTORY);
-        else if (state.dtype)
-            input = load_float(state.data, state.dtype, entry_at(state, 0, t + j));
-        sum = fma(filter[j].at[0], input, sum);
+INLINE void store_piece(row to, bool aligned, int t, const cell y[PIECE]) {
+    if (!aligned) {
+        UNROLLED (i, PIECE)
+            store_float(to.data, OUT, to.at + (t + i) * to.step, y[i].at[0]);
+        return;
     }
-    return activate(c, sum);
+    enum { EACH = OUT == F32 ? 1 : 2 }; // elements in a word
+    uint words[PIECE / EACH] = {0};
+    UNROLLED (i, PIECE)
+        words[i / EACH] |= float_to_bits(y[i].at[0], OUT) << i % EACH * 16;
+    UNROLLED (p, PIECE / EACH / 4)
+        ((global uint4 *)to.data)[(ulong)(to.at + t) / (4 * EACH) + p] = vload4(p, words);
+}
+
+INLINE float entry_or_zero(table from, int entry) {
+    return from.dtype ? load_float(from.data, from.dtype, entry_at(from, 0, entry)) : 0.0f;
 }
 
 CONV_KERNEL void conv_by_time(CONV_PARAMETERS) {
     enum { CHANNELS = CONV_ITEMS / LANES };
+    local float shared[CHANNELS][5 * LANES] ROWS; // the taps, and up to 60 inputs
     const sequences_layout s = c.segments.sequences;
     long id = first_group + (long)get_group_id(0);
     const int wanted = (int)take_digit(&id, (c.channels - 1) / CHANNELS + 1) * CHANNELS +
@@ -138,37 +147,64 @@ CONV_KERNEL void conv_by_time(CONV_PARAMETERS) {
     if (!run.exists || length < c.shortest_by_time)
         return;
 
-    cell offset;
-    cell filter[TAPS];
-    load_table(&offset, parameter_table(bias, c.bias, channel), 1, 1);
-    load_table(filter, parameter_table(weight, c.weight, channel), TAPS, 1);
     const int tokens = wanted == channel ? (int)run.tokens.length : 0;
     const row line = {x, position(c.x, run.tokens.row, run.tokens.begin, channel), 1, ACT, INT_MAX};
     const row to = {out, position(c.out, run.tokens.row, run.tokens.begin, channel),
                     c.out.strides[1], OUT, tokens};
 
-    // Tokens [first, end) are whole quads, and so are the inputs before them.
-    const int first = min((int)(-line.at & 3) + (run.first ? 4 * BACK : 0), tokens);
-    const int end = first + ((tokens - first) & ~3);
-    const bool aligned = to.step == 1 && !((to.at + first) & 3);
-    for (int t = first + 4 * lane; t < end; t += PASSES * 4 * LANES) {
-        quad y[PASSES];
+    // Tokens [first, end) are whole pieces, and so are the inputs before them.
+    const int first = min((int)(-line.at & (PIECE - 1)) + (run.first ? PIECE * BACK : 0), tokens);
+    const int end = first + (tokens - first) / PIECE * PIECE;
+    const bool aligned = to.step == 1 && (to.at + first) % PIECE == 0;
+    const int odd_tokens = tokens - (end - first);
+    uint next[PASSES][4 * (BACK + 1)];
+    if (first < end)
         UNROLLED (pass, PASSES)
-            y[pass] = convolve_quad(c, filter, offset, line, min(t + pass * 4 * LANES, end - 4));
+            request_pieces(next[pass], x,
+                           line.at + min(first + PIECE * (lane + pass * LANES), end - PIECE));
+
+    // The lanes share out the loads of the filter, and of the inputs at both ends.
+    local float *taps = shared[get_local_id(0) / LANES];
+    local float *ends = taps + LANES;
+    const table before = state_table(state_in, c.state_in, slots_in, s.slots_in, run, channel);
+    cell offset;
+    load_table(&offset, parameter_table(bias, c.bias, channel), 1, 1);
+    taps[lane] = entry_or_zero(parameter_table(weight, c.weight, channel), min(lane, HISTORY));
+    for (int e = lane; e < 2 * HISTORY + odd_tokens; e += LANES) {
+        const int t = e < HISTORY + first ? e - HISTORY : e - 2 * HISTORY + end - first;
+        ends[e] = run.first && t < 0 ? entry_or_zero(before, HISTORY + t)
+                                     : load_float(x, ACT, line.at + t);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    cell filter[TAPS];
+    UNROLLED (j, TAPS)
+        filter[j].at[0] = taps[j];
+
+    for (int t = first + PIECE * lane; t < end; t += PASSES * STRIDE) {
+        cell window[PASSES][HISTORY + PIECE];
+        cell y[PASSES][PIECE];
         UNROLLED (pass, PASSES)
-            if (t + pass * 4 * LANES < end && aligned)
-                store_quad(to, OUT, t + pass * 4 * LANES, y[pass]);
-            else if (t + pass * 4 * LANES < end)
-                store_quad(to, 0, t + pass * 4 * LANES, y[pass]);
+            UNROLLED (j, HISTORY + PIECE)
+                window[pass][j].at[0] = element_of(next[pass], ACT, BACK * PIECE - HISTORY + j);
+        if (t + PASSES * STRIDE < end)
+            UNROLLED (pass, PASSES)
+                request_pieces(next[pass], x,
+                               line.at + min(t + (PASSES + pass) * STRIDE, end - PIECE));
+        UNROLLED (pass, PASSES)
+            UNROLLED (i, PIECE)
+                y[pass][i] = convolve(c, filter, offset, window[pass] + i);
+        UNROLLED (pass, PASSES)
+            if (t + pass * STRIDE < end)
+                store_piece(to, aligned, t + pass * STRIDE, y[pass]);
     }
 
-    const table before = state_table(state_in, c.state_in, slots_in, s.slots_in, run, channel);
-    for (int odd = lane; odd < first + tokens - end; odd += LANES) {
-        const int t = odd < first ? odd : end + odd - first;
-        store_float(out, OUT, to.at + t * to.step,
-                    convolve_token(c, filter, offset, line, before, run.first, t));
+    for (int odd = lane; odd < odd_tokens; odd += LANES) {
+        cell window[TAPS];
+        UNROLLED (j, TAPS)
+            window[j].at[0] = ends[(odd < first ? odd : odd + HISTORY) + j];
+        store_cell(out, OUT, to.at + (odd < first ? odd : odd + end - first) * to.step,
+                   convolve(c, filter, offset, window));
     }
-    barrier(CLK_GLOBAL_MEM_FENCE);
     const table after = state_table(state_out, c.state_out, slots_out, s.slots_out, run, channel);
     if (run.first && tokens && after.dtype && lane < HISTORY) // the sequence is longer than that
         store_float(state_out, after.dtype, entry_at(after, 0, lane),

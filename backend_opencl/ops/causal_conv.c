@@ -22,11 +22,9 @@ static int item_channels(const job *j) {
     const bool usual = j->size.of[TAPS] <= MOST_QUAD_TAPS;
     const bool quads = has_quads(&j->args.causal_conv.x, j->act) && out->dtype &&
                        has_quads(out, out->dtype) && has_quads(&j->grads.causal_conv.x, j->act);
-    if (!quads || is_decode_step(j) || runs_by_time(j))
+    if (!usual || !quads || is_decode_step(j) || runs_by_time(j))
         return 1;
-    if (((const opencl_device *)j->device)->sub_groups)
-        return usual && !j->backward ? 4 : 1;
-    return usual ? 4 : j->backward ? 1 : 2;
+    return j->backward && ((const opencl_device *)j->device)->sub_groups ? 1 : 4;
 }
 
 lr_status opencl_causal_conv_plan(const job *j, plan *p) {
