@@ -16,9 +16,13 @@ linrec_add_part(
   ops/ssd_walk.cu
   ops/token_shift.c ops/token_shift_kernels.cu
   ops/wkv4.c ops/wkv4_backward.cu ops/wkv4_forward.cu)
-target_link_libraries(linrec_cuda PRIVATE CUDA::cudart_static)
-target_compile_options(linrec_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
-set_target_properties(linrec_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+linrec_add_part(linrec_sm90a sm90a/gated_delta_walk.cu sm90a/recurrence_walk.cu)
+set_target_properties(linrec_sm90a PROPERTIES CUDA_ARCHITECTURES 90a-real)
+foreach(part linrec_cuda linrec_sm90a)
+  target_link_libraries(${part} PRIVATE CUDA::cudart_static)
+  target_compile_options(${part} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
+  set_target_properties(${part} PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+endforeach()
 
 target_link_libraries(linrec PRIVATE CUDA::cudart_static)
 target_compile_definitions(linrec_core PRIVATE LINREC_WITH_CUDA)

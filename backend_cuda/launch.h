@@ -105,6 +105,9 @@ enum {
     PRECISE_CHUNK = 16,
 };
 
+/* The padded keys that the walks in sm90a/ are built for, and the shared memory that they need. */
+enum { SM90A_KEYS = 128, SM90A_SHARED_BYTES = 200 * 1024 };
+
 /* What a chunked walk leaves for the backward pass, as the blocks of stored.cuh. They are
  * transposed, with 16 columns of a head as their rows. */
 typedef struct {

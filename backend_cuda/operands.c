@@ -78,6 +78,10 @@ fold matrix_fold(view to, int64_t rows, int64_t columns, const float *parts, int
                   .rows = 1};
 }
 
+const char *chunked_name(bool precise, bool sm90a) {
+    return precise ? "chunked, at f32 accuracy" : sm90a ? "chunked, on sm_90a" : "chunked";
+}
+
 /* Splitting pays only while its segments have multiprocessors to themselves. */
 void allow_splits(const job *j, schedule *work, block_cost summary) {
     pacing *p = &work->pacing;

@@ -81,6 +81,20 @@ static void summarize(int index, device_summary *summary) {
                 summary->usable ? "" : ", but linrec needs sm_80 or later");
 }
 
+/* Code for sm_90a runs on compute capability 9.0 alone. */
+static lr_status choose_isa(cuda_device *d) {
+    static const char *const names[] = {
+        [ONLY_SM80] = "sm_80", [ALWAYS_SM90A] = "sm_90a", [FASTER_ISA] = "auto", NULL};
+    int wanted = FASTER_ISA;
+    struct cudaDeviceProp properties;
+    TRY(setting_choice("LINREC_CUDA_ISA", names, &wanted));
+    TRY(checked(cudaGetDeviceProperties(&properties, d->base.index), "describe the device"));
+    const bool suits = properties.major == 9 && properties.minor == 0 &&
+                       d->block_shared_bytes >= SM90A_SHARED_BYTES;
+    d->isa = suits ? (cuda_isa)wanted : ONLY_SM80;
+    return LR_OK;
+}
+
 static lr_status read_limits(cuda_device *d) {
     const int index = d->base.index;
     device_summary summary = {0};
@@ -107,6 +121,7 @@ static lr_status configure(int index, const lr_context_options *options, owned_d
     if (index < 0)
         TRY(checked(cudaGetDevice(&base->index), "read the current device"));
     TRY(read_limits(&d->cuda));
+    TRY(choose_isa(&d->cuda));
     base->queue = options->queue;
     if (options->flags & LR_USE_QUEUE)
         return LR_OK;

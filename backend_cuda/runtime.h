@@ -5,11 +5,15 @@
 #include "backend_cuda/launch.h"
 #include "core/backend.h"
 
+/* When the kernels in sm90a/ run. */
+typedef enum { ONLY_SM80, ALWAYS_SM90A, FASTER_ISA } cuda_isa;
+
 typedef struct {
     device base;
     int multiprocessors;
     int block_shared_bytes; /* the most that a block may have */
-    struct cublas *cublas;  /* NULL until an op needs it */
+    cuda_isa isa;
+    struct cublas *cublas; /* NULL until an op needs it */
 } cuda_device;
 
 /* From a pass that has set the message itself. */
@@ -44,6 +48,9 @@ fold matrix_fold(view to, int64_t rows, int64_t columns, const float *parts, int
 /* The regions of a plan that a schedule uses. An op numbers its own from SCHEDULE_REGIONS. */
 enum { BOUNDS, COUNTS, FIRST_CHUNK, CHUNKS, SUMMARISED, SEGMENTS, CHAINS, SCHEDULE_REGIONS };
 
+/* For a plan. */
+const char *chunked_name(bool precise, bool sm90a);
+
 /* Lets a schedule whose walks are set split sequences, where that could pay. */
 void allow_splits(const job *j, schedule *work, block_cost summary);
 
@@ -66,9 +73,10 @@ cudaError_t enqueue_sequences(const job *j, const plan *p, sequences *s);
 
 /* ---- ops/recurrence.c: the backward pass of gated_delta and ssd ---- */
 
-/* How their forward passes would take a job, as far as its sizes say. */
+/* How a job's chunks are walked backwards, as far as its sizes say. */
 schedule delta_schedule(const job *j);
 schedule ssd_schedule(const job *j);
+bool delta_has_sm90a(const job *j);
 
 /* Its history is saved only if the tensor cores take every sequence. */
 int64_t saved_history_bytes(const job *j, const schedule *work);

@@ -158,6 +158,12 @@ struct Parked {
             SIDE == LEFT ? make_uint4(p[0], p[1], p[2], p[3]) : make_uint4(p[0], p[2], p[1], p[3]);
     }
 
+    // For the sm_90a path, as four 8x8 quarters that each have their rows in order.
+    DEVICE void store_in_rows(const Fragment &f) {
+        UNROLLED (i, 4)
+            reinterpret_cast<uint32_t *>(of_lane)[i * WARP + lane_index()] = f.pair[i];
+    }
+
     DEVICE Fragment load() const {
         return from_words<SIDE>(of_lane[lane_index()]);
     }
@@ -212,7 +218,7 @@ struct alignas(128) Tile {
         return from_words<SIDE>(w);
     }
 
-  private:
+  protected:
     // Lanes 8 q to 8 q + 7 address the rows of quarter q, counted down or across the block. Written
     // this way, a lane keeps one address for the whole tile.
     DEVICE uint32_t quarter_row(int i, int j, bool down) const {

@@ -16,16 +16,18 @@ const case_table *const case_tables[] = {
     &causal_conv_cases, &rms_norm_cases,       &linear_cases, &mamba2_cases,      NULL};
 
 const target targets[] = {
-    {"reference", "reference", NULL, NULL, false},
-    {"cpu", "cpu", NULL, NULL, true},
+    {"reference", "reference", NULL, NULL, false, NULL},
+    {"cpu", "cpu", NULL, NULL, true, NULL},
 #if defined(__x86_64__)
-    {"cpu-avx2", "cpu", "LINREC_CPU_ISA", "avx2", false},
+    {"cpu-avx2", "cpu", "LINREC_CPU_ISA", "avx2", false, NULL},
 #endif
-    {"cpu-generic", "cpu", "LINREC_CPU_ISA", "generic", false},
-    {"cuda", "cuda", NULL, NULL, true},
-    {"cuda-99k", "cuda", "LINREC_CUDA_SHARED_KIB", "99", true},
-    {"opencl", "opencl", NULL, NULL, true},
-    {NULL, NULL, NULL, NULL, false},
+    {"cpu-generic", "cpu", "LINREC_CPU_ISA", "generic", false, NULL},
+    {"cuda", "cuda", NULL, NULL, true, NULL},
+    {"cuda-sm80", "cuda", "LINREC_CUDA_ISA", "sm_80", true, "gated_delta"},
+    {"cuda-sm90a", "cuda", "LINREC_CUDA_ISA", "sm_90a", true, "gated_delta"},
+    {"cuda-99k", "cuda", "LINREC_CUDA_SHARED_KIB", "99", true, NULL},
+    {"opencl", "opencl", NULL, NULL, true, NULL},
+    {NULL, NULL, NULL, NULL, false, NULL},
 };
 
 static lr_context *contexts[COUNT_OF(targets)];
@@ -110,6 +112,8 @@ static void is_present(void **state) {
 void add_test(CMUnitTestFunction function, trial t, const char *format, ...) {
     if (t.target &&
         (!is_wanted(t.target) || (!contexts[t.target - targets] && function != is_present)))
+        return;
+    if (t.target && t.target->op && t.table && strcmp(t.table->op, t.target->op) != 0)
         return;
     if (test_count == MAX_TESTS)
         abort();

@@ -44,7 +44,20 @@ static void fit_summaries(const job *j, delta_call *c) {
                                   needs.chunk_us});
 }
 
-static layout lay_out(const job *j) {
+/* A warpgroup takes 64 columns, and a block has one or two. */
+static void fit_sm90a(const job *j, delta_call *c) {
+    c->work.pacing.walks[NARROW] = (block_cost){(int32_t)divide_up(c->value_dim, 64), 1.37F};
+    c->work.pacing.walks[WIDE] = (block_cost){(int32_t)divide_up(c->value_dim, 128), 2.6F};
+    allow_splits(j, &c->work,
+                 (block_cost){(int32_t)divide_up(c->summary_columns + c->keys, 128), 1.45F});
+}
+
+bool delta_has_sm90a(const job *j) {
+    return ((const cuda_device *)j->device)->isa != ONLY_SM80 && j->act != LR_F32 &&
+           double_up(j->size.of[KEY_DIM], MIN_TILE_KEYS) == SM90A_KEYS;
+}
+
+static layout lay_out_for(const job *j, bool sm90a) {
     const lr_gated_delta_args *a = &j->args.gated_delta;
     const int64_t *size = j->size.of;
     layout l = {
@@ -58,6 +71,7 @@ static layout lay_out(const job *j) {
             .summary_columns = (int32_t)round_up(size[VALUE_DIM], SUMMARY_MULTIPLE),
             .scale = a->scale,
             .l2norm = a->qk_l2norm,
+            .sm90a = sm90a,
             .work.shortest = shortest_chunked(a->algorithm, BREAK_EVEN),
             .work.pacing.heads = size[HEADS],
             .work.pacing.multiprocessors = ((const cuda_device *)j->device)->multiprocessors,
@@ -66,11 +80,36 @@ static layout lay_out(const job *j) {
         return l;
     l.call.work.chunk_tokens = l.precise ? PRECISE_CHUNK : TILE_CHUNK;
     l.call.work.chunk_bound = job_chunk_bound(j, l.call.work.chunk_tokens, l.call.work.shortest);
-    if (!l.precise) {
+    if (sm90a) {
+        fit_sm90a(j, &l.call);
+    } else if (!l.precise) {
         fit_walk((const cuda_device *)j->device, &l);
         fit_summaries(j, &l.call);
     }
     return l;
+}
+
+/* The host does not see packed lengths. It takes them as equal, unless they average less than a
+ * chunk, as one prompt among decode steps does. */
+static float expected_us(const job *j, const pacing *p) {
+    const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
+    const int64_t count = j->size.of[SEQUENCES];
+    const int64_t rows = j->sequences.offsets->dtype && tokens / count < TILE_CHUNK ? 1 : count;
+    const int64_t chunks = divide_up(tokens / rows, TILE_CHUNK);
+    const pace best = choose_pace(p, rows * chunks, chunks);
+    return total_us(p, best.shape, rows, divide_up(chunks, best.segment_chunks),
+                    best.segment_chunks);
+}
+
+/* The sm_80 walk has narrower blocks, which win where they all have a multiprocessor. */
+static layout lay_out(const job *j) {
+    const layout l = lay_out_for(j, delta_has_sm90a(j));
+    if (!l.call.sm90a || !l.call.work.chunk_tokens ||
+        ((const cuda_device *)j->device)->isa == ALWAYS_SM90A)
+        return l;
+    const layout other = lay_out_for(j, false);
+    return expected_us(j, &other.call.work.pacing) < expected_us(j, &l.call.work.pacing) ? other
+                                                                                         : l;
 }
 
 static view summaries_view(const delta_call *c) {
@@ -83,7 +122,7 @@ static view summaries_view(const delta_call *c) {
 }
 
 schedule delta_schedule(const job *j) {
-    return lay_out(j).call.work;
+    return lay_out_for(j, delta_has_sm90a(j)).call.work;
 }
 
 lr_status cuda_gated_delta_plan(const job *j, plan *p) {
@@ -98,7 +137,7 @@ lr_status cuda_gated_delta_plan(const job *j, plan *p) {
     if (!work->chunk_tokens)
         return LR_OK;
     if (!takes_only_steps(j, j->args.gated_delta.algorithm))
-        p->name = l.precise ? "chunked, at f32 accuracy" : "chunked";
+        p->name = chunked_name(l.precise, l.call.sm90a);
     const view summaries = summaries_view(&l.call);
     const int64_t record_bytes = l.precise ? DELTA_PRECISE_RECORD_BYTES : DELTA_RECORD_BYTES;
     p->region[RECORDS] = plan_reserve(p, work->chunk_bound, l.call.heads * record_bytes);
@@ -113,10 +152,12 @@ static cudaError_t enqueue_chunked(const job *j, const layout *l, cudaStream_t s
         return launch_delta_precise(c, job_sequence_bound(j, c->work.shortest), stream);
     CUDA_TRY(launch_delta_prepare(c, stream));
     if (c->work.pacing.most_summaries) {
-        CUDA_TRY(launch_delta_summarise(c, stream));
+        CUDA_TRY(c->sm90a ? launch_delta_walk_sm90a(c, true, stream)
+                          : launch_delta_summarise(c, stream));
         CUDA_TRY(launch_delta_chain(c, stream));
     }
-    return launch_delta_walk(c, l->walk_shared_bytes, stream);
+    return c->sm90a ? launch_delta_walk_sm90a(c, false, stream)
+                    : launch_delta_walk(c, l->walk_shared_bytes, stream);
 }
 
 cudaError_t enqueue_gated_delta_forward(const job *j, const plan *p) {

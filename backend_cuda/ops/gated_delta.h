@@ -38,6 +38,7 @@ typedef struct {
     int32_t stages[SHAPES];  /* chunks that a walk holds in shared memory */
     float scale;
     bool l2norm;
+    bool sm90a; /* it summarises and walks with the kernels of that folder */
 } delta_call;
 
 enum {
@@ -65,6 +66,7 @@ cudaError_t launch_delta_prepare(const delta_call *call, cudaStream_t stream);
 cudaError_t launch_delta_summarise(const delta_call *call, cudaStream_t stream);
 cudaError_t launch_delta_chain(const delta_call *call, cudaStream_t stream);
 cudaError_t launch_delta_walk(const delta_call *call, int shared_bytes, cudaStream_t stream);
+cudaError_t launch_delta_walk_sm90a(const delta_call *call, bool summarises, cudaStream_t stream);
 
 cudaError_t launch_delta_precise(const delta_call *call, int64_t sequence_bound,
                                  cudaStream_t stream);

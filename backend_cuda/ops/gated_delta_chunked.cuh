@@ -18,13 +18,17 @@
 #include "backend_cuda/schedule.cuh"
 #include "backend_cuda/triangles.cuh"
 
-// The part of a record that a walk keeps in shared memory.
-struct Coefficients {
-    Parked<RIGHT> t[TRIANGLE];
+struct Diagonals {
     float recall[CHUNK]; // -exp(G), on K S
     float query[CHUNK];  // exp(G), on Q S
     float carry[CHUNK];  // exp(G_last - G), on U
     float decay[8];      // exp(G_last), over a whole sector
+};
+
+// The part of a record that every walk keeps in shared memory.
+struct Coefficients {
+    Parked<RIGHT> t[TRIANGLE];
+    Diagonals diagonals;
 };
 
 // One chunk of one head.
@@ -38,7 +42,54 @@ DEVICE Record &record_of(const delta_call &c, int64_t chunk, int head) {
     return static_cast<Record *>(c.records)[chunk * c.heads + head];
 }
 
-// Calls `action` with a value of the activation type, and that constant.
+// Block i of (V - diag(exp G) K S)^T, from those of V^T and (K S)^T.
+template <class T>
+DEVICE Fragment subtract(const Fragment &v, const Diagonals &diagonals, int i,
+                         const Accumulator &recalled) {
+    const ColumnFactors factor(diagonals.recall + i * BLOCK);
+    Accumulator x = unpack<T>(v);
+    UNROLLED (e, 8)
+        x.x[e] = fmaf(factor[e], recalled.x[e], x.x[e]);
+    return pack<T>(x);
+}
+
+// ---- Where a leg's state lies ----
+
+DEVICE StateView in_pool(const delta_call &c, const Leg &leg, const view &pool, const view &slots,
+                         int64_t sequence) {
+    return state_view(pool, pool_row(pool, slots, sequence), leg.head, c.key_dim, leg.first_column,
+                      c.value_dim);
+}
+
+// The leg's columns of a summary's N, or of the start state that follows it.
+DEVICE StateView in_summary(const delta_call &c, const Leg &leg, int summary, bool start) {
+    const int before = start ? c.summary_columns : 0;
+    return state_view(c.summaries, summary, leg.head, c.keys, before + leg.first_column,
+                      before + c.summary_columns);
+}
+
+DEVICE StateView walk_start(const delta_call &c, const Leg &leg, const segment &piece) {
+    return piece.first && piece.last
+               ? in_pool(c, leg, c.state_in, c.sequences.slots_in, piece.sequence)
+               : in_summary(c, leg, piece.summary - !piece.first, piece.first);
+}
+
+DEVICE StateView walk_end(const delta_call &c, const Leg &leg, const segment &piece) {
+    return piece.last ? in_pool(c, leg, c.state_out, c.sequences.slots_out, piece.sequence)
+                      : StateView{};
+}
+
+// The columns of [N | M] that a segment needs.
+DEVICE int summary_width(const delta_call &c, const segment &piece) {
+    return c.summary_columns + (piece.first ? 0 : c.keys);
+}
+
+DEVICE StateView summary_end(const delta_call &c, const Leg &leg, const segment &piece) {
+    return state_view(c.summaries, piece.summary, leg.head, c.keys, leg.first_column,
+                      summary_width(c, piece));
+}
+
+// Calls `action` with a value of the activation type, and the padded keys as a constant.
 template <class Action>
 cudaError_t with_instance(const delta_call &c, Action action) {
     return with_keys(c.keys, [&](auto keys) {

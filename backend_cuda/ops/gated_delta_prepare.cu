@@ -42,7 +42,7 @@ DEVICE float2 running_log2_decay(float2 steps) {
     return {sum - second, sum};
 }
 
-DEVICE void write_diagonals(Coefficients &to, const float *log2_decay, const float *q_norm,
+DEVICE void write_diagonals(Diagonals &to, const float *log2_decay, const float *q_norm,
                             const float *k_norm) {
     const float whole = log2_decay[CHUNK - 1];
     UNROLLED (pass, CHUNK / WARP) {
@@ -104,16 +104,21 @@ __global__ void __launch_bounds__(THREADS, 4)
     weigh(product, row_factor, shared.k_norm, log2_decay);
 
     Record &record = record_of(c, chunk, head);
+    const auto store = [&](auto &to, const Accumulator &block) {
+        if (KEYS == SM90A_KEYS && c.sm90a)
+            to.store_in_rows(pack<T>(block));
+        else
+            to.store(pack<T>(block));
+    };
     if (makes_t) {
         invert(product, [&](int i, int j, const Accumulator &x) {
-            record.coefficients.t[lower(i, j)].store(
-                pack<T>(scaled(x, ColumnFactors(beta + j * BLOCK))));
+            store(record.coefficients.t[lower(i, j)], scaled(x, ColumnFactors(beta + j * BLOCK)));
         });
         return;
     }
     UNROLLED (block, TRIANGLE)
-        record.p[block].store(pack<T>(product[block]));
-    write_diagonals(record.coefficients, log2_decay, shared.q_norm, shared.k_norm);
+        store(record.p[block], product[block]);
+    write_diagonals(record.coefficients.diagonals, log2_decay, shared.q_norm, shared.k_norm);
 }
 
 } // namespace

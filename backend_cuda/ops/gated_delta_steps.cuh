@@ -6,19 +6,6 @@
 #include "backend_cuda/ops/gated_delta_chunked.cuh"
 #include "backend_cuda/state_blocks.cuh"
 
-DEVICE StateView in_pool(const delta_call &c, const Leg &leg, const view &pool, const view &slots,
-                         int64_t sequence) {
-    return state_view(pool, pool_row(pool, slots, sequence), leg.head, c.key_dim, leg.first_column,
-                      c.value_dim);
-}
-
-// The leg's columns of a summary's N, or of the start state that follows it.
-DEVICE StateView in_summary(const delta_call &c, const Leg &leg, int summary, bool start) {
-    const int before = start ? c.summary_columns : 0;
-    return state_view(c.summaries, summary, leg.head, c.keys, before + leg.first_column,
-                      before + c.summary_columns);
-}
-
 template <int KEYS, int COLUMNS>
 struct StateStage {
     Tile<CHUNK, KEYS> k;
@@ -111,7 +98,7 @@ struct StateWarp {
     // here, where the products leave issue slots free.
     template <class Stage, class Share>
     DEVICE void recall(const Stage &stage, ByToken &recalled, Share share) {
-        const float decay = stage.coefficients.decay[0];
+        const float decay = stage.coefficients.diagonals.decay[0];
         UNROLLED (d, KEY_BLOCKS) {
             Fragment packed[STRIPS];
             UNROLLED (m, STRIPS) {
@@ -133,7 +120,11 @@ struct StateWarp {
     DEVICE void advance(const Stage &stage, int first_strip, const ByToken &recalled, Share share) {
         PackedByToken residual;
         PackedByToken carried;
-        subtract(stage, first_strip, recalled, residual);
+        UNROLLED (i, CHUNK_BLOCKS)
+            UNROLLED (m, STRIPS)
+                residual[m][i] =
+                    subtract<T>(stage.v.template load_transposed<LEFT>(i, first_strip + m),
+                                stage.coefficients.diagonals, i, recalled[m][i]);
         solve(stage.coefficients, residual, carried, share);
         UNROLLED (i, CHUNK_BLOCKS)
             UNROLLED (d, KEY_BLOCKS) {
@@ -144,22 +135,6 @@ struct StateWarp {
     }
 
   private:
-    // residual = (V - diag(exp G) K S)^T
-    template <class Stage>
-    static DEVICE void subtract(const Stage &stage, int first_strip, const ByToken &recalled,
-                                PackedByToken &residual) {
-        UNROLLED (i, CHUNK_BLOCKS) {
-            const ColumnFactors factor(stage.coefficients.recall + i * BLOCK);
-            UNROLLED (m, STRIPS) {
-                Accumulator x =
-                    unpack<T>(stage.v.template load_transposed<LEFT>(i, first_strip + m));
-                UNROLLED (e, 8)
-                    x.x[e] = fmaf(factor[e], recalled[m][i].x[e], x.x[e]);
-                residual[m][i] = pack<T>(x);
-            }
-        }
-    }
-
     // U = T residual, and carried = (diag(exp(G_last - G)) U)^T
     template <class Share>
     static DEVICE void solve(const Coefficients &coefficients, const PackedByToken &residual,
@@ -171,7 +146,7 @@ struct StateWarp {
                 UNROLLED (m, STRIPS)
                     multiply<T>(u[m], residual[m][j], t);
             }
-            const ColumnFactors factor(coefficients.carry + i * BLOCK);
+            const ColumnFactors factor(coefficients.diagonals.carry + i * BLOCK);
             UNROLLED (m, STRIPS) {
                 carried[m][i] = pack<T>(scaled(u[m], factor));
                 share(m, i, u[m]);

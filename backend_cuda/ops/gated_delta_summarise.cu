@@ -34,8 +34,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         return;
     const segment piece = segment_at(c.sequences, c.work, true, blockIdx.z);
     const Leg leg = Leg::of<CHUNK>(piece, int(blockIdx.y), int(blockIdx.x) * COLUMNS);
-    const int columns = c.summary_columns + (piece.first ? 0 : KEYS);
-    if (leg.first_column >= columns)
+    if (leg.first_column >= summary_width(c, piece))
         return;
     Loader<T, KEYS, COLUMNS, THREADS, false> loader(c, leg, int(threadIdx.x));
     loader.start(0, stages[0]);
@@ -60,10 +59,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         warp.recall(stages[chunk % STAGES], recalled, keep);
         warp.advance(stages[chunk % STAGES], strip, recalled, keep);
     }
-    move_whole<true>(
-        warp.state,
-        state_view(c.summaries, piece.summary, leg.head, KEYS, leg.first_column, columns), 0,
-        strip * BLOCK);
+    move_whole<true>(warp.state, summary_end(c, leg, piece), 0, strip * BLOCK);
 }
 
 } // namespace

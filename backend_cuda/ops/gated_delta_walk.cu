@@ -71,11 +71,8 @@ DEVICE void find_errand(const delta_call &c, int shape, int columns, unsigned it
     const Leg leg =
         Leg::of<CHUNK>(piece, int(item / slices % c.heads), int(item % slices) * columns);
     errand.leg = leg;
-    errand.from = piece.first && piece.last
-                      ? in_pool(c, leg, c.state_in, c.sequences.slots_in, piece.sequence)
-                      : in_summary(c, leg, piece.summary - !piece.first, piece.first);
-    errand.to = piece.last ? in_pool(c, leg, c.state_out, c.sequences.slots_out, piece.sequence)
-                           : StateView{};
+    errand.from = walk_start(c, leg, piece);
+    errand.to = walk_end(c, leg, piece);
 }
 
 template <class S>
@@ -136,7 +133,7 @@ struct OutputWarp {
             }
         }
         UNROLLED (i, CHUNK_BLOCKS) {
-            const RowFactors factor(stage.coefficients.query + i * BLOCK);
+            const RowFactors factor(stage.coefficients.diagonals.query + i * BLOCK);
             UNROLLED (m, S::STRIPS)
                 out[i][m] = scaled(out[i][m], factor);
         }

@@ -150,6 +150,7 @@ static recurrence_call describe_call(const job *j, const recurrence *r) {
         .corrects = r->corrects,
         .l2norm = r->l2norm,
         .softplus = r->softplus,
+        .sm90a = r->corrects && !is_precise(j, r) && delta_has_sm90a(j),
     };
     const int64_t blocks = capped_product(c.work.chunk_bound, (int64_t)c.heads / c.group * c.slabs);
     c.shares = blocks ? count_shares(blocks, c.group, d->multiprocessors) : 1;
@@ -181,7 +182,7 @@ lr_status cuda_recurrence_plan(const job *j, plan *p) {
     const job forward = chunked_forward(j, &r);
     const history_size size = measure_history(j, &r);
     const int64_t heads = capped_product(c.work.chunk_bound, c.heads);
-    p->name = is_precise(j, &r) ? "chunked, at f32 accuracy" : "chunked";
+    p->name = chunked_name(is_precise(j, &r), c.sm90a);
     p->skips_empty = true;
     plan_dense_rows(j, forward.act, p);
     plan_schedule(j, &c.work, p);
@@ -278,12 +279,14 @@ static cudaError_t enqueue_chain(const recurrence_call *c, cudaStream_t stream) 
 static cudaError_t enqueue_walk(const recurrence_call *c, cudaStream_t stream) {
     if (c->args.q.dtype == LR_F32)
         return launch_recurrence_precise(c, stream);
+    cudaError_t (*const walk)(const recurrence_call *, bool, cudaStream_t) =
+        c->sm90a ? launch_recurrence_walk_sm90a : launch_recurrence_walk;
     CUDA_TRY(launch_recurrence_prepare(c, stream));
     if (c->work.pacing.most_summaries) {
-        CUDA_TRY(launch_recurrence_walk(c, true, stream));
+        CUDA_TRY(walk(c, true, stream));
         CUDA_TRY(enqueue_chain(c, stream));
     }
-    return launch_recurrence_walk(c, false, stream);
+    return walk(c, false, stream);
 }
 
 static cudaError_t enqueue_chunks(const recurrence *r, recurrence_call *c, cudaStream_t stream) {

@@ -68,6 +68,7 @@ typedef struct {
     bool l2norm;
     bool softplus;
     bool in_parts;
+    bool sm90a; /* it walks with the kernel of that folder */
 } recurrence_call;
 
 enum {
@@ -88,6 +89,8 @@ enum {
 cudaError_t launch_ssd_gate_backward(const recurrence_call *c, cudaStream_t stream);
 cudaError_t launch_recurrence_prepare(const recurrence_call *c, cudaStream_t stream);
 cudaError_t launch_recurrence_walk(const recurrence_call *c, bool summarises, cudaStream_t stream);
+cudaError_t launch_recurrence_walk_sm90a(const recurrence_call *c, bool summarises,
+                                         cudaStream_t stream);
 cudaError_t launch_recurrence_precise(const recurrence_call *c, cudaStream_t stream);
 cudaError_t launch_recurrence_gradients(const recurrence_call *c, cudaStream_t stream);
 cudaError_t launch_finish_gates(const recurrence_call *c, cudaStream_t stream);

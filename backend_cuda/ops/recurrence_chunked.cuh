@@ -13,9 +13,7 @@
 #include "backend_cuda/ops/recurrence_gates.cuh"
 #include "backend_cuda/triangles.cuh"
 
-// One chunk of one head. Its blocks are transposed.
-struct Record {
-    Parked<RIGHT> p[TRIANGLE];
+struct Diagonals {
     float carry[CHUNK];  // on K dS
     float query[CHUNK];  // on dO
     float recall[CHUNK]; // on W, for dS
@@ -23,12 +21,29 @@ struct Record {
     float first_decay;
     float later_decay;
     float unused[6];
+};
+
+// One chunk of one head. Its blocks are transposed, except for the sm_90a path.
+struct Record {
+    Parked<RIGHT> p[TRIANGLE];
+    Diagonals diagonals;
     Parked<RIGHT> x[TRIANGLE];
 };
 static_assert(sizeof(Record) == RECURRENCE_RECORD_BYTES);
 
 DEVICE Record &record_of(const recurrence_call &c, int64_t chunk, int head) {
     return static_cast<Record *>(c.records)[chunk * c.heads + head];
+}
+
+DEVICE StateView in_pool(const recurrence_call &c, const Leg &leg, const view &pool,
+                         int64_t sequence) {
+    return state_view(pool, pool.data ? sequence : -1, leg.head, c.key_dim, leg.first_column,
+                      c.value_dim);
+}
+
+// The leg's part of a summary's first `columns`.
+DEVICE StateView in_summary(const recurrence_call &c, const Leg &leg, int summary, int columns) {
+    return state_view(c.summaries, summary, leg.head, c.keys, leg.first_column, columns);
 }
 
 // Calls `action` with a value of the activation type, and the padded keys as a constant.

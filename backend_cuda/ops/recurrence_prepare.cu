@@ -24,7 +24,7 @@ __host__ DEVICE int block_heads(const recurrence_call &c) {
 }
 
 DEVICE void write_diagonals(const recurrence_call &c, const GatePair &gates, const float *q_norm,
-                            const float *k_norm, Record &to) {
+                            const float *k_norm, Diagonals &to) {
     const int last = __shfl_sync(ALL_LANES, gates.level[1], WARP - 1);
     const int first = __shfl_sync(ALL_LANES, gates.level[0], 0);
     UNROLLED (i, 2) {
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(THREADS, 4)
     Record &record = record_of(c, chunk, head);
     if (!makes_x) {
         gates.store(c, shared.q_norm, shared.k_norm, gates_of(c, chunk, head));
-        write_diagonals(c, gates, shared.q_norm, shared.k_norm, record);
+        write_diagonals(c, gates, shared.q_norm, shared.k_norm, record.diagonals);
     }
     Accumulator product[TRIANGLE] = {};
     multiply_by_keys<T>(product, makes_x ? shared.k : shared.q, shared.k);
@@ -89,14 +89,19 @@ __global__ void __launch_bounds__(THREADS, 4)
         return makes_x ? shared.beta[warp][i] * shared.k_norm[i] : shared.q_norm[i];
     };
     weigh(product, row_factor, shared.k_norm, shared.log2_decay[warp]);
+    const auto store = [&](Parked<RIGHT> &to, const Accumulator &block) {
+        if (KEYS == SM90A_KEYS && c.sm90a)
+            to.store_in_rows(pack<T>(block));
+        else
+            to.store(transpose(pack<T>(block)));
+    };
     if (makes_x) {
-        invert(product, [&](int i, int j, const Accumulator &x) {
-            record.x[lower(i, j)].store(transpose(pack<T>(x)));
-        });
+        invert(product,
+               [&](int i, int j, const Accumulator &x) { store(record.x[lower(i, j)], x); });
         return;
     }
     UNROLLED (block, TRIANGLE)
-        record.p[block].store(transpose(pack<T>(product[block])));
+        store(record.p[block], product[block]);
 }
 
 } // namespace

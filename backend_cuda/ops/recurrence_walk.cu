@@ -79,7 +79,7 @@ struct Strip {
                 multiply<T>(w[i], packed, stage.k.template load<RIGHT>(i, d));
         }
         UNROLLED (i, CHUNK_BLOCKS)
-            w[i] = scaled(w[i], ColumnFactors(stage.record.carry + i * BLOCK));
+            w[i] = scaled(w[i], ColumnFactors(stage.record.diagonals.carry + i * BLOCK));
     }
 
     // dS += keys^T diag(factors) rows, given a block row of rows^T
@@ -96,7 +96,7 @@ struct Strip {
             const Fragment d_out = stage.d_out.template load_transposed<LEFT>(i, strip);
             UNROLLED (j, i + 1)
                 multiply<T>(w[j], d_out, stage.record.p[lower(i, j)].load());
-            add_row(stage.q, stage.record.query, i, unpack<T>(d_out));
+            add_row(stage.q, stage.record.diagonals.query, i, unpack<T>(d_out));
         }
     }
 
@@ -110,7 +110,7 @@ struct Strip {
                 multiply<T>(w[j], packed[i], stage.record.x[lower(i, j)].load());
         }
         UNROLLED (i, CHUNK_BLOCKS)
-            add_row(stage.k, stage.record.recall, i, w[i]);
+            add_row(stage.k, stage.record.diagonals.recall, i, w[i]);
     }
 };
 
@@ -124,7 +124,8 @@ DEVICE void write_values(const recurrence_call &c, const Leg &leg, int chunk,
         const Fragment packed = pack<T>(w[i]);
         if (kept)
             kept[i].store(packed);
-        d_v[i][0] = scaled(unpack<T>(transpose(packed)), RowFactors(stage.record.beta + i * BLOCK));
+        d_v[i][0] = scaled(unpack<T>(transpose(packed)),
+                           RowFactors(stage.record.diagonals.beta + i * BLOCK));
     }
     if (c.args.D.data)
         UNROLLED (i, CHUNK_BLOCKS)
@@ -156,13 +157,6 @@ __global__ void __launch_bounds__(2 * THREADS, 1)
     const Terms terms = {leg.first_column < c.summary_columns, c.corrects || !summarises};
     if (summarises && (piece.first || (piece.last && !terms.values)))
         return;
-    const auto in_pool = [&](const view &pool) {
-        return state_view(pool, pool.data ? piece.sequence : -1, leg.head, c.key_dim,
-                          leg.first_column, c.value_dim);
-    };
-    const auto in_summary = [&](int summary) {
-        return state_view(c.summaries, summary, leg.head, KEYS, leg.first_column, INT32_MAX);
-    };
     if (const int column = leg.first_column + int(threadIdx.x); threadIdx.x < COLUMNS)
         D[threadIdx.x] = request_if(column < c.value_dim, element_at(c.args.D, leg.head, column, 0),
                                     c.args.D.dtype)
@@ -184,8 +178,9 @@ __global__ void __launch_bounds__(2 * THREADS, 1)
         set_identity(warp.state[0], strip * BLOCK - c.summary_columns);
     else
         load_state(warp.state,
-                   piece.last ? in_pool(c.grads.state_out) : in_summary(piece.mirror - 1), 0,
-                   own * BLOCK);
+                   piece.last ? in_pool(c, leg, c.grads.state_out, piece.sequence)
+                              : in_summary(c, leg, piece.mirror - 1, INT32_MAX),
+                   0, own * BLOCK);
 
     run_stages(
         leg.chunks, stages,
@@ -204,18 +199,20 @@ __global__ void __launch_bounds__(2 * THREADS, 1)
             Accumulator w[CHUNK_BLOCKS] = {};
             if (terms.w)
                 warp.recall(stage, w, kept(c.d_states, KEYS / BLOCK));
-            warp.decay(stage.record.later_decay);
+            warp.decay(stage.record.diagonals.later_decay);
             if (terms.values)
                 warp.add_values(stage, own, w);
             if (c.corrects)
                 warp.correct(stage, w);
-            warp.decay(stage.record.first_decay);
+            warp.decay(stage.record.diagonals.first_decay);
             if (!summarises)
                 write_values<T>(c, leg, chunk, stage, D, own, w, kept(c.w, CHUNK_BLOCKS));
         });
 
     if (summarises || piece.first)
-        store_state(warp.state, summarises ? in_summary(piece.mirror) : in_pool(c.grads.state_in),
+        store_state(warp.state,
+                    summarises ? in_summary(c, leg, piece.mirror, INT32_MAX)
+                               : in_pool(c, leg, c.grads.state_in, piece.sequence),
                     uniform(0), uniform(own) * BLOCK);
     if (summarises && leg.first_column == 0 && threadIdx.x == 0)
         c.summary_decays[piece.mirror * c.heads + leg.head] = warp.whole_decay;

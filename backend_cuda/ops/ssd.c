@@ -92,9 +92,9 @@ lr_status cuda_ssd_plan(const job *j, plan *p) {
         return cuda_recurrence_plan(j, p);
     const int64_t chunks = c.work.chunk_bound;
     const int64_t record_bytes = is_precise(j) ? SSD_PRECISE_RECORD_BYTES : SSD_RECORD_BYTES;
-    p->name = !chunks || takes_only_steps(j, j->args.ssd.algorithm) ? "recurrent"
-              : is_precise(j)                                       ? "chunked, at f32 accuracy"
-                                                                    : "chunked";
+    p->name = !chunks || takes_only_steps(j, j->args.ssd.algorithm)
+                  ? "recurrent"
+                  : chunked_name(is_precise(j), false);
     plan_dense_rows(j, j->act, p);
     plan_schedule(j, &c.work, p);
     p->region[OVERLAPS] =

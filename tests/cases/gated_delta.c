@@ -49,6 +49,10 @@ static const test_case cases[] = {
     {"beta-to-two",     FULL, "bf16 " SMALL STATES "time=200 beta=0:2", 3},
     {"sudden-decay",    FULL, QWEN STATES "time=200 log_decay=-8:0", 0},
     {"long",            FULL, QWEN "packed=1500+5+700 shuffled beta=0:0.1 value_dim=72", 0},
+    {"long-narrow",     FULL, "f16 " STATES "batch=2 time=900 key_heads=1 heads=1 key_dim=72 value_dim=40 "
+                              "beta=0:0.1", 0},
+    {"long-broad",      FULL, "bf16 " STATES "packed=1100+30 key_heads=1 heads=1 key_dim=128 "
+                              "value_dim=190 beta=0:0.1 out=f32 grad.v=f32", 0},
     {"long-64",         FULL, STATES "batch=2 time=1100 key_heads=2 heads=2 key_dim=64 value_dim=48 "
                               "beta=0:0.1", 0},
     {"long-256",        FULL, STATES "time=1400 key_heads=1 heads=1 key_dim=200 value_dim=24 "
@@ -57,6 +61,8 @@ static const test_case cases[] = {
 
     /* Enough heads that a GPU takes its widest blocks, and each block several of them. */
     {"wide-128",        HUGE, "bf16 " QWEN "packed=20x70+9x1+200 key_heads=8 heads=16 shuffled", 0},
+    {"wide-rows",       HUGE, "f16 " QWEN STATES "batch=18 time=260 heads=8 key_dim=96 value_dim=104", 0},
+    {"wide-ragged",     HUGE, "bf16 " QWEN STATES "packed=30x70+1+0+90 value_dim=150 out=f32", 0},
     {"wide-64",         HUGE, "f16 " STATES "batch=40 time=70 key_heads=8 heads=8 key_dim=64 "
                               "value_dim=64 transposed", 0},
     {"wide-256",        HUGE, "bf16 " STATES "batch=10 time=130 key_heads=4 heads=8 key_dim=256 "

@@ -70,6 +70,54 @@ static void launches_keep_to_the_limits(void **state) {
     lr_context_destroy(context);
 }
 
+/* A hash of a problem's launches. Slots keep it from training. */
+static uint64_t launches_with(const char *selector, const char *isa, const char *words) {
+    setenv("LINREC_CUDA_ISA", isa, 1);
+    lr_context *context = context_on(selector, INT64_MAX);
+    unsetenv("LINREC_CUDA_ISA");
+    fake.trace = 0;
+    require_ok(run_dry(context,
+                       "gated_delta bf16 key_heads=2 heads=32 key_dim=128 value_dim=128 shuffled",
+                       words, NULL));
+    lr_context_destroy(context);
+    return fake.trace;
+}
+
+/* The first fake device is an H100, on which these were the faster. The second is an Ampere. */
+static void the_faster_instruction_set_is_chosen(void **state) {
+    (void)state;
+    static const char *const problems[][2] = {
+        {"time=8192", "sm_80"},           {"packed=2048+63x1", "sm_80"},
+        {"batch=8 time=1024", "sm_90a"},  {"packed=5000+3192", "sm_90a"},
+        {"time=8192 heads=16", "sm_90a"}, {"time=32768 heads=8", "sm_90a"},
+    };
+    for (int i = 0; i < COUNT_OF(problems); i++) {
+        const char *words = problems[i][0];
+        assert_int_equal(launches_with("cuda:0", "", words),
+                         launches_with("cuda:0", problems[i][1], words));
+        assert_int_not_equal(launches_with("cuda:0", "sm_90a", words),
+                             launches_with("cuda:0", " SM_80 ", words));
+        assert_int_equal(launches_with("cuda:1", "sm_90a", words),
+                         launches_with("cuda:1", "sm_80", words));
+    }
+    setenv("LINREC_CUDA_SHARED_KIB", "99", 1);
+    const uint64_t capped[] = {launches_with("cuda:0", "sm_90a", "time=100"),
+                               launches_with("cuda:0", "sm_80", "time=100")};
+    unsetenv("LINREC_CUDA_SHARED_KIB");
+    assert_int_equal(capped[0], capped[1]);
+}
+
+static void an_unknown_instruction_set_is_named(void **state) {
+    (void)state;
+    static const char ISA[] = "LINREC_CUDA_ISA";
+    const lr_context_options options = {.size = sizeof options, .backend = "cuda"};
+    lr_context *context;
+    setenv(ISA, "hopper", 1);
+    const lr_status status = lr_context_create(&options, &context);
+    unsetenv(ISA);
+    require_refusal(status, LR_ERROR_INVALID, ISA);
+}
+
 /* Ops that do little with each byte are bounded by the size of a buffer. Of the others, the kernel
  * that is launched most often must take under a second at 0.3 TFLOP/s. */
 static void one_launch_has_bounded_work(void **state) {
@@ -179,8 +227,11 @@ static void benchmarks_keep_to_their_memory(void **state) {
 }
 
 static void add_driver_tests(void) {
-    static const char *const devices[][2] = {
-        {"cuda", "cuda:0"}, {"cuda-99k", "cuda:1"}, {"opencl", "opencl"}};
+    static const char *const devices[][2] = {{"cuda", "cuda:0"},
+                                             {"cuda-sm80", "cuda:0"},
+                                             {"cuda-sm90a", "cuda:0"},
+                                             {"cuda-99k", "cuda:1"},
+                                             {"opencl", "opencl"}};
     trial t = {NULL, case_tables[0], case_tables[0]->samples, LR_F32, "", false};
     for (int i = 0; i < COUNT_OF(devices); i++) {
         t.target = target_named(devices[i][0]);
@@ -188,6 +239,9 @@ static void add_driver_tests(void) {
         add_test(launches_keep_to_the_limits, t, "launches_keep_to_the_limits");
         add_test(benchmarks_keep_to_their_memory, t, "benchmarks_keep_to_their_memory");
     }
+    const trial on_cuda = {.target = target_named("cuda")};
+    add_test(the_faster_instruction_set_is_chosen, on_cuda, "the_faster_instruction_set_is_chosen");
+    add_test(an_unknown_instruction_set_is_named, on_cuda, "an_unknown_instruction_set_is_named");
     add_test(one_launch_has_bounded_work, t, "one_launch_has_bounded_work");
     add_test(a_workspace_past_the_limit_is_refused, t, "a_workspace_past_the_limit_is_refused");
     add_test(the_cache_follows_the_driver, t, "the_cache_follows_the_driver");
