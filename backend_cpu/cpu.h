@@ -46,6 +46,10 @@ void resolve_offsets(const job *j, int64_t *bounds);
  * chunked. */
 const char *name_forms(const job *j, int64_t shortest);
 
+/* How many tasks should share the `units` of each of a sequence's `groups`, at `most` to a task.
+ * Wide tasks repeat less work, and narrow ones go round the threads more evenly. */
+int64_t count_tasks(const job *j, int64_t groups, int64_t units, int64_t most);
+
 span sequence_span(const job *j, const int64_t *bounds, int64_t sequence);
 
 typedef struct {

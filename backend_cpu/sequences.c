@@ -40,6 +40,26 @@ const char *name_forms(const job *j, int64_t shortest) {
                                                          : "chunked or recurrent, by length";
 }
 
+int64_t count_tasks(const job *j, int64_t groups, int64_t units, int64_t most) {
+    enum { UNIT_COST = 16 }; /* and a task itself costs `most` */
+    const int64_t threads = j->device->threads;
+    const int64_t fewest = divide_up(units, most);
+    /* A packed call's tokens may all be in one sequence. */
+    if (!j->sequences.offsets->dtype || is_decode_step(j))
+        groups *= j->size.of[SEQUENCES];
+    int64_t best = fewest;
+    int64_t shortest = INT64_MAX;
+    for (int64_t tasks = fewest; tasks < fewest + threads && tasks <= units; tasks++) {
+        const int64_t time =
+            divide_up(groups * tasks, threads) * (divide_up(units, tasks) * UNIT_COST + most);
+        if (time < shortest) {
+            shortest = time;
+            best = tasks;
+        }
+    }
+    return best;
+}
+
 span sequence_span(const job *j, const int64_t *bounds, int64_t sequence) {
     if (j->sequences.offsets->dtype)
         return (span){0, bounds[sequence], bounds[sequence + 1]};

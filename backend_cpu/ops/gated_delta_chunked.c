@@ -10,27 +10,17 @@
  * outputs written once; the next chunk's are prefetched meanwhile. */
 #include "backend_cpu/ops/gated_delta.h"
 
-/* The next chunk's rows of k, q, v and out. Those of one head are far apart, which the processor's
- * own prefetcher does not follow, and a burst of requests would stall. So each tile asks for
- * a few. */
-typedef struct {
-    struct {
-        const char *at;
-        int64_t bytes;
-    } rows[4 * CHUNK];
-    int count;
-    int done;
-    int per_tile;
-} upcoming;
-
 typedef struct {
     int64_t begin;
     int64_t tokens;
-    upcoming next;
+    lookahead next;
+    /* For one key head: */
+    _Alignas(vec) float products[2 * CHUNK][CHUNK]; /* rows of k, then of q, against k */
+    /* For one piece: */
     float beta[CHUNK];
     float from_start[CHUNK]; /* a_i */
     float to_end[CHUNK];     /* g_last,j */
-    /* Rows of k, then of q, against k; weighted by g_ij on and below the diagonal. */
+    /* The products, weighted by g_ij on and below the diagonal. */
     _Alignas(vec) float overlap[2 * CHUNK][CHUNK];
     /* For one panel: */
     _Alignas(vec) float recalled[2 * CHUNK][PANEL]; /* rows of k, then of q, times S */
@@ -38,14 +28,14 @@ typedef struct {
 } chunk;
 
 /* Tokens past the sequence's end get zero keys, no decay and beta 0, and so change nothing. */
-static void load_keys(const delta_task *task, const chunk *c) {
+static void load_keys(const delta_task *task, const piece *p, const chunk *c) {
     const int64_t keys = task->keys;
     for (int64_t i = 0; i < CHUNK; i++) {
         float *k = task->k_and_q + i * keys;
         float *q = k + CHUNK * keys;
         if (i < c->tokens) {
-            load_key(task, &task->args->k, c->begin + i, 1, k);
-            load_key(task, &task->args->q, c->begin + i, task->args->scale, q);
+            load_key(task, &task->args->k, p, c->begin + i, 1, k);
+            load_key(task, &task->args->q, p, c->begin + i, task->args->scale, q);
         } else {
             memset(k, 0, (size_t)keys * sizeof *k);
             memset(q, 0, (size_t)keys * sizeof *q);
@@ -70,57 +60,48 @@ INLINE void multiply_keys(bool paired, const delta_task *task, chunk *c) {
             if (column < row % CHUNK + TILE_ROWS)
                 tile_multiply_as(paired, &sum, TILE_ROWS, task->k_and_q + row * depth, depth,
                                  k_t + column, CHUNK, depth, VECTORS);
-            tile_store(&c->overlap[row][column], CHUNK, &sum, TILE_ROWS, VECTORS);
+            tile_store(&c->products[row][column], CHUNK, &sum, TILE_ROWS, VECTORS);
         }
 }
 
-static void apply_gates(const delta_task *task, chunk *c) {
+static void apply_gates(const delta_task *task, const piece *p, chunk *c) {
     float from_start = 1;
     memset(c->to_end, 0, sizeof c->to_end);
     for (int i = 0; i < CHUNK; i++) {
         const bool real = i < c->tokens;
-        const float decay = real ? expf(load_gate(task, &task->args->log_decay, c->begin + i)) : 1;
-        c->beta[i] = real ? load_gate(task, &task->args->beta, c->begin + i) : 0;
+        const float decay =
+            real ? expf(load_gate(task, &task->args->log_decay, p, c->begin + i)) : 1;
+        c->beta[i] = real ? load_gate(task, &task->args->beta, p, c->begin + i) : 0;
         from_start *= decay;
         c->from_start[i] = from_start;
         for (int j = 0; j < CHUNK; j++) { /* to_end holds row i of g for now */
             c->to_end[j] = j == i ? 1 : c->to_end[j] * decay;
-            c->overlap[i][j] *= c->to_end[j];
-            c->overlap[CHUNK + i][j] *= c->to_end[j];
+            c->overlap[i][j] = c->products[i][j] * c->to_end[j];
+            c->overlap[CHUNK + i][j] = c->products[CHUNK + i][j] * c->to_end[j];
         }
     }
 }
 
-static void list_upcoming(const delta_task *task, chunk *c) {
+static void list_streams(const delta_task *task, lookahead *next) {
     const lr_gated_delta_args *a = task->args;
-    const int64_t tiles = divide_up(task->columns, PANEL) * (2 * CHUNK / TILE_ROWS);
-    const lr_tensor *const views[] = {&a->k, &a->q, &a->v, &a->out};
-    upcoming *next = &c->next;
-    next->count = 0;
-    next->done = 0;
-    for (int i = 0; i < COUNT_OF(views); i++)
-        for (int64_t t = c->begin + CHUNK; t < least(c->begin + 2 * CHUNK, task->tokens.end); t++) {
-            const bool keys = i < 2;
-            next->rows[next->count].at =
-                keys ? element_at(views[i], task->tokens.row, t, task->key_head)
-                     : columns_at(task, views[i], t);
-            next->rows[next->count++].bytes =
-                (keys ? a->k.shape[3] : task->columns) * float_size(views[i]->dtype);
-        }
-    next->per_tile = (int)divide_up(next->count, tiles);
-}
-
-INLINE void prefetch_some(upcoming *next) {
-    for (int i = 0; i < next->per_tile && next->done < next->count; i++, next->done++)
-        for (int64_t at = 0; at < next->rows[next->done].bytes; at += CACHE_LINE)
-            __builtin_prefetch(next->rows[next->done].at + at, 0, 2);
+    const lr_tensor *const keys[] = {&a->k, &a->q};
+    const lr_tensor *const values[] = {&a->v, &a->out};
+    const piece *const end = task->pieces + task->piece_count;
+    *next = (lookahead){.tokens = task->tokens};
+    for (int v = 0; v < 2; v++) {
+        for (const piece *p = task->pieces; p < end; p++)
+            if (has_new_keys(task, p))
+                add_stream(next, keys[v], p->key_head, 0, a->k.shape[3]);
+        for (const piece *p = task->pieces; p < end; p++)
+            add_stream(next, values[v], p->head, p->first_column, p->columns);
+    }
 }
 
 INLINE void recall(bool paired, const delta_task *task, const float *panel, chunk *c) {
     const int64_t depth = task->keys >> paired;
     const float *state = right_side(paired, panel, task->keys, PANEL, task->pairs);
     for (int row = 0; row < 2 * CHUNK; row += TILE_ROWS) {
-        prefetch_some(&c->next);
+        fetch_share(&c->next);
         tile sum = {0};
         if (row % CHUNK < c->tokens)
             tile_multiply_as(paired, &sum, TILE_ROWS, task->k_and_q + row * depth, depth, state,
@@ -148,15 +129,15 @@ static void solve(chunk *c) {
     }
 }
 
-static void run_panel(const delta_task *task, chunk *c, int64_t column) {
+static void run_panel(const delta_task *task, const piece *p, int64_t column, chunk *c) {
     const lr_tensor *v = &task->args->v;
     const lr_tensor *out = &task->args->out;
-    const int64_t width = least(PANEL, task->columns - column);
-    const char *v_row = (char *)columns_at(task, v, c->begin) + column * float_size(v->dtype);
-    char *out_row = (char *)columns_at(task, out, c->begin) + column * float_size(out->dtype);
+    const int64_t width = least(PANEL, p->columns - column);
+    const char *v_row = (char *)columns_at(task, v, p, c->begin) + column * float_size(v->dtype);
+    char *out_row = (char *)columns_at(task, out, p, c->begin) + column * float_size(out->dtype);
     const int64_t v_pitch = v->strides[1] * float_size(v->dtype);
     const int64_t out_pitch = out->strides[1] * float_size(out->dtype);
-    float *panel = task->state + column * task->keys;
+    float *panel = p->panels + column * task->keys;
 
     for (int64_t i = 0; i < CHUNK; i++)
         load_row(c->u[i], v_row + least(i, c->tokens - 1) * v_pitch, v->dtype,
@@ -165,21 +146,29 @@ static void run_panel(const delta_task *task, chunk *c, int64_t column) {
     solve(c);
     for (int64_t i = 0; i < c->tokens; i++)
         store_row(out_row + i * out_pitch, out->dtype, c->recalled[CHUNK + i], width);
-    WITH_PAIRS(update_panel, task->paired, panel, task->keys, c->from_start[CHUNK - 1], task->k_t,
-               c->u[0], CHUNK, c->tokens);
+    WITH_PAIRS(update_panel, task->paired, &c->next, panel, task->keys, c->from_start[CHUNK - 1],
+               task->k_t, c->u[0], CHUNK, c->tokens);
 }
 
 void FOR_ISA(gated_delta_chunked)(const delta_task *task) {
+    const piece *const end = task->pieces + task->piece_count;
+    for (const piece *p = task->pieces; p < end; p++)
+        FOR_ISA(load_panels)(p->panels, task->keys, &p->state_in);
     chunk c;
-    FOR_ISA(load_panels)(task->state, task->keys, &task->state_in);
+    list_streams(task, &c.next);
     for (c.begin = task->tokens.begin; c.begin < task->tokens.end; c.begin += CHUNK) {
         c.tokens = least(CHUNK, task->tokens.end - c.begin);
-        load_keys(task, &c);
-        WITH_PAIRS(multiply_keys, task->paired, task, &c);
-        apply_gates(task, &c);
-        list_upcoming(task, &c);
-        for (int64_t column = 0; column < task->columns; column += PANEL)
-            run_panel(task, &c, column);
+        look_ahead(&c.next, c.begin + CHUNK, CHUNK);
+        for (const piece *p = task->pieces; p < end; p++) {
+            if (has_new_keys(task, p)) {
+                load_keys(task, p, &c);
+                WITH_PAIRS(multiply_keys, task->paired, task, &c);
+            }
+            apply_gates(task, p, &c);
+            for (int64_t column = 0; column < p->columns; column += PANEL)
+                run_panel(task, p, column, &c);
+        }
     }
-    FOR_ISA(store_panels)(&task->state_out, task->state, task->keys);
+    for (const piece *p = task->pieces; p < end; p++)
+        FOR_ISA(store_panels)(&p->state_out, p->panels, task->keys);
 }

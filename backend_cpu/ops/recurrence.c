@@ -177,6 +177,20 @@ static void run_stretch(const back_call *c, const back_task *task, int64_t begin
     }
 }
 
+static void list_streams(const back_call *c, const back_task *task) {
+    const recurrence *r = &c->r;
+    const lr_tensor *const keys[] = {&r->args.k, &r->args.q, &r->grads.k, &r->grads.q};
+    const lr_tensor *const values[] = {&r->grads.out, &r->args.z, &r->grads.v, &r->grads.z};
+    add_stream(task->advancing, &r->args.k, task->key_head, 0, r->key_dim);
+    for (int64_t h = 0; h < task->heads; h++)
+        add_stream(task->advancing, &r->args.v, task->first_head + h, 0, r->value_dim);
+    for (int i = 0; i < (has_key_parts(c) ? 2 : COUNT_OF(keys)); i++)
+        add_stream(task->retreating, keys[i], task->key_head, 0, r->key_dim);
+    for (int i = 0; i < COUNT_OF(values); i++)
+        for (int64_t h = 0; h < task->heads; h++)
+            add_stream(task->retreating, values[i], task->first_head + h, 0, r->value_dim);
+}
+
 static float *take(float **scratch, int64_t floats) {
     *scratch += floats;
     return *scratch - floats;
@@ -197,6 +211,9 @@ static void run_task(const void *shared, int64_t index, int thread) {
         .paired = multiplies_pairs(c->job),
     };
     task.first_head = task.key_head * c->r.group + member;
+    task.advancing = &(lookahead){.tokens = task.tokens};
+    task.retreating = &(lookahead){.tokens = task.tokens};
+    list_streams(c, &task);
     float *scratch = c->scratch + thread * scratch_floats(c);
     float **const arrays[KEY_ARRAYS] = {&task.q,   &task.k,     &task.q_t,
                                         &task.k_t, &task.d_q_t, &task.d_k_t};

@@ -37,6 +37,9 @@ typedef struct {
     float *d_k_t;
     float *by_token; /* TOKEN_ARRAYS of one head's tokens */
     float *spare;    /* for the pairs of one head's state or tokens */
+    /* For each direction: */
+    lookahead *advancing;
+    lookahead *retreating;
 } back_task;
 
 enum { KEY_ARRAYS = 6, TOKEN_ARRAYS = 6 };

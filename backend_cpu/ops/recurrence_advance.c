@@ -6,6 +6,7 @@
 
 INLINE void advance_tile(int64_t first, int rows, bool paired, const chunk *c, const float *before,
                          float *after, const float *carried) {
+    fetch_share(c->next);
     tile sum;
     tile_load(&sum, rows, before + first * PANEL, PANEL, c->from_start[CHUNK - 1]);
     const int64_t depth = CHUNK >> paired;
@@ -39,7 +40,7 @@ static void advance_head(const chunk *c, const float *before, float *after, floa
     for (int i = 0; i < CHUNK && task->r->corrects; i++)
         for (int j = 0; j < CHUNK; j += LANES)
             vec_store(&l[i][j],
-                      vec_load(&c->kk[i][j]) * vec_load(&c->g[i][j]) * vec_load(c->beta + j));
+                      vec_load(&c->kk[i][j]) * vec_load(&c->g[i][j]) * -vec_load(c->beta + j));
 
     for (int64_t column = 0; column < task->columns; column += PANEL, e += TOKEN_PANEL) {
         const int64_t at = column * task->keys;

@@ -16,7 +16,7 @@ typedef struct {
     const back_task *task;
     int64_t begin;
     int64_t tokens;
-    int64_t next; /* the first token of the chunk that comes after it in this pass */
+    lookahead *next;
     _Alignas(vec) square kk;
     _Alignas(vec) square qk;
     /* For one head: */
@@ -32,19 +32,8 @@ static inline void start_chunk(chunk *c, const back_task *task, int64_t begin, i
     c->task = task;
     c->begin = begin;
     c->tokens = least(CHUNK, task->tokens.end - begin);
-    c->next = begin + (int64_t)direction * CHUNK;
-}
-
-/* Asks for some bytes of the next chunk's token i, given this one's. Those of one head are far
- * apart, which the processor's own prefetcher does not follow. */
-INLINE void prefetch_next(const chunk *c, const lr_tensor *view, const char *own, int64_t i,
-                          int64_t elements) {
-    const span *tokens = &c->task->tokens;
-    const int64_t size = float_size(view->dtype);
-    if (c->next < tokens->begin || c->next + i >= tokens->end)
-        return;
-    for (int64_t at = 0; at < elements * size; at += CACHE_LINE)
-        __builtin_prefetch(own + (c->next - c->begin) * view->strides[1] * size + at, 0, 2);
+    c->next = direction > 0 ? task->advancing : task->retreating;
+    look_ahead(c->next, begin + (int64_t)direction * CHUNK, CHUNK);
 }
 
 static inline void load_keys(const chunk *c, const lr_tensor *view, float scale, float *rows,
@@ -55,8 +44,6 @@ static inline void load_keys(const chunk *c, const lr_tensor *view, float scale,
         const int64_t t = c->begin + i;
         const float factor =
             scale * load_key_row(task->r, view, task->tokens.row, t, task->key_head, own);
-        prefetch_next(c, view, element_at(view, task->tokens.row, t, task->key_head), i,
-                      task->r->key_dim);
         for (int64_t at = 0; at < task->keys && factor != 1; at += LANES)
             vec_store(own + at, vec_load(own + at) * factor);
     }
@@ -69,24 +56,26 @@ static inline void load_keys(const chunk *c, const lr_tensor *view, float scale,
     }
 }
 
-INLINE void multiply_tile(int64_t first, int rows, bool paired, float *to, int64_t pitch,
-                          const float *a, const float *b, int64_t depth) {
+INLINE void multiply_tile(int64_t first, int rows, bool paired, const chunk *c, float *to,
+                          int64_t pitch, const float *a, const float *b, int64_t depth) {
+    fetch_share(c->next);
     tile sum = {0};
     tile_multiply_as(paired, &sum, rows, a + first * depth, depth, b, pitch, depth, PANEL_VECTORS);
     tile_store(to + first * pitch, pitch, &sum, rows, PANEL_VECTORS);
 }
 
-INLINE void multiply_keys_as(bool paired, const back_task *task, float *to, int64_t pitch,
+INLINE void multiply_keys_as(bool paired, const chunk *c, float *to, int64_t pitch,
                              const float *rows, const float *b) {
+    const back_task *task = c->task;
     b = right_side(paired, b, task->keys, PANEL, task->spare);
-    OVER_TILES(multiply_tile, CHUNK, paired, to, pitch, rows, b, task->keys >> paired);
+    OVER_TILES(multiply_tile, CHUNK, paired, c, to, pitch, rows, b, task->keys >> paired);
 }
 
 /* to = rows b, for the chunk's rows of q or k and a panel's width of b, whose pitch is the
  * result's. */
 INLINE void multiply_keys(const chunk *c, float *to, int64_t pitch, const float *rows,
                           const float *b) {
-    WITH_PAIRS(multiply_keys_as, c->task->paired, c->task, to, pitch, rows, b);
+    WITH_PAIRS(multiply_keys_as, c->task->paired, c, to, pitch, rows, b);
 }
 
 static inline void find_overlaps(const chunk *c, square to, const float *rows) {
@@ -153,14 +142,11 @@ typedef struct {
 
 static inline block block_at(const chunk *c, const lr_tensor *view, int64_t column) {
     const int64_t size = float_size(view->dtype);
-    const block b = {
+    return (block){
         {(char *)element_at(view, c->task->tokens.row, c->begin, c->head) + column * size,
          view->dtype, 1},
         view->strides[1],
         least(c->task->r->value_dim - column, PANEL)};
-    for (int64_t i = 0; i < c->tokens; i++)
-        prefetch_next(c, view, (char *)b.first.data + i * b.pitch * size, i, PANEL);
-    return b;
 }
 
 INLINE void move_rows(int32_t dense, bool store, block b, int64_t tokens, float *panel,
@@ -196,19 +182,26 @@ INLINE void scale_rows(float *to, const float *from, const float *factors) {
                       vec_load(from + i * PANEL + v * LANES) * factors[i]);
 }
 
-/* Solves (I + strict_lower(l)) x = panel in place, or the same with l transposed. */
-INLINE void substitute(float *panel, square l, bool transposed) {
-    for (int v = 0; v < PANEL; v += LANES) {
-        vec x[CHUNK];
-        UNROLLED (done, CHUNK) {
-            const int i = transposed ? CHUNK - 1 - done : done;
-            x[i] = vec_load(panel + i * PANEL + v);
-            UNROLLED (known, done) {
-                const int j = transposed ? CHUNK - 1 - known : known;
-                x[i] = vec_fma(vec_splat(transposed ? -l[j][i] : -l[i][j]), x[j], x[i]);
+/* Solves x = panel + l x in place, with the part of l below the diagonal, or else above it. Rows
+ * that are known come in as a product, which leaves only short chains within a tile. */
+INLINE void substitute(float *panel, square l, bool upper) {
+#pragma GCC unroll 1
+    for (int64_t done = 0; done < CHUNK; done += TILE_ROWS) {
+        const int64_t first = upper ? CHUNK - TILE_ROWS - done : done;
+        const int64_t known = upper ? CHUNK - done : 0;
+        tile x;
+        tile_load(&x, TILE_ROWS, panel + first * PANEL, PANEL, 1);
+        tile_multiply(&x, TILE_ROWS, l[first] + known, CHUNK, panel + known * PANEL, PANEL, done,
+                      PANEL_VECTORS);
+        UNROLLED (later, TILE_ROWS)
+            UNROLLED (earlier, later) {
+                const int i = upper ? TILE_ROWS - 1 - later : later;
+                const int j = upper ? TILE_ROWS - 1 - earlier : earlier;
+                UNROLLED (v, PANEL_VECTORS)
+                    x.at[i][v] =
+                        vec_fma(vec_splat(l[first + i][first + j]), x.at[j][v], x.at[i][v]);
             }
-            vec_store(panel + i * PANEL + v, x[i]);
-        }
+        tile_store(panel + first * PANEL, PANEL, &x, TILE_ROWS, PANEL_VECTORS);
     }
 }
 

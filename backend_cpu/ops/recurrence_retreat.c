@@ -78,6 +78,7 @@ static void undo_gate(const retreat *x, int64_t column, float *d_y) {
 INLINE void find_w_tile(int64_t first, int rows, bool paired, const retreat *x,
                         const float *d_state, int64_t column) {
     const int64_t depth = x->c.task->keys >> paired;
+    fetch_share(x->c.next);
     tile sum = {0};
     tile_multiply_as(paired, &sum, rows, x->c.task->k + first * depth, depth, d_state, PANEL, depth,
                      PANEL_VECTORS);
@@ -125,14 +126,17 @@ static void find_values(retreat *x) {
     const recurrence *r = c->task->r;
     _Alignas(vec) square p;
     _Alignas(vec) square l;
+    _Alignas(vec) square l_t;
     for (int i = 0; i < CHUNK; i++)
         for (int j = 0; j < CHUNK; j += LANES) {
             const vec g = vec_load(&c->g[i][j]);
             vec_store(&p[i][j], vec_load(&c->qk[i][j]) * g);
             if (r->corrects)
-                vec_store(&l[i][j], vec_load(&c->kk[i][j]) * g * c->beta[i]);
+                vec_store(&l[i][j], vec_load(&c->kk[i][j]) * g * -c->beta[i]);
         }
     transpose_rows(x->p_t[0], p[0], CHUNK, CHUNK);
+    if (r->corrects)
+        transpose_rows(l_t[0], l[0], CHUNK, CHUNK);
 
     for (int64_t column = 0; column < c->task->columns; column += PANEL) {
         const int64_t at = column * CHUNK;
@@ -141,7 +145,7 @@ static void find_values(retreat *x) {
             undo_gate(x, column, x->d_y + at);
         WITH_PAIRS(find_w, c->task->paired, x, column);
         if (r->corrects)
-            substitute(x->w + at, l, true);
+            substitute(x->w + at, l_t, true);
         scale_rows(x->d_v + at, x->w + at, c->beta);
         store_values(x, column);
     }
@@ -181,16 +185,22 @@ typedef struct {
     const float *transposed;
     int64_t columns;
     bool paired;
+    lookahead *next;
 } over_columns;
 
 INLINE over_columns product_over_columns(bool paired, const back_task *task, const float *panels,
                                          int64_t height, const float *transposed) {
-    return (over_columns){left_side(paired, panels, height * task->columns, task->spare), height,
-                          transposed, task->columns, paired};
+    return (over_columns){left_side(paired, panels, height * task->columns, task->spare),
+                          height,
+                          transposed,
+                          task->columns,
+                          paired,
+                          task->retreating};
 }
 
 INLINE tile multiply_columns(int64_t first, int rows, over_columns p, int token) {
     const int64_t depth = PANEL >> p.paired;
+    fetch_share(p.next);
     tile sum = {0};
     for (int64_t at = 0; at < p.columns >> p.paired; at += depth)
         tile_multiply_as(p.paired, &sum, rows, p.panels + at * p.height + first * depth, depth,
@@ -320,9 +330,10 @@ typedef struct {
     int64_t pitch; /* of the right sides, and of the result */
 } over_tokens;
 
-INLINE void add_tokens_tile(int64_t first, int rows, bool paired, float *to, float factor,
-                            over_tokens p) {
+INLINE void add_tokens_tile(int64_t first, int rows, bool paired, lookahead *next, float *to,
+                            float factor, over_tokens p) {
     const int64_t depth = CHUNK >> paired;
+    fetch_share(next);
     tile sum;
     tile_load(&sum, rows, to + first * p.pitch, p.pitch, factor);
     for (int i = 0; i < 2 && p.a[i]; i++)
@@ -331,10 +342,10 @@ INLINE void add_tokens_tile(int64_t first, int rows, bool paired, float *to, flo
     tile_store(to + first * p.pitch, p.pitch, &sum, rows, PANEL_VECTORS);
 }
 
-INLINE void add_tokens(bool paired, int64_t keys, float *to, float factor, over_tokens p) {
+INLINE void add_tokens(bool paired, const back_task *task, float *to, float factor, over_tokens p) {
     for (int i = 0; i < 2 && paired && p.a[i]; i++)
         pair_down_columns(p.b[i], p.b[i], CHUNK, PANEL);
-    OVER_TILES(add_tokens_tile, keys, paired, to, factor, p);
+    OVER_TILES(add_tokens_tile, task->keys, paired, task->retreating, to, factor, p);
 }
 
 static void retreat_state(const retreat *x) {
@@ -350,7 +361,7 @@ static void retreat_state(const retreat *x) {
         scale_rows(rows[0], x->d_y + column * CHUNK, c->from_start);
         if (task->r->corrects)
             scale_rows(rows[1], x->d_v + column * CHUNK, against);
-        WITH_PAIRS(add_tokens, task->paired, task->keys, x->d_state + column * task->keys,
+        WITH_PAIRS(add_tokens, task->paired, task, x->d_state + column * task->keys,
                    c->from_start[CHUNK - 1], p);
     }
 }
@@ -369,8 +380,8 @@ static void add_triangles(retreat *x) {
         const over_tokens for_k = {{task->q_left, task->r->corrects ? task->k_left : NULL},
                                    {&x->m[0][token], &both[0][token]},
                                    CHUNK};
-        WITH_PAIRS(add_tokens, task->paired, task->keys, task->d_q_t + token, 1, for_q);
-        WITH_PAIRS(add_tokens, task->paired, task->keys, task->d_k_t + token, 1, for_k);
+        WITH_PAIRS(add_tokens, task->paired, task, task->d_q_t + token, 1, for_q);
+        WITH_PAIRS(add_tokens, task->paired, task, task->d_k_t + token, 1, for_k);
     }
     transpose_rows(task->q, task->d_q_t, task->keys, CHUNK);
     transpose_rows(task->k, task->d_k_t, task->keys, CHUNK);

@@ -23,9 +23,9 @@ static void column_forward(task *t, int v, int64_t tokens) {
     open_column(t, v, tokens, &c);
     int64_t n = 0;
     for (; n + BLOCK <= t->states; n += BLOCK)
-        advance(t, &c, n, BLOCK, false, NULL);
+        advance(t, &c, n, BLOCK, false);
     for (; n < t->states; n++)
-        advance(t, &c, n, 1, false, NULL);
+        advance(t, &c, n, 1, false);
     for (int64_t i = 0; i < tokens; i++)
         t->run[OUTPUT][i][v] =
             t->args->z.dtype ? c.y[i] * t->run[Z][i][v] * vec_sigmoid(t->run[Z][i][v]) : c.y[i];
@@ -33,16 +33,23 @@ static void column_forward(task *t, int v, int64_t tokens) {
 
 void FOR_ISA(scan_walk)(task *t) {
     const lr_selective_scan_args *a = t->args;
-    load_strip(state_strip(t, &a->state_in, &a->slots_in), t->h);
+    EACH_SLICE (i, t)
+        load_strip(state_strip(t, &a->state_in, &a->slots_in), t->h);
+    const lr_tensor *const views[] = {&a->x, &a->dt, &a->z, &a->out};
+    list_streams(t, views, COUNT_OF(views));
     for (int64_t run = 0; run < runs_of(t); run++) {
-        if (run && t->job->saved.dtype)
-            store_strip(checkpoint_strip(t, run), t->h);
-        const int64_t tokens = load_run(t, run, run + 1, &a->out);
-        for (int v = 0; v < slice_vectors(t->channels); v++)
-            column_forward(t, v, tokens);
-        store_strip(run_strip(&a->out, t->tokens, run, t->channels), t->run[OUTPUT]);
+        const int64_t tokens = open_run(t, run, run + 1);
+        EACH_SLICE (i, t) {
+            if (run && t->job->saved.dtype)
+                store_strip(checkpoint_strip(t, run), t->h);
+            load_run(t, run, run + 1, &a->out);
+            for (int v = 0; v < slice_vectors(t->channels); v++)
+                column_forward(t, v, tokens);
+            store_strip(run_strip(&a->out, t->tokens, run, t->channels), t->run[OUTPUT]);
+        }
     }
-    store_strip(state_strip(t, &a->state_out, &a->slots_out), t->h);
+    EACH_SLICE (i, t)
+        store_strip(state_strip(t, &a->state_out, &a->slots_out), t->h);
 }
 
 static void forward_task(const void *shared, int64_t index, int thread) {

@@ -1,11 +1,13 @@
-/* What both passes of the selective scan share on the CPU. A task owns a slice of one group's
- * channels over one sequence, a channel to a lane, and keeps their state in the first-level cache.
- * It takes a vector of channels and a block of the state's elements through a run at a time:
+/* What both passes of the selective scan share on the CPU. A task owns some slices of one group's
+ * channels over one sequence, a channel to a lane. Its slices take turns at each run, so that they
+ * share B and C, and the pages that their rows lie in. It takes a vector of channels and a block of
+ * the state's elements through a run at a time:
  *
  *     h = exp2(step rate) h + step x B;   y += h C */
 #ifndef BACKEND_CPU_OPS_SELECTIVE_SCAN_H
 #define BACKEND_CPU_OPS_SELECTIVE_SCAN_H
 
+#include "backend_cpu/lookahead.h"
 #include "backend_cpu/strips.h"
 
 enum { BOUNDS, SCRATCH, PARAMETERS, PROJECTIONS };
@@ -14,44 +16,70 @@ enum { SKIP, BIAS, SCALARS };
 
 enum { BLOCK = 4 }; /* elements of the state that go through a run together, in registers */
 
+enum {
+    MAX_SLICES = 8,
+    TASK_BYTES = 1 << 18, /* of a task's slices, which stay in the second-level cache */
+};
+
 typedef struct {
     const job *job;
     const plan *plan;
     int64_t width; /* of a slice */
     int64_t group_slices;
+    int64_t group_tasks;
 } scan_call;
 
 typedef struct {
+    const scan_call *call;
     const job *job;
     const lr_selective_scan_args *args;
     int64_t sequence;
     int64_t group;
     int64_t states;
     span tokens;
-    slice channels;
-    strip_row scalars[SCALARS];
-    strip_row rate_bound; /* on their magnitudes, or NaN */
+    int64_t first_slice; /* in the group */
+    int64_t slices;
     strip_row run[TENSORS][RUN];
-    strip upcoming[TENSORS];
-    int64_t prefetched; /* of their RUN parts */
+    lookahead next;          /* for tensors with adjacent channels */
+    strip upcoming[TENSORS]; /* for the others */
+    int64_t prefetched;      /* of their RUN parts */
     /* In the thread's scratch: */
-    strip_row *rate; /* [states]: A log2(e) */
-    strip_row *h;    /* [states] */
-    strip_row *b;    /* [states], with a run's tokens in place of channels */
+    strip_row *b; /* [states], with a run's tokens in place of channels */
     strip_row *c;
-    strip_row *rest;
+    vec (*d_b)[RUN]; /* [states]: these add up over a slice's vectors */
+    vec (*d_c)[RUN]; /* [states], directly after those */
+    strip_row *slice_rows;
+    /* The slice whose turn it is, and its part of those rows: */
+    slice channels;
+    strip_row *scalars; /* [SCALARS] */
+    vec *rate_bound;    /* on the rates' magnitudes, or NaN */
+    strip_row *rate;    /* [states]: A log2(e) */
+    strip_row *h;       /* [states] */
+    strip_row *g;       /* [states]: the gradient of h */
+    strip_row *partial; /* [states + SCALARS]: the gradients of A, D and dt_bias */
 } task;
-
-static inline int64_t scratch_bytes(const job *j) {
-    const int64_t states = j->size.of[STATE_DIM];
-    int64_t vectors = 4 * states * STRIP_VECTORS;
-    if (j->backward)
-        vectors += (2 * states + SCALARS) * STRIP_VECTORS + 2 * states * RUN;
-    return round_up(vectors * (int64_t)sizeof(vec), WORKSPACE_ALIGNMENT);
-}
 
 static inline int64_t group_channels(const job *j) {
     return j->size.of[CHANNELS] / j->size.of[GROUPS];
+}
+
+static inline int64_t rows_shared(const job *j) {
+    return 2 * j->size.of[STATE_DIM] * (j->backward ? 1 + RUN / STRIP_VECTORS : 1);
+}
+
+static inline int64_t rows_per_slice(const job *j) {
+    return (2 * j->size.of[STATE_DIM] + SCALARS) * (j->backward ? 2 : 1) + 1;
+}
+
+static inline int64_t scratch_bytes(const job *j) {
+    const int64_t each = rows_per_slice(j) * (int64_t)sizeof(strip_row);
+    const int64_t slices = least(MAX_SLICES, divide_up(group_channels(j), STRIP_CHANNELS));
+    return rows_shared(j) * (int64_t)sizeof(strip_row) +
+           greatest(least(slices * each, TASK_BYTES), each);
+}
+
+static inline int64_t most_slices(const job *j) {
+    return (scratch_bytes(j) / (int64_t)sizeof(strip_row) - rows_shared(j)) / rows_per_slice(j);
 }
 
 static inline int64_t token_count(const job *j) {
@@ -62,23 +90,21 @@ static inline bool wants_projections(const job *j) {
     return j->grads.selective_scan.B.dtype || j->grads.selective_scan.C.dtype;
 }
 
-static inline void open_task(const scan_call *call, int64_t index, int thread, task *t) {
-    const job *j = call->job;
-    const int64_t within = index % call->group_slices * call->width;
-    t->job = j;
-    t->args = &j->args.selective_scan;
-    t->sequence = index / call->group_slices / j->size.of[GROUPS];
-    t->group = index / call->group_slices % j->size.of[GROUPS];
-    t->states = j->size.of[STATE_DIM];
-    t->tokens = sequence_span(j, job_region(j, call->plan, BOUNDS), t->sequence);
-    t->channels = (slice){t->group * group_channels(j) + within,
-                          least(group_channels(j) - within, call->width)};
-    t->rate = (strip_row *)((char *)job_region(j, call->plan, SCRATCH) + thread * scratch_bytes(j));
+static inline void turn_to_slice(task *t, int64_t i) {
+    const int64_t within = (t->first_slice + i) * t->call->width;
+    t->channels = (slice){t->group * group_channels(t->job) + within,
+                          least(group_channels(t->job) - within, t->call->width)};
+    t->scalars = t->slice_rows + i * rows_per_slice(t->job);
+    t->rate_bound = t->scalars[SCALARS];
+    t->rate = t->scalars + SCALARS + 1;
     t->h = t->rate + t->states;
-    t->b = t->h + t->states;
-    t->c = t->b + t->states;
-    t->rest = t->c + t->states;
+    t->g = t->h + t->states;
+    t->partial = t->job->backward ? t->g + t->states : NULL;
+}
 
+#define EACH_SLICE(i, t) for (int64_t i = 0; i < (t)->slices && (turn_to_slice(t, i), true); i++)
+
+static inline void load_parameters(const task *t) {
     load_strip(parameter_strip(&t->args->D, t->channels), &t->scalars[SKIP]);
     load_strip(parameter_strip(&t->args->dt_bias, t->channels), &t->scalars[BIAS]);
     load_strip(parameter_strip(&t->args->A, t->channels), t->rate);
@@ -91,6 +117,27 @@ static inline void open_task(const scan_call *call, int64_t index, int thread, t
         }
         t->rate_bound[v] = bound;
     }
+}
+
+static inline void open_task(const scan_call *call, int64_t index, int thread, task *t) {
+    const job *j = call->job;
+    const int64_t within = index % call->group_tasks;
+    t->call = call;
+    t->job = j;
+    t->args = &j->args.selective_scan;
+    t->sequence = index / call->group_tasks / j->size.of[GROUPS];
+    t->group = index / call->group_tasks % j->size.of[GROUPS];
+    t->states = j->size.of[STATE_DIM];
+    t->tokens = sequence_span(j, job_region(j, call->plan, BOUNDS), t->sequence);
+    t->first_slice = within * call->group_slices / call->group_tasks;
+    t->slices = (within + 1) * call->group_slices / call->group_tasks - t->first_slice;
+    t->b = (strip_row *)((char *)job_region(j, call->plan, SCRATCH) + thread * scratch_bytes(j));
+    t->c = t->b + t->states;
+    t->d_b = (vec(*)[RUN])(t->c + t->states);
+    t->d_c = j->backward ? t->d_b + t->states : NULL;
+    t->slice_rows = t->b + rows_shared(j);
+    EACH_SLICE (i, t)
+        load_parameters(t);
 }
 
 static inline strip state_strip(const task *t, const lr_tensor *pool, const lr_tensor *slots) {
@@ -115,20 +162,37 @@ static inline strip projection_strip(const task *t, const lr_tensor *view, int64
                       view->strides[3], (slice){0, tokens}, view->strides[1]);
 }
 
-/* Loads a run's inputs, notes where run `next` lies, and returns the tokens. */
-static inline int64_t load_run(task *t, int64_t run, int64_t next, const lr_tensor *output) {
-    const lr_tensor *tensors[TENSORS] = {&t->args->x, &t->args->dt, &t->args->z, output};
+static inline void list_streams(task *t, const lr_tensor *const *views, int count) {
+    t->next = (lookahead){.tokens = t->tokens};
+    for (int v = 0; v < count; v++)
+        EACH_SLICE (i, t)
+            if (view_has_dense_rows(views[v]))
+                add_stream(&t->next, views[v], t->channels.first, 0, t->channels.count);
+}
+
+/* Loads a run's B and C, and returns its tokens. */
+static inline int64_t open_run(task *t, int64_t run, int64_t next) {
+    look_ahead(&t->next, t->tokens.begin + next * RUN, RUN);
     const int64_t first = t->tokens.begin + run * RUN;
     const int64_t tokens = least(t->tokens.end - first, RUN);
-    t->prefetched = 0;
-    for (int i = 0; i < TENSORS; i++) {
-        if (i != OUTPUT || t->job->backward)
-            load_strip(run_strip(tensors[i], t->tokens, run, t->channels), t->run[i]);
-        t->upcoming[i] = run_strip(tensors[i], t->tokens, next, t->channels);
-    }
     load_strip(projection_strip(t, &t->args->B, first, tokens), t->b);
     load_strip(projection_strip(t, &t->args->C, first, tokens), t->c);
     return tokens;
+}
+
+/* Loads the slice's inputs in a run, and notes where run `next` lies. */
+static inline void load_run(task *t, int64_t run, int64_t next, const lr_tensor *output) {
+    const lr_tensor *tensors[TENSORS] = {&t->args->x, &t->args->dt, &t->args->z, output};
+    t->prefetched = RUN;
+    for (int i = 0; i < TENSORS; i++) {
+        if (i != OUTPUT || t->job->backward)
+            load_strip(run_strip(tensors[i], t->tokens, run, t->channels), t->run[i]);
+        t->upcoming[i].data = NULL;
+        if (!view_has_dense_rows(tensors[i])) {
+            t->upcoming[i] = run_strip(tensors[i], t->tokens, next, t->channels);
+            t->prefetched = 0;
+        }
+    }
 }
 
 /* One vector of channels over a run. */
@@ -164,8 +228,8 @@ static inline void open_column(const task *t, int v, int64_t tokens, column *c) 
 }
 
 /* Takes `count` elements from n on through the run, in registers. Backward also `traces` them. */
-INLINE void advance_as(bool moderate, const task *t, column *c, int64_t n, int count, bool traces,
-                       vec (*d_c)[RUN]) {
+INLINE void advance_as(bool moderate, task *t, column *c, int64_t n, int count, bool traces) {
+    vec(*d_c)[RUN] = t->d_c;
     const float *b = (const float *)(t->b + n);
     const float *read = (const float *)(t->c + n);
     vec rate[BLOCK];
@@ -175,6 +239,8 @@ INLINE void advance_as(bool moderate, const task *t, column *c, int64_t n, int c
         h[k] = t->h[n + k][c->v];
     }
     for (int64_t i = 0, tokens = c->tokens; i < tokens; i++) {
+        if (i % 4 == 0)
+            fetch_share(&t->next);
         const vec step = c->step[i];
         vec y = c->y[i];
         vec decays[BLOCK];
@@ -197,21 +263,23 @@ INLINE void advance_as(bool moderate, const task *t, column *c, int64_t n, int c
         t->h[n + k][c->v] = h[k];
 }
 
-INLINE void advance(task *t, column *c, int64_t n, int count, bool traces, vec (*d_c)[RUN]) {
+INLINE void advance(task *t, column *c, int64_t n, int count, bool traces) {
     const int64_t progress = (c->v * t->states + n + count) * RUN;
     for (; t->prefetched * slice_vectors(t->channels) * t->states < progress; t->prefetched++)
         UNROLLED (tensor, TENSORS)
             prefetch_part(&t->upcoming[tensor], t->prefetched);
     if (c->moderate)
-        advance_as(true, t, c, n, count, traces, d_c);
+        advance_as(true, t, c, n, count, traces);
     else
-        advance_as(false, t, c, n, count, traces, d_c);
+        advance_as(false, t, c, n, count, traces);
 }
 
 static inline scan_call run_tasks(const job *j, const plan *p, int64_t width,
                                   task_function *function) {
-    const scan_call call = {j, p, width, divide_up(group_channels(j), width)};
-    parallel_for(j->device->threads, j->size.of[SEQUENCES] * j->size.of[GROUPS] * call.group_slices,
+    const int64_t slices = divide_up(group_channels(j), width);
+    const int64_t most = view_has_dense_rows(&j->args.selective_scan.x) ? most_slices(j) : 1;
+    const scan_call call = {j, p, width, slices, count_tasks(j, j->size.of[GROUPS], slices, most)};
+    parallel_for(j->device->threads, j->size.of[SEQUENCES] * j->size.of[GROUPS] * call.group_tasks,
                  false, function, &call);
     return call;
 }

@@ -8,23 +8,17 @@
  * so neither threads nor strides change it. Each tensor is read or written once. */
 #include "backend_cpu/ops/selective_scan.h"
 
-typedef struct {
-    strip_row *g;       /* [states] */
-    strip_row *partial; /* [states + SCALARS]: the gradients of A, D and dt_bias */
-    vec (*d_b)[RUN];    /* [states]: these add up over the slice's vectors */
-    vec (*d_c)[RUN];    /* [states], directly after those */
-} tape;
-
-INLINE void block_back(task *t, const tape *w, column *c, int64_t n, int count) {
+INLINE void block_back(task *t, column *c, int64_t n, int count) {
     const float *b = (const float *)(t->b + n);
     const float *read = (const float *)(t->c + n);
     const vec *rate = &t->rate[n][c->v];
-    vec(*d_b)[RUN] = w->d_b + n;
+    vec(*d_b)[RUN] = t->d_b + n;
     vec g[BLOCK];
     vec d_rate[BLOCK] = {0};
-    advance(t, c, n, count, true, w->d_c);
+    advance(t, c, n, count, true);
+    fetch_share(&t->next);
     UNROLLED (k, count)
-        g[k] = w->g[n + k][c->v];
+        g[k] = t->g[n + k][c->v];
     for (int64_t i = c->tokens - 1; i >= 0; i--) {
         vec d_input = c->d_input[i];
         vec d_step = c->d_step[i];
@@ -41,13 +35,13 @@ INLINE void block_back(task *t, const tape *w, column *c, int64_t n, int count) 
         c->d_step[i] = d_step;
     }
     UNROLLED (k, count) {
-        w->g[n + k][c->v] = g[k];
-        w->partial[n + k][c->v] += d_rate[k];
+        t->g[n + k][c->v] = g[k];
+        t->partial[n + k][c->v] += d_rate[k];
     }
 }
 
 /* Writes the gradients of x, dt and z over them. */
-static void column_back(task *t, const tape *w, int v, int64_t tokens) {
+static void column_back(task *t, int v, int64_t tokens) {
     column c;
     open_column(t, v, tokens, &c);
     for (int64_t i = 0; i < tokens; i++) {
@@ -59,9 +53,9 @@ static void column_back(task *t, const tape *w, int v, int64_t tokens) {
     }
     int64_t n = 0;
     for (; n + BLOCK <= t->states; n += BLOCK)
-        block_back(t, w, &c, n, BLOCK);
+        block_back(t, &c, n, BLOCK);
     for (; n < t->states; n++)
-        block_back(t, w, &c, n, 1);
+        block_back(t, &c, n, 1);
 
     vec d_skip = {0};
     vec d_bias = {0};
@@ -75,23 +69,46 @@ static void column_back(task *t, const tape *w, int v, int64_t tokens) {
         t->run[DT][i][v] = d_dt;
         t->run[Z][i][v] *= c.y[i];
     }
-    w->partial[t->states + SKIP][v] += d_skip;
-    w->partial[t->states + BIAS][v] += d_bias;
+    t->partial[t->states + SKIP][v] += d_skip;
+    t->partial[t->states + BIAS][v] += d_bias;
 }
 
 /* Sums a run's d_b and d_c over the lanes, into `parts` [2][states][tokens] from its
  * first token. */
-static void store_projections(const task *t, const tape *w, int64_t tokens, float *parts) {
+static void store_projections(const task *t, int64_t tokens, float *parts) {
     for (int64_t row = 0; row < 2 * t->states; row++, parts += token_count(t->job))
         for (int64_t first = 0; first < tokens; first += LANES) {
             vec square[LANES];
             UNROLLED (i, LANES)
-                square[i] = w->d_b[row][first + i];
+                square[i] = t->d_b[row][first + i];
             vec_transpose(square);
             UNROLLED (i, LANES - 1)
                 square[0] += square[i + 1];
             vec_scatter(parts, LR_F32, first, 1, tokens - first, square[0]);
         }
+}
+
+static void run_back(task *t, int64_t run, int64_t tokens) {
+    const lr_selective_scan_args *g = &t->job->grads.selective_scan;
+    load_strip(run ? checkpoint_strip(t, run)
+                   : state_strip(t, &t->args->state_in, &t->args->slots_in),
+               t->h);
+    load_run(t, run, run - 1, &g->out);
+    memset(t->d_b, 0, (size_t)(2 * t->states) * sizeof *t->d_b);
+    for (int v = 0; v < slice_vectors(t->channels); v++)
+        column_back(t, v, tokens);
+    store_strip(run_strip(&g->x, t->tokens, run, t->channels), t->run[X]);
+    store_strip(run_strip(&g->dt, t->tokens, run, t->channels), t->run[DT]);
+    store_strip(run_strip(&g->z, t->tokens, run, t->channels), t->run[Z]);
+}
+
+/* The sums of the task's slice i, from the sequence's first token on. */
+static float *projection_parts(const task *t, int64_t i) {
+    const job *j = t->job;
+    const int64_t part = t->group * t->call->group_slices + t->first_slice + i;
+    return (float *)job_region(j, t->call->plan, PROJECTIONS) +
+           part * 2 * t->states * token_count(j) + t->tokens.row * j->size.of[TIME] +
+           t->tokens.begin;
 }
 
 static void backward_task(const void *shared, int64_t index, int thread) {
@@ -102,35 +119,27 @@ static void backward_task(const void *shared, int64_t index, int thread) {
     open_task(call, index, thread, &t);
     if (j->recomputes)
         FOR_ISA(scan_walk)(&t);
-    tape w = {.g = t.rest};
-    w.partial = w.g + t.states;
-    w.d_b = (vec(*)[RUN])(w.partial + t.states + SCALARS);
-    w.d_c = w.d_b + t.states;
-    memset(w.partial, 0, (size_t)(t.states + SCALARS) * sizeof(strip_row));
-    load_strip(state_strip(&t, &g->state_out, &g->slots_out), w.g);
-
-    const int64_t part = index % (call->group_slices * j->size.of[GROUPS]);
-    const int64_t first =
-        part * 2 * t.states * token_count(j) + t.tokens.row * j->size.of[TIME] + t.tokens.begin;
-    for (int64_t run = runs_of(&t) - 1; run >= 0; run--) {
-        load_strip(run ? checkpoint_strip(&t, run)
-                       : state_strip(&t, &t.args->state_in, &t.args->slots_in),
-                   t.h);
-        const int64_t tokens = load_run(&t, run, run - 1, &g->out);
-        memset(w.d_b, 0, (size_t)(2 * t.states) * sizeof *w.d_b);
-        for (int v = 0; v < slice_vectors(t.channels); v++)
-            column_back(&t, &w, v, tokens);
-        store_strip(run_strip(&g->x, t.tokens, run, t.channels), t.run[X]);
-        store_strip(run_strip(&g->dt, t.tokens, run, t.channels), t.run[DT]);
-        store_strip(run_strip(&g->z, t.tokens, run, t.channels), t.run[Z]);
-        if (wants_projections(j))
-            store_projections(&t, &w, tokens,
-                              (float *)job_region(j, call->plan, PROJECTIONS) + first + run * RUN);
+    EACH_SLICE (i, &t) {
+        memset(t.partial, 0, (size_t)(t.states + SCALARS) * sizeof(strip_row));
+        load_strip(state_strip(&t, &g->state_out, &g->slots_out), t.g);
     }
-    store_strip(state_strip(&t, &g->state_in, &g->slots_in), w.g);
-    store_strip(array_strip(job_region(j, call->plan, PARAMETERS), t.sequence, t.states + SCALARS,
-                            j->size.of[CHANNELS], t.channels),
-                w.partial);
+    const lr_tensor *const views[] = {&t.args->x, &t.args->dt, &t.args->z, &g->out,
+                                      &g->x,      &g->dt,      &g->z};
+    list_streams(&t, views, COUNT_OF(views));
+    for (int64_t run = runs_of(&t) - 1; run >= 0; run--) {
+        const int64_t tokens = open_run(&t, run, run - 1);
+        EACH_SLICE (i, &t) {
+            run_back(&t, run, tokens);
+            if (wants_projections(j))
+                store_projections(&t, tokens, projection_parts(&t, i) + run * RUN);
+        }
+    }
+    EACH_SLICE (i, &t) {
+        store_strip(state_strip(&t, &g->state_in, &g->slots_in), t.g);
+        store_strip(array_strip(job_region(j, call->plan, PARAMETERS), t.sequence,
+                                t.states + SCALARS, j->size.of[CHANNELS], t.channels),
+                    t.partial);
+    }
 }
 
 lr_status FOR_ISA(selective_scan_backward)(const job *j, const plan *p) {

@@ -96,13 +96,8 @@ lr_status FOR_ISA(ssd_forward)(const job *j, const plan *p) {
     if (!groups)
         return LR_OK;
 
-    /* Narrower tasks repeat the work on B and C, so there are just enough to go round the threads
-     * evenly. A packed call's tokens may all be in one sequence. */
-    const bool ragged = j->sequences.offsets->dtype && !is_decode_step(j);
-    const int64_t threads_each =
-        divide_up(j->device->threads, ragged ? j->size.of[GROUPS] : groups);
-    const int64_t slices = round_up(divide_up(group_panels(j), MAX_PIECES), threads_each);
-    const ssd_call call = {j, bounds, job_region(j, p, SCRATCH), least(slices, group_panels(j))};
+    const int64_t slices = count_tasks(j, j->size.of[GROUPS], group_panels(j), MAX_PIECES);
+    const ssd_call call = {j, bounds, job_region(j, p, SCRATCH), slices};
     parallel_for(j->device->threads, groups * call.slices, is_decode_step(j), run_task, &call);
     return LR_OK;
 }

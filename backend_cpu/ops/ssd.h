@@ -11,7 +11,7 @@ enum {
     /* The products among a chunk's tokens cost CHUNK / 400 of the rest at state size 128, and a
      * shorter chunk would pass over the state too often. */
     CHUNK = 16,
-    TASK_COLUMNS = 512, /* a task's state stays in the second-level cache */
+    TASK_COLUMNS = 768, /* a task's state stays in the second-level cache */
     MAX_PIECES = TASK_COLUMNS / PANEL,
 };
 
@@ -69,20 +69,27 @@ typedef struct {
     vec decay;
 } steps;
 
-/* Those of `count` tokens from t on, a lane to each. The other lanes change nothing. */
-static inline steps load_steps(const ssd_task *task, int64_t head, int64_t t, int64_t count) {
+INLINE vec load_parameter(const lr_tensor *view, int64_t head, int64_t heads, bool by_head) {
+    const void *first = element_at(view, head, 0, 0);
+    return by_head ? vec_gather(first, view->dtype, 0, view->strides[0], heads)
+                   : vec_splat(load_float(first, view->dtype, 0));
+}
+
+/* Those of `count` tokens from t on, or of `count` heads, a lane to each. The other lanes change
+ * nothing. */
+INLINE steps load_steps(const ssd_task *task, int64_t head, int64_t t, int64_t count,
+                        bool by_head) {
     const lr_ssd_args *a = task->args;
     vec delta = vec_gather(element_at(&a->dt, task->tokens.row, t, head), a->dt.dtype, 0,
-                           a->dt.strides[1], count);
+                           a->dt.strides[by_head ? 2 : 1], count);
     if (a->dt_bias.dtype)
-        delta += load_float(element_at(&a->dt_bias, head, 0, 0), a->dt_bias.dtype, 0);
+        delta += load_parameter(&a->dt_bias, head, count, by_head);
     if (a->dt_softplus)
         delta = vec_softplus(delta);
     delta = vec_at_most(vec_at_least(delta, vec_splat(a->dt_min)), vec_splat(a->dt_max));
     for (int64_t lane = greatest(count, 0); lane < LANES; lane++)
         delta[lane] = 0;
-    const vec A =
-        vec_finite_decay(vec_splat(load_float(element_at(&a->A, head, 0, 0), a->A.dtype, 0)));
+    const vec A = vec_finite_decay(load_parameter(&a->A, head, count, by_head));
     return (steps){delta, vec_exp2(delta * A * LOG2_E)};
 }
 

@@ -12,21 +12,10 @@
 
 enum { CHUNK_VECTORS = CHUNK / LANES };
 
-/* The next chunk's x, out and z. A task's rows are far apart, which the processor's own prefetcher
- * does not follow. So each tile asks for a tile's worth, in the order of memory. */
-typedef struct {
-    const char *first[3][MAX_PIECES]; /* each panel's place in token 0 */
-    int64_t pitch[3];
-    int views;
-    int panels;
-    int panel;
-    int64_t token;
-} upcoming;
-
 typedef struct {
     int64_t begin;
     int64_t tokens;
-    upcoming next;
+    lookahead next;
     _Alignas(vec) float overlap[CHUNK][CHUNK]; /* C_i . B_j */
     /* For one head: */
     _Alignas(vec) float weight[CHUNK][CHUNK]; /* of x_j in y_i */
@@ -75,7 +64,7 @@ static void apply_steps(const ssd_task *task, int64_t head, chunk *c) {
     vec delta[CHUNK_VECTORS];
     UNROLLED (v, CHUNK_VECTORS) {
         const steps s = load_steps(task, head, c->begin + least(v * LANES, c->tokens - 1),
-                                   c->tokens - v * LANES);
+                                   c->tokens - v * LANES, false);
         vec_store(decay + v * LANES, s.decay);
         delta[v] = s.delta;
     }
@@ -96,34 +85,20 @@ static void apply_steps(const ssd_task *task, int64_t head, chunk *c) {
         vec_store(c->carry + v * LANES, weights[v]);
 }
 
-static void list_panels(const ssd_task *task, upcoming *next) {
-    const lr_tensor *const views[] = {&task->args->x, &task->args->out, &task->args->z};
-    next->views = task->args->z.dtype ? 3 : 2;
-    for (int v = 0; v < next->views; v++) {
-        next->pitch[v] = views[v]->strides[1] * float_size(views[v]->dtype);
-        next->panels = 0;
+static void list_streams(const ssd_task *task, lookahead *next) {
+    const lr_ssd_args *a = task->args;
+    const lr_tensor *const views[] = {&a->x, &a->out, &a->z};
+    *next = (lookahead){.tokens = task->tokens};
+    add_stream(next, &a->B, task->group, 0, a->B.shape[3]);
+    add_stream(next, &a->C, task->group, 0, a->C.shape[3]);
+    for (int v = 0; v < COUNT_OF(views); v++)
         for (const piece *p = task->pieces; p < task->pieces + task->piece_count; p++)
-            for (int64_t column = 0; column < p->columns; column += PANEL)
-                next->first[v][next->panels++] = column_at(task, views[v], p, 0, column);
-    }
-}
-
-INLINE void prefetch_some(upcoming *next, int rows, int64_t end) {
-    for (int i = 0; i < rows && next->token < end; i++) {
-        for (int v = 0; v < next->views; v++)
-            for (int at = 0; at < PANEL * (int)sizeof(float); at += CACHE_LINE)
-                __builtin_prefetch(next->first[v][next->panel] + next->token * next->pitch[v] + at,
-                                   0, 2);
-        if (++next->panel == next->panels) {
-            next->panel = 0;
-            next->token++;
-        }
-    }
+            add_stream(next, views[v], p->head, p->first_column, p->columns);
 }
 
 INLINE void find_output_tile(int64_t first, int rows, bool paired, const ssd_task *task,
                              const float *state, chunk *c) {
-    prefetch_some(&c->next, rows, task->tokens.end);
+    fetch_share(&c->next);
     tile sum = {0};
     const int64_t depth = task->keys >> paired;
     tile_multiply_as(paired, &sum, rows, task->C + first * depth, depth, state, PANEL, depth,
@@ -180,17 +155,6 @@ INLINE void store_outputs(int32_t dense, const chunk *c, block out, int64_t firs
         }
 }
 
-/* Those of a token of the next chunk. */
-static void prefetch_projections(const ssd_task *task, int64_t t) {
-    const lr_ssd_args *a = task->args;
-    const char *B = element_at(&a->B, task->tokens.row, t, task->group);
-    const char *C = element_at(&a->C, task->tokens.row, t, task->group);
-    for (int64_t at = 0; at < a->B.shape[3] * float_size(a->B.dtype); at += CACHE_LINE) {
-        __builtin_prefetch(B + at, 0, 2);
-        __builtin_prefetch(C + at, 0, 2);
-    }
-}
-
 static void run_panel(const ssd_task *task, const piece *p, int64_t column, chunk *c) {
     const lr_ssd_args *a = task->args;
     const int64_t width = least(p->columns - column, PANEL);
@@ -211,8 +175,8 @@ static void run_panel(const ssd_task *task, const piece *p, int64_t column, chun
         OVER_ROW(apply_gate, a->z.dtype, true, width, c, z);
     }
     OVER_ROW(store_outputs, a->out.dtype, true, width, c, out);
-    WITH_PAIRS(update_panel, task->paired, panel, task->keys, c->from_start[CHUNK - 1], task->B_t,
-               c->carried[0], CHUNK, c->tokens);
+    WITH_PAIRS(update_panel, task->paired, &c->next, panel, task->keys, c->from_start[CHUNK - 1],
+               task->B_t, c->carried[0], CHUNK, c->tokens);
 }
 
 void FOR_ISA(ssd_chunked)(const ssd_task *task) {
@@ -223,22 +187,16 @@ void FOR_ISA(ssd_chunked)(const ssd_task *task) {
         FOR_ISA(load_panels)(p->panels, task->keys, &in);
     }
     chunk c;
-    list_panels(task, &c.next);
+    list_streams(task, &c.next);
     for (c.begin = task->tokens.begin; c.begin < task->tokens.end; c.begin += CHUNK) {
         c.tokens = least(CHUNK, task->tokens.end - c.begin);
-        c.next.token = c.begin + CHUNK;
-        c.next.panel = 0;
+        look_ahead(&c.next, c.begin + CHUNK, CHUNK);
         load_projections(task, &c);
         WITH_PAIRS(multiply_projections, task->paired, task, &c);
-        int64_t later = c.begin + CHUNK;
         for (const piece *p = task->pieces; p < end; p++) {
             apply_steps(task, p->head, &c);
-            for (int64_t column = 0; column < p->columns; column += PANEL) {
-                for (int i = 0; i * c.next.panels < CHUNK; i++)
-                    if (later < least(c.begin + 2 * CHUNK, task->tokens.end))
-                        prefetch_projections(task, later++);
+            for (int64_t column = 0; column < p->columns; column += PANEL)
                 run_panel(task, p, column, &c);
-            }
         }
     }
     for (const piece *p = task->pieces; p < end; p++) {

@@ -11,7 +11,8 @@ INLINE void store_output(const ssd_task *task, const piece *p, int64_t t, int64_
     vec_scatter(column_at(task, &a->out, p, t, column), a->out.dtype, 0, 1, count, y);
 }
 
-static void run_piece(const ssd_task *task, const piece *p) {
+/* The first token's step is in one lane of `first`. */
+static void run_piece(const ssd_task *task, const piece *p, const steps *first, int lane) {
     const lr_ssd_args *a = task->args;
     const matrix in = piece_state(task, p, &a->state_in, &a->slots_in);
     const matrix out = piece_state(task, p, &a->state_out, &a->slots_out);
@@ -28,8 +29,13 @@ static void run_piece(const ssd_task *task, const piece *p) {
         }
         load_row(x, column_at(task, &a->x, p, t, 0), a->x.dtype, p->columns,
                  round_up(p->columns, PANEL));
-        const steps own = load_steps(task, p->head, t, 1);
-        const step now = {task->B, task->C, x, y, .decay = own.decay[0], .gain = own.delta[0]};
+        step now = {
+            task->B, task->C, x, y, .decay = first->decay[lane], .gain = first->delta[lane]};
+        if (t > task->tokens.begin) {
+            const steps own = load_steps(task, p->head, t, 1, false);
+            now.decay = own.decay[0];
+            now.gain = own.delta[0];
+        }
         FOR_ISA(take_step)(&state, &now);
         for (int64_t column = 0; column < p->columns; column += LANES)
             store_output(
@@ -39,7 +45,13 @@ static void run_piece(const ssd_task *task, const piece *p) {
     FOR_ISA(end_steps)(&state);
 }
 
+/* Pieces are of consecutive heads, so a decode step finds a vector of their steps at once. */
 void FOR_ISA(ssd_recurrent)(const ssd_task *task) {
-    for (int i = 0; i < task->piece_count; i++)
-        run_piece(task, &task->pieces[i]);
+    steps first = {0};
+    for (int i = 0; i < task->piece_count; i++) {
+        if (i % LANES == 0 && task->tokens.begin < task->tokens.end)
+            first = load_steps(task, task->pieces[i].head, task->tokens.begin,
+                               task->piece_count - i, true);
+        run_piece(task, &task->pieces[i], &first, i % LANES);
+    }
 }

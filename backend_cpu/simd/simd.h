@@ -30,13 +30,6 @@ INLINE vec vec_splat(float x) {
     return x - (vec){0};
 }
 
-INLINE float vec_sum(vec v) {
-    float sum = 0;
-    UNROLLED (lane, LANES)
-        sum += v[lane];
-    return sum;
-}
-
 INLINE vec_mask vec_is_nan(vec v) {
     return v != v; /* NOLINT(misc-redundant-expression) */
 }
@@ -164,6 +157,12 @@ INLINE void vec_scatter(void *base, int32_t dtype, int64_t index, int64_t step, 
 #define ZIP_FOUR(at) at, (at) + 16, (at) + 1, (at) + 17, (at) + 2, (at) + 18, (at) + 3, (at) + 19
 #define ZIP(at) ZIP_FOUR(at), ZIP_FOUR((at) + 4)
 #endif
+
+INLINE float vec_sum(vec v) {
+    UNROLLED (round, __builtin_ctz(LANES))
+        v = SHUFFLE(v, v, ZIP(0)) + SHUFFLE(v, v, ZIP(LANES / 2));
+    return v[0];
+}
 
 /* Each perfect shuffle rotates the bits of (row, lane) by one, so log2(LANES) of them swap both. */
 INLINE void vec_transpose(vec rows[LANES]) {

@@ -5,6 +5,8 @@
 #define NARROW "key_heads=1 heads=2 key_dim=16 value_dim=8 "
 #define SLIM STATES "key_heads=1 heads=1 key_dim=4 value_dim=2 "
 #define QWEN "key_heads=2 heads=4 key_dim=128 value_dim=128 qk_l2norm "
+/* The CPU's tasks take several heads, and part of one. */
+#define BROAD STATES "packed=1+40+0+3 key_heads=7 heads=21 key_dim=24 value_dim=136 qk_l2norm "
 
 /* clang-format off */
 static const test_case cases[] = {
@@ -68,6 +70,7 @@ static const test_case cases[] = {
     {"wide-256",        HUGE, "bf16 " STATES "batch=10 time=130 key_heads=4 heads=8 key_dim=256 "
                               "value_dim=100", 0},
     {"wide-split",      HUGE, "bf16 " QWEN STATES "time=6000 key_heads=2 heads=8 beta=0:0.1", 0},
+    {"broad",           HUGE, BROAD, 0},
     /* More tokens than OpenCL takes in one launch, and more sequences than a CUDA grid's axis. */
     {"windows",         HUGE, "f32 " NARROW "packed=65530+20+65522+0+3+70000 shuffled", 0},
     {"windows-batch",   HUGE, "bf16 " NARROW STATES "batch=3 time=50001", 0},
@@ -85,6 +88,7 @@ static const test_case cases[] = {
 static const test_case samples[] = {
     {"small",           TINY, NARROW STATES "packed=2+18+1 key_dim=12 qk_l2norm", 0},
     {"model",           FULL, QWEN STATES "packed=3+140+1+0+70 value_dim=80", 0},
+    {"broad",           HUGE, "f32 " BROAD, 0},
     {NULL, TINY, NULL, 0},
 };
 /* clang-format on */

@@ -5,6 +5,8 @@
 #define SLIM ALL STATES "channels=2 groups=1 state_dim=2 "
 #define MAMBA ALL "channels=72 groups=1 state_dim=16 "
 #define VMAMBA "D dt_bias dt_softplus channels=160 groups=4 time-fastest "
+/* The CPU's tasks take several slices of channels. */
+#define BROAD ALL STATES "packed=1+40+0+3 channels=1410 groups=2 state_dim=6 "
 
 /* clang-format off */
 static const test_case cases[] = {
@@ -58,6 +60,7 @@ static const test_case cases[] = {
     {"wide",            HUGE, "bf16 " MAMBA STATES "batch=5 time=210 channels=4096 state_dim=2", 0},
     {"windows",         HUGE, "f32 " SMALL STATES "packed=65530+20+0+70000 A=-0.1:-0.01", 0},
     {"grid",            HUGE, "f32 " SMALL STATES "batch=66000 time=1 groups=1", 0},
+    {"broad",           HUGE, BROAD, 0},
     {"longest",         VAST, "f32 " SLIM "time=4200000 A=-0.1:-0.01", 0},
     {"most-prompts",    VAST, "bf16 " SLIM MOST_PROMPTS, 0},
     {"most-groups",     VAST, "f32 " SLIM "packed=13+1 channels=66000 groups=66000", 0},
@@ -67,6 +70,7 @@ static const test_case cases[] = {
 static const test_case samples[] = {
     {"small",           TINY, SMALL STATES "packed=2+18+1 A=-0.5:0", 0},
     {"model",           FULL, MAMBA STATES "packed=3+240+1+0+70 channels=80 groups=2", 0},
+    {"broad",           HUGE, "f32 " BROAD, 0},
     {NULL, TINY, NULL, 0},
 };
 /* clang-format on */

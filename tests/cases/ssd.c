@@ -6,6 +6,8 @@
 #define NARROW ALL "heads=2 groups=1 head_dim=8 state_dim=16 "
 #define SLIM ALL STATES "heads=1 groups=1 head_dim=2 state_dim=4 "
 #define NEMOTRON "D=shared dt_bias dt_softplus heads=4 groups=2 head_dim=64 state_dim=128 "
+/* The CPU's tasks take more heads than a vector has lanes. */
+#define BROAD ALL STATES "packed=1+40+0+3 heads=106 groups=2 head_dim=6 state_dim=20 "
 
 /* clang-format off */
 static const test_case cases[] = {
@@ -54,6 +56,7 @@ static const test_case cases[] = {
     /* Enough heads that each of a GPU's blocks takes several. */
     {"wide-128",        HUGE, "bf16 " NEMOTRON "packed=20x70+9x1+200 heads=16 z shuffled", 0},
     {"wide-split",      HUGE, "f16 " NEMOTRON STATES "time=6000 heads=8 A=-0.01:-0.001", 0},
+    {"broad",           HUGE, BROAD, 0},
     /* More tokens than OpenCL takes in one launch, and more sequences than a CUDA grid's axis. */
     {"windows",         HUGE, "f32 " NARROW "packed=65530+20+65522+0+3+70000 shuffled A=-0.1:-0.01", 0},
     {"windows-batch",   HUGE, "bf16 " NARROW STATES "batch=3 time=50001 A=-0.1:-0.01", 0},
@@ -70,6 +73,7 @@ static const test_case cases[] = {
 static const test_case samples[] = {
     {"small",           TINY, NARROW STATES "packed=2+18+1 state_dim=12 A=-0.5:0", 0},
     {"model",           FULL, NEMOTRON STATES "packed=3+140+1+0+70 head_dim=80 z", 0},
+    {"broad",           HUGE, "f32 " BROAD, 0},
     {NULL, TINY, NULL, 0},
 };
 /* clang-format on */
