@@ -2,13 +2,21 @@
  * for its gain. */
 #include "backend_cpu/ops/ssd.h"
 
-/* Gates a vector of a token's columns, and stores it. */
-INLINE void store_output(const ssd_task *task, const piece *p, int64_t t, int64_t column, vec y) {
+/* Adds the term of D to a token's columns, gates them and stores them. */
+INLINE void store_outputs(const ssd_task *task, const piece *p, int64_t t, const float *x,
+                          float *y) {
     const lr_ssd_args *a = task->args;
-    const int64_t count = p->columns - column;
-    if (a->z.dtype)
-        y *= vec_silu(vec_gather(column_at(task, &a->z, p, t, column), a->z.dtype, 0, 1, count));
-    vec_scatter(column_at(task, &a->out, p, t, column), a->out.dtype, 0, 1, count, y);
+    const void *z = a->z.dtype ? column_at(task, &a->z, p, t, 0) : NULL;
+    vec D = {0};
+    for (int64_t at = 0; at < p->columns; at += LANES) {
+        if (at == 0 || a->D.strides[1])
+            D = load_skip(&a->D, p, at);
+        vec sum = vec_fma(D, vec_load(x + at), vec_load(y + at));
+        if (z)
+            sum *= vec_silu(vec_gather(z, a->z.dtype, at, 1, p->columns - at));
+        vec_store(y + at, sum);
+    }
+    store_row(column_at(task, &a->out, p, t, 0), a->out.dtype, y, p->columns);
 }
 
 /* The first token's step is in one lane of `first`. */
@@ -37,10 +45,7 @@ static void run_piece(const ssd_task *task, const piece *p, const steps *first, 
             now.gain = own.delta[0];
         }
         FOR_ISA(take_step)(&state, &now);
-        for (int64_t column = 0; column < p->columns; column += LANES)
-            store_output(
-                task, p, t, column,
-                vec_fma(load_skip(&a->D, p, column), vec_load(x + column), vec_load(y + column)));
+        store_outputs(task, p, t, x, y);
     }
     FOR_ISA(end_steps)(&state);
 }
