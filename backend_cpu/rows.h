@@ -31,9 +31,9 @@ INLINE row row_below(row r, int32_t dense, int64_t elements) {
     return r;
 }
 
-/* Asks for element i, of a row that is taken to be dense if the caller's are. */
+/* Asks for element i, of a row that is taken to be dense if the caller's are, or is absent. */
 INLINE void row_prefetch(row r, int32_t dense, int64_t i) {
-    if (dense)
+    if (dense && r.data)
         __builtin_prefetch((const char *)r.data + i * float_size(r.dtype), 0, 2);
 }
 

@@ -50,8 +50,7 @@ INLINE void apply_scale(int32_t dense, operands r, operands next, const float *y
                         int64_t first, int64_t end) {
     for (int64_t i = first; i < end; i += LANES) {
         row_prefetch(next.x, dense, i);
-        if (next.gate.data)
-            row_prefetch(next.gate, dense, i);
+        row_prefetch(next.gate, dense, i);
         vec scaled = vec_load(y + i) * scale;
         if (r.weight.data)
             scaled *= dense ? vec_load_as(r.weight.data, r.weight.dtype, i)

@@ -104,8 +104,7 @@ INLINE void store_gradients(int32_t dense, row_pair r, row_pair next, const elem
     for (int64_t i = first; i < end; i += LANES) {
         row_prefetch(next.in.x, dense, i);
         row_prefetch(next.d.out, dense, i);
-        if (next.in.gate.data)
-            row_prefetch(next.in.gate, dense, i);
+        row_prefetch(next.in.gate, dense, i);
         const element *e = &elements[i / LANES];
         const vec d_y = vec_fma(vec_splat(-f.along), e->y, e->d) * f.outer;
         if (r.d.x.data)

@@ -55,8 +55,7 @@ typedef struct {
     vec *rate_bound;    /* on the rates' magnitudes, or NaN */
     strip_row *rate;    /* [states]: A log2(e) */
     strip_row *h;       /* [states] */
-    strip_row *g;       /* [states]: the gradient of h */
-    strip_row *partial; /* [states + SCALARS]: the gradients of A, D and dt_bias */
+    strip_row *g;       /* [states]: the gradient of h, and after it those of the parameters */
 } task;
 
 static inline int64_t group_channels(const job *j) {
@@ -99,7 +98,6 @@ static inline void turn_to_slice(task *t, int64_t i) {
     t->rate = t->scalars + SCALARS + 1;
     t->h = t->rate + t->states;
     t->g = t->h + t->states;
-    t->partial = t->job->backward ? t->g + t->states : NULL;
 }
 
 #define EACH_SLICE(i, t) for (int64_t i = 0; i < (t)->slices && (turn_to_slice(t, i), true); i++)

@@ -8,6 +8,11 @@
  * so neither threads nor strides change it. Each tensor is read or written once. */
 #include "backend_cpu/ops/selective_scan.h"
 
+/* [states + SCALARS]: the slice's gradients of A, D and dt_bias. */
+INLINE strip_row *partial(const task *t) {
+    return t->g + t->states;
+}
+
 INLINE void block_back(task *t, column *c, int64_t n, int count) {
     const float *b = (const float *)(t->b + n);
     const float *read = (const float *)(t->c + n);
@@ -36,7 +41,7 @@ INLINE void block_back(task *t, column *c, int64_t n, int count) {
     }
     UNROLLED (k, count) {
         t->g[n + k][c->v] = g[k];
-        t->partial[n + k][c->v] += d_rate[k];
+        partial(t)[n + k][c->v] += d_rate[k];
     }
 }
 
@@ -69,8 +74,8 @@ static void column_back(task *t, int v, int64_t tokens) {
         t->run[DT][i][v] = d_dt;
         t->run[Z][i][v] *= c.y[i];
     }
-    t->partial[t->states + SKIP][v] += d_skip;
-    t->partial[t->states + BIAS][v] += d_bias;
+    partial(t)[t->states + SKIP][v] += d_skip;
+    partial(t)[t->states + BIAS][v] += d_bias;
 }
 
 /* Sums a run's d_b and d_c over the lanes, into `parts` [2][states][tokens] from its
@@ -120,7 +125,7 @@ static void backward_task(const void *shared, int64_t index, int thread) {
     if (j->recomputes)
         FOR_ISA(scan_walk)(&t);
     EACH_SLICE (i, &t) {
-        memset(t.partial, 0, (size_t)(t.states + SCALARS) * sizeof(strip_row));
+        memset(partial(&t), 0, (size_t)(t.states + SCALARS) * sizeof(strip_row));
         load_strip(state_strip(&t, &g->state_out, &g->slots_out), t.g);
     }
     const lr_tensor *const views[] = {&t.args->x, &t.args->dt, &t.args->z, &g->out,
@@ -138,7 +143,7 @@ static void backward_task(const void *shared, int64_t index, int thread) {
         store_strip(state_strip(&t, &g->state_in, &g->slots_in), t.g);
         store_strip(array_strip(job_region(j, call->plan, PARAMETERS), t.sequence,
                                 t.states + SCALARS, j->size.of[CHANNELS], t.channels),
-                    t.partial);
+                    partial(&t));
     }
 }
 
