@@ -60,26 +60,28 @@ INLINE void tile_store(float *to, int64_t pitch, const tile *t, int rows, int ve
             function(first_, TILE_ROWS, __VA_ARGS__);                                              \
     } while (0)
 
-INLINE void update_tile(int64_t first, int rows, bool paired, lookahead *ahead, float *panel,
-                        float decay, const float *a, int64_t pitch, const float *b, int64_t depth) {
+INLINE void update_tile(int64_t first, int rows, bool paired, lookahead *ahead, float *after,
+                        const float *before, float decay, const float *a, int64_t pitch,
+                        const float *b, int64_t depth) {
     fetch_share(ahead);
     tile sum;
-    tile_load(&sum, rows, panel + first * PANEL, PANEL, decay);
+    tile_load(&sum, rows, before + first * PANEL, PANEL, decay);
     tile_multiply_as(paired, &sum, rows, a + first * pitch, pitch, b, PANEL, depth, PANEL_VECTORS);
-    tile_store(panel + first * PANEL, PANEL, &sum, rows, PANEL_VECTORS);
+    tile_store(after + first * PANEL, PANEL, &sum, rows, PANEL_VECTORS);
 }
 
-/* panel <- decay panel + a b, for a [rows, depth] and b [depth, PANEL] that are zero from `used`
- * on. With pairs, `a` is in pairs already and `b` is overwritten. */
-INLINE void update_panel(bool paired, lookahead *ahead, float *panel, int64_t rows, float decay,
-                         const float *a, float *b, int64_t depth, int64_t used) {
+/* after = decay before + a b, for a [rows, depth] and b [depth, PANEL] that are zero from `used`
+ * on. The two panels may be one. With pairs, `a` is in pairs already and `b` is overwritten. */
+INLINE void update_panel(bool paired, lookahead *ahead, float *after, const float *before,
+                         int64_t rows, float decay, const float *a, float *b, int64_t depth,
+                         int64_t used) {
     if (paired)
         pair_down_columns(b, b, depth, PANEL);
     if (used == depth) /* a constant */
-        OVER_TILES(update_tile, rows, paired, ahead, panel, decay, a, depth >> paired, b,
+        OVER_TILES(update_tile, rows, paired, ahead, after, before, decay, a, depth >> paired, b,
                    depth >> paired);
     else
-        OVER_TILES(update_tile, rows, paired, ahead, panel, decay, a, depth >> paired, b,
+        OVER_TILES(update_tile, rows, paired, ahead, after, before, decay, a, depth >> paired, b,
                    (used + paired) >> paired);
 }
 

@@ -146,8 +146,8 @@ static void run_panel(const delta_task *task, const piece *p, int64_t column, ch
     solve(c);
     for (int64_t i = 0; i < c->tokens; i++)
         store_row(out_row + i * out_pitch, out->dtype, c->recalled[CHUNK + i], width);
-    WITH_PAIRS(update_panel, task->paired, &c->next, panel, task->keys, c->from_start[CHUNK - 1],
-               task->k_t, c->u[0], CHUNK, c->tokens);
+    WITH_PAIRS(update_panel, task->paired, &c->next, panel, panel, task->keys,
+               c->from_start[CHUNK - 1], task->k_t, c->u[0], CHUNK, c->tokens);
 }
 
 void FOR_ISA(gated_delta_chunked)(const delta_task *task) {

@@ -4,24 +4,6 @@
  *     S <- a_last S + sum_j c_j beta_j k_j e_j^T */
 #include "backend_cpu/ops/recurrence_chunk.h"
 
-INLINE void advance_tile(int64_t first, int rows, bool paired, const chunk *c, const float *before,
-                         float *after, const float *carried) {
-    fetch_share(c->next);
-    tile sum;
-    tile_load(&sum, rows, before + first * PANEL, PANEL, c->from_start[CHUNK - 1]);
-    const int64_t depth = CHUNK >> paired;
-    tile_multiply_as(paired, &sum, rows, c->task->k_left + first * depth, depth, carried, PANEL,
-                     depth, PANEL_VECTORS);
-    tile_store(after + first * PANEL, PANEL, &sum, rows, PANEL_VECTORS);
-}
-
-INLINE void advance_panel(bool paired, const chunk *c, const float *before, float *after,
-                          float *carried) {
-    if (paired)
-        pair_down_columns(carried, carried, CHUNK, PANEL);
-    OVER_TILES(advance_tile, c->task->keys, paired, c, before, after, carried);
-}
-
 static void subtract_recalled(const chunk *c, square l, const float *state, float *e) {
     _Alignas(vec) float recalled[TOKEN_PANEL];
     multiply_keys(c, recalled, PANEL, c->task->k, state);
@@ -50,7 +32,8 @@ static void advance_head(const chunk *c, const float *before, float *after, floa
         if (!after)
             continue;
         scale_rows(carried, e, carry);
-        WITH_PAIRS(advance_panel, task->paired, c, before + at, after + at, carried);
+        WITH_PAIRS(update_panel, task->paired, c->next, after + at, before + at, task->keys,
+                   c->from_start[CHUNK - 1], task->k_left, carried, CHUNK, CHUNK);
     }
 }
 

@@ -70,15 +70,14 @@ static inline int64_t rows_per_slice(const job *j) {
     return (2 * j->size.of[STATE_DIM] + SCALARS) * (j->backward ? 2 : 1) + 1;
 }
 
-static inline int64_t scratch_bytes(const job *j) {
-    const int64_t each = rows_per_slice(j) * (int64_t)sizeof(strip_row);
-    const int64_t slices = least(MAX_SLICES, divide_up(group_channels(j), STRIP_CHANNELS));
-    return rows_shared(j) * (int64_t)sizeof(strip_row) +
-           greatest(least(slices * each, TASK_BYTES), each);
+static inline int64_t most_slices(const job *j) {
+    const int64_t fitting = TASK_BYTES / (rows_per_slice(j) * (int64_t)sizeof(strip_row));
+    return greatest(least(least(fitting, MAX_SLICES), divide_up(group_channels(j), STRIP_CHANNELS)),
+                    1);
 }
 
-static inline int64_t most_slices(const job *j) {
-    return (scratch_bytes(j) / (int64_t)sizeof(strip_row) - rows_shared(j)) / rows_per_slice(j);
+static inline int64_t scratch_bytes(const job *j) {
+    return (rows_shared(j) + most_slices(j) * rows_per_slice(j)) * (int64_t)sizeof(strip_row);
 }
 
 static inline int64_t token_count(const job *j) {

@@ -175,8 +175,8 @@ static void run_panel(const ssd_task *task, const piece *p, int64_t column, chun
         OVER_ROW(apply_gate, a->z.dtype, true, width, c, z);
     }
     OVER_ROW(store_outputs, a->out.dtype, true, width, c, out);
-    WITH_PAIRS(update_panel, task->paired, &c->next, panel, task->keys, c->from_start[CHUNK - 1],
-               task->B_t, c->carried[0], CHUNK, c->tokens);
+    WITH_PAIRS(update_panel, task->paired, &c->next, panel, panel, task->keys,
+               c->from_start[CHUNK - 1], task->B_t, c->carried[0], CHUNK, c->tokens);
 }
 
 void FOR_ISA(ssd_chunked)(const ssd_task *task) {

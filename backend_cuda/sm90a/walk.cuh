@@ -11,7 +11,7 @@
 //   T, Call, BACKWARD, SUMMARISES
 //   find(c, shape, item, errand)        fills in an errand, if there is such an item
 //   route(c), parts(c, chunk, head)     where a chunk's inputs and results are
-//   step(stage, group, state, chunk)    takes the state through one chunk
+//   step(stage, state, outlet)          takes the state through one chunk
 #ifndef BACKEND_CUDA_SM90A_WALK_CUH
 #define BACKEND_CUDA_SM90A_WALK_CUH
 
