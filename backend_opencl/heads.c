@@ -1,5 +1,5 @@
-/* The host's side of kernels/heads.cl and chunks.cl: chooses the forms, sizes the workspace and
- * launches. */
+/* The host's side of kernels/heads.cl, chunks.cl, legs.cl and seams.cl: chooses the forms, sizes
+ * the workspace and launches. */
 #include "backend_opencl/runtime.h"
 
 enum {
@@ -8,6 +8,8 @@ enum {
     TILE_FLOATS = 2048, /* of a chunk's k: with q and two partial sums, 32 KiB of local memory */
     WALK_BUFFERS = 9,
     MAX_BUFFERS = 16,
+    SHORTEST_PART = 128, /* tokens */
+    JOIN_LOCAL_BYTES = 32 * 1024,
 };
 
 typedef struct {
@@ -17,7 +19,30 @@ typedef struct {
     int64_t chunk_ids; /* 0: no sequence can be chunked */
     int64_t state_floats;
     int64_t record_floats;
+    int64_t slices;      /* of the values' columns, for a chunked walk */
+    int64_t transfer_at; /* as in a walk_layout */
+    int64_t transfer;
+    int64_t side_by_side; /* walks of all heads that fill the device; 0 if too few to split any */
 } geometry;
+
+/* Splitting takes two passes, and longer with M's columns, so it must multiply the groups by more.
+ */
+static int64_t most_unsplit(const geometry *g) {
+    return 4 * (g->transfer_at + g->transfer) / g->transfer_at;
+}
+
+/* Intel's compute unit is one vector engine, and other vendors' a whole multiprocessor. */
+static void measure_split(const job *j, const head_op *op, geometry *g) {
+    const opencl_device *d = (const opencl_device *)j->device;
+    const int64_t items = d->compute_units * (d->sub_groups ? 128 : 512);
+    const int64_t walks = items / greatest(j->size.of[HEADS] * g->slices * g->keys, 1);
+    g->transfer_at = g->slices * op->strips * LANES;
+    g->transfer = op->transfer == BY_MATRIX ? op->k->shape[3] : 0;
+    if (op->transfer == UNSPLIT || d->local_bytes < JOIN_LOCAL_BYTES || walks <= most_unsplit(g))
+        return;
+    g->side_by_side = walks;
+    g->state_floats += j->size.of[HEADS] * g->transfer * g->transfer; /* which shortens windows */
+}
 
 static geometry measure(const job *j, const head_op *op) {
     const int64_t *size = j->size.of;
@@ -25,7 +50,9 @@ static geometry measure(const job *j, const head_op *op) {
         .keys = double_up(op->k->shape[3], MIN_KEYS),
         .shortest = shortest_chunked(op->algorithm, BREAK_EVEN),
         .state_floats = size[HEADS] * op->k->shape[3] * op->v->shape[3],
+        .slices = divide_up(op->v->shape[3], (int64_t)op->strips * LANES),
     };
+    measure_split(j, op, &g);
     g.chunk = least(TILE_FLOATS / g.keys, LANES);
     g.record_floats = (op->record_matrices * g.chunk + op->record_vectors) * LANES;
     if (job_sequence_bound(j, g.shortest))
@@ -50,6 +77,11 @@ lr_status plan_heads(const job *j, const head_op *op, plan *p) {
     plan_sequences(j, g.state_floats, p);
     p->region[RECORDS] =
         plan_reserve(p, g.chunk_ids, j->size.of[HEADS] * g.record_floats * (int64_t)sizeof(float));
+    const int64_t seams =
+        least(g.side_by_side, j->size.of[BATCH] * j->size.of[TIME] / SHORTEST_PART);
+    const int64_t seam_columns = j->size.of[HEADS] * (g.transfer_at + greatest(g.transfer, 1));
+    p->region[HEAD_SEAMS] =
+        plan_reserve(p, seams, seam_columns * op->k->shape[3] * (int64_t)sizeof(float));
     return LR_OK;
 }
 
@@ -76,6 +108,10 @@ static walk_layout describe_walk(const job *j, const head_op *op, const plan *p,
         .group = (int32_t)(j->size.of[HEADS] / op->k->shape[2]),
         .key_dim = (int32_t)op->k->shape[3],
         .value_dim = (int32_t)op->v->shape[3],
+        .seams = region_floats(j, p, HEAD_SEAMS),
+        .chunk = (int32_t)g->chunk,
+        .transfer_at = (int32_t)g->transfer_at,
+        .transfer = (int32_t)g->transfer,
     };
 }
 
@@ -84,6 +120,7 @@ static lr_status find_kernel(const job *j, const head_op *op, const geometry *g,
     const bool chunked = name != op->recurrent;
     recipe r = {.sources = {opencl_sequences_cl, opencl_heads_cl, op->source ? op->source : "",
                             chunked ? opencl_chunks_cl : op->recurrent_source,
+                            chunked && op->transfer != UNSPLIT ? opencl_legs_cl : "",
                             chunked ? op->chunked_source : NULL}};
     append_text(r.options, sizeof r.options,
                 "-DACT=%d -DKEYS=%d -DSTRIPS=%d -DCHUNK=%d -DRECORD=%d", j->act, (int)g->keys,
@@ -97,6 +134,43 @@ static lr_status prepare_chunks(const job *j, const geometry *g, walk_layout *ca
     for (call->first_chunk = 0; call->first_chunk < g->chunk_ids; call->first_chunk += at_once) {
         const int64_t chunks = least(at_once, g->chunk_ids - call->first_chunk);
         TRY(opencl_launch(j->queue, prepare, a, chunks * (call->heads / call->group), PLAIN_ITEMS));
+    }
+    return LR_OK;
+}
+
+/* Two passes over halves would take as long as one over the whole. */
+static void cut_stints(const job *j, const geometry *g, walk_layout *call) {
+    const sequences_layout *s = &call->sequences;
+    const int64_t chunks = divide_up(least(s->time, s->window_tokens), g->chunk);
+    const bool splits = g->side_by_side / s->count > most_unsplit(g);
+    const int64_t length =
+        greatest(divide_up(chunks, splits ? g->side_by_side / j->size.of[BATCH] : 1),
+                 SHORTEST_PART / g->chunk);
+    call->part_chunks = (int32_t)(2 * length < chunks ? length : chunks);
+    call->parts = (int32_t)divide_up(chunks, call->part_chunks);
+}
+
+static lr_status walk_in_parts(const job *j, const geometry *g, walk_layout *call, cl_kernel walk,
+                               const arguments *a) {
+    const recipe joining = {.sources = {opencl_sequences_cl, opencl_seams_cl}};
+    cl_kernel join = NULL;
+    const arguments of_join = {call, sizeof *call, &j->workspace.data, 1, 0};
+    cut_stints(j, g, call);
+    if (call->parts > 1)
+        TRY(opencl_kernel((opencl_device *)j->device, &joining, "join_seams", &join));
+    for (int64_t window = 0; window < count_windows(j, &call->sequences); window++) {
+        const int64_t heads = enter_window(j, &call->sequences, window) * call->heads;
+        call->second_pass = false;
+        call->slices = (int32_t)(g->slices + (join ? divide_up(g->transfer, LANES) : 0));
+        TRY(opencl_launch(j->queue, walk, a, heads * call->slices * call->parts, g->keys));
+        if (join) {
+            call->slices = (int32_t)divide_up(call->value_dim, LANES);
+            TRY(opencl_launch(j->queue, join, &of_join, heads * call->slices, PLAIN_ITEMS));
+            call->second_pass = true;
+            call->slices = (int32_t)g->slices;
+            TRY(opencl_launch(j->queue, walk, a, heads * call->slices * call->parts, g->keys));
+        }
+        TRY(leave_window(j, &call->sequences));
     }
     return LR_OK;
 }
@@ -135,6 +209,8 @@ lr_status run_heads(const job *j, const head_op *op, const plan *p, walk_layout 
     if (!walk)
         return LR_OK;
     TRY(prepare_chunks(j, &g, call, prepare, &a));
-    return walk_windows(j, &call->sequences, walk, &a, call->heads * divide_up(strips, op->strips),
-                        g.keys, op->backwards);
+    if (op->transfer != UNSPLIT)
+        return walk_in_parts(j, &g, call, walk, &a);
+    return walk_windows(j, &call->sequences, walk, &a, call->heads * g.slices, g.keys,
+                        op->backwards);
 }

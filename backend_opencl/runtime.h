@@ -35,7 +35,8 @@ BACKWARD_OPS(OPENCL_BACKWARD)
 /* The files of kernels/, embedded by the build. */
 extern const char opencl_layout_h[], opencl_prelude_cl[], opencl_functions_cl[], opencl_copy_cl[],
     opencl_schedule_cl[], opencl_sequences_cl[], opencl_segments_cl[], opencl_strips_cl[],
-    opencl_sums_cl[], opencl_quads_cl[], opencl_heads_cl[], opencl_chunks_cl[];
+    opencl_sums_cl[], opencl_quads_cl[], opencl_heads_cl[], opencl_chunks_cl[], opencl_legs_cl[],
+    opencl_seams_cl[];
 extern const char opencl_gated_delta_cl[], opencl_gated_delta_recurrent_cl[],
     opencl_gated_delta_chunked_cl[], opencl_selective_scan_cl[], opencl_selective_scan_forward_cl[],
     opencl_selective_scan_backward_cl[], opencl_wkv4_cl[], opencl_token_shift_cl[], opencl_ssd_cl[],
@@ -46,7 +47,7 @@ extern const char opencl_recurrence_walk_cl[], opencl_long_chunks_cl[],
     opencl_causal_conv_forward_cl[], opencl_causal_conv_backward_cl[], opencl_rms_norm_forward_cl[],
     opencl_rms_norm_backward_cl[];
 
-enum { MAX_SOURCES = 5, MAX_OPTIONS = 128 };
+enum { MAX_SOURCES = 6, MAX_OPTIONS = 128 };
 
 /* A program: layout.h, prelude.cl and functions.cl, then these sources, with these -D options. */
 typedef struct {
@@ -108,6 +109,14 @@ int64_t region_floats(const job *j, const plan *p, int region);
 lr_tensor workspace_tensor(const job *j, int64_t floats, int32_t dtype, int32_t rank,
                            const int64_t *shape);
 
+int64_t count_windows(const job *j, const sequences_layout *s);
+
+/* Moves `s` to a window, and returns how many sequences a launch has to visit there. */
+int64_t enter_window(const job *j, sequences_layout *s, int64_t window);
+
+/* Submits what has been launched for one of several windows. */
+lr_status leave_window(const job *j, const sequences_layout *s);
+
 /* Launches a kernel that walks sequences, `groups_each` work-groups to each, once for each window
  * of tokens. `s` is the part of a->call that it steps through the windows, from the
  * first or from the last. */
@@ -116,7 +125,9 @@ lr_status walk_windows(const job *j, sequences_layout *s, cl_kernel function, co
 
 /* ---- heads.c: for ops whose state is a matrix [keys, columns] for each head ---- */
 
-enum { RECORDS = SEQUENCE_REGIONS, HEAD_REGIONS };
+enum { RECORDS = SEQUENCE_REGIONS, HEAD_SEAMS, HEAD_REGIONS };
+
+enum { UNSPLIT, BY_NUMBER, BY_MATRIX };
 
 typedef struct {
     const lr_tensor *q;
@@ -139,6 +150,7 @@ typedef struct {
     const char *prepare;
     const char *walk;
     bool backwards;
+    int transfer; /* how its walk summarises, for legs.cl */
 } head_op;
 
 lr_status plan_heads(const job *j, const head_op *op, plan *p);

@@ -63,21 +63,31 @@ lr_status run_schedule(const job *j, const sequences_layout *s) {
     return LR_OK;
 }
 
+int64_t count_windows(const job *j, const sequences_layout *s) {
+    return greatest(divide_up(j->size.of[BATCH] * s->time, s->window_tokens), 1);
+}
+
+int64_t enter_window(const job *j, sequences_layout *s, int64_t window) {
+    s->windows = count_windows(j, s);
+    s->window = window;
+    s->first = 0;
+    if (s->offsets.dtype || !s->time)
+        return s->count;
+    s->first = window * s->window_tokens / s->time; /* the host knows which rows it meets */
+    return least(s->count, divide_up((window + 1) * s->window_tokens, s->time)) - s->first;
+}
+
+lr_status leave_window(const job *j, const sequences_layout *s) {
+    return s->windows > 1 ? opencl_checked(cl.Flush(j->queue), "submit a launch") : LR_OK;
+}
+
 lr_status walk_windows(const job *j, sequences_layout *s, cl_kernel function, const arguments *a,
                        int64_t groups_each, int64_t group_items, bool backwards) {
-    const int64_t tokens = j->size.of[BATCH] * s->time;
-    s->windows = greatest(divide_up(tokens, s->window_tokens), 1);
-    for (int64_t done = 0; done < s->windows; done++) {
-        s->window = backwards ? s->windows - 1 - done : done;
-        int64_t end = s->count;
-        s->first = 0;
-        if (!s->offsets.dtype && s->time) { /* the host knows which rows a window meets */
-            s->first = s->window * s->window_tokens / s->time;
-            end = least(end, divide_up((s->window + 1) * s->window_tokens, s->time));
-        }
-        TRY(opencl_launch(j->queue, function, a, (end - s->first) * groups_each, group_items));
-        if (s->windows > 1)
-            TRY(opencl_checked(cl.Flush(j->queue), "submit a launch"));
+    const int64_t windows = count_windows(j, s);
+    for (int64_t done = 0; done < windows; done++) {
+        const int64_t sequences = enter_window(j, s, backwards ? windows - 1 - done : done);
+        TRY(opencl_launch(j->queue, function, a, sequences * groups_each, group_items));
+        TRY(leave_window(j, s));
     }
     return LR_OK;
 }

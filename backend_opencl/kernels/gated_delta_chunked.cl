@@ -102,16 +102,18 @@ INLINE void recall(sixteen state, local shared_chunk *s) {
     }
 }
 
-INLINE void subtract(local shared_chunk *s) {
+INLINE void subtract(local shared_chunk *s, bool has_values) {
     STEPPED (n, TEAM_TOKENS) {
         const int i = n * TEAMS + TEAM;
         if (i < CHUNK)
-            s->in.v[LANE][i] = fma(s->in.record[RECALL_ROW * LANES + i],
-                                   sum_over_teams(s->by_k[i] + LANE, LANES), s->in.v[LANE][i]);
+            s->in.v[LANE][i] =
+                fma(s->in.record[RECALL_ROW * LANES + i], sum_over_teams(s->by_k[i] + LANE, LANES),
+                    has_values ? s->in.v[LANE][i] : 0.0f);
     }
 }
 
-INLINE void solve(delta_call c, task t, long first, local shared_chunk *s, global void *out) {
+INLINE void solve(delta_call c, task t, long first, local shared_chunk *s, bool outputs,
+                  global void *out) {
     STEPPED (n, TEAM_TOKENS) {
         const int i = n * TEAMS + TEAM;
         if (i >= CHUNK)
@@ -126,7 +128,8 @@ INLINE void solve(delta_call c, task t, long first, local shared_chunk *s, globa
         s->carried[i][LANE] = carried;
         const float result = fma(s->in.record[QUERY_ROW * LANES + i],
                                  sum_over_teams(s->by_q[i] + LANE, LANES), added);
-        store_output(out, c.walk, t, first + i, t.first_column + LANE, result);
+        if (outputs)
+            store_output(out, c.walk, t, first + i, t.first_column + LANE, result);
     }
 }
 
@@ -140,25 +143,25 @@ INLINE sixteen update(sixteen state, const local shared_chunk *s) {
 TEAM_KERNEL(KEYS) void delta_walk(DELTA_PARAMETERS) {
     SHARED_CHUNK(shared_chunk, shared);
 
-    const task t = find_task(c.walk, workspace, first_group);
-    const stint work = window_stint(c.walk.sequences, t.tokens, CHUNK);
-    if (!work.is_due || t.tokens.length < c.walk.shortest)
+    const leg own = find_leg(c.walk, workspace, first_group);
+    const task t = own.t;
+    if (!own.is_due)
         return;
-    sixteen state = open_state(c.walk, t, 0, work, state_in, slots_in, workspace, scratch);
+    sixteen state = open_leg(c.walk, own, 0, state_in, slots_in, workspace, scratch);
     fetched x;
-    fetch(&x, c.walk, find_chunk(c.walk, t, work.first), q, k, v, workspace);
+    fetch(&x, c.walk, find_chunk(c.walk, t, own.first), q, k, v, workspace);
 
-    long chunk = work.first;
+    long chunk = own.first;
     do {
-        next_chunk(&x, &shared->in, c.walk, t, chunk, min(chunk + 1, work.end - 1), q, k, v,
+        next_chunk(&x, &shared->in, c.walk, t, chunk, min(chunk + 1, own.end - 1), q, k, v,
                    workspace);
         recall(state, shared);
         meet();
-        subtract(shared);
+        subtract(shared, t.first_column < c.walk.value_dim);
         meet();
-        solve(c, t, chunk * CHUNK, shared, out);
+        solve(c, t, chunk * CHUNK, shared, !own.summarises, out);
         meet();
         state = update(state, shared);
-    } while (++chunk < work.end);
-    close_state(state, c.walk, t, 0, work, state_out, slots_out, workspace, scratch);
+    } while (++chunk < own.end);
+    close_leg(state, c.walk, own, 0, state_out, slots_out, workspace, scratch);
 }

@@ -21,32 +21,48 @@ typedef struct {
     span tokens;
 } task;
 
-INLINE task find_task(walk_layout c, const global void *workspace, long first_group) {
-    long group = first_group + (long)get_group_id(0);
+INLINE task task_of(walk_layout c, const global void *workspace, long group, int slices) {
     task t;
-    t.first_column = (int)take_digit(&group, (c.value_dim + COLUMNS - 1) / COLUMNS) * COLUMNS;
+    t.first_column = (int)take_digit(&group, slices) * COLUMNS;
     t.head = (int)take_digit(&group, c.heads);
     t.sequence = c.sequences.first + group;
     t.tokens = sequence_span(c.sequences, workspace, t.sequence);
     return t;
 }
 
-INLINE sixteen open_state(walk_layout c, task t, int strip, stint work, global void *pool,
-                          const global void *slots, global void *workspace, local float *scratch) {
+INLINE task find_task(walk_layout c, const global void *workspace, long first_group) {
+    return task_of(c, workspace, first_group + (long)get_group_id(0),
+                   (c.value_dim + COLUMNS - 1) / COLUMNS);
+}
+
+INLINE state_view stint_start(walk_layout c, task t, stint work, global void *pool,
+                              const global void *slots, global void *workspace) {
     state_view from = in_pool(pool, c.state_in, slots, c.sequences.slots_in, t.sequence, t.head);
     if (!work.opens)
         from = in_carry(c.sequences, workspace, c.sequences.window - 1, t.head, c.key_dim,
                         c.value_dim);
-    return load_square(from, c.key_dim, t.first_column + strip * LANES, c.value_dim, scratch);
+    return from;
+}
+
+INLINE state_view stint_end(walk_layout c, task t, stint work, global void *pool,
+                            const global void *slots, global void *workspace) {
+    state_view to = in_pool(pool, c.state_out, slots, c.sequences.slots_out, t.sequence, t.head);
+    if (!work.closes)
+        to = in_carry(c.sequences, workspace, c.sequences.window, t.head, c.key_dim, c.value_dim);
+    return to;
+}
+
+INLINE sixteen open_state(walk_layout c, task t, int strip, stint work, global void *pool,
+                          const global void *slots, global void *workspace, local float *scratch) {
+    return load_square(stint_start(c, t, work, pool, slots, workspace), c.key_dim,
+                       t.first_column + strip * LANES, c.value_dim, scratch);
 }
 
 INLINE void close_state(sixteen state, walk_layout c, task t, int strip, stint work,
                         global void *pool, const global void *slots, global void *workspace,
                         local float *scratch) {
-    state_view to = in_pool(pool, c.state_out, slots, c.sequences.slots_out, t.sequence, t.head);
-    if (!work.closes)
-        to = in_carry(c.sequences, workspace, c.sequences.window, t.head, c.key_dim, c.value_dim);
-    store_square(state, to, c.key_dim, t.first_column + strip * LANES, c.value_dim, scratch);
+    store_square(state, stint_end(c, t, work, pool, slots, workspace), c.key_dim,
+                 t.first_column + strip * LANES, c.value_dim, scratch);
 }
 
 // Where token i of a sequence has one head.

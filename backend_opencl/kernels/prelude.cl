@@ -115,6 +115,16 @@ INLINE quad read_quad(const local float *aligned) {
     return q;
 }
 
+INLINE sixteen read_row(const local float *aligned) {
+    sixteen x;
+    UNROLLED (i, LANES / 4) {
+        const quad four = read_quad(aligned + 4 * i);
+        UNROLLED (k, 4)
+            x.at[4 * i + k] = four.at[k];
+    }
+    return x;
+}
+
 INLINE float dot16(sixteen a, sixteen b) {
     float sums[2] = {a.at[0] * b.at[0], a.at[1] * b.at[1]};
     UNROLLED (i, LANES - 2)
@@ -174,15 +184,7 @@ INLINE float team_read(const global float *row) {
 #define TEAM ((int)(get_local_id(0) / LANES))
 #define STEPPED UNROLLED
 
-INLINE sixteen team_row(const local float *row) {
-    sixteen x;
-    UNROLLED (i, LANES / 4) {
-        const quad four = read_quad(row + 4 * i);
-        UNROLLED (k, 4)
-            x.at[4 * i + k] = four.at[k];
-    }
-    return x;
-}
+#define team_row read_row
 
 INLINE float team_dot(const local float *a, const local float *b) {
     return dot16(team_row(a), team_row(b));

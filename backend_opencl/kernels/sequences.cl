@@ -91,6 +91,15 @@ INLINE state_view in_carry(sequences_layout s, global void *workspace, long wind
     return view;
 }
 
+// What legs.cl leaves after the part that starts with `chunk`. Whole parts do not overlap, so no
+// two share a seam.
+INLINE long seam_at(walk_layout c, span tokens, long chunk, int head) {
+    const long token =
+        tokens.number + chunk * c.chunk - c.sequences.window * c.sequences.window_tokens;
+    const long index = token / (c.part_chunks * c.chunk) * c.heads + head;
+    return c.seams + index * (c.transfer_at + max(c.transfer, 1)) * c.key_dim;
+}
+
 // A team holds a 16x16 square of a state: each lane has one column, with keys from 16 TEAM on. In
 // memory its lanes go along whichever axis is adjacent, so the square passes through local memory,
 // SQUARE_PITCH floats for each item. The odd pitch spreads both directions over the banks.

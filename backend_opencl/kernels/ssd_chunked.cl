@@ -87,30 +87,32 @@ TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
     SHARED_CHUNK(shared_chunk, shared);
     UNIFORM(ssd_call, call, c);
 
-    const task t = find_task(c.walk, workspace, first_group);
-    const stint work = window_stint(c.walk.sequences, t.tokens, CHUNK);
-    if (!work.is_due || t.tokens.length < c.walk.shortest)
+    const leg own = find_leg(c.walk, workspace, first_group);
+    const task t = own.t;
+    if (!own.is_due)
         return;
     sixteen state[STRIPS];
     float skip[STRIPS];
     UNROLLED (strip, STRIPS) {
         const int column = min(t.first_column + strip * LANES + LANE, call.walk.value_dim - 1);
         skip[strip] = bits_to_float(parameter_bits(D, call.D, t.head, column), (int)call.D.dtype);
-        state[strip] =
-            open_state(call.walk, t, strip, work, state_in, slots_in, workspace, scratch);
+        state[strip] = open_leg(call.walk, own, strip, state_in, slots_in, workspace, scratch);
         meet();
     }
     fetched x;
-    fetch(&x, call.walk, find_chunk(call.walk, t, work.first), q, k, v, workspace);
+    fetch(&x, call.walk, find_chunk(call.walk, t, own.first), q, k, v, workspace);
 
-    long chunk = work.first;
+    float whole_decay = 1;
+    long chunk = own.first;
     do {
-        next_chunk(&x, &shared->in, call.walk, t, chunk, min(chunk + 1, work.end - 1), q, k, v,
+        next_chunk(&x, &shared->in, call.walk, t, chunk, min(chunk + 1, own.end - 1), q, k, v,
                    workspace);
         recall_strips(state, shared->in.q, shared->recalled);
         const local float *record = shared->in.record;
+        const float decay = record[QUERY_ROW * LANES + CHUNK - 1];
+        whole_decay *= decay;
         UNROLLED (strip, STRIPS)
-            state[strip] = scale16(state[strip], record[QUERY_ROW * LANES + CHUNK - 1]);
+            state[strip] = scale16(state[strip], decay);
         add_tokens(state, shared->in.k, record + CARRY_ROW * LANES, shared->in.v);
         meet();
         STEPPED (n, TEAM_TOKENS) {
@@ -118,14 +120,14 @@ TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
             UNROLLED (strip, STRIPS) {
                 const int column = t.first_column + strip * LANES + LANE;
                 const long token = chunk * CHUNK + i;
-                if (i < CHUNK)
+                if (i < CHUNK && !own.summarises)
                     store_output(out, call.walk, t, token, column,
                                  gate_factor(z, call, t, token, column) *
                                      find_output(shared, i, strip, skip[strip]));
             }
         }
-    } while (++chunk < work.end);
+    } while (++chunk < own.end);
+    store_transfer(whole_decay, call.walk, own, workspace);
     UNROLLED (strip, STRIPS)
-        close_state(state[strip], call.walk, t, strip, work, state_out, slots_out, workspace,
-                    scratch);
+        close_leg(state[strip], call.walk, own, strip, state_out, slots_out, workspace, scratch);
 }

@@ -20,6 +20,7 @@ static head_op describe_op(const job *j) {
         .recurrent = "delta_recurrent",
         .prepare = "delta_prepare",
         .walk = "delta_walk",
+        .transfer = BY_MATRIX,
     };
 }
 

@@ -23,6 +23,7 @@ static head_op describe_op(const job *j) {
         .recurrent = "ssd_recurrent",
         .prepare = "ssd_prepare",
         .walk = "ssd_walk",
+        .transfer = BY_NUMBER,
     };
 }
 

@@ -1,0 +1,65 @@
+// Splitting a walk in time, when the heads are too few to fill the device. It is exact.
+//
+// A sequence's stint in a window is cut into parts. A first pass walks the first part, and leaves
+// its end state at the seam after it. It also summarises each middle part as S <- M S + N: N is the
+// end of a walk from zero, and M a number or the end of a walk from the identity that sees no
+// values. seams.cl turns each N into the true state, and a second pass walks the other parts.
+
+typedef struct {
+    task t;
+    stint whole;
+    long first; // chunk
+    long end;
+    int is_due;
+    int summarises;
+} leg;
+
+INLINE leg find_leg(walk_layout c, const global void *workspace, long first_group) {
+    long group = first_group + (long)get_group_id(0);
+    const long part = take_digit(&group, c.parts);
+    leg own;
+    own.t = task_of(c, workspace, group, c.slices);
+    own.whole = window_stint(c.sequences, own.t.tokens, CHUNK);
+    own.first = own.whole.first + part * c.part_chunks;
+    own.end = min(own.first + c.part_chunks, own.whole.end);
+    own.summarises = !c.second_pass && part > 0 && own.end < own.whole.end;
+    const bool walks = c.second_pass == (part > 0) && own.t.first_column < c.value_dim;
+    own.is_due =
+        own.t.tokens.length >= c.shortest && own.first < own.end && (walks || own.summarises);
+    return own;
+}
+
+INLINE state_view in_seam(walk_layout c, task t, long chunk, global void *workspace) {
+    const state_view seam = {workspace, seam_at(c, t.tokens, chunk, t.head), 1, c.key_dim, F32};
+    return seam;
+}
+
+INLINE sixteen open_leg(walk_layout c, leg own, int strip, global void *pool,
+                        const global void *slots, global void *workspace, local float *scratch) {
+    const int column = own.t.first_column + strip * LANES;
+    state_view from = stint_start(c, own.t, own.whole, pool, slots, workspace);
+    if (own.first > own.whole.first)
+        from = in_seam(c, own.t, own.first - c.part_chunks, workspace);
+    from.dtype = own.summarises ? 0 : from.dtype;
+    sixteen state = load_square(from, c.key_dim, column, c.value_dim, scratch);
+    UNROLLED (key, LANES)
+        state.at[key] = TEAM * LANES + key == column + LANE - c.transfer_at ? 1.0f : state.at[key];
+    return state;
+}
+
+INLINE void close_leg(sixteen state, walk_layout c, leg own, int strip, global void *pool,
+                      const global void *slots, global void *workspace, local float *scratch) {
+    state_view to = stint_end(c, own.t, own.whole, pool, slots, workspace);
+    const bool trails = own.end == own.whole.end;
+    if (!trails)
+        to = in_seam(c, own.t, own.first, workspace);
+    to.dtype = c.second_pass && !trails ? 0 : to.dtype;
+    store_square(state, to, c.key_dim, own.t.first_column + strip * LANES,
+                 own.summarises ? c.transfer_at + c.transfer : c.value_dim, scratch);
+}
+
+// For an M that is a number.
+INLINE void store_transfer(float m, walk_layout c, leg own, global float *workspace) {
+    if (own.summarises && own.t.first_column == 0 && ITEM == 0)
+        workspace[in_seam(c, own.t, own.first, workspace).at + (long)c.transfer_at * c.key_dim] = m;
+}
