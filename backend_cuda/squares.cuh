@@ -1,7 +1,7 @@
 // A head's state [keys, columns] in a warp's registers, for kernels that take a token at a time.
 //
 // A warp owns all keys of some columns, so it needs no barrier and no shared memory. A lane holds
-// four 4x4 squares: 16 keys of 4 columns. A square moves as four runs of four in either memory
+// SQUARES 4x4 squares of the same 4 columns. A square moves as four runs of four in either memory
 // order, and the order changes only which lane holds what, never a sum.
 #ifndef BACKEND_CUDA_SQUARES_CUH
 #define BACKEND_CUDA_SQUARES_CUH
@@ -11,13 +11,12 @@
 
 #include <initializer_list>
 
-// Two warps together use whole cache lines of either memory order. Eight such blocks keep 128 KiB
-// of state in flight on a multiprocessor. Until those are full, single warps spread the work
+// A block's warps together use whole cache lines of either memory order. Eight such blocks keep 128
+// KiB of state in flight on a multiprocessor. Until those are full, single warps spread the work
 // better.
-constexpr int SQUARE_WARPS = 2;
+constexpr int BLOCK_SQUARES = 8; // of one lane from each warp
 constexpr int SQUARE_BLOCKS = 8;
-constexpr int SQUARES = 4;
-constexpr int LANE_KEYS = 4 * SQUARES;
+constexpr int MOST_SQUARES = 4;
 
 // A decode step is so short that every instruction counts. So the usual case, in which all runs of
 // four are whole and aligned, has an instance for each memory order of the pools.
@@ -67,7 +66,7 @@ DEVICE float &in_run(Square &x, int run, int i) {
 }
 
 // Calls `move(square, run, address, exists)` for each run of this lane, in a pool of type T.
-template <Runs RUNS, class T, class Move>
+template <Runs RUNS, int SQUARES, class T, class Move>
 DEVICE void for_each_run(const StateView &s, const Place &place, Move move) {
     const int64_t key_stride = RUNS == ALONG_KEYS ? 1 : s.key_stride;
     const int64_t column_stride = RUNS == ALONG_KEYS ? s.column_stride : 1;
@@ -81,7 +80,7 @@ DEVICE void for_each_run(const StateView &s, const Place &place, Move move) {
     }
 }
 
-template <Runs RUNS>
+template <Runs RUNS, int SQUARES>
 DEVICE void prefetch_squares(const StateView &s, const Place &place) {
     const int64_t pitch =
         (RUNS == ALONG_KEYS ? s.column_stride : s.key_stride) * float_bytes(s.dtype);
@@ -101,7 +100,7 @@ static __device__ __noinline__ void store_element(StateView s, int key, int colu
         store_float(s.at(key, column), s.dtype, x);
 }
 
-template <Runs RUNS>
+template <Runs RUNS, int SQUARES>
 DEVICE void load_squares(Square (&state)[SQUARES], const StateView &s, const Place &place) {
     if constexpr (RUNS == IRREGULAR) {
         UNROLLED (n, SQUARES)
@@ -112,9 +111,10 @@ DEVICE void load_squares(Square (&state)[SQUARES], const StateView &s, const Pla
         with_float_type(s.data ? s.dtype : LR_F32, [&](auto type) {
             using T = decltype(type);
             Quad<T> runs[SQUARES][4];
-            for_each_run<RUNS, T>(s, place, [&](int n, int run, const T *from, bool exists) {
-                runs[n][run] = load_quad_if(exists, from);
-            });
+            for_each_run<RUNS, SQUARES, T>(s, place,
+                                           [&](int n, int run, const T *from, bool exists) {
+                                               runs[n][run] = load_quad_if(exists, from);
+                                           });
             UNROLLED (n, SQUARES)
                 UNROLLED (e, 16)
                     in_run<RUNS>(state[n], e / 4, e % 4) = float(runs[n][e / 4].x[e % 4]);
@@ -122,7 +122,7 @@ DEVICE void load_squares(Square (&state)[SQUARES], const StateView &s, const Pla
     }
 }
 
-template <Runs RUNS>
+template <Runs RUNS, int SQUARES>
 DEVICE void store_squares(Square (&state)[SQUARES], const StateView &s, const Place &place) {
     if constexpr (RUNS == IRREGULAR) {
         UNROLLED (n, SQUARES)
@@ -132,7 +132,7 @@ DEVICE void store_squares(Square (&state)[SQUARES], const StateView &s, const Pl
     } else {
         with_float_type(s.dtype, [&](auto type) {
             using T = decltype(type);
-            for_each_run<RUNS, T>(s, place, [&](int n, int run, T *to, bool exists) {
+            for_each_run<RUNS, SQUARES, T>(s, place, [&](int n, int run, T *to, bool exists) {
                 float x[4];
                 UNROLLED (i, 4)
                     x[i] = in_run<RUNS>(state[n], run, i);
@@ -155,7 +155,9 @@ DEVICE void store_output(const view &out, const span &rest, int head, const Plac
 }
 
 // How a launch shares out sequences, heads and columns.
+template <int SQUARES>
 class SquareGrid {
+    static constexpr int LANE_KEYS = 4 * SQUARES;
     static constexpr int MAX_GRID_Y = 65535;
     int64_t sequences;
     int heads;
@@ -166,6 +168,8 @@ class SquareGrid {
     bool prefetches = false;
 
   public:
+    static constexpr int THREADS = BLOCK_SQUARES / SQUARES * WARP;
+
     SquareGrid(int64_t sequence_count, int head_count, int key_count, int column_count)
         : sequences(sequence_count), heads(head_count), keys(key_count), columns(column_count),
           log2_key_lanes(__builtin_ctzll(double_up(keys, LANE_KEYS) / LANE_KEYS)),
@@ -174,9 +178,10 @@ class SquareGrid {
     template <class Call>
     cudaError_t run(void (*kernel)(Call, SquareGrid), const Call &call, cudaStream_t stream) {
         const int64_t each = int64_t(heads) * head_warps;
-        const bool fills = sequences * each >= call.work.pacing.multiprocessors * SQUARE_BLOCKS;
+        const bool fills = sequences * each * SQUARES >=
+                           call.work.pacing.multiprocessors * SQUARE_BLOCKS * MOST_SQUARES;
         prefetches = !fills; // a longer call is bound by memory whenever it starts
-        const int warps = fills ? SQUARE_WARPS : 1;
+        const int warps = fills ? THREADS / WARP : 1;
         const dim3 grid(unsigned(divide_up(each, warps)), unsigned(least(sequences, MAX_GRID_Y)),
                         unsigned(divide_up(sequences, MAX_GRID_Y)));
         return launch_early(kernel, grid, warps * WARP, stream, call, *this);
@@ -202,7 +207,7 @@ class SquareGrid {
                                 : Place{key_lanes, lane * key_lanes / WARP, column_lanes,
                                         4 * (first_quad + (lane & (column_lanes - 1)))};
         if (RUNS != IRREGULAR && prefetches)
-            prefetch_squares<RUNS>(
+            prefetch_squares<RUNS, SQUARES>(
                 state_view(c.state_in, likely_pool_row(c.state_in, c.sequences.slots_in, sequence),
                            head, keys, 0, columns),
                 place);

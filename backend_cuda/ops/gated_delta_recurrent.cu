@@ -9,6 +9,10 @@
 
 namespace {
 
+constexpr int SQUARES = MOST_SQUARES;
+constexpr int LANE_KEYS = 4 * SQUARES;
+using Grid = SquareGrid<SQUARES>;
+
 // One token's inputs as they come from memory.
 template <class T>
 struct Token {
@@ -101,9 +105,9 @@ DEVICE void run_sequence(const delta_call &c, const Place &place, int64_t sequen
 }
 
 template <Runs RUNS, class T>
-__global__ void __launch_bounds__(SQUARE_WARPS *WARP,
+__global__ void __launch_bounds__(Grid::THREADS,
                                   RUNS == IRREGULAR || sizeof(T) == 4 ? 1 : SQUARE_BLOCKS)
-    recurrent_kernel(const __grid_constant__ delta_call c, const SquareGrid grid) {
+    recurrent_kernel(const __grid_constant__ delta_call c, const Grid grid) {
     grid.take<RUNS>(c, [&](const Place &place, int64_t sequence, int head) {
         run_sequence<RUNS, T>(c, place, sequence, head);
     });
@@ -112,7 +116,7 @@ __global__ void __launch_bounds__(SQUARE_WARPS *WARP,
 } // namespace
 
 cudaError_t launch_delta_recurrent(const delta_call *c, cudaStream_t stream) {
-    SquareGrid grid(c->sequences.count, c->heads, c->key_dim, c->value_dim);
+    Grid grid(c->sequences.count, c->heads, c->key_dim, c->value_dim);
     const Runs runs = runs_of(c->key_dim, c->value_dim, {&c->q, &c->k, &c->v, &c->out}, c->state_in,
                               c->state_out);
     return with_float_type(c->q.dtype, [&](auto type) {

@@ -9,10 +9,11 @@
 
 namespace {
 
-constexpr int RESIDENT = 6; // blocks; more would spill
+template <int SQUARES>
+constexpr int RESIDENT = SQUARES == MOST_SQUARES ? 6 : 4; // blocks; more would spill
 
 // One token's inputs as they come from memory.
-template <class T>
+template <class T, int SQUARES>
 struct Token {
     Quad<T> B[SQUARES];
     Quad<T> C[SQUARES];
@@ -21,14 +22,15 @@ struct Token {
     Arriving dt;
 };
 
-template <Runs RUNS, class T>
-DEVICE Token<T> load_token(const ssd_call &c, const Place &place, const span &rest, int head) {
+template <Runs RUNS, class T, int SQUARES>
+DEVICE Token<T, SQUARES> load_token(const ssd_call &c, const Place &place, const span &rest,
+                                    int head) {
     const bool exists = rest.begin < rest.end;
     const int keys = exists ? c.state_dim : 0;
     const int columns = exists ? c.head_dim - place.column : 0;
     const T *B = element_at<T>(c.B, rest.row, rest.begin, head / c.group);
     const T *C = element_at<T>(c.C, rest.row, rest.begin, head / c.group);
-    Token<T> token;
+    Token<T, SQUARES> token;
     UNROLLED (n, SQUARES) {
         token.B[n] = load_run<RUNS>(B + place.first_key(n), keys - place.first_key(n));
         token.C[n] = load_run<RUNS>(C + place.first_key(n), keys - place.first_key(n));
@@ -42,15 +44,16 @@ DEVICE Token<T> load_token(const ssd_call &c, const Place &place, const span &re
 }
 
 // Every sum is an explicit fmaf, so that all instances give the same bits.
-template <class T>
-DEVICE void advance(const Token<T> &token, Step step, Square (&state)[SQUARES], float (&out)[4]) {
+template <class T, int SQUARES>
+DEVICE void advance(const Token<T, SQUARES> &token, Step step, Square (&state)[SQUARES],
+                    float (&out)[4]) {
     const float decay = decay_factor(step.log_decay);
     float written[4];
     UNROLLED (column, 4) {
         written[column] = step.delta * float(token.x.x[column]);
         out[column] = 0;
     }
-    UNROLLED (i, LANE_KEYS)
+    UNROLLED (i, 4 * SQUARES)
         UNROLLED (column, 4) {
             float &s = state[i / 4][i % 4][column];
             s = fmaf(float(token.B[i / 4].x[i % 4]), written[column], decay * s);
@@ -58,7 +61,7 @@ DEVICE void advance(const Token<T> &token, Step step, Square (&state)[SQUARES], 
         }
 }
 
-template <Runs RUNS, class T>
+template <Runs RUNS, class T, int SQUARES>
 DEVICE void run_sequence(const ssd_call &c, const Place &place, int64_t sequence, int head) {
     const int64_t row_in = pool_row(c.state_in, c.sequences.slots_in, sequence);
     const int64_t row_out = pool_row(c.state_out, c.sequences.slots_out, sequence);
@@ -66,7 +69,7 @@ DEVICE void run_sequence(const ssd_call &c, const Place &place, int64_t sequence
     if (rest.end - rest.begin >= c.work.shortest)
         return;
 
-    Token<T> token = load_token<RUNS, T>(c, place, rest, head);
+    Token<T, SQUARES> token = load_token<RUNS, T, SQUARES>(c, place, rest, head);
     const HeadRates rates(c, head);
     Arriving D[4];
     UNROLLED (i, 4)
@@ -86,32 +89,40 @@ DEVICE void run_sequence(const ssd_call &c, const Place &place, int64_t sequence
         }
         store_output<RUNS, T>(c.out, rest, head, place, c.head_dim, out);
         if (++rest.begin < rest.end)
-            token = load_token<RUNS, T>(c, place, rest, head);
+            token = load_token<RUNS, T, SQUARES>(c, place, rest, head);
     }
     store_squares<RUNS>(state, state_view(c.state_out, row_out, head, c.state_dim, 0, c.head_dim),
                         place);
 }
 
-template <Runs RUNS, class T>
-__global__ void __launch_bounds__(SQUARE_WARPS *WARP,
-                                  RUNS == IRREGULAR || sizeof(T) == 4 ? 1 : RESIDENT)
-    recurrent_kernel(const __grid_constant__ ssd_call c, const SquareGrid grid) {
-    grid.take<RUNS>(c, [&](const Place &place, int64_t sequence, int head) {
-        run_sequence<RUNS, T>(c, place, sequence, head);
+template <Runs RUNS, class T, int SQUARES>
+__global__ void __launch_bounds__(SquareGrid<SQUARES>::THREADS,
+                                  RUNS == IRREGULAR || sizeof(T) == 4 ? 1 : RESIDENT<SQUARES>)
+    recurrent_kernel(const __grid_constant__ ssd_call c, const SquareGrid<SQUARES> grid) {
+    grid.template take<RUNS>(c, [&](const Place &place, int64_t sequence, int head) {
+        run_sequence<RUNS, T, SQUARES>(c, place, sequence, head);
+    });
+}
+
+template <int SQUARES>
+cudaError_t launch_squares(const ssd_call &c, cudaStream_t stream) {
+    SquareGrid<SQUARES> grid(c.sequences.count, c.heads, c.state_dim, c.head_dim);
+    const Runs runs =
+        runs_of(c.state_dim, c.head_dim, {&c.x, &c.z, &c.B, &c.C, &c.out}, c.state_in, c.state_out);
+    return with_float_type(c.x.dtype, [&](auto type) {
+        using T = decltype(type);
+        const auto kernel = runs == ALONG_COLUMNS ? recurrent_kernel<ALONG_COLUMNS, T, SQUARES>
+                            : runs == ALONG_KEYS  ? recurrent_kernel<ALONG_KEYS, T, SQUARES>
+                                                  : recurrent_kernel<IRREGULAR, T, SQUARES>;
+        return grid.run(kernel, c, stream);
     });
 }
 
 } // namespace
 
+// Fewer squares shorten a lone step, as long as a warp still has whole sectors of each key's row.
+// They set the order of the sums, so the choice may depend on nothing but the state's size.
 cudaError_t launch_ssd_recurrent(const ssd_call *c, cudaStream_t stream) {
-    SquareGrid grid(c->sequences.count, c->heads, c->state_dim, c->head_dim);
-    const Runs runs = runs_of(c->state_dim, c->head_dim, {&c->x, &c->z, &c->B, &c->C, &c->out},
-                              c->state_in, c->state_out);
-    return with_float_type(c->x.dtype, [&](auto type) {
-        using T = decltype(type);
-        const auto kernel = runs == ALONG_COLUMNS ? recurrent_kernel<ALONG_COLUMNS, T>
-                            : runs == ALONG_KEYS  ? recurrent_kernel<ALONG_KEYS, T>
-                                                  : recurrent_kernel<IRREGULAR, T>;
-        return grid.run(kernel, *c, stream);
-    });
+    return c->state_dim <= 128 ? launch_squares<MOST_SQUARES / 2>(*c, stream)
+                               : launch_squares<MOST_SQUARES>(*c, stream);
 }
