@@ -21,12 +21,17 @@ DEVICE void copy_async(uint32_t to, const char *from, int present = BYTES) {
                      "n"(BYTES), "r"(present));
 }
 
-// A whole piece or zeros, which takes no arithmetic on the address.
+// All of BYTES or zeros, which takes no arithmetic on the address.
+template <int BYTES = PIECE>
 DEVICE void copy_async_if(bool wanted, uint32_t to, const char *from) {
-    asm volatile(
-        "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::
-            "r"(to),
-        "l"(from), "r"(int(wanted)));
+    if constexpr (BYTES == PIECE)
+        asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0;"
+                     "  cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(to),
+                     "l"(from), "r"(int(wanted)));
+    else
+        asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0;"
+                     "  cp.async.ca.shared.global [%0], [%1], %3, p; }" ::"r"(to),
+                     "l"(from), "r"(int(wanted)), "n"(BYTES));
 }
 
 // All of BYTES or zeros, from a line of 128 bytes whose rest will be wanted soon.
@@ -70,6 +75,12 @@ DEVICE void meet() {
     asm volatile("barrier.sync 0;" ::: "memory");
 }
 
+// A barrier of THREADS threads that have one role. Each role has its own number.
+template <int THREADS, int ROLE = 1>
+DEVICE void meet_some() {
+    asm volatile("barrier.sync %0, %1;" ::"n"(ROLE), "n"(THREADS) : "memory");
+}
+
 // The whole block takes `steps` steps through at most four stages of shared memory. It calls
 // `start(step, stage)` to begin a step's copies, and `work(step, stage)` once they have arrived.
 constexpr int MOST_STAGES = 4;
@@ -108,6 +119,10 @@ struct Rows {
 
     DEVICE bool has_whole_pieces() const {
         return alignment == PIECE && bytes % PIECE == 0;
+    }
+
+    DEVICE Rows part(int64_t first_row, int rows) const {
+        return {first + first_row * pitch, pitch, rows, bytes, alignment};
     }
 };
 
@@ -172,6 +187,18 @@ DEVICE void copy_rows(const Rows &rows, int thread, Place place) {
     const int piece = thread % PIECES;
     const int present = min(max(rows.bytes - piece * PIECE, 0), PIECE);
     const char *from = rows.first + first_row * rows.pitch + piece * PIECE;
+    // Heads of 60 and 100, whose rows are whole halves of pieces, are common enough to unroll.
+    if (constexpr int HALF = PIECE / 2;
+        rows.count == ROWS && rows.alignment >= HALF && rows.bytes % HALF == 0) {
+        UNROLLED (pass, ROWS / ROWS_AT_ONCE) {
+            UNROLLED (i, 2)
+                copy_async_if<HALF>(present > i * HALF,
+                                    place(first_row + pass * ROWS_AT_ONCE, piece) + i * HALF,
+                                    from + i * HALF);
+            from += ROWS_AT_ONCE * rows.pitch;
+        }
+        return;
+    }
 #pragma unroll 1
     for (int row = first_row; row < ROWS; row += ROWS_AT_ONCE) {
         copy_piece(place(row, piece), from, row < rows.count ? present : 0, rows.alignment);

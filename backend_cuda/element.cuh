@@ -17,7 +17,14 @@ constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
 
 DEVICE int lane_index() {
+#ifdef FRESH_LANES // each reading is a new value, so nothing that follows from it leaves a loop
+    int lane = 0;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    __builtin_assume(lane >= 0 && lane < WARP);
+    return lane;
+#else
     return int(threadIdx.x % WARP);
+#endif
 }
 
 // A value that every lane has, in a form that lets the compiler keep one copy for the warp.
@@ -35,6 +42,12 @@ template <class Action>
 __host__ DEVICE auto with_float_type(int32_t dtype, Action action) {
     if (dtype == LR_F32)
         return action(float());
+    return dtype == LR_F16 ? action(f16()) : action(bf16());
+}
+
+// The same on the host, for a type of 16 bits.
+template <class Action>
+auto with_narrow_type(int32_t dtype, Action action) {
     return dtype == LR_F16 ? action(f16()) : action(bf16());
 }
 
@@ -180,23 +193,27 @@ DEVICE int64_t block_index() {
     return int64_t(blockIdx.y) * gridDim.x + blockIdx.x;
 }
 
-// Launches a kernel, first allowing it more than the default of shared memory.
+// Allows a kernel all the shared memory that there is: the setting is shared with other threads,
+// which may need more. A failure shows when it is launched.
+template <class Kernel>
+void allow_shared_memory(Kernel kernel) {
+    int device = 0;
+    int most = 0;
+    cudaFuncAttributes attributes = {};
+    cudaGetDevice(&device);
+    cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+    cudaFuncGetAttributes(&attributes, kernel);
+    most -= int(attributes.sharedSizeBytes);
+    if (attributes.maxDynamicSharedSizeBytes < most)
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
+}
+
 template <class... Parameters, class... Arguments>
 cudaError_t launch(void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
                    cudaStream_t stream, const Arguments &...arguments) {
     constexpr int ALWAYS_ALLOWED = 40 * 1024; // 48 KiB, less a kernel's static arrays
-    if (shared_bytes > ALWAYS_ALLOWED) {
-        // All that there is: the setting is shared with other threads, which may need more.
-        int device = 0;
-        int most = 0;
-        cudaFuncAttributes attributes = {};
-        cudaGetDevice(&device);
-        cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
-        cudaFuncGetAttributes(&attributes, kernel);
-        most -= int(attributes.sharedSizeBytes);
-        if (attributes.maxDynamicSharedSizeBytes < most)
-            cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
-    }
+    if (shared_bytes > ALWAYS_ALLOWED)
+        allow_shared_memory(kernel);
     kernel<<<grid, threads, shared_bytes, stream>>>(arguments...);
     return cudaGetLastError();
 }

@@ -106,7 +106,7 @@ enum {
 };
 
 /* The padded keys that the walks in sm90a/ are built for, and the shared memory that they need. */
-enum { SM90A_KEYS = 128, SM90A_SHARED_BYTES = 200 * 1024 };
+enum { SM90A_KEYS = 128, SM90A_SHARED_BYTES = 227 * 1024 };
 
 /* What a chunked walk leaves for the backward pass, as the blocks of stored.cuh. They are
  * transposed, with 16 columns of a head as their rows. */

@@ -78,13 +78,13 @@ DEVICE Accumulator load_block_transposed(const T *corner, int pitch) {
 constexpr int PADDING =
     8; // elements after each row in shared memory, to spread them over the banks
 
-// Starts the block's THREADS threads copying rows in, with zeros for what they lack.
+// Starts THREADS threads copying rows in, with zeros for what they lack.
 template <int THREADS, class T, int ROWS, int PITCH>
-DEVICE void fill_rows(T (&to)[ROWS][PITCH], const Rows &rows) {
+DEVICE void fill_rows(T (&to)[ROWS][PITCH], const Rows &rows, int thread = int(threadIdx.x)) {
     constexpr int PIECES = (PITCH - PADDING) * sizeof(T) / PIECE;
     constexpr int COPYING = ROWS * PIECES < THREADS ? ROWS * PIECES : THREADS;
-    if (threadIdx.x < COPYING)
-        copy_rows<ROWS, PIECES, COPYING>(rows, threadIdx.x, [&](int row, int piece) {
+    if (thread < COPYING)
+        copy_rows<ROWS, PIECES, COPYING>(rows, thread, [&](int row, int piece) {
             return shared_address(to[row]) + piece * PIECE;
         });
 }

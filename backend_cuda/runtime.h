@@ -76,7 +76,6 @@ cudaError_t enqueue_sequences(const job *j, const plan *p, sequences *s);
 /* How a job's chunks are walked backwards, as far as its sizes say. */
 schedule delta_schedule(const job *j);
 schedule ssd_schedule(const job *j);
-bool delta_has_sm90a(const job *j);
 
 /* Its history is saved only if the tensor cores take every sequence. */
 int64_t saved_history_bytes(const job *j, const schedule *work);

@@ -37,6 +37,13 @@ DEVICE void multiply(Accumulator &c, const Split &a, const Split &b) {
     add(c, product(a, b));
 }
 
+DEVICE float dot(const Accumulator &a, const Accumulator &b) {
+    float sums[2] = {};
+    UNROLLED (e, 8)
+        sums[e % 2] = fmaf(a.x[e], b.x[e], sums[e % 2]);
+    return sums[0] + sums[1];
+}
+
 // A block in memory, as four 8x8 quarters that each have their rows in order. A warp writes whole
 // lines of it, and can read it from shared memory either way round.
 template <class T>
@@ -56,6 +63,15 @@ struct alignas(PIECE) Stored {
         const int lane = lane_index();
         return unpack<T>(
             {{quarter[0][lane], quarter[1][lane], quarter[2][lane], quarter[3][lane]}});
+    }
+
+    // The lanes' results add up to the sum of the elements' products.
+    DEVICE float lane_dot(const Stored &other) const {
+        const auto own = [](const Stored &block) {
+            return unpack<T>(
+                from_words<LEFT>(reinterpret_cast<const uint4 *>(&block)[lane_index()]));
+        };
+        return dot(own(*this), own(other));
     }
 
     template <Side SIDE>
@@ -89,6 +105,10 @@ struct alignas(PIECE) Stored<float> {
         return a;
     }
 
+    DEVICE float lane_dot(const Stored &other) const {
+        return dot(values(), other.values());
+    }
+
     DEVICE Accumulator transposed_values() const {
         Accumulator a;
         UNROLLED (e, 8)
@@ -117,8 +137,8 @@ struct alignas(PIECE) WideTile {
     float x[ROWS][COLUMNS + PADDING];
 
     template <int THREADS>
-    DEVICE void fill(const Rows &rows, int) {
-        fill_rows<THREADS>(x, rows);
+    DEVICE void fill(const Rows &rows, int thread) {
+        fill_rows<THREADS>(x, rows, thread);
     }
 
     template <Side>

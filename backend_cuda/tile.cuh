@@ -113,6 +113,7 @@ DEVICE Fragment transpose(const Fragment &f) {
 struct RowFactors {
     float of[2];
 
+    DEVICE RowFactors(float upper, float below) : of{upper, below} {}
     DEVICE explicit RowFactors(const float *factors) : of{factors[row_of(0)], factors[row_of(2)]} {}
 
     DEVICE float operator[](int e) const {
@@ -156,12 +157,6 @@ struct Parked {
         const uint32_t *p = f.pair;
         of_lane[lane_index()] =
             SIDE == LEFT ? make_uint4(p[0], p[1], p[2], p[3]) : make_uint4(p[0], p[2], p[1], p[3]);
-    }
-
-    // For the sm_90a path, as four 8x8 quarters that each have their rows in order.
-    DEVICE void store_in_rows(const Fragment &f) {
-        UNROLLED (i, 4)
-            reinterpret_cast<uint32_t *>(of_lane)[i * WARP + lane_index()] = f.pair[i];
     }
 
     DEVICE Fragment load() const {

@@ -3,26 +3,56 @@
 #define BACKEND_CUDA_TRIANGLES_CUH
 
 #include "backend_cuda/functions.cuh"
-#include "backend_cuda/tile.cuh"
+#include "backend_cuda/stored.cuh"
 
 constexpr int CHUNK = TILE_CHUNK;
 constexpr int CHUNK_BLOCKS = CHUNK / BLOCK;
 constexpr int TRIANGLE = lower(CHUNK_BLOCKS, 0); // blocks on and below the diagonal
 
+// A triangle as the sm_90a walks copy it to the right side of a product, which sums down its rows
+// or ACROSS them. A step of that sum is one run of blocks, each made of the 8x8 quarters of Stored.
+template <bool ACROSS>
+struct TriangleRuns {
+    // The first block of a run that is not zero, how many are, and how many come before the run.
+    static constexpr __host__ DEVICE int first(int run) {
+        return ACROSS ? run : 0;
+    }
+
+    static constexpr __host__ DEVICE int length(int run) {
+        return ACROSS ? CHUNK_BLOCKS - run : run + 1;
+    }
+
+    static constexpr __host__ DEVICE int before(int run) {
+        return ACROSS ? TRIANGLE - lower(CHUNK_BLOCKS - run, 0) : lower(run, 0);
+    }
+
+    static DEVICE Fragment in_order(const Fragment &f) {
+        return ACROSS ? Fragment{{f.pair[0], f.pair[2], f.pair[1], f.pair[3]}} : f;
+    }
+
+    // Block (i, j), in a record.
+    static DEVICE void store(void *record, int i, int j, const Fragment &block) {
+        const int index = ACROSS ? before(j) + i - j : before(i) + j;
+        static_cast<Stored<f16> *>(record)[index].store(in_order(block));
+    }
+};
+
 // Of block row i: factor, times rsqrt(sum of squares + epsilon) with `l2norm`.
-template <class T, int KEYS>
-DEVICE void find_norms(const Tile<CHUNK, KEYS> &tile, int i, bool l2norm, float epsilon,
-                       float factor, float *norms) {
+template <class T, int KEYS, class Keys>
+DEVICE void find_norms(const Keys &tile, int i, bool l2norm, float epsilon, float factor,
+                       float *norms) {
     Accumulator squares = {};
     if (l2norm)
         UNROLLED (d, KEYS / BLOCK) {
             const Fragment rows = tile.template load<LEFT>(i, d);
             multiply<T>(squares, rows, rows);
         }
-    UNROLLED (e, 8)
-        if (row_of(e) == column_of(e))
-            norms[i * BLOCK + row_of(e)] =
-                l2norm ? factor * rsqrtf(squares.x[e] + epsilon) : factor;
+    const int row = row_of(0);
+    if (row / 2 == lane_index() % 4)
+        UNROLLED (half, 2) {
+            const float sum = row % 2 ? squares.x[6 * half + 1] : squares.x[6 * half];
+            norms[i * BLOCK + 8 * half + row] = l2norm ? factor * rsqrtf(sum + epsilon) : factor;
+        }
 }
 
 // product = lower(rows K^T)
@@ -41,24 +71,28 @@ DEVICE void multiply_by_keys(Accumulator (&product)[TRIANGLE], const Tile<CHUNK,
     }
 }
 
-// product_ij *= row_factor_i k_norm_j Gamma_ij, and 0 above the diagonal.
+// Block (i, j) of product *= row_factor k_norm^T o Gamma, and 0 above the diagonal.
+DEVICE void weigh_block(Accumulator &product, int i, int j, const RowFactors &factor,
+                        const float *k_norm, const float *log2_decay) {
+    const RowFactors to(log2_decay + i * BLOCK);
+    const ColumnFactors from(log2_decay + j * BLOCK);
+    const ColumnFactors norm(k_norm + j * BLOCK);
+    UNROLLED (e, 8) {
+        product.x[e] *= factor[e] * norm[e] * power_of_two(to[e] - from[e]);
+        if (i == j && row_of(e) < column_of(e))
+            product.x[e] = 0;
+    }
+}
+
+// The same for all blocks, with `row_factor(token)`.
 template <class RowFactor>
 DEVICE void weigh(Accumulator (&product)[TRIANGLE], RowFactor row_factor, const float *k_norm,
                   const float *log2_decay) {
     UNROLLED (i, CHUNK_BLOCKS) {
-        const float factor[2] = {row_factor(i * BLOCK + row_of(0)),
-                                 row_factor(i * BLOCK + row_of(2))};
-        const RowFactors to(log2_decay + i * BLOCK);
-        UNROLLED (j, i + 1) {
-            const ColumnFactors from(log2_decay + j * BLOCK);
-            const ColumnFactors norm(k_norm + j * BLOCK);
-            UNROLLED (e, 8) {
-                float &x = product[lower(i, j)].x[e];
-                x *= factor[e / 2 % 2] * norm[e] * power_of_two(to[e] - from[e]);
-                if (i == j && row_of(e) < column_of(e))
-                    x = 0;
-            }
-        }
+        const RowFactors factor(row_factor(i * BLOCK + row_of(0)),
+                                row_factor(i * BLOCK + row_of(2)));
+        UNROLLED (j, i + 1)
+            weigh_block(product[lower(i, j)], i, j, factor, k_norm, log2_decay);
     }
 }
 

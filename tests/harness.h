@@ -55,7 +55,7 @@ typedef struct {
     const char *setting; /* an environment variable for its context, or NULL */
     const char *value;
     bool takes_huge;
-    const char *op; /* the only one that the setting changes, or NULL */
+    const char *ops; /* the only ones that the setting changes, or NULL */
 } target;
 
 extern const target targets[]; /* ends with a NULL name */

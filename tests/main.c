@@ -23,8 +23,8 @@ const target targets[] = {
 #endif
     {"cpu-generic", "cpu", "LINREC_CPU_ISA", "generic", false, NULL},
     {"cuda", "cuda", NULL, NULL, true, NULL},
-    {"cuda-sm80", "cuda", "LINREC_CUDA_ISA", "sm_80", true, "gated_delta"},
-    {"cuda-sm90a", "cuda", "LINREC_CUDA_ISA", "sm_90a", true, "gated_delta"},
+    {"cuda-sm80", "cuda", "LINREC_CUDA_ISA", "sm_80", true, "gated_delta ssd"},
+    {"cuda-sm90a", "cuda", "LINREC_CUDA_ISA", "sm_90a", true, "gated_delta ssd"},
     {"cuda-99k", "cuda", "LINREC_CUDA_SHARED_KIB", "99", true, NULL},
     {"opencl", "opencl", NULL, NULL, true, NULL},
     {NULL, NULL, NULL, NULL, false, NULL},
@@ -113,7 +113,7 @@ void add_test(CMUnitTestFunction function, trial t, const char *format, ...) {
     if (t.target &&
         (!is_wanted(t.target) || (!contexts[t.target - targets] && function != is_present)))
         return;
-    if (t.target && t.target->op && t.table && strcmp(t.table->op, t.target->op) != 0)
+    if (t.target && t.target->ops && t.table && !strstr(t.target->ops, t.table->op))
         return;
     if (test_count == MAX_TESTS)
         abort();

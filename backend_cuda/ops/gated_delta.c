@@ -10,8 +10,12 @@ enum { BREAK_EVEN = 12 };
 
 enum { SUMMARY_MULTIPLE = 32 };
 
+/* The chunked form's walks. The last is that on sm_90a, preparing its own chunks. */
+typedef enum { ON_SM80, ON_SM90A, FUSED, WALKS } walk_kind;
+
 typedef struct {
     delta_call call; /* its sizes; no addresses yet */
+    walk_kind kind;
     bool precise;
     int walk_shared_bytes;
 } layout;
@@ -45,22 +49,30 @@ static void fit_summaries(const job *j, delta_call *c) {
 }
 
 /* A warpgroup takes 64 columns, and a block has one or two. */
-static void fit_sm90a(const job *j, delta_call *c) {
-    c->work.pacing.walks[NARROW] = (block_cost){(int32_t)divide_up(c->value_dim, 64), 1.37F};
-    c->work.pacing.walks[WIDE] = (block_cost){(int32_t)divide_up(c->value_dim, 128), 2.6F};
-    allow_splits(j, &c->work,
-                 (block_cost){(int32_t)divide_up(c->summary_columns + c->keys, 128), 1.45F});
+static void fit_sm90a(const job *j, bool fused, delta_call *c) {
+    block_cost *walks = c->work.pacing.walks;
+    walks[NARROW] = (block_cost){(int32_t)divide_up(c->value_dim, 64), fused ? 2.6F : 1.0F};
+    walks[WIDE] = (block_cost){(int32_t)divide_up(c->value_dim, 128), fused ? 3.3F : 2.6F};
+    if (!fused)
+        allow_splits(j, &c->work,
+                     (block_cost){(int32_t)divide_up(c->summary_columns + c->keys, 128), 1.2F});
 }
 
-bool delta_has_sm90a(const job *j) {
-    return ((const cuda_device *)j->device)->isa != ONLY_SM80 && j->act != LR_F32 &&
-           double_up(j->size.of[KEY_DIM], MIN_TILE_KEYS) == SM90A_KEYS;
+/* The fused walk splits nothing, so it needs lengths that the host can see. */
+static bool may_take(const job *j, walk_kind kind) {
+    const cuda_isa isa = ((const cuda_device *)j->device)->isa;
+    const bool has_sm90a = isa != ONLY_SM80 && j->act != LR_F32 &&
+                           double_up(j->size.of[KEY_DIM], MIN_TILE_KEYS) == SM90A_KEYS;
+    if (kind == FUSED && j->sequences.offsets->dtype)
+        return false;
+    return kind == ON_SM80 ? !has_sm90a || isa != ALWAYS_SM90A : has_sm90a;
 }
 
-static layout lay_out_for(const job *j, bool sm90a) {
+static layout lay_out_for(const job *j, walk_kind kind) {
     const lr_gated_delta_args *a = &j->args.gated_delta;
     const int64_t *size = j->size.of;
     layout l = {
+        .kind = kind,
         .precise = j->act == LR_F32 || size[KEY_DIM] > MAX_TILE_KEYS,
         .call = {
             .heads = (int32_t)size[HEADS],
@@ -71,7 +83,7 @@ static layout lay_out_for(const job *j, bool sm90a) {
             .summary_columns = (int32_t)round_up(size[VALUE_DIM], SUMMARY_MULTIPLE),
             .scale = a->scale,
             .l2norm = a->qk_l2norm,
-            .sm90a = sm90a,
+            .sm90a = kind != ON_SM80,
             .work.shortest = shortest_chunked(a->algorithm, BREAK_EVEN),
             .work.pacing.heads = size[HEADS],
             .work.pacing.multiprocessors = ((const cuda_device *)j->device)->multiprocessors,
@@ -80,8 +92,8 @@ static layout lay_out_for(const job *j, bool sm90a) {
         return l;
     l.call.work.chunk_tokens = l.precise ? PRECISE_CHUNK : TILE_CHUNK;
     l.call.work.chunk_bound = job_chunk_bound(j, l.call.work.chunk_tokens, l.call.work.shortest);
-    if (sm90a) {
-        fit_sm90a(j, &l.call);
+    if (l.call.sm90a) {
+        fit_sm90a(j, kind == FUSED, &l.call);
     } else if (!l.precise) {
         fit_walk((const cuda_device *)j->device, &l);
         fit_summaries(j, &l.call);
@@ -91,25 +103,29 @@ static layout lay_out_for(const job *j, bool sm90a) {
 
 /* The host does not see packed lengths. It takes them as equal, unless they average less than a
  * chunk, as one prompt among decode steps does. */
-static float expected_us(const job *j, const pacing *p) {
+static float expected_us(const job *j, const layout *l) {
+    const pacing *p = &l->call.work.pacing;
     const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
     const int64_t count = j->size.of[SEQUENCES];
     const int64_t rows = j->sequences.offsets->dtype && tokens / count < TILE_CHUNK ? 1 : count;
     const int64_t chunks = divide_up(tokens / rows, TILE_CHUNK);
     const pace best = choose_pace(p, rows * chunks, chunks);
-    return total_us(p, best.shape, rows, divide_up(chunks, best.segment_chunks),
-                    best.segment_chunks);
+    const float prepare_us =
+        3 + 1.6F * (float)(rows * chunks * p->heads) / (float)p->multiprocessors;
+    return (l->kind == FUSED ? 0 : prepare_us) + total_us(p, best.shape, rows,
+                                                          divide_up(chunks, best.segment_chunks),
+                                                          best.segment_chunks);
 }
 
-/* The sm_80 walk has narrower blocks, which win where they all have a multiprocessor. */
 static layout lay_out(const job *j) {
-    const layout l = lay_out_for(j, delta_has_sm90a(j));
-    if (!l.call.sm90a || !l.call.work.chunk_tokens ||
-        ((const cuda_device *)j->device)->isa == ALWAYS_SM90A)
-        return l;
-    const layout other = lay_out_for(j, false);
-    return expected_us(j, &other.call.work.pacing) < expected_us(j, &l.call.work.pacing) ? other
-                                                                                         : l;
+    layout best = lay_out_for(j, may_take(j, ON_SM90A) ? ON_SM90A : ON_SM80);
+    const bool has_choice = best.call.sm90a && best.call.work.chunk_tokens;
+    for (walk_kind kind = 0; kind < WALKS && has_choice; kind++) {
+        const layout other = lay_out_for(j, kind);
+        if (may_take(j, kind) && expected_us(j, &other) < expected_us(j, &best))
+            best = other;
+    }
+    return best;
 }
 
 static view summaries_view(const delta_call *c) {
@@ -122,12 +138,17 @@ static view summaries_view(const delta_call *c) {
 }
 
 schedule delta_schedule(const job *j) {
-    return lay_out_for(j, delta_has_sm90a(j)).call.work;
+    return lay_out_for(j, may_take(j, ON_SM90A) ? ON_SM90A : ON_SM80).call.work;
 }
 
 lr_status cuda_gated_delta_plan(const job *j, plan *p) {
-    const layout l = lay_out(j);
-    const schedule *work = &l.call.work;
+    layout l = lay_out(j);
+    schedule *work = &l.call.work;
+    /* The workspace has to serve a smaller call, which may take another walk. */
+    for (walk_kind kind = 0; kind < WALKS; kind++)
+        if (may_take(j, kind))
+            work->pacing.most_summaries = greatest(
+                work->pacing.most_summaries, lay_out_for(j, kind).call.work.pacing.most_summaries);
     p->saved_bytes = saved_history_bytes(j, work);
     if (j->backward)
         return cuda_recurrence_plan(j, p);
@@ -137,7 +158,8 @@ lr_status cuda_gated_delta_plan(const job *j, plan *p) {
     if (!work->chunk_tokens)
         return LR_OK;
     if (!takes_only_steps(j, j->args.gated_delta.algorithm))
-        p->name = chunked_name(l.precise, l.call.sm90a);
+        p->name =
+            l.kind == FUSED ? "chunked, fused on sm_90a" : chunked_name(l.precise, l.call.sm90a);
     const view summaries = summaries_view(&l.call);
     const int64_t record_bytes = l.precise ? DELTA_PRECISE_RECORD_BYTES : DELTA_RECORD_BYTES;
     p->region[RECORDS] = plan_reserve(p, work->chunk_bound, l.call.heads * record_bytes);
@@ -150,6 +172,8 @@ static cudaError_t enqueue_chunked(const job *j, const layout *l, cudaStream_t s
     const delta_call *c = &l->call;
     if (l->precise)
         return launch_delta_precise(c, job_sequence_bound(j, c->work.shortest), stream);
+    if (l->kind == FUSED)
+        return launch_delta_fused_sm90a(c, stream);
     CUDA_TRY(launch_delta_prepare(c, stream));
     if (c->work.pacing.most_summaries) {
         CUDA_TRY(c->sm90a ? launch_delta_walk_sm90a(c, true, stream)

@@ -42,11 +42,10 @@ DEVICE Record &record_of(const delta_call &c, int64_t chunk, int head) {
     return static_cast<Record *>(c.records)[chunk * c.heads + head];
 }
 
-// Block i of (V - diag(exp G) K S)^T, from those of V^T and (K S)^T.
+// A block of (V - diag(exp G) K S)^T, from those of V^T and (K S)^T.
 template <class T>
-DEVICE Fragment subtract(const Fragment &v, const Diagonals &diagonals, int i,
+DEVICE Fragment subtract(const Fragment &v, const ColumnFactors &factor,
                          const Accumulator &recalled) {
-    const ColumnFactors factor(diagonals.recall + i * BLOCK);
     Accumulator x = unpack<T>(v);
     UNROLLED (e, 8)
         x.x[e] = fmaf(factor[e], recalled.x[e], x.x[e]);

@@ -3,7 +3,7 @@
 // A block takes one chunk of two heads that share a key head. One warp makes each head's T and one
 // its P, wholly in registers. Row norms are the diagonals of Q Q^T and K K^T, so the l2 norm costs
 // no pass. It reads q, k and the gates once, and writes one Record a chunk and head.
-#include "backend_cuda/ops/gated_delta_chunked.cuh"
+#include "backend_cuda/ops/gated_delta_gates.cuh"
 
 namespace {
 
@@ -20,41 +20,6 @@ struct Shared {
     float log2_decay[HEADS][CHUNK]; // G, to base 2
     float beta[HEADS][CHUNK];
 };
-
-// This lane's two tokens of a gate. Past the chunk's end they are 0, which changes no state.
-DEVICE float2 load_gates(const view &gate, const span &tokens, int head) {
-    Arriving gates[2];
-    UNROLLED (i, 2) {
-        const int64_t t = tokens.begin + 2 * lane_index() + i;
-        gates[i] = request_if(t < tokens.end, element_at(gate, tokens.row, t, head), gate.dtype);
-    }
-    return {gates[0].value(gate.dtype), gates[1].value(gate.dtype)};
-}
-
-DEVICE float2 running_log2_decay(float2 steps) {
-    const float first = bounded_log2(steps.x);
-    const float second = bounded_log2(steps.y);
-    float sum = first + second;
-    UNROLLED (level, 5) {
-        const float below = __shfl_up_sync(ALL_LANES, sum, 1 << level);
-        sum += lane_index() >= 1 << level ? below : 0;
-    }
-    return {sum - second, sum};
-}
-
-DEVICE void write_diagonals(Diagonals &to, const float *log2_decay, const float *q_norm,
-                            const float *k_norm) {
-    const float whole = log2_decay[CHUNK - 1];
-    UNROLLED (pass, CHUNK / WARP) {
-        const int i = pass * WARP + lane_index();
-        const float from_start = power_of_two(log2_decay[i]);
-        to.recall[i] = -from_start * k_norm[i];
-        to.query[i] = from_start * q_norm[i];
-        to.carry[i] = power_of_two(whole - log2_decay[i]) * k_norm[i];
-    }
-    if (lane_index() < COUNT_OF(to.decay))
-        to.decay[lane_index()] = power_of_two(whole);
-}
 
 template <class T, int KEYS>
 __global__ void __launch_bounds__(THREADS, 4)
@@ -90,8 +55,8 @@ __global__ void __launch_bounds__(THREADS, 4)
     await_copies<0>();
     __syncthreads();
 
-    find_norms<T>(shared.q, warp, c.l2norm, L2_EPSILON, c.scale, shared.q_norm);
-    find_norms<T>(shared.k, warp, c.l2norm, L2_EPSILON, 1, shared.k_norm);
+    find_norms<T, KEYS>(shared.q, warp, c.l2norm, L2_EPSILON, c.scale, shared.q_norm);
+    find_norms<T, KEYS>(shared.k, warp, c.l2norm, L2_EPSILON, 1, shared.k_norm);
     __syncthreads();
     if (!has_head)
         return;
@@ -104,20 +69,21 @@ __global__ void __launch_bounds__(THREADS, 4)
     weigh(product, row_factor, shared.k_norm, log2_decay);
 
     Record &record = record_of(c, chunk, head);
-    const auto store = [&](auto &to, const Accumulator &block) {
+    const auto store = [&](auto *to, int i, int j, const Accumulator &block) {
         if (KEYS == SM90A_KEYS && c.sm90a)
-            to.store_in_rows(pack<T>(block));
+            TriangleRuns<true>::store(to, i, j, pack<T>(block));
         else
-            to.store(pack<T>(block));
+            to[lower(i, j)].store(pack<T>(block));
     };
     if (makes_t) {
         invert(product, [&](int i, int j, const Accumulator &x) {
-            store(record.coefficients.t[lower(i, j)], scaled(x, ColumnFactors(beta + j * BLOCK)));
+            store(record.coefficients.t, i, j, scaled(x, ColumnFactors(beta + j * BLOCK)));
         });
         return;
     }
-    UNROLLED (block, TRIANGLE)
-        store(record.p[block], product[block]);
+    UNROLLED (i, CHUNK_BLOCKS)
+        UNROLLED (j, i + 1)
+            store(record.p, i, j, product[lower(i, j)]);
     write_diagonals(record.coefficients.diagonals, log2_decay, shared.q_norm, shared.k_norm);
 }
 

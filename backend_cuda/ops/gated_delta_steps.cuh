@@ -122,9 +122,9 @@ struct StateWarp {
         PackedByToken carried;
         UNROLLED (i, CHUNK_BLOCKS)
             UNROLLED (m, STRIPS)
-                residual[m][i] =
-                    subtract<T>(stage.v.template load_transposed<LEFT>(i, first_strip + m),
-                                stage.coefficients.diagonals, i, recalled[m][i]);
+                residual[m][i] = subtract<T>(
+                    stage.v.template load_transposed<LEFT>(i, first_strip + m),
+                    ColumnFactors(stage.coefficients.diagonals.recall + i * BLOCK), recalled[m][i]);
         solve(stage.coefficients, residual, carried, share);
         UNROLLED (i, CHUNK_BLOCKS)
             UNROLLED (d, KEY_BLOCKS) {

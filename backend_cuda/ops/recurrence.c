@@ -127,6 +127,10 @@ static bool finishes_norm(const recurrence_call *c) {
     return c->l2norm && (c->slabs > 1 || c->key_dim == 1);
 }
 
+static bool needs_history(const recurrence *r) {
+    return r->wants_keys || r->wants_gates;
+}
+
 /* All but what lies in the workspace. */
 static recurrence_call describe_call(const job *j, const recurrence *r) {
     const cuda_device *d = (const cuda_device *)j->device;
@@ -150,8 +154,10 @@ static recurrence_call describe_call(const job *j, const recurrence *r) {
         .corrects = r->corrects,
         .l2norm = r->l2norm,
         .softplus = r->softplus,
-        .sm90a = r->corrects && !is_precise(j, r) && delta_has_sm90a(j),
+        .sums_skips = r->grads.D.dtype && !r->args.z.dtype && needs_history(r),
+        .sm90a_gradients = d->isa != ONLY_SM80 && !is_precise(j, r),
     };
+    c.sm90a_walk = c.sm90a_gradients && c.keys == SM90A_KEYS;
     const int64_t blocks = capped_product(c.work.chunk_bound, (int64_t)c.heads / c.group * c.slabs);
     c.shares = blocks ? count_shares(blocks, c.group, d->multiprocessors) : 1;
     c.in_parts = c.shares > 1 || finishes_norm(&c);
@@ -172,17 +178,13 @@ static int64_t key_part_floats(const job *j, const recurrence_call *c) {
                                  c->group > 1 ? least(rows * c->group, most_shared) : 0);
 }
 
-static bool needs_history(const recurrence *r) {
-    return r->wants_keys || r->wants_gates;
-}
-
 lr_status cuda_recurrence_plan(const job *j, plan *p) {
     const recurrence r = describe_recurrence(j);
     const recurrence_call c = describe_call(j, &r);
     const job forward = chunked_forward(j, &r);
     const history_size size = measure_history(j, &r);
     const int64_t heads = capped_product(c.work.chunk_bound, c.heads);
-    p->name = chunked_name(is_precise(j, &r), c.sm90a);
+    p->name = chunked_name(is_precise(j, &r), c.sm90a_gradients);
     p->skips_empty = true;
     plan_dense_rows(j, forward.act, p);
     plan_schedule(j, &c.work, p);
@@ -192,7 +194,7 @@ lr_status cuda_recurrence_plan(const job *j, plan *p) {
                                                               RECURRENCE_PRECISE_RECORD_BYTES
                                                         : RECURRENCE_RECORD_BYTES);
     p->region[D_STATES] = plan_reserve(p, needs_history(&r), size.states);
-    p->region[W] = plan_reserve(p, needs_history(&r), size.tokens);
+    p->region[W] = plan_reserve(p, needs_history(&r) && r.corrects, size.tokens);
     p->region[SUMMARIES] =
         plan_reserve(p, c.summaries.rows * c.summaries.strides[0], sizeof(float));
     p->region[SUMMARY_DECAYS] = plan_reserve(p, c.summaries.rows * c.heads, sizeof(float));
@@ -239,7 +241,7 @@ static void place_arrays(const job *j, const plan *p, const recurrence *r, recur
     c->gates = job_region(j, p, GATES);
     c->records = job_region(j, p, RECORDS);
     c->d_states = needs_history(r) ? job_region(j, p, D_STATES) : NULL;
-    c->w = job_region(j, p, W);
+    c->w = needs_history(r) && r->corrects ? job_region(j, p, W) : NULL;
     c->summaries.data = job_region(j, p, SUMMARIES);
     c->summary_decays = job_region(j, p, SUMMARY_DECAYS);
     c->gate_terms = job_region(j, p, GATE_TERMS);
@@ -280,24 +282,25 @@ static cudaError_t enqueue_walk(const recurrence_call *c, cudaStream_t stream) {
     if (c->args.q.dtype == LR_F32)
         return launch_recurrence_precise(c, stream);
     cudaError_t (*const walk)(const recurrence_call *, bool, cudaStream_t) =
-        c->sm90a ? launch_recurrence_walk_sm90a : launch_recurrence_walk;
+        c->sm90a_walk ? launch_recurrence_walk_sm90a : launch_recurrence_walk;
     CUDA_TRY(launch_recurrence_prepare(c, stream));
     if (c->work.pacing.most_summaries) {
-        CUDA_TRY(walk(c, true, stream));
+        CUDA_TRY((c->corrects ? walk : launch_recurrence_walk)(c, true, stream));
         CUDA_TRY(enqueue_chain(c, stream));
     }
     return walk(c, false, stream);
 }
 
 static cudaError_t enqueue_chunks(const recurrence *r, recurrence_call *c, cudaStream_t stream) {
-    if (r->args.z.dtype || r->grads.D.dtype)
+    if (r->args.z.dtype || (r->grads.D.dtype && !c->sums_skips))
         CUDA_TRY(launch_ssd_gate_backward(c, stream));
     if (r->args.z.dtype)
         c->grads.out = c->args.out;
     if (needs_history(r) || r->grads.v.dtype || r->grads.state_in.dtype)
         CUDA_TRY(enqueue_walk(c, stream));
     if (needs_history(r))
-        CUDA_TRY(launch_recurrence_gradients(c, stream));
+        CUDA_TRY(c->sm90a_gradients ? launch_recurrence_gradients_sm90a(c, stream)
+                                    : launch_recurrence_gradients(c, stream));
     if (r->wants_keys && c->in_parts)
         CUDA_TRY(launch_finish_keys(c, stream));
     return r->wants_gates ? launch_finish_gates(c, stream) : cudaSuccess;

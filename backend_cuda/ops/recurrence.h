@@ -2,7 +2,7 @@
  * equations. The kernels run in this order:
  *
  *   the forward pass   for a history that was not saved, and for the output before ssd's gate
- *   gate               ssd's z and D
+ *   gate               ssd's z, and D unless `gradients` finds it
  *   prepare            each chunk's gates and triangles
  *   walk               dS back through the chunks, and dv; it leaves dS and w beside the history.
  *                      A split sequence is first summarised and chained, as it is going forward
@@ -41,7 +41,7 @@ typedef struct {
     schedule work;
     history history;
     void *d_states; /* like history.states, after each chunk; null if only the walk runs */
-    void *w;        /* like history.u */
+    void *w;        /* like history.u; null for ssd, or without d_states */
     void *gates;    /* [chunks, heads] */
     void *records;  /* [chunks, heads], or four times the chunks at f32 accuracy */
     view summaries; /* as the forward pass has them */
@@ -68,7 +68,9 @@ typedef struct {
     bool l2norm;
     bool softplus;
     bool in_parts;
-    bool sm90a; /* it walks with the kernel of that folder */
+    bool sums_skips; /* `gradients` finds that of D, and `gate` does not run */
+    bool sm90a_walk; /* it takes the kernels of that folder */
+    bool sm90a_gradients;
 } recurrence_call;
 
 enum {
@@ -93,6 +95,7 @@ cudaError_t launch_recurrence_walk_sm90a(const recurrence_call *c, bool summaris
                                          cudaStream_t stream);
 cudaError_t launch_recurrence_precise(const recurrence_call *c, cudaStream_t stream);
 cudaError_t launch_recurrence_gradients(const recurrence_call *c, cudaStream_t stream);
+cudaError_t launch_recurrence_gradients_sm90a(const recurrence_call *c, cudaStream_t stream);
 cudaError_t launch_finish_gates(const recurrence_call *c, cudaStream_t stream);
 cudaError_t launch_finish_keys(const recurrence_call *c, cudaStream_t stream);
 

@@ -46,6 +46,10 @@ DEVICE GateTerms *terms_of(const recurrence_call &c, int64_t chunk, int head) {
     return reinterpret_cast<GateTerms *>(c.gate_terms) + (chunk * c.heads + head) * c.slabs;
 }
 
+DEVICE float *skips_of(const recurrence_call &c, int64_t chunk, int head) {
+    return c.skip_sums + (chunk * c.heads + head) * c.value_dim;
+}
+
 DEVICE bool normalises_keys(const recurrence_call &c) {
     return c.l2norm || !c.corrects;
 }

@@ -99,7 +99,7 @@ struct Walk : PreciseWalk<float, KEYS, Record> {
     DEVICE Stored<float> *strip_in(const recurrence_call &c, void *array, int step,
                                    int blocks) const {
         const int own = (this->column + this->strip) / BLOCK;
-        return c.d_states && own < c.history.strips
+        return c.d_states && array && own < c.history.strips
                    ? stored_strip<float>(c, array, this->piece.first_chunk + step / STEPS,
                                          this->head, own, blocks)
                    : nullptr;

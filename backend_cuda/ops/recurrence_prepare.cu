@@ -72,8 +72,8 @@ __global__ void __launch_bounds__(THREADS, 4)
     await_copies<0>();
     __syncthreads();
 
-    find_norms<T>(shared.q, warp, c.l2norm, L2_EPSILON, c.scale, shared.q_norm);
-    find_norms<T>(shared.k, warp, normalises_keys(c), key_epsilon(c), 1, shared.k_norm);
+    find_norms<T, KEYS>(shared.q, warp, c.l2norm, L2_EPSILON, c.scale, shared.q_norm);
+    find_norms<T, KEYS>(shared.k, warp, normalises_keys(c), key_epsilon(c), 1, shared.k_norm);
     __syncthreads();
     if (member >= c.group)
         return;
@@ -89,19 +89,19 @@ __global__ void __launch_bounds__(THREADS, 4)
         return makes_x ? shared.beta[warp][i] * shared.k_norm[i] : shared.q_norm[i];
     };
     weigh(product, row_factor, shared.k_norm, shared.log2_decay[warp]);
-    const auto store = [&](Parked<RIGHT> &to, const Accumulator &block) {
-        if (KEYS == SM90A_KEYS && c.sm90a)
-            to.store_in_rows(pack<T>(block));
+    const auto store = [&](Parked<RIGHT> *to, int i, int j, const Accumulator &block) {
+        if (KEYS == SM90A_KEYS && c.sm90a_walk)
+            TriangleRuns<false>::store(to, i, j, pack<T>(block));
         else
-            to.store(transpose(pack<T>(block)));
+            to[lower(i, j)].store(transpose(pack<T>(block)));
     };
     if (makes_x) {
-        invert(product,
-               [&](int i, int j, const Accumulator &x) { store(record.x[lower(i, j)], x); });
+        invert(product, [&](int i, int j, const Accumulator &x) { store(record.x, i, j, x); });
         return;
     }
-    UNROLLED (block, TRIANGLE)
-        store(record.p[block], product[block]);
+    UNROLLED (i, CHUNK_BLOCKS)
+        UNROLLED (j, i + 1)
+            store(record.p, i, j, product[lower(i, j)]);
 }
 
 } // namespace

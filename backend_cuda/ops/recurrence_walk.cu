@@ -9,7 +9,7 @@
 // further columns start as the identity and see dO = 0, as in gated_delta_summarise.cu.
 //
 // Each block reads q, k, the records and its columns of dO once. It writes its columns of dv, and
-// of dS and W for each chunk.
+// of dS for each chunk, with W for gated_delta.
 #include "backend_cuda/ops/recurrence_chunked.cuh"
 #include "backend_cuda/output.cuh"
 #include "backend_cuda/state_blocks.cuh"
@@ -192,9 +192,9 @@ __global__ void __launch_bounds__(2 * THREADS, 1)
             const Stage<KEYS> &stage = stage_at[at];
             const int chunk = leg.chunks - 1 - step;
             const auto kept = [&](void *array, int blocks) {
-                return keeps ? stored_strip<T>(c, array, leg.first_chunk + chunk, leg.head, strip,
-                                               blocks)
-                             : nullptr;
+                return keeps && array ? stored_strip<T>(c, array, leg.first_chunk + chunk, leg.head,
+                                                        strip, blocks)
+                                      : nullptr;
             };
             Accumulator w[CHUNK_BLOCKS] = {};
             if (terms.w)

@@ -3,9 +3,7 @@
 // A lane takes four columns of one head through a chunk. It writes dz, replaces y by its gradient,
 // and leaves the chunk's sum of dy x for D. It is bound by memory.
 #include "backend_cuda/four.cuh"
-#include "backend_cuda/functions.cuh"
-#include "backend_cuda/ops/recurrence.h"
-#include "backend_cuda/schedule.cuh"
+#include "backend_cuda/ops/recurrence_gates.cuh"
 
 namespace {
 
@@ -58,7 +56,7 @@ __global__ void __launch_bounds__(THREADS)
     }
     UNROLLED (i, 4)
         if (c.grads.D.data && column + i < c.value_dim)
-            c.skip_sums[(chunk * c.heads + head) * c.value_dim + column + i] = d_D.x[i];
+            skips_of(c, chunk, head)[column + i] = d_D.x[i];
 }
 
 } // namespace

@@ -1,19 +1,35 @@
-// The gated delta rule's walk backwards on Hopper. ops/recurrence_chunked.cuh has the equations,
-// and ops/recurrence_walk.cu says what it summarises.
+// The walk backwards on Hopper. ops/recurrence_chunked.cuh has the equations, and
+// ops/recurrence_walk.cu says what it summarises.
 #include "backend_cuda/ops/recurrence_chunked.cuh"
 #include "backend_cuda/sm90a/walk.cuh"
 
 namespace {
 
-template <class T_, bool SUMMARISES_>
+enum Mode { SSD, DELTA, DELTA_SUMMARY };
+
+template <class T_, Mode MODE>
 struct Backward {
     using T = T_;
     using Call = recurrence_call;
-    using Diagonals = ::Diagonals;
+    using Stage = WalkStage<Diagonals, PLAIN>;
+    using Supplier = Fetcher<Backward>;
     static constexpr bool BACKWARD = true;
-    static constexpr bool SUMMARISES = SUMMARISES_;
+    static constexpr bool SUMMARISES = MODE == DELTA_SUMMARY;
+    static constexpr Way USUAL_WAY = SUMMARISES ? ANY_WAY : DRAINED_AND_KEPT;
 
-    Sums w;
+    Sums w = {};
+    const bool skips;
+    RowFactors D = {0, 0};
+
+    DEVICE Backward(const Call &c, int head, int first_column) : skips(c.args.D.data) {
+        if (MODE == SSD)
+            UNROLLED (r, 2) {
+                const int column = first_column + row_of(2 * r);
+                D.of[r] = request_if(column < c.value_dim, element_at(c.args.D, head, column, 0),
+                                     c.args.D.dtype)
+                              .value(c.args.D.dtype);
+            }
+    }
 
     static DEVICE bool find(const Call &c, int shape, unsigned item, Errand &errand) {
         const int columns = groups_of(shape) * PANEL;
@@ -38,71 +54,88 @@ struct Backward {
         return true;
     }
 
-    static DEVICE Route route(const Call &c) {
-        return {&c.args.q, &c.args.k, &c.grads.out, SUMMARISES ? nullptr : &c.grads.v};
+    static __host__ DEVICE Route route(const Call &c) {
+        if constexpr (SUMMARISES)
+            return {&c.args.q, &c.args.k, &c.grads.out, nullptr, nullptr, nullptr};
+        else
+            return {&c.args.q, &c.args.k, &c.grads.out, &c.grads.v, c.d_states, c.w};
     }
 
     static DEVICE RecordParts parts(const Call &c, int64_t chunk, int head) {
         const Record &record = record_of(c, chunk, head);
-        return {record.x, record.p, &record.diagonals};
+        return {MODE == SSD ? nullptr : record.x, record.p, &record.diagonals};
     }
 
     // Everything is transposed. The products of dO and Q are off the serial chain, and each is
     // placed where the chain has to wait for arithmetic.
     template <class Outlet>
-    DEVICE void step(WalkStage<Diagonals> &stage, Sums (&state)[HALVES], const Outlet &outlet) {
+    DEVICE void step(Stage &stage, Sums (&state)[HALVES], const Outlet &outlet) {
         const Diagonals &diagonals = stage.diagonals;
-        const Call &c = outlet.c;
-        Panel &values = stage.values.half[outlet.strip / GROUP_WARPS];
+        const float later_decay = diagonals.later_decay;
+        const float first_decay = diagonals.first_decay;
+        Packed d_out = outlet.load_values(stage);
+        const Factors query(diagonals.query);
         Packed s[HALVES];
         UNROLLED (h, HALVES) {
             s[h] = pack<T>(state[h]);
-            outlet.keep(c.d_states, HALVES * PANEL_BLOCKS, h * PANEL_BLOCKS, s[h]);
             start_product<T, TRANSPOSED>(w, s[h], stage.k.half[h], h ? FROM_SUMS : FROM_ZERO);
         }
-        Packed d_out = values.load_strip(outlet.strip % GROUP_WARPS);
+        outlet.keep_state(0, s[0]);
         Packed queried;
         UNROLLED (i, PANEL_BLOCKS)
-            queried.block[i] = pack<T>(
-                scaled(unpack<T>(d_out.block[i]), ColumnFactors(diagonals.query + i * BLOCK)));
-        scale(state[0], diagonals.later_decay);
+            queried.block[i] = pack<T>(scaled(unpack<T>(d_out.block[i]), query.block[i]));
+        const Factors carry(diagonals.carry);
+        scale(state[0], later_decay);
         start_product<T, PLAIN>(state[0], queried, stage.q.half[0]);
 
         await_product<1>(w);
-        scale(w, diagonals.carry);
+        scale(w, carry);
         start_product<T, PLAIN>(w, d_out, stage.p);
-        scale(state[1], diagonals.later_decay);
+        outlet.keep_state(1, s[1]);
+        scale(state[1], later_decay);
 
-        await_product<0>(w);
-        Packed unsolved = pack<T>(w);
-        start_product<T, PLAIN>(w, unsolved, stage.solve, FROM_ZERO);
-        start_product<T, PLAIN>(state[1], queried, stage.q.half[1]);
+        if constexpr (MODE == SSD) {
+            const Factors beta(diagonals.beta);
+            start_product<T, PLAIN>(state[1], queried, stage.q.half[1]);
+            await_product<1>(w);
+            scale(w, beta);
+            if (skips)
+                UNROLLED (i, PANEL_BLOCKS)
+                    add(w[i], scaled(unpack<T>(d_out.block[i]), D));
+            outlet.write(stage, w);
+        } else {
+            await_product<0>(w);
+            Packed unsolved = pack<T>(w);
+            const Factors recall(diagonals.recall);
+            start_product<T, PLAIN>(w, unsolved, stage.solve, FROM_ZERO);
+            start_product<T, PLAIN>(state[1], queried, stage.q.half[1]);
 
-        await_product<1>(w);
-        Packed recalled = pack_scaled<T>(w, diagonals.recall);
-        UNROLLED (h, HALVES)
-            start_product<T, PLAIN>(state[h], recalled, stage.k.half[h]);
-        if constexpr (!SUMMARISES) {
-            outlet.keep(c.d_states ? c.w : nullptr, PANEL_BLOCKS, 0, pack<T>(w));
-            scale(w, diagonals.beta);
-            outlet.write(values, w);
+            await_product<1>(w);
+            Packed recalled = pack_scaled<T>(w, recall);
+            UNROLLED (h, HALVES)
+                start_product<T, PLAIN>(state[h], recalled, stage.k.half[h]);
+        }
+        if constexpr (MODE == DELTA) {
+            const Factors beta(diagonals.beta);
+            outlet.keep_tokens(pack<T>(w));
+            scale(w, beta);
+            outlet.write(stage, w);
         }
         await_product<1>(state[0]);
-        scale(state[0], diagonals.first_decay);
+        scale(state[0], first_decay);
         await_product<0>(state[1]);
-        scale(state[1], diagonals.first_decay);
+        scale(state[1], first_decay);
     }
 };
-
-template <bool SUMMARISES>
-cudaError_t launch_backward(const recurrence_call &c, cudaStream_t stream) {
-    return c.args.q.dtype == LR_F16 ? launch_walk<Backward<f16, SUMMARISES>>(c, stream)
-                                    : launch_walk<Backward<bf16, SUMMARISES>>(c, stream);
-}
 
 } // namespace
 
 cudaError_t launch_recurrence_walk_sm90a(const recurrence_call *c, bool summarises,
                                          cudaStream_t stream) {
-    return summarises ? launch_backward<true>(*c, stream) : launch_backward<false>(*c, stream);
+    return with_narrow_type(c->args.q.dtype, [&](auto type) {
+        using T = decltype(type);
+        return summarises    ? launch_walk<Backward<T, DELTA_SUMMARY>>(*c, stream)
+               : c->corrects ? launch_walk<Backward<T, DELTA>>(*c, stream)
+                             : launch_walk<Backward<T, SSD>>(*c, stream);
+    });
 }

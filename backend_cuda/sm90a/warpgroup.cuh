@@ -2,14 +2,13 @@
 //
 //   Sums   a matrix of f32 in registers, of which each warp has a strip of 16 rows
 //   Packed the same in f16 or bf16, as the left side of a product
-//   Panel  the right side, in shared memory
+//   Panel  either side, in shared memory
 #ifndef BACKEND_CUDA_SM90A_WARPGROUP_CUH
 #define BACKEND_CUDA_SM90A_WARPGROUP_CUH
 
-#include "backend_cuda/tile.cuh"
+#include "backend_cuda/sm90a/roles.cuh"
+#include "backend_cuda/stored.cuh"
 
-constexpr int GROUP_WARPS = 4;
-constexpr int GROUP_THREADS = GROUP_WARPS * WARP;
 constexpr int PANEL = GROUP_WARPS * BLOCK;
 constexpr int PANEL_BLOCKS = PANEL / BLOCK;
 
@@ -49,10 +48,9 @@ DEVICE void pin(Sums &sums) {
             asm volatile("" : "+f"(sums[i].x[e]));
 }
 
-DEVICE void pin(Packed &packed) {
-    UNROLLED (i, PANEL_BLOCKS)
-        UNROLLED (e, 4)
-            asm volatile("" : "+r"(packed.block[i].pair[e]));
+DEVICE void pin(Fragment &fragment) {
+    UNROLLED (e, 4)
+        asm volatile("" : "+r"(fragment.pair[e]));
 }
 
 template <class T>
@@ -63,18 +61,26 @@ DEVICE Packed pack(const Sums &sums) {
     return packed;
 }
 
-// With one factor for each column.
+// One for each column. Shared memory answers slowly while products read it, so load them early.
+struct Factors {
+    ColumnFactors block[PANEL_BLOCKS];
+
+    DEVICE explicit Factors(const float *x)
+        : block{ColumnFactors(x), ColumnFactors(x + BLOCK), ColumnFactors(x + 2 * BLOCK),
+                ColumnFactors(x + 3 * BLOCK)} {}
+};
+
 template <class T>
-DEVICE Packed pack_scaled(const Sums &sums, const float *factors) {
+DEVICE Packed pack_scaled(const Sums &sums, const Factors &factors) {
     Packed packed;
     UNROLLED (i, PANEL_BLOCKS)
-        packed.block[i] = pack<T>(scaled(sums[i], ColumnFactors(factors + i * BLOCK)));
+        packed.block[i] = pack<T>(scaled(sums[i], factors.block[i]));
     return packed;
 }
 
-DEVICE void scale(Sums &sums, const float *factors) {
+DEVICE void scale(Sums &sums, const Factors &factors) {
     UNROLLED (i, PANEL_BLOCKS)
-        sums[i] = scaled(sums[i], ColumnFactors(factors + i * BLOCK));
+        sums[i] = scaled(sums[i], factors.block[i]);
 }
 
 DEVICE void scale(Sums &sums, float factor) {
@@ -91,37 +97,89 @@ enum Start { FROM_ZERO, FROM_SUMS };
     "+f"((a).x[0]), "+f"((a).x[1]), "+f"((a).x[2]), "+f"((a).x[3]), "+f"((a).x[4]),                \
         "+f"((a).x[5]), "+f"((a).x[6]), "+f"((a).x[7])
 
-#define WGMMA_64X64X16(types)                                                                      \
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %37, 0;"                                    \
-                 "  wgmma.mma_async.sync.aligned.m64n64k16.f32." types                             \
-                 "  {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16,"   \
-                 "   %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"  \
-                 "  {%32, %33, %34, %35}, %36, adds, 1, 1, %38; }"                                 \
-                 : BLOCK_REGISTERS(c[0]), BLOCK_REGISTERS(c[1]), BLOCK_REGISTERS(c[2]),            \
-                   BLOCK_REGISTERS(c[3])                                                           \
-                 : "r"(pair[0]), "r"(pair[1]), "r"(pair[2]), "r"(pair[3]), "l"(descriptor),        \
-                   "r"(int(start == FROM_SUMS || k > 0)), "n"(int(FORM == PLAIN)))
+#define WGMMA_64X64X16(types, sides, ...)                                                          \
+    asm volatile(                                                                                  \
+        "{ .reg .pred adds; setp.ne.b32 adds, %32, 0;"                                             \
+        "  wgmma.mma_async.sync.aligned.m64n64k16.f32." types                                      \
+        "  {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16,"            \
+        "   %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}," sides     \
+        "; }"                                                                                      \
+        : BLOCK_REGISTERS(c[0]), BLOCK_REGISTERS(c[1]), BLOCK_REGISTERS(c[2]),                     \
+          BLOCK_REGISTERS(c[3])                                                                    \
+        : "r"(int(start == FROM_SUMS)), __VA_ARGS__)
 
-// Starts c += a b, or c += a b^T. Until it has been awaited, c and a are only for other products.
-template <class T, Form FORM>
-DEVICE void start_product(Sums &c, Packed &a, const Panel &b, Start start = FROM_SUMS) {
-    constexpr uint64_t SWIZZLED = uint64_t(1) << 62;
-    constexpr uint64_t EIGHT_ROWS = 8 * Panel::PIECES; // addresses are in pieces
-    constexpr uint32_t STEP = FORM == PLAIN ? BLOCK * Panel::PIECES : BLOCK * 2 / PIECE;
-    const uint32_t corner = shared_address(&b) / PIECE % (1 << 14);
-    pin(c);
-    pin(a);
+#define WGMMA(...)                                                                                 \
+    if constexpr (std::is_same_v<T, f16>)                                                          \
+        WGMMA_64X64X16("f16.f16", __VA_ARGS__);                                                    \
+    else                                                                                           \
+        WGMMA_64X64X16("bf16.bf16", __VA_ARGS__)
+
+enum Swizzle : uint64_t { UNSWIZZLED, IN_128_BYTES, IN_64_BYTES };
+
+// How a product finds a side in shared memory. `along` and `across` are the bytes between its 8x8
+// quarters, along the sum and across it; a swizzle implies one of them.
+DEVICE uint64_t describe(const void *corner, Swizzle swizzle, uint64_t along, uint64_t across) {
+    return swizzle << 62 | across / PIECE << 32 | along / PIECE << 16 |
+           shared_address(corner) / PIECE % (1 << 14);
+}
+
+// Block k of a panel's rows, or if it is TRANSPOSED of its columns.
+template <Form FORM>
+DEVICE uint64_t describe(const Panel &panel, int k) {
+    constexpr int EIGHT_ROWS = 8 * Panel::PIECES * PIECE;
+    return describe(&panel, IN_128_BYTES, EIGHT_ROWS, EIGHT_ROWS) +
+           k * (FORM == PLAIN ? 2 * EIGHT_ROWS : 2 * BLOCK) / PIECE;
+}
+
+// Four blocks in a row. Their quarters are those that products read.
+template <class T>
+DEVICE uint64_t describe(const Stored<T> &first) {
+    return describe(&first, UNSWIZZLED, sizeof first.quarter[0], 2 * sizeof first.quarter[0]);
+}
+
+// Steps between these two are awaited together. Pin their registers first.
+DEVICE void open_product() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    UNROLLED (k, PANEL_BLOCKS) {
-        const uint64_t descriptor =
-            SWIZZLED | EIGHT_ROWS << 32 | EIGHT_ROWS << 16 | (corner + k * STEP);
-        const uint32_t *pair = a.block[k].pair;
-        if constexpr (std::is_same_v<T, f16>)
-            WGMMA_64X64X16("f16.f16");
-        else
-            WGMMA_64X64X16("bf16.bf16");
-    }
+}
+
+DEVICE void close_product() {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// One block of the sum.
+template <class T, Form FORM>
+DEVICE void start_step(Sums &c, const Fragment &a, uint64_t b, Start start = FROM_SUMS) {
+    WGMMA("{%33, %34, %35, %36}, %37, adds, 1, 1, %38", "r"(a.pair[0]), "r"(a.pair[1]),
+          "r"(a.pair[2]), "r"(a.pair[3]), "l"(b), "n"(int(FORM == PLAIN)));
+}
+
+template <class T>
+DEVICE void start_step(Sums &c, uint64_t a, uint64_t b, Start start) {
+    WGMMA("%33, %34, adds, 1, 1, 0, 0", "l"(a), "l"(b));
+}
+
+// Starts c += a b, or c += a b^T. Until it has been awaited, c and a may only be read, and c only
+// by other products.
+template <class T, Form FORM, class Right>
+DEVICE void start_product(Sums &c, Packed &a, const Right &b, Start start = FROM_SUMS) {
+    pin(c);
+    UNROLLED (k, PANEL_BLOCKS)
+        pin(a.block[k]);
+    open_product();
+    UNROLLED (k, PANEL_BLOCKS)
+        start_step<T, FORM>(c, a.block[k], describe<FORM>(b, k), k ? FROM_SUMS : start);
+    close_product();
+}
+
+// Starts c += a b^T.
+template <class T>
+DEVICE void start_product(Sums &c, const Panel &a, const Panel &b, Start start = FROM_SUMS) {
+    pin(c);
+    open_product();
+    UNROLLED (k, PANEL_BLOCKS)
+        start_step<T>(c, describe<TRANSPOSED>(a, k), describe<TRANSPOSED>(b, k),
+                      k ? FROM_SUMS : start);
+    close_product();
 }
 
 // Waits for the product into `c`, after which LATER others were started.
@@ -131,50 +189,10 @@ DEVICE void await_product(Sums &c) {
     pin(c);
 }
 
-// Products read shared memory by a way of their own. This shows them what the thread can see.
+// Products and the copy engine reach shared memory by a way of their own. This shows them what the
+// thread can see.
 DEVICE void expose_to_products() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-// A barrier in shared memory, at which some threads arrive and others wait.
-struct Signal {
-    uint64_t bits;
-
-    DEVICE void expect(int threads) {
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(threads)
-                     : "memory");
-    }
-
-    DEVICE void arrive() {
-        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-    }
-
-    // The round also waits for the copies that this thread has started.
-    DEVICE void arrive_with_copies() {
-        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this))
-                     : "memory");
-        arrive();
-    }
-
-    // Rounds count from 0, and only their parity matters.
-    DEVICE void await(unsigned round) {
-        asm volatile("{ .reg .pred done;"
-                     "  again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
-                     "  @!done bra again; }" ::"r"(shared_address(this)),
-                     "r"(round % 2)
-                     : "memory");
-    }
-};
-
-// Moves registers between the warpgroups of a block.
-template <int REGISTERS>
-DEVICE void shrink_to() {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-}
-
-template <int REGISTERS>
-DEVICE void grow_to() {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 #endif

@@ -33,6 +33,7 @@ static const test_case cases[] = {
     SEQUENCE_CASES(NARROW),
 
     {"qwen",            FULL, QWEN STATES "batch=2 time=200", 0},
+    {"qwen-short",      FULL, QWEN STATES "batch=3 time=50", 0},
     {"qwen-pool",       FULL, QWEN RAGGED "shuffled", 0},
     {"qwen-by-keys",    FULL, QWEN RAGGED "shuffled transposed", 0},
     {"qwen-bf16-pool",  FULL, QWEN RAGGED "shuffled state=bf16", 0},
@@ -55,6 +56,9 @@ static const test_case cases[] = {
                               "beta=0:0.1", 0},
     {"long-broad",      FULL, "bf16 " STATES "packed=1100+30 key_heads=1 heads=1 key_dim=128 "
                               "value_dim=190 beta=0:0.1 out=f32 grad.v=f32", 0},
+    {"long-one-head",   FULL, "f32 " STATES "packed=3+700+1+290 key_heads=1 heads=1 key_dim=20 value_dim=12 "
+                              "beta=0:0.1 transposed", 0},
+    {"long-split-back", FULL, "f16 " QWEN STATES "time=2000 key_heads=1 heads=1 beta=0:0.1", 0},
     {"long-64",         FULL, STATES "batch=2 time=1100 key_heads=2 heads=2 key_dim=64 value_dim=48 "
                               "beta=0:0.1", 0},
     {"long-256",        FULL, STATES "time=1400 key_heads=1 heads=1 key_dim=200 value_dim=24 "
@@ -64,6 +68,8 @@ static const test_case cases[] = {
     /* Enough heads that a GPU takes its widest blocks, and each block several of them. */
     {"wide-128",        HUGE, "bf16 " QWEN "packed=20x70+9x1+200 key_heads=8 heads=16 shuffled", 0},
     {"wide-rows",       HUGE, "f16 " QWEN STATES "batch=18 time=260 heads=8 key_dim=96 value_dim=104", 0},
+    {"wide-unaligned",  HUGE, "bf16 " STATES "batch=40 time=200 key_heads=2 heads=4 key_dim=100 "
+                              "value_dim=100 log_decay=bf16", 0},
     {"wide-ragged",     HUGE, "bf16 " QWEN STATES "packed=30x70+1+0+90 value_dim=150 out=f32", 0},
     {"wide-64",         HUGE, "f16 " STATES "batch=40 time=70 key_heads=8 heads=8 key_dim=64 "
                               "value_dim=64 transposed", 0},

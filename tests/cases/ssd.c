@@ -40,6 +40,7 @@ static const test_case cases[] = {
     /* C . B passes f16's range, though no step or state does. */
     {"large-overlaps",  FULL, "f16 " NEMOTRON "time=70 B=20:30 C=20:30 dt=-8:-7 D=none state_out", 0},
     {"every-length",    FULL, SMALL STATES "packed=7+8+11+12+15+16+17+31+33+47+49+63+64+65+127+128+129", 0},
+    {"no-gate",         FULL, SMALL STATES "packed=70+0+130 z=none head_dim=40", 0},
     {"one-group",       FULL, ALL STATES RAGGED "heads=21 groups=1 head_dim=40 state_dim=64", 0},
     {"own-groups",      FULL, ALL STATES RAGGED "heads=5 groups=5 head_dim=100 state_dim=100 transposed", 0},
     {"head-odd",        FULL, ALL STATES RAGGED "heads=3 groups=1 head_dim=131 state_dim=67", 0},
@@ -47,6 +48,9 @@ static const test_case cases[] = {
     {"state-256",       FULL, ALL STATES RAGGED "heads=4 groups=2 head_dim=80 state_dim=256", 0},
     {"state-512",       FULL, ALL STATES "packed=2+70 heads=2 groups=1 head_dim=40 state_dim=512", 0},
     {"long",            FULL, NEMOTRON "packed=1500+5+700 shuffled z head_dim=72 A=-0.01:-0.004", 0},
+    {"long-one-head",   FULL, "f32 " NARROW "packed=3+700+1+290 heads=1 A=-0.01:-0.004 shuffled", 0},
+    {"long-no-gate",    FULL, "bf16 " NEMOTRON STATES "packed=1900+0+70 heads=2 groups=1 head_dim=100 D "
+                              "A=-0.01:-0.004", 0},
     {"long-64",         FULL, SMALL STATES "batch=2 time=1100 heads=2 A=-0.01:-0.004 transposed", 0},
     {"long-256",        FULL, SMALL "time=1400 heads=1 groups=1 state_dim=200 A=-0.01:-0.004 state_out", 0},
     /* A memory of 1024 steps, for which the contract gives four times the bound. */

@@ -149,6 +149,26 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const v
     return cudaSuccess;
 }
 
+/* Of cuTensorMapEncodeTiled's parameters, those that come first. */
+static int encode_map(void *map, int type, uint32_t rank, void *data, const uint64_t *sizes,
+                      const uint64_t *strides) {
+    obeys((uintptr_t)map % 64 == 0 && (uintptr_t)data % 16 == 0, "a tensor map is aligned");
+    for (uint32_t axis = 0; axis < rank; axis++)
+        obeys(sizes[axis] - 1 <= UINT32_MAX &&
+                  (!axis || (strides[axis - 1] % 16 == 0 && !(strides[axis - 1] >> 40))),
+              "a tensor map has sizes from 1 to 2^32, and strides of whole 16 bytes under 2^40");
+    return 0;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
+                                             unsigned long long flags,
+                                             enum cudaDriverEntryPointQueryResult *result) {
+    USUALLY_WORKS;
+    obeys(!strcmp(name, "cuTensorMapEncodeTiled"), "the fake has the driver's function");
+    *function = (void *)encode_map;
+    return cudaSuccess;
+}
+
 cudaError_t cudaFuncSetAttribute(const void *kernel, enum cudaFuncAttribute which, int value) {
     USUALLY_WORKS;
     allowed_shared_bytes = (size_t)value;

@@ -87,7 +87,7 @@ static uint64_t launches_with(const char *selector, const char *isa, const char 
 static void the_faster_instruction_set_is_chosen(void **state) {
     (void)state;
     static const char *const problems[][2] = {
-        {"time=8192", "sm_80"},           {"packed=2048+63x1", "sm_80"},
+        {"time=8192", "sm_90a"},           {"packed=2048+63x1", "sm_80"},
         {"batch=8 time=1024", "sm_90a"},  {"packed=5000+3192", "sm_90a"},
         {"time=8192 heads=16", "sm_90a"}, {"time=32768 heads=8", "sm_90a"},
     };
