@@ -102,6 +102,17 @@ DEVICE void for_each_unit(const strip &s, const Place &at, Move move) {
                      line < lines && within < line_bytes);
             }
     };
+    // Rows of an odd length are common enough to have all their elements in flight at once.
+    const auto in_odd_rows = [&] {
+        const int first_line = lane_index() / RUN;
+        const int lines_left = lane_index() % RUN < at.tokens ? lines - first_line : 0;
+        char *address = corner + first_line * s.line_pitch + lane_index() % RUN * 2;
+        UNROLLED (i, RUN) {
+            move(uint16_t(), swizzled((i * WARP + lane_index()) * 2, 2), address,
+                 2 * i < lines_left);
+            address += 2 * s.line_pitch;
+        }
+    };
     // NOLINTBEGIN(bugprone-branch-clone): the types differ
     if (misaligned % 16 == 0)
         in_units(uint4());
@@ -109,6 +120,8 @@ DEVICE void for_each_unit(const strip &s, const Place &at, Move move) {
         in_units(uint2());
     else if (misaligned % 4 == 0)
         in_units(uint32_t());
+    else if (s.by_time)
+        in_odd_rows();
     else
         in_units(uint16_t());
     // NOLINTEND(bugprone-branch-clone)

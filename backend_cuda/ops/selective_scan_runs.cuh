@@ -42,7 +42,7 @@ struct Projections {
     }
 
     DEVICE void gather(const char *from, int64_t step, int count) {
-#pragma unroll 1
+#pragma unroll 2
         for (int piece = 0; piece < PIECES; piece++) {
             uint32_t words[4] = {};
             UNROLLED (i, IN_PIECE)
