@@ -5,6 +5,7 @@
 #include "backend_cuda/element.cuh"
 
 constexpr int PIECE = 16; // bytes in the widest copy, and in one row of an 8x8 matrix
+constexpr int HALF_PIECE = PIECE / 2;
 
 DEVICE uint32_t shared_address(const void *pointer) {
     return uint32_t(__cvta_generic_to_shared(pointer));
@@ -120,10 +121,6 @@ struct Rows {
     DEVICE bool has_whole_pieces() const {
         return alignment == PIECE && bytes % PIECE == 0;
     }
-
-    DEVICE Rows part(int64_t first_row, int rows) const {
-        return {first + first_row * pitch, pitch, rows, bytes, alignment};
-    }
 };
 
 // Columns from `column` on, of one head of an activation [batch, time, heads, columns].
@@ -177,6 +174,20 @@ DEVICE void copy_piece(uint32_t to, const char *from, int present, int alignment
     }
 }
 
+// Full rows of aligned halves of pieces, as heads of 60 and 100 have.
+template <int ROWS, int HALVES, int THREADS, class Place>
+DEVICE void copy_halves(const Rows &rows, int thread, Place place) {
+    constexpr int ROWS_AT_ONCE = THREADS / HALVES;
+    const int half = thread % HALVES;
+    const char *from = rows.first + thread / HALVES * rows.pitch + half * HALF_PIECE;
+#pragma unroll 8
+    for (int pass = 0; pass < ROWS / ROWS_AT_ONCE; pass++) {
+        const uint32_t to = place(thread / HALVES + pass * ROWS_AT_ONCE, half / 2);
+        copy_async_if<HALF_PIECE>(half * HALF_PIECE < rows.bytes, to + half % 2 * HALF_PIECE, from);
+        from += ROWS_AT_ONCE * rows.pitch;
+    }
+}
+
 // THREADS threads fill ROWS rows of PIECES pieces, with zeros where `rows` has nothing.
 // `place(row, piece)` gives the shared address of each.
 template <int ROWS, int PIECES, int THREADS, class Place>
@@ -187,18 +198,9 @@ DEVICE void copy_rows(const Rows &rows, int thread, Place place) {
     const int piece = thread % PIECES;
     const int present = min(max(rows.bytes - piece * PIECE, 0), PIECE);
     const char *from = rows.first + first_row * rows.pitch + piece * PIECE;
-    // Heads of 60 and 100, whose rows are whole halves of pieces, are common enough to unroll.
-    if (constexpr int HALF = PIECE / 2;
-        rows.count == ROWS && rows.alignment >= HALF && rows.bytes % HALF == 0) {
-        UNROLLED (pass, ROWS / ROWS_AT_ONCE) {
-            UNROLLED (i, 2)
-                copy_async_if<HALF>(present > i * HALF,
-                                    place(first_row + pass * ROWS_AT_ONCE, piece) + i * HALF,
-                                    from + i * HALF);
-            from += ROWS_AT_ONCE * rows.pitch;
-        }
-        return;
-    }
+    if constexpr (THREADS % (2 * PIECES) == 0)
+        if (rows.count == ROWS && rows.alignment >= HALF_PIECE && rows.bytes % HALF_PIECE == 0)
+            return copy_halves<ROWS, 2 * PIECES, THREADS>(rows, thread, place);
 #pragma unroll 1
     for (int row = first_row; row < ROWS; row += ROWS_AT_ONCE) {
         copy_piece(place(row, piece), from, row < rows.count ? present : 0, rows.alignment);

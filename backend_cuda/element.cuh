@@ -194,7 +194,7 @@ DEVICE int64_t block_index() {
 }
 
 // Allows a kernel all the shared memory that there is: the setting is shared with other threads,
-// which may need more. A failure shows when it is launched.
+// which may need more. A failure is left as the last error.
 template <class Kernel>
 void allow_shared_memory(Kernel kernel) {
     int device = 0;
@@ -218,16 +218,16 @@ cudaError_t launch(void (*kernel)(Parameters...), dim3 grid, int threads, int sh
     return cudaGetLastError();
 }
 
-// For kernels so short that starting one counts. From sm_90 on, its blocks take their places while
+// For kernels whose start counts. From sm_90 on, its blocks take their places while
 // the kernel before it ends, and wait in `follow_predecessor`, before which they may only prefetch.
 template <class... Parameters, class... Arguments>
-cudaError_t launch_early(void (*kernel)(Parameters...), dim3 grid, int threads, cudaStream_t stream,
-                         const Arguments &...arguments) {
+cudaError_t launch_early(void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
+                         cudaStream_t stream, const Arguments &...arguments) {
     cudaFuncAttributes built = {};
     CUDA_TRY(cudaFuncGetAttributes(&built, kernel));
     cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {grid,   unsigned(threads),     0, stream,
+    const cudaLaunchConfig_t config = {grid,   unsigned(threads),     size_t(shared_bytes), stream,
                                        &early, built.ptxVersion >= 90};
     return cudaLaunchKernelEx(&config, kernel, arguments...);
 }

@@ -83,15 +83,18 @@ static void summarize(int index, device_summary *summary) {
 
 /* Code for sm_90a runs on compute capability 9.0 alone. */
 static lr_status choose_isa(cuda_device *d) {
+    enum { SM80, SM90A, AUTO };
     static const char *const names[] = {
-        [ONLY_SM80] = "sm_80", [ALWAYS_SM90A] = "sm_90a", [FASTER_ISA] = "auto", NULL};
-    int wanted = FASTER_ISA;
-    struct cudaDeviceProp properties;
+        [SM80] = "sm_80", [SM90A] = "sm_90a", [AUTO] = "auto", NULL};
+    int wanted = AUTO;
+    int major = 0;
+    int minor = 0;
     TRY(setting_choice("LINREC_CUDA_ISA", names, &wanted));
-    TRY(checked(cudaGetDeviceProperties(&properties, d->base.index), "describe the device"));
-    const bool suits = properties.major == 9 && properties.minor == 0 &&
-                       d->block_shared_bytes >= SM90A_SHARED_BYTES;
-    d->isa = suits ? (cuda_isa)wanted : ONLY_SM80;
+    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, d->base.index);
+    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, d->base.index);
+    TRY(checked(cudaGetLastError(), "read the device's compute capability"));
+    d->sm90a =
+        wanted != SM80 && major == 9 && minor == 0 && d->block_shared_bytes >= SM90A_SHARED_BYTES;
     return LR_OK;
 }
 

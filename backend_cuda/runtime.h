@@ -5,15 +5,12 @@
 #include "backend_cuda/launch.h"
 #include "core/backend.h"
 
-/* When the kernels in sm90a/ run. */
-typedef enum { ONLY_SM80, ALWAYS_SM90A, FASTER_ISA } cuda_isa;
-
 typedef struct {
     device base;
     int multiprocessors;
     int block_shared_bytes; /* the most that a block may have */
-    cuda_isa isa;
-    struct cublas *cublas; /* NULL until an op needs it */
+    bool sm90a;             /* the kernels of that folder may run */
+    struct cublas *cublas;  /* NULL until an op needs it */
 } cuda_device;
 
 /* From a pass that has set the message itself. */

@@ -184,7 +184,7 @@ class SquareGrid {
         const int warps = fills ? THREADS / WARP : 1;
         const dim3 grid(unsigned(divide_up(each, warps)), unsigned(least(sequences, MAX_GRID_Y)),
                         unsigned(divide_up(sequences, MAX_GRID_Y)));
-        return launch_early(kernel, grid, warps * WARP, stream, call, *this);
+        return launch_early(kernel, grid, warps * WARP, 0, stream, call, *this);
     }
 
     // Calls `work(place, sequence, head)` if this warp has any. Neighbouring lanes take

@@ -34,7 +34,7 @@ static int64_t most_unsplit(const geometry *g) {
 /* Intel's compute unit is one vector engine, and other vendors' a whole multiprocessor. */
 static void measure_split(const job *j, const head_op *op, geometry *g) {
     const opencl_device *d = (const opencl_device *)j->device;
-    const int64_t items = d->compute_units * (d->sub_groups ? 128 : 512);
+    const int64_t items = d->compute_units * (d->sub_groups ? 128 : 384);
     const int64_t walks = items / greatest(j->size.of[HEADS] * g->slices * g->keys, 1);
     g->transfer_at = g->slices * op->strips * LANES;
     g->transfer = op->transfer == BY_MATRIX ? op->k->shape[3] : 0;

@@ -24,7 +24,6 @@ const target targets[] = {
     {"cpu-generic", "cpu", "LINREC_CPU_ISA", "generic", false, NULL},
     {"cuda", "cuda", NULL, NULL, true, NULL},
     {"cuda-sm80", "cuda", "LINREC_CUDA_ISA", "sm_80", true, "gated_delta ssd"},
-    {"cuda-sm90a", "cuda", "LINREC_CUDA_ISA", "sm_90a", true, "gated_delta ssd"},
     {"cuda-99k", "cuda", "LINREC_CUDA_SHARED_KIB", "99", true, NULL},
     {"opencl", "opencl", NULL, NULL, true, NULL},
     {NULL, NULL, NULL, NULL, false, NULL},

@@ -257,6 +257,6 @@ cudaError_t launch_conv_by_channel(const conv_call *c, bool steps, cudaStream_t 
     return with_float_type(c->x.dtype, [&](auto type) {
         using T = decltype(type);
         return launch_early(quads ? kernel_for<T>(*c, steps) : kernel_for<Loose<T>>(*c, steps),
-                            grid_of(c->split.ids * slabs), THREADS, stream, *c, slabs);
+                            grid_of(c->split.ids * slabs), THREADS, 0, stream, *c, slabs);
     });
 }

@@ -11,7 +11,7 @@ enum { BREAK_EVEN = 12 };
 enum { SUMMARY_MULTIPLE = 32 };
 
 /* The chunked form's walks. The last is that on sm_90a, preparing its own chunks. */
-typedef enum { ON_SM80, ON_SM90A, FUSED, WALKS } walk_kind;
+typedef enum { ON_SM80, ON_SM90A, FUSED } walk_kind;
 
 typedef struct {
     delta_call call; /* its sizes; no addresses yet */
@@ -51,21 +51,11 @@ static void fit_summaries(const job *j, delta_call *c) {
 /* A warpgroup takes 64 columns, and a block has one or two. */
 static void fit_sm90a(const job *j, bool fused, delta_call *c) {
     block_cost *walks = c->work.pacing.walks;
-    walks[NARROW] = (block_cost){(int32_t)divide_up(c->value_dim, 64), fused ? 2.6F : 1.0F};
-    walks[WIDE] = (block_cost){(int32_t)divide_up(c->value_dim, 128), fused ? 3.3F : 2.6F};
+    walks[NARROW] = (block_cost){(int32_t)divide_up(c->value_dim, 64), fused ? 3.5F : 0.92F};
+    walks[WIDE] = (block_cost){(int32_t)divide_up(c->value_dim, 128), fused ? 3.7F : 2.6F};
     if (!fused)
         allow_splits(j, &c->work,
-                     (block_cost){(int32_t)divide_up(c->summary_columns + c->keys, 128), 1.2F});
-}
-
-/* The fused walk splits nothing, so it needs lengths that the host can see. */
-static bool may_take(const job *j, walk_kind kind) {
-    const cuda_isa isa = ((const cuda_device *)j->device)->isa;
-    const bool has_sm90a = isa != ONLY_SM80 && j->act != LR_F32 &&
-                           double_up(j->size.of[KEY_DIM], MIN_TILE_KEYS) == SM90A_KEYS;
-    if (kind == FUSED && j->sequences.offsets->dtype)
-        return false;
-    return kind == ON_SM80 ? !has_sm90a || isa != ALWAYS_SM90A : has_sm90a;
+                     (block_cost){(int32_t)divide_up(c->summary_columns + c->keys, 128), 1.15F});
 }
 
 static layout lay_out_for(const job *j, walk_kind kind) {
@@ -101,31 +91,31 @@ static layout lay_out_for(const job *j, walk_kind kind) {
     return l;
 }
 
-/* The host does not see packed lengths. It takes them as equal, unless they average less than a
- * chunk, as one prompt among decode steps does. */
-static float expected_us(const job *j, const layout *l) {
-    const pacing *p = &l->call.work.pacing;
-    const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
-    const int64_t count = j->size.of[SEQUENCES];
-    const int64_t rows = j->sequences.offsets->dtype && tokens / count < TILE_CHUNK ? 1 : count;
-    const int64_t chunks = divide_up(tokens / rows, TILE_CHUNK);
-    const pace best = choose_pace(p, rows * chunks, chunks);
-    const float prepare_us =
-        3 + 1.6F * (float)(rows * chunks * p->heads) / (float)p->multiprocessors;
-    return (l->kind == FUSED ? 0 : prepare_us) + total_us(p, best.shape, rows,
-                                                          divide_up(chunks, best.segment_chunks),
-                                                          best.segment_chunks);
+static layout lay_out_unfused(const job *j) {
+    const bool sm90a = ((const cuda_device *)j->device)->sm90a && j->act != LR_F32 &&
+                       double_up(j->size.of[KEY_DIM], MIN_TILE_KEYS) == SM90A_KEYS;
+    return lay_out_for(j, sm90a ? ON_SM90A : ON_SM80);
 }
 
+static float expected_us(const job *j, const layout *l) {
+    const pacing *p = &l->call.work.pacing;
+    const int64_t rows = j->size.of[BATCH];
+    const int64_t chunks = divide_up(j->size.of[TIME], TILE_CHUNK);
+    const pace best = choose_pace(p, rows * chunks, chunks);
+    const float walk_us =
+        total_us(p, best.shape, rows, divide_up(chunks, best.segment_chunks), best.segment_chunks);
+    const float prepare_us =
+        3 + 1.6F * (float)(rows * chunks * p->heads) / (float)p->multiprocessors;
+    return walk_us + (l->kind == FUSED ? 0 : prepare_us);
+}
+
+/* The fused walk splits nothing, so it needs lengths that the host can see. */
 static layout lay_out(const job *j) {
-    layout best = lay_out_for(j, may_take(j, ON_SM90A) ? ON_SM90A : ON_SM80);
-    const bool has_choice = best.call.sm90a && best.call.work.chunk_tokens;
-    for (walk_kind kind = 0; kind < WALKS && has_choice; kind++) {
-        const layout other = lay_out_for(j, kind);
-        if (may_take(j, kind) && expected_us(j, &other) < expected_us(j, &best))
-            best = other;
-    }
-    return best;
+    const layout l = lay_out_unfused(j);
+    if (l.kind == ON_SM80 || !l.call.work.chunk_tokens || j->sequences.offsets->dtype)
+        return l;
+    const layout fused = lay_out_for(j, FUSED);
+    return expected_us(j, &fused) < expected_us(j, &l) ? fused : l;
 }
 
 static view summaries_view(const delta_call *c) {
@@ -138,17 +128,13 @@ static view summaries_view(const delta_call *c) {
 }
 
 schedule delta_schedule(const job *j) {
-    return lay_out_for(j, may_take(j, ON_SM90A) ? ON_SM90A : ON_SM80).call.work;
+    return lay_out_unfused(j).call.work;
 }
 
 lr_status cuda_gated_delta_plan(const job *j, plan *p) {
-    layout l = lay_out(j);
-    schedule *work = &l.call.work;
-    /* The workspace has to serve a smaller call, which may take another walk. */
-    for (walk_kind kind = 0; kind < WALKS; kind++)
-        if (may_take(j, kind))
-            work->pacing.most_summaries = greatest(
-                work->pacing.most_summaries, lay_out_for(j, kind).call.work.pacing.most_summaries);
+    /* A fused walk uses less, but the workspace has to serve smaller calls too. */
+    const layout l = lay_out_unfused(j);
+    const schedule *work = &l.call.work;
     p->saved_bytes = saved_history_bytes(j, work);
     if (j->backward)
         return cuda_recurrence_plan(j, p);
@@ -158,8 +144,8 @@ lr_status cuda_gated_delta_plan(const job *j, plan *p) {
     if (!work->chunk_tokens)
         return LR_OK;
     if (!takes_only_steps(j, j->args.gated_delta.algorithm))
-        p->name =
-            l.kind == FUSED ? "chunked, fused on sm_90a" : chunked_name(l.precise, l.call.sm90a);
+        p->name = lay_out(j).kind == FUSED ? "chunked, fused on sm_90a"
+                                           : chunked_name(l.precise, l.call.sm90a);
     const view summaries = summaries_view(&l.call);
     const int64_t record_bytes = l.precise ? DELTA_PRECISE_RECORD_BYTES : DELTA_RECORD_BYTES;
     p->region[RECORDS] = plan_reserve(p, work->chunk_bound, l.call.heads * record_bytes);

@@ -88,6 +88,7 @@ DEVICE void join(const delta_call &c, chain links, int head, int column) {
 template <int KEYS>
 __global__ void __launch_bounds__(KEYS / BLOCK * WARP)
     chain_kernel(const __grid_constant__ delta_call c) {
+    admit_successor();
     if (blockIdx.z >= counts_of(c.sequences, c.work).chains)
         return;
     const chain links = chain_at(c.sequences, c.work, int(blockIdx.z));

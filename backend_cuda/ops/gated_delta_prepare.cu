@@ -26,6 +26,7 @@ __global__ void __launch_bounds__(THREADS, 4)
     prepare_kernel(const __grid_constant__ delta_call c, int group_blocks) {
     extern __shared__ __align__(128) char memory[];
     auto &shared = *reinterpret_cast<Shared<KEYS> *>(memory);
+    admit_successor();
     const unsigned chunk_blocks = c.heads / c.group * group_blocks;
     const unsigned chunk = blockIdx.x / chunk_blocks;
     const span tokens = chunk_at(c.sequences, c.work, chunk);

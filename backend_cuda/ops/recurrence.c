@@ -155,7 +155,7 @@ static recurrence_call describe_call(const job *j, const recurrence *r) {
         .l2norm = r->l2norm,
         .softplus = r->softplus,
         .sums_skips = r->grads.D.dtype && !r->args.z.dtype && needs_history(r),
-        .sm90a_gradients = d->isa != ONLY_SM80 && !is_precise(j, r),
+        .sm90a_gradients = d->sm90a && !is_precise(j, r),
     };
     c.sm90a_walk = c.sm90a_gradients && c.keys == SM90A_KEYS;
     const int64_t blocks = capped_product(c.work.chunk_bound, (int64_t)c.heads / c.group * c.slabs);

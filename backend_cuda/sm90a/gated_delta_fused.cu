@@ -19,11 +19,11 @@ struct PreparedStage : WalkStage<Diagonals, TRANSPOSED> {
     float q_norm[CHUNK]; // with `scale`
     float k_norm[CHUNK];
     Stored<f16> blocks[TRIANGLE]; // of X on the diagonal, and of L below it
-    Signal arrived;               // the rows have
+    Signal arrived;               // q and k have
     Signal measured;              // and the four vectors are there
 
-    DEVICE void open(int walking_threads) {
-        WalkStage::open(walking_threads);
+    DEVICE void open(int filling_threads, int walking_threads) {
+        WalkStage::open(filling_threads, walking_threads);
         arrived.expect(GROUP_THREADS);
         measured.expect(GROUP_THREADS);
     }
@@ -110,6 +110,7 @@ class Preparer {
 
     // By the loading warpgroup, which has time to spare.
     static DEVICE void follow(const delta_call &c, Stage &stage, unsigned round) {
+        stage.arrived.arrive_with_copies();
         stage.arrived.await(round);
         find_norms<T, SM90A_KEYS>(stage.q, warp_index(), c.l2norm, L2_EPSILON, c.scale,
                                   stage.q_norm);

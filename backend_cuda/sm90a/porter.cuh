@@ -34,7 +34,7 @@ struct Maps {
             return !tensor || map.describe(encode, *tensor, c.sequences.time, heads, columns);
         };
         const view *to = route.results;
-        drains = to && to->data && to->dtype != LR_F32 && to->alignment >= PIECE / 2 &&
+        drains = to && to->data && to->dtype != LR_F32 && to->alignment >= HALF_PIECE &&
                  c.value_dim % 4 == 0;
         usable = encode && c.value_dim % 8 == 0 &&
                  reach(q, route.q, c.heads / c.group, c.key_dim) &&
@@ -78,32 +78,34 @@ class Porter {
         : c(call), route(tensors), maps(described), leg(walked), panels(value_panels) {}
 
     // Writes out the results of one chunk and starts to load another. Either may be -1, for none.
+    // The engine reports q and k to `keys`, and the values to the stage.
     template <class Stage>
-    DEVICE void exchange(Stage &stage, int leaving, int coming, Signal &arrived) const {
+    DEVICE void exchange(Stage &stage, int leaving, int coming, Signal &keys) const {
         const int thread = int(threadIdx.x);
         const bool drains = route.results && maps.drains && leaving >= 0;
         if (drains && leaving >= by_engine) {
             stage.values.drain(value_rows(route.results, leaving), thread);
             meet_some<GROUP_THREADS>();
         }
-        if (thread == 0) {
+        if (thread == 0 && by_engine) {
             expose_to_products();
             const bool loads = coming >= 0 && coming < by_engine;
+            if (loads)
+                maps.k.load(stage.k.half, HALVES, corner(coming, key_head, 0), keys);
             if (drains && leaving < by_engine)
                 maps.results.store(stage.values.half, panels,
                                    corner(leaving, first.head, first.column));
-            if (loads)
-                maps.k.load(stage.k.half, HALVES, corner(coming, key_head, 0), arrived);
             if (loads && route.q)
-                maps.q.load(stage.q.half, HALVES, corner(coming, key_head, 0), arrived);
+                maps.q.load(stage.q.half, HALVES, corner(coming, key_head, 0), keys);
             await_stores();
             if (loads)
                 maps.values.load(stage.values.half, panels,
-                                 corner(coming, first.head, first.column), arrived);
+                                 corner(coming, first.head, first.column), stage.filled);
         }
         if (coming < by_engine)
             return;
-        meet_some<GROUP_THREADS>();
+        if (by_engine)
+            meet_some<GROUP_THREADS>();
         stage.k.fill(key_rows(route.k, coming), thread);
         stage.values.fill(value_rows(route.values, coming), thread);
         if (route.q)

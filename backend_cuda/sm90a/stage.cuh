@@ -8,10 +8,9 @@
 constexpr int HALVES = 2; // panels across the keys, and across the most columns of a block
 static_assert(CHUNK == PANEL && SM90A_KEYS == HALVES * PANEL);
 
-// A chunk's rows of one tensor. A loading thread has the same pieces whichever way they move.
+// A chunk's rows of one tensor.
 struct Panels {
     static constexpr int PIECES = HALVES * Panel::PIECES;
-    static constexpr int ROWS_AT_ONCE = GROUP_THREADS / PIECES;
     Panel half[HALVES];
 
     DEVICE uint32_t place(int row, int piece) const {
@@ -28,20 +27,25 @@ struct Panels {
             rows, thread, [this](int row, int piece) { return place(row, piece); });
     }
 
-    // The rows are made of aligned halves of pieces.
+    // The rows are made of aligned halves of pieces. A warp takes a row at a time.
     DEVICE void drain(const Rows &rows, int thread) const {
-        const int piece = thread % PIECES;
-        char *to = const_cast<char *>(rows.first) + thread / PIECES * rows.pitch + piece * PIECE;
+        constexpr int AT_ONCE = 4;
+        static_assert(2 * PIECES == WARP);
+        const int own = thread % WARP;
+        char *to = const_cast<char *>(rows.first) + thread / WARP * rows.pitch + own * HALF_PIECE;
         __builtin_assume(__isGlobal(to));
-#pragma unroll 2
-        for (int row = thread / PIECES; row < rows.count; row += ROWS_AT_ONCE) {
-            const uint4 x =
-                *static_cast<const uint4 *>(__cvta_shared_to_generic(place(row, piece)));
-            if (piece * PIECE < rows.bytes)
-                reinterpret_cast<uint2 *>(to)[0] = {x.x, x.y};
-            if (piece * PIECE + PIECE / 2 < rows.bytes)
-                reinterpret_cast<uint2 *>(to)[1] = {x.z, x.w};
-            to += ROWS_AT_ONCE * rows.pitch;
+        const int count = own * HALF_PIECE < rows.bytes ? rows.count : 0;
+#pragma unroll 1
+        for (int first = thread / WARP; first < count; first += AT_ONCE * GROUP_WARPS) {
+            uint2 halves[AT_ONCE];
+            UNROLLED (i, AT_ONCE)
+                halves[i] = static_cast<const uint2 *>(
+                    __cvta_shared_to_generic(place(first + i * GROUP_WARPS, own / 2)))[own % 2];
+            UNROLLED (i, AT_ONCE) {
+                if (first + i * GROUP_WARPS < count)
+                    *reinterpret_cast<uint2 *>(to) = halves[i];
+                to += GROUP_WARPS * rows.pitch;
+            }
         }
     }
 };
@@ -88,8 +92,8 @@ struct WalkStage {
     Signal filled; // all of the chunk is there
     Signal spent;  // its results have replaced its values
 
-    DEVICE void open(int walking_threads) {
-        filled.expect(GROUP_THREADS);
+    DEVICE void open(int filling_threads, int walking_threads) {
+        filled.expect(filling_threads);
         spent.expect(walking_threads);
     }
 };

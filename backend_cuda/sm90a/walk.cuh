@@ -47,7 +47,7 @@ struct Fetcher {
     static constexpr int LOADING_REGISTERS = 56;
     static constexpr int OWN_REGISTERS = 0; // it needs no warpgroup of its own
 
-    // Where the loading threads report.
+    // Where q and k report.
     static DEVICE Signal &arrival(Stage &stage) {
         return stage.filled;
     }
@@ -122,7 +122,7 @@ class Walk {
             porter.exchange(stage, chunk_of(chunks, step - WALK_STAGES), chunk_of(chunks, step),
                             Supplier::arrival(stage));
             if (step < chunks) {
-                Supplier::arrival(stage).arrive_with_copies();
+                stage.filled.arrive_with_copies();
                 Supplier::follow(c, stage, next.round);
             }
         }
@@ -202,9 +202,10 @@ class Walk {
             stage.solve.clear();
             stage.p.clear();
             if (threadIdx.x == 0)
-                stage.open(groups_of(shape) * GROUP_THREADS);
+                stage.open(THREADS - HALVES * GROUP_THREADS, groups_of(shape) * GROUP_THREADS);
         }
         expose_to_products();
+        follow_predecessor(); // never the schedule, whose shape has been read
         const int strip = warp_index() - GROUP_WARPS;
         if (strip < 0) {
             shrink_to<Supplier::LOADING_REGISTERS>();
@@ -234,11 +235,11 @@ template <class Walker>
 cudaError_t launch_walk(const typename Walker::Call &c, cudaStream_t stream) {
     // This comes first as it also makes the device's context current, which the maps need.
     allow_shared_memory(sm90a_walk_kernel<Walker>);
+    CUDA_TRY(cudaGetLastError());
     Maps maps = {};
     CUDA_TRY(maps.describe(c, Walker::route(c)));
-    sm90a_walk_kernel<Walker><<<unsigned(c.work.pacing.multiprocessors), Walk<Walker>::THREADS,
-                                Walk<Walker>::SHARED_BYTES, stream>>>(c, maps);
-    return cudaGetLastError();
+    return launch_early(sm90a_walk_kernel<Walker>, unsigned(c.work.pacing.multiprocessors),
+                        Walk<Walker>::THREADS, Walk<Walker>::SHARED_BYTES, stream, c, maps);
 }
 
 #endif

@@ -74,13 +74,14 @@ PLAIN_KERNEL void recurrence_prepare(RECURRENCE_PARAMETERS) {
         workspace[at + 1] = k_norm[i];
     }
 
+    const bool recalls = c.corrects || c.backwards; // or the walk reads neither matrix
     for (int head = own.key_head * c.walk.group; head < (own.key_head + 1) * c.walk.group; head++) {
         if (i == 0)
             load_gates(c, own, j, head, log_decay, beta, A, dt_bias, workspace, steps, betas);
         meet();
 
         if (i < CHUNK) {
-            const float weight = k_norm[j] * decay_between(steps, j, i);
+            const float weight = recalls ? k_norm[j] * decay_between(steps, j, i) : 0.0f;
             l[i][j] =
                 in_triangle ? overlap.kk * weight * k_norm[i] * betas[c.backwards ? i : j] : 0.0f;
             p[i][j] = in_triangle ? overlap.qk * weight * q_norm[i] : 0.0f;
@@ -89,11 +90,13 @@ PLAIN_KERNEL void recurrence_prepare(RECURRENCE_PARAMETERS) {
         meet();
 
         global float *record = workspace + record_at(c.walk, own.id, head);
-        const float from_start = decay_between(steps, -1, j);
-        const float to_end = decay_between(steps, j, CHUNK - 1);
+        const bool has_rows = i == LANES - 1;
+        const float from_start =
+            has_rows || (c.corrects && !c.backwards) ? decay_between(steps, -1, j) : 0.0f;
+        const float to_end = has_rows || c.backwards ? decay_between(steps, j, CHUNK - 1) : 0.0f;
         if (i == 0 && c.corrects)
             solve_column(x, l, 1, j);
-        if (i == LANES - 1) {
+        if (has_rows) {
             record[CARRY_ROW * LANES + j] =
                 (c.backwards ? -from_start : to_end) * betas[j] * k_norm[j];
             record[QUERY_ROW * LANES + j] =

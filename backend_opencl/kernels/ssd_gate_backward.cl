@@ -3,6 +3,29 @@
 // An item takes one column of one head through a long chunk. It writes dz, replaces y by its
 // gradient, and leaves the chunk's sum of dy x for D.
 
+#define AT(l) (chunk_at(l, own, head) + column + i * l.strides[1])
+#define IN_FLIGHT 8 // tokens
+
+// Without a gate nothing is stored, and the loads need not wait for each other.
+INLINE float sum_skips(chunk_call c, long_chunk own, int head, int column, const global void *x,
+                       const global void *d_out) {
+    const int act = (int)c.d_out.dtype;
+    const int tokens = (int)own.tokens.length;
+    float sum = 0;
+    for (int first = 0; first < tokens; first += IN_FLIGHT) {
+        uint bits[IN_FLIGHT][2];
+        UNROLLED (n, IN_FLIGHT) {
+            const int i = min(first + n, tokens - 1);
+            bits[n][0] = load_bits(d_out, act, AT(c.d_out));
+            bits[n][1] = load_bits(x, act, AT(c.forwards.tokens));
+        }
+        UNROLLED (n, IN_FLIGHT)
+            if (first + n < tokens)
+                sum = fma(bits_to_float(bits[n][0], act), bits_to_float(bits[n][1], act), sum);
+    }
+    return sum;
+}
+
 PLAIN_KERNEL void ssd_gate_backward(const ssd_gate_call g, const global void *x,
                                     const global void *z, const global void *d_out,
                                     global void *d_z, global float *workspace, long first_group) {
@@ -13,20 +36,17 @@ PLAIN_KERNEL void ssd_gate_backward(const ssd_gate_call g, const global void *x,
         return;
     const long_chunk own = find_long_chunk(g.chunks.sequences, workspace, id);
     const int act = (int)g.chunks.d_out.dtype;
-#define AT(l) (chunk_at(l, own, head) + column + i * l.strides[1])
-    float d_D = 0;
-    for (int i = 0; i < own.tokens.length; i++) {
+    float d_D = g.z.dtype ? 0.0f : sum_skips(g.chunks, own, head, column, x, d_out);
+    for (int i = 0; g.z.dtype && i < own.tokens.length; i++) {
         float d_y = load_float(d_out, act, AT(g.chunks.d_out));
         const float input =
             g.skip_sums < 0 ? 0.0f : load_float(x, act, AT(g.chunks.forwards.tokens));
-        if (g.z.dtype) {
-            const float gate = load_float(z, act, AT(g.z));
-            if (g.d_z.dtype)
-                store_float(d_z, (int)g.d_z.dtype, AT(g.d_z),
-                            d_y * load_float(workspace, act, AT(g.y)) * silu_slope(gate));
-            d_y *= silu(gate);
-            store_float(workspace, act, AT(g.y), d_y);
-        }
+        const float gate = load_float(z, act, AT(g.z));
+        if (g.d_z.dtype)
+            store_float(d_z, (int)g.d_z.dtype, AT(g.d_z),
+                        d_y * load_float(workspace, act, AT(g.y)) * silu_slope(gate));
+        d_y *= silu(gate);
+        store_float(workspace, act, AT(g.y), d_y);
         d_D = fma(d_y, input, d_D);
     }
     if (g.skip_sums >= 0)

@@ -67,8 +67,8 @@ static const test_case cases[] = {
 
     /* Enough heads that a GPU takes its widest blocks, and each block several of them. */
     {"wide-128",        HUGE, "bf16 " QWEN "packed=20x70+9x1+200 key_heads=8 heads=16 shuffled", 0},
-    {"wide-rows",       HUGE, "f16 " QWEN STATES "batch=18 time=260 heads=8 key_dim=96 value_dim=104", 0},
-    {"wide-unaligned",  HUGE, "bf16 " STATES "batch=40 time=200 key_heads=2 heads=4 key_dim=100 "
+    {"wide-rows",       HUGE, "f16 " QWEN STATES "batch=32 time=260 heads=8 key_dim=96 value_dim=104", 0},
+    {"wide-unaligned",  HUGE, "bf16 " STATES "batch=60 time=200 key_heads=2 heads=4 key_dim=100 "
                               "value_dim=100 log_decay=bf16", 0},
     {"wide-ragged",     HUGE, "bf16 " QWEN STATES "packed=30x70+1+0+90 value_dim=150 out=f32", 0},
     {"wide-64",         HUGE, "f16 " STATES "batch=40 time=70 key_heads=8 heads=8 key_dim=64 "

@@ -80,8 +80,10 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
 
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr which, int device) {
     USUALLY_WORKS;
-    *value = which == cudaDevAttrMultiProcessorCount ? devices[device].multiprocessors
-                                                     : devices[device].shared_bytes;
+    *value = which == cudaDevAttrMultiProcessorCount      ? devices[device].multiprocessors
+             : which == cudaDevAttrComputeCapabilityMajor ? devices[device].major
+             : which == cudaDevAttrComputeCapabilityMinor ? 0
+                                                          : devices[device].shared_bytes;
     return cudaSuccess;
 }
 
@@ -181,6 +183,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *c, const void *kernel,
     allowed_shared_bytes = 0;
     USUALLY_WORKS;
     use(c->stream);
+    fake.launches++;
     obeys(grid.x - 1 < INT32_MAX && grid.y - 1 < 65535 && grid.z - 1 < 65535,
           "a grid has from 1 to 2^31 - 1 by 65535 by 65535 blocks");
     obeys(c->blockDim.x * c->blockDim.y * c->blockDim.z - 1 < 1024,

@@ -26,6 +26,7 @@ typedef struct {
     int64_t buffer_limit;
     int builds;            /* from source */
     int64_t most_launches; /* of one kernel */
+    int64_t launches;      /* of all CUDA kernels */
 } fake_state;
 
 extern fake_state fake;

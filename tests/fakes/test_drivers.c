@@ -83,19 +83,15 @@ static uint64_t launches_with(const char *selector, const char *isa, const char 
     return fake.trace;
 }
 
-/* The first fake device is an H100, on which these were the faster. The second is an Ampere. */
-static void the_faster_instruction_set_is_chosen(void **state) {
+/* The first fake device is an H100, and the second an Ampere. */
+static void the_instruction_set_suits_the_device(void **state) {
     (void)state;
-    static const char *const problems[][2] = {
-        {"time=8192", "sm_90a"},           {"packed=2048+63x1", "sm_80"},
-        {"batch=8 time=1024", "sm_90a"},  {"packed=5000+3192", "sm_90a"},
-        {"time=8192 heads=16", "sm_90a"}, {"time=32768 heads=8", "sm_90a"},
-    };
+    static const char *const problems[] = {"time=8192", "packed=2048+63x1", "batch=8 time=1024"};
     for (int i = 0; i < COUNT_OF(problems); i++) {
-        const char *words = problems[i][0];
+        const char *words = problems[i];
         assert_int_equal(launches_with("cuda:0", "", words),
-                         launches_with("cuda:0", problems[i][1], words));
-        assert_int_not_equal(launches_with("cuda:0", "sm_90a", words),
+                         launches_with("cuda:0", "sm_90a", words));
+        assert_int_not_equal(launches_with("cuda:0", "auto", words),
                              launches_with("cuda:0", " SM_80 ", words));
         assert_int_equal(launches_with("cuda:1", "sm_90a", words),
                          launches_with("cuda:1", "sm_80", words));
@@ -105,6 +101,27 @@ static void the_faster_instruction_set_is_chosen(void **state) {
                                launches_with("cuda:0", "sm_80", "time=100")};
     unsetenv("LINREC_CUDA_SHARED_KIB");
     assert_int_equal(capped[0], capped[1]);
+}
+
+/* It is then the only launch. The first three problems are the cases that are there to run it. */
+static void the_walk_is_fused_where_that_pays(void **state) {
+    (void)state;
+    static const struct {
+        const char *words;
+        bool fused;
+    } problems[] = {
+        {"heads=4 batch=3 time=50", true},
+        {"heads=8 batch=32 time=260 key_dim=96 value_dim=104", true},
+        {"heads=4 batch=60 time=200 key_dim=100 value_dim=100", true},
+        {"batch=8 time=1024", true},
+        {"time=8192", false},
+        {"packed=8x1024", false},
+    };
+    for (int i = 0; i < COUNT_OF(problems); i++) {
+        fake.launches = 0;
+        launches_with("cuda:0", "", problems[i].words);
+        assert_int_equal(fake.launches == 1, problems[i].fused);
+    }
 }
 
 static void an_unknown_instruction_set_is_named(void **state) {
@@ -227,11 +244,8 @@ static void benchmarks_keep_to_their_memory(void **state) {
 }
 
 static void add_driver_tests(void) {
-    static const char *const devices[][2] = {{"cuda", "cuda:0"},
-                                             {"cuda-sm80", "cuda:0"},
-                                             {"cuda-sm90a", "cuda:0"},
-                                             {"cuda-99k", "cuda:1"},
-                                             {"opencl", "opencl"}};
+    static const char *const devices[][2] = {
+        {"cuda", "cuda:0"}, {"cuda-sm80", "cuda:0"}, {"cuda-99k", "cuda:1"}, {"opencl", "opencl"}};
     trial t = {NULL, case_tables[0], case_tables[0]->samples, LR_F32, "", false};
     for (int i = 0; i < COUNT_OF(devices); i++) {
         t.target = target_named(devices[i][0]);
@@ -240,7 +254,8 @@ static void add_driver_tests(void) {
         add_test(benchmarks_keep_to_their_memory, t, "benchmarks_keep_to_their_memory");
     }
     const trial on_cuda = {.target = target_named("cuda")};
-    add_test(the_faster_instruction_set_is_chosen, on_cuda, "the_faster_instruction_set_is_chosen");
+    add_test(the_instruction_set_suits_the_device, on_cuda, "the_instruction_set_suits_the_device");
+    add_test(the_walk_is_fused_where_that_pays, on_cuda, "the_walk_is_fused_where_that_pays");
     add_test(an_unknown_instruction_set_is_named, on_cuda, "an_unknown_instruction_set_is_named");
     add_test(one_launch_has_bounded_work, t, "one_launch_has_bounded_work");
     add_test(a_workspace_past_the_limit_is_refused, t, "a_workspace_past_the_limit_is_refused");
