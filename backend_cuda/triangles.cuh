@@ -37,7 +37,18 @@ struct TriangleRuns {
     }
 };
 
-// Of block row i: factor, times rsqrt(sum of squares + epsilon) with `l2norm`.
+// Of block row i: factor, times rsqrt(sum of squares + epsilon) with `l2norm`. The sums are the
+// diagonal of `squares`.
+DEVICE void write_norms(const Accumulator &squares, int i, bool l2norm, float epsilon, float factor,
+                        float *norms) {
+    const int row = row_of(0);
+    if (row / 2 == lane_index() % 4)
+        UNROLLED (half, 2) {
+            const float sum = row % 2 ? squares.x[6 * half + 1] : squares.x[6 * half];
+            norms[i * BLOCK + 8 * half + row] = l2norm ? factor * rsqrtf(sum + epsilon) : factor;
+        }
+}
+
 template <class T, int KEYS, class Keys>
 DEVICE void find_norms(const Keys &tile, int i, bool l2norm, float epsilon, float factor,
                        float *norms) {
@@ -47,12 +58,7 @@ DEVICE void find_norms(const Keys &tile, int i, bool l2norm, float epsilon, floa
             const Fragment rows = tile.template load<LEFT>(i, d);
             multiply<T>(squares, rows, rows);
         }
-    const int row = row_of(0);
-    if (row / 2 == lane_index() % 4)
-        UNROLLED (half, 2) {
-            const float sum = row % 2 ? squares.x[6 * half + 1] : squares.x[6 * half];
-            norms[i * BLOCK + 8 * half + row] = l2norm ? factor * rsqrtf(sum + epsilon) : factor;
-        }
+    write_norms(squares, i, l2norm, epsilon, factor, norms);
 }
 
 // product = lower(rows K^T)

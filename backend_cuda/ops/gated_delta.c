@@ -51,8 +51,8 @@ static void fit_summaries(const job *j, delta_call *c) {
 /* A warpgroup takes 64 columns, and a block has one or two. */
 static void fit_sm90a(const job *j, bool fused, delta_call *c) {
     block_cost *walks = c->work.pacing.walks;
-    walks[NARROW] = (block_cost){(int32_t)divide_up(c->value_dim, 64), fused ? 3.5F : 0.92F};
-    walks[WIDE] = (block_cost){(int32_t)divide_up(c->value_dim, 128), fused ? 3.7F : 2.6F};
+    walks[NARROW] = (block_cost){(int32_t)divide_up(c->value_dim, 64), fused ? 2.6F : 1.1F};
+    walks[WIDE] = (block_cost){(int32_t)divide_up(c->value_dim, 128), fused ? 2.9F : 2.15F};
     if (!fused)
         allow_splits(j, &c->work,
                      (block_cost){(int32_t)divide_up(c->summary_columns + c->keys, 128), 1.15F});

@@ -19,8 +19,8 @@ struct PreparedStage : WalkStage<Diagonals, TRANSPOSED> {
     float q_norm[CHUNK]; // with `scale`
     float k_norm[CHUNK];
     Stored<f16> blocks[TRIANGLE]; // of X on the diagonal, and of L below it
-    Signal arrived;               // q and k have
-    Signal measured;              // and the four vectors are there
+    Signal arrived;               // q, k and the gates have
+    Signal measured;              // and q's norms are there
 
     DEVICE void open(int filling_threads, int walking_threads) {
         WalkStage::open(filling_threads, walking_threads);
@@ -108,27 +108,31 @@ class Preparer {
                 running_log2_decay(load_gates(c.log_decay, tokens, leg.head));
     }
 
-    // By the loading warpgroup, which has time to spare.
+    // By the loading warpgroup too. Finding k's norms as well would make it the slowest.
     static DEVICE void follow(const delta_call &c, Stage &stage, unsigned round) {
         stage.arrived.arrive_with_copies();
         stage.arrived.await(round);
         find_norms<T, SM90A_KEYS>(stage.q, warp_index(), c.l2norm, L2_EPSILON, c.scale,
                                   stage.q_norm);
-        find_norms<T, SM90A_KEYS>(stage.k, warp_index(), c.l2norm, L2_EPSILON, 1, stage.k_norm);
         stage.measured.arrive();
     }
 
-    DEVICE void complete(Stage &stage, unsigned round) const {
+    DEVICE void complete(const delta_call &c, Stage &stage, unsigned round) const {
         stage.arrived.await(round);
         expose_to_products();
         Sums row = {};
         start_overlaps(row, stage.k, stage.k);
-        stage.measured.await(round);
         await_product<0>(row);
+        UNROLLED (j, CHUNK_BLOCKS)
+            if (j == uniform(i)) // a plain comparison would index the registers
+                write_norms(row[j], j, c.l2norm, L2_EPSILON, 1, stage.k_norm);
+        meet_some<GROUP_THREADS, 2>();
+
         const Accumulator l = share_row(stage, row);
         start_overlaps(row, stage.q, stage.k);
         const Accumulator x = invert_block(l);
         stage.blocks[lower(i, i)].store(x);
+        stage.measured.await(round);
         await_product<0>(row);
         weigh_row(stage, row, RowFactors(stage.q_norm + i * BLOCK),
                   [&](int j, const Accumulator &block) { stage.p.store(i, j, pack<T>(block)); });

@@ -84,7 +84,7 @@ class Porter {
         const int thread = int(threadIdx.x);
         const bool drains = route.results && maps.drains && leaving >= 0;
         if (drains && leaving >= by_engine) {
-            stage.values.drain(value_rows(route.results, leaving), thread);
+            stage.values.drain(value_rows(route.results, leaving));
             meet_some<GROUP_THREADS>();
         }
         if (thread == 0 && by_engine) {
@@ -104,8 +104,7 @@ class Porter {
         }
         if (coming < by_engine)
             return;
-        if (by_engine)
-            meet_some<GROUP_THREADS>();
+        meet_some<GROUP_THREADS>();
         stage.k.fill(key_rows(route.k, coming), thread);
         stage.values.fill(value_rows(route.values, coming), thread);
         if (route.q)

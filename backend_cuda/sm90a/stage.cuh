@@ -28,21 +28,21 @@ struct Panels {
     }
 
     // The rows are made of aligned halves of pieces. A warp takes a row at a time.
-    DEVICE void drain(const Rows &rows, int thread) const {
+    DEVICE void drain(const Rows &rows) const {
         constexpr int AT_ONCE = 4;
         static_assert(2 * PIECES == WARP);
-        const int own = thread % WARP;
-        char *to = const_cast<char *>(rows.first) + thread / WARP * rows.pitch + own * HALF_PIECE;
+        const int own = lane_index();
+        char *to = const_cast<char *>(rows.first) + warp_index() * rows.pitch + own * HALF_PIECE;
         __builtin_assume(__isGlobal(to));
-        const int count = own * HALF_PIECE < rows.bytes ? rows.count : 0;
+        const bool exists = own * HALF_PIECE < rows.bytes;
 #pragma unroll 1
-        for (int first = thread / WARP; first < count; first += AT_ONCE * GROUP_WARPS) {
+        for (int first = warp_index(); first < rows.count; first += AT_ONCE * GROUP_WARPS) {
             uint2 halves[AT_ONCE];
             UNROLLED (i, AT_ONCE)
                 halves[i] = static_cast<const uint2 *>(
                     __cvta_shared_to_generic(place(first + i * GROUP_WARPS, own / 2)))[own % 2];
             UNROLLED (i, AT_ONCE) {
-                if (first + i * GROUP_WARPS < count)
+                if (exists && first + i * GROUP_WARPS < rows.count)
                     *reinterpret_cast<uint2 *>(to) = halves[i];
                 to += GROUP_WARPS * rows.pitch;
             }

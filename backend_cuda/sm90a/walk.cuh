@@ -132,7 +132,7 @@ class Walk {
         const Supplier supplier;
 #pragma unroll 1
         for (int left = uniform(leg.chunks); left > 0; left--, turn.advance())
-            supplier.complete(shared.stages[turn.stage], turn.round);
+            supplier.complete(c, shared.stages[turn.stage], turn.round);
     }
 
     template <Way WAY>

@@ -112,8 +112,7 @@ INLINE void subtract(local shared_chunk *s, bool has_values) {
     }
 }
 
-INLINE void solve(delta_call c, task t, long first, local shared_chunk *s, bool outputs,
-                  global void *out) {
+INLINE void solve(delta_call c, task t, long first, local shared_chunk *s, global void *out) {
     STEPPED (n, TEAM_TOKENS) {
         const int i = n * TEAMS + TEAM;
         if (i >= CHUNK)
@@ -128,8 +127,7 @@ INLINE void solve(delta_call c, task t, long first, local shared_chunk *s, bool 
         s->carried[i][LANE] = carried;
         const float result = fma(s->in.record[QUERY_ROW * LANES + i],
                                  sum_over_teams(s->by_q[i] + LANE, LANES), added);
-        if (outputs)
-            store_output(out, c.walk, t, first + i, t.first_column + LANE, result);
+        store_output(out, c.walk, t, first + i, t.first_column + LANE, result);
     }
 }
 
@@ -159,7 +157,7 @@ TEAM_KERNEL(KEYS) void delta_walk(DELTA_PARAMETERS) {
         meet();
         subtract(shared, t.first_column < c.walk.value_dim);
         meet();
-        solve(c, t, chunk * CHUNK, shared, !own.summarises, out);
+        solve(c, shown_task(own), chunk * CHUNK, shared, out);
         meet();
         state = update(state, shared);
     } while (++chunk < own.end);

@@ -29,6 +29,12 @@ INLINE leg find_leg(walk_layout c, const global void *workspace, long first_grou
     return own;
 }
 
+// The task as its outputs see it: a summary has no tokens. That spares the walk a branch.
+INLINE task shown_task(leg own) {
+    own.t.tokens.length = own.summarises ? 0 : own.t.tokens.length;
+    return own.t;
+}
+
 INLINE state_view in_seam(walk_layout c, task t, long chunk, global void *workspace) {
     const state_view seam = {workspace, seam_at(c, t.tokens, chunk, t.head), 1, c.key_dim, F32};
     return seam;

@@ -120,8 +120,8 @@ TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
             UNROLLED (strip, STRIPS) {
                 const int column = t.first_column + strip * LANES + LANE;
                 const long token = chunk * CHUNK + i;
-                if (i < CHUNK && !own.summarises)
-                    store_output(out, call.walk, t, token, column,
+                if (i < CHUNK)
+                    store_output(out, call.walk, shown_task(own), token, column,
                                  gate_factor(z, call, t, token, column) *
                                      find_output(shared, i, strip, skip[strip]));
             }
