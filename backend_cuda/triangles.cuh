@@ -37,15 +37,19 @@ struct TriangleRuns {
     }
 };
 
-// Of block row i: factor, times rsqrt(sum of squares + epsilon) with `l2norm`. The sums are the
-// diagonal of `squares`.
-DEVICE void write_norms(const Accumulator &squares, int i, bool l2norm, float epsilon, float factor,
+// In the lanes that have them, the elements of this lane's two rows that are on a block's diagonal.
+DEVICE float2 diagonal_of(const Accumulator &a) {
+    return row_of(0) % 2 ? float2{a.x[1], a.x[7]} : float2{a.x[0], a.x[6]};
+}
+
+// Of block row i: factor, times rsqrt(sum of squares + epsilon) with `l2norm`.
+DEVICE void write_norms(float2 diagonal, int i, bool l2norm, float epsilon, float factor,
                         float *norms) {
-    const int row = row_of(0);
-    if (row / 2 == lane_index() % 4)
+    if (row_of(0) / 2 == lane_index() % 4)
         UNROLLED (half, 2) {
-            const float sum = row % 2 ? squares.x[6 * half + 1] : squares.x[6 * half];
-            norms[i * BLOCK + 8 * half + row] = l2norm ? factor * rsqrtf(sum + epsilon) : factor;
+            const float squares = half ? diagonal.y : diagonal.x;
+            norms[i * BLOCK + row_of(2 * half)] =
+                l2norm ? factor * rsqrtf(squares + epsilon) : factor;
         }
 }
 
@@ -58,7 +62,7 @@ DEVICE void find_norms(const Keys &tile, int i, bool l2norm, float epsilon, floa
             const Fragment rows = tile.template load<LEFT>(i, d);
             multiply<T>(squares, rows, rows);
         }
-    write_norms(squares, i, l2norm, epsilon, factor, norms);
+    write_norms(diagonal_of(squares), i, l2norm, epsilon, factor, norms);
 }
 
 // product = lower(rows K^T)

@@ -123,9 +123,12 @@ class Preparer {
         Sums row = {};
         start_overlaps(row, stage.k, stage.k);
         await_product<0>(row);
-        UNROLLED (j, CHUNK_BLOCKS)
-            if (j == uniform(i)) // a plain comparison would index the registers
-                write_norms(row[j], j, c.l2norm, L2_EPSILON, 1, stage.k_norm);
+        float2 squares = {};
+        UNROLLED (j, CHUNK_BLOCKS) {
+            const float2 own = diagonal_of(row[j]);
+            squares = {j == i ? own.x : squares.x, j == i ? own.y : squares.y};
+        }
+        write_norms(squares, i, c.l2norm, L2_EPSILON, 1, stage.k_norm);
         meet_some<GROUP_THREADS, 2>();
 
         const Accumulator l = share_row(stage, row);

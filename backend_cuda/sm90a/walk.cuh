@@ -179,12 +179,14 @@ class Walk {
                 shared.errand.exists = Walker::find(c, shape, item, shared.errand);
             }
             meet();
-            if (!uniform(shared.errand.exists))
-                return;
-            role();
-            if (finds)
+            const bool exists = uniform(shared.errand.exists);
+            if (exists)
+                role();
+            if (finds && exists)
                 item = Walker::SUMMARISES ? item + gridDim.x : next_item(c.sequences, c.work, item);
             meet();
+            if (!exists)
+                return;
         }
     }
 
