@@ -102,7 +102,8 @@ DEVICE void for_each_unit(const strip &s, const Place &at, Move move) {
                      line < lines && within < line_bytes);
             }
     };
-    // Rows of an odd length are common enough to have all their elements in flight at once.
+    // Rows of an odd length are common enough to have all their elements in flight at once. This
+    // is for lines of one run, and not the longer ones of the scan's short form.
     const auto in_odd_rows = [&] {
         const int first_line = lane_index() / RUN;
         const int lines_left = lane_index() % RUN < at.tokens ? lines - first_line : 0;
@@ -120,7 +121,7 @@ DEVICE void for_each_unit(const strip &s, const Place &at, Move move) {
         in_units(uint2());
     else if (misaligned % 4 == 0)
         in_units(uint32_t());
-    else if (s.by_time)
+    else if (s.by_time && 1 << s.line_shift == 2 * RUN)
         in_odd_rows();
     else
         in_units(uint16_t());

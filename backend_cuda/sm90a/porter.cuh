@@ -80,12 +80,13 @@ class Porter {
     // Writes out the results of one chunk and starts to load another. Either may be -1, for none.
     // The engine reports q and k to `keys`, and the values to the stage.
     template <class Stage>
-    DEVICE void exchange(Stage &stage, int leaving, int coming, Signal &keys) const {
+    DEVICE void exchange(Stage &stage, int leaving, int coming, Signal &keys,
+                         Meeting &meeting) const {
         const int thread = int(threadIdx.x);
         const bool drains = route.results && maps.drains && leaving >= 0;
         if (drains && leaving >= by_engine) {
             stage.values.drain(value_rows(route.results, leaving));
-            meet_some<GROUP_THREADS>();
+            meeting.attend();
         }
         if (thread == 0 && by_engine) {
             expose_to_products();
@@ -104,7 +105,7 @@ class Porter {
         }
         if (coming < by_engine)
             return;
-        meet_some<GROUP_THREADS>();
+        meeting.attend();
         stage.k.fill(key_rows(route.k, coming), thread);
         stage.values.fill(value_rows(route.values, coming), thread);
         if (route.q)

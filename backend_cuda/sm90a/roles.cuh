@@ -44,6 +44,18 @@ struct Signal {
     }
 };
 
+// A signal at which all wait who arrive. With a numbered barrier in its place, racecheck loses the
+// order that the whole block's later barriers give.
+struct Meeting {
+    Signal &signal;
+    unsigned round = 0;
+
+    DEVICE void attend() {
+        signal.arrive();
+        signal.await(round++);
+    }
+};
+
 // A place in a ring of stages.
 template <int STAGES>
 struct Turn {

@@ -89,6 +89,7 @@ class Walk {
     struct Shared {
         Stage stages[WALK_STAGES];
         Errand errand;
+        Signal porters;
     };
 
     const Call &c;
@@ -96,6 +97,7 @@ class Walk {
     Shared &shared;
     const int shape;
     Turn<WALK_STAGES> turn; // of the next chunk
+    Meeting meeting = {shared.porters};
 
     static DEVICE Shared &shared_memory() {
         extern __shared__ __align__(alignof(Panel)) char panel_memory[];
@@ -120,7 +122,7 @@ class Walk {
             if (step < chunks)
                 Supplier::begin(c, leg, chunk_of(chunks, step), stage);
             porter.exchange(stage, chunk_of(chunks, step - WALK_STAGES), chunk_of(chunks, step),
-                            Supplier::arrival(stage));
+                            Supplier::arrival(stage), meeting);
             if (step < chunks) {
                 stage.filled.arrive_with_copies();
                 Supplier::follow(c, stage, next.round);
@@ -206,6 +208,8 @@ class Walk {
             if (threadIdx.x == 0)
                 stage.open(THREADS - HALVES * GROUP_THREADS, groups_of(shape) * GROUP_THREADS);
         }
+        if (threadIdx.x == 0)
+            shared.porters.expect(GROUP_THREADS);
         expose_to_products();
         follow_predecessor(); // never the schedule, whose shape has been read
         const int strip = warp_index() - GROUP_WARPS;
