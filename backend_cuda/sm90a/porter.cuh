@@ -8,7 +8,8 @@
 #include "backend_cuda/sm90a/engine.cuh"
 #include "backend_cuda/sm90a/stage.cuh"
 
-// Null for what a walk does without.
+// Null for what a walk does without. Spell those out: nvcc 13.0 has taken omitted ones for not
+// null.
 struct Route {
     const view *q;
     const view *k;
