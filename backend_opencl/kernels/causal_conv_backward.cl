@@ -131,46 +131,122 @@ ROOMY_KERNEL(CONV_ITEMS) void conv_backward_by_channel(BACKWARD_PARAMETERS) {
                 own.sums[e / SIDE].at[e % SIDE];
 }
 
-// ---- By time: a work-group has one channel's run in local memory, and an item takes every
-// CONV_ITEMS-th token ----
+// ---- By time: a work-group has one channel's run in local memory ----
 
 #if SIDE == 1
-#define IN_FLIGHT (SUB_GROUPS ? 1 : 4) // tokens of an item
+#define IN_FLIGHT (SUB_GROUPS ? 1 : 4) // tokens or quads of an item
+#define LEAD ((HISTORY + 3) / 4 * 4)   // cells before the run's first token, which keep it aligned
+#define LINE_FLOATS (CONV_RUN_BY_TIME + 2 * LEAD + IN_FLIGHT * CONV_ITEMS)
+
+INLINE row line_of(global void *data, layout l, segment run, int channel) {
+    const row line = {data, position(l, run.tokens.row, run.tokens.begin, channel), l.strides[1],
+                      (int)l.dtype, INT_MAX};
+    return line;
+}
+
+INLINE bool is_aligned(row r) {
+    return r.dtype && r.step == 1 && r.at % 4 == 0;
+}
+
+INLINE void read_window(float window[LEAD + 4], const local float *aligned) {
+    UNROLLED (i, LEAD / 4 + 1) {
+        const quad four = read_quad(aligned + 4 * i);
+        UNROLLED (k, 4)
+            window[4 * i + k] = four.at[k];
+    }
+}
+
+// Brings `tokens` of x and of dO to their lines, and then zeros up to `reach`.
+INLINE void load_lines(local float *inputs, local float *g, row x, row d_out, int tokens,
+                       int reach) {
+    const int item = (int)get_local_id(0);
+    const int in_quads = OUT && is_aligned(x) && is_aligned(d_out) ? tokens & ~3 : 0;
+    for (int first = 4 * item; first < in_quads; first += 4 * IN_FLIGHT * CONV_ITEMS) {
+        quad fours[IN_FLIGHT][2];
+        UNROLLED (n, IN_FLIGHT) {
+            const int t = min(first + 4 * n * CONV_ITEMS, in_quads - 4);
+            fours[n][0] = load_quad(x, ACT, t);
+            fours[n][1] = load_quad(d_out, OUT, t);
+        }
+        UNROLLED (n, IN_FLIGHT) {
+            const int t = first + 4 * n * CONV_ITEMS;
+            if (t < in_quads) {
+                write_quad(inputs + t, fours[n][0]);
+                write_quad(g + t, fours[n][1]);
+            }
+        }
+    }
+    for (int first = in_quads + item; first < reach; first += IN_FLIGHT * CONV_ITEMS) {
+        uint bits[IN_FLIGHT][2];
+        UNROLLED (n, IN_FLIGHT) {
+            const int t = first + n * CONV_ITEMS;
+            bits[n][0] = t < tokens ? load_bits(x.data, ACT, x.at + t) : 0;
+            bits[n][1] =
+                t < tokens && OUT ? load_bits(d_out.data, OUT, d_out.at + t * d_out.step) : 0;
+        }
+        UNROLLED (n, IN_FLIGHT) {
+            inputs[first + n * CONV_ITEMS] = bits_to_float(bits[n][0], ACT);
+            g[first + n * CONV_ITEMS] = bits_to_float(bits[n][1], OUT);
+        }
+    }
+}
+
+// Turns dO into g for four tokens, from t on. The first `counted` of them add to the sums.
+INLINE void take_quad(const local float *inputs, local float *g, int t, int counted,
+                      const cell *filter, float offset, bool silu, float *sums) {
+    float window[LEAD + 4];
+    read_window(window, inputs + t);
+    quad own = read_quad(g + LEAD + t);
+    UNROLLED (k, 4) {
+        const float *x = window + LEAD - HISTORY + k;
+        float sum = offset;
+        UNROLLED (j, TAPS)
+            sum = fma(filter[j].at[0], x[j], sum);
+        own.at[k] *= silu ? silu_slope(sum) : 1.0f;
+        UNROLLED (j, TAPS + 1)
+            sums[j] = fma(k < counted ? own.at[k] : 0.0f, j < TAPS ? x[j] : 1.0f, sums[j]);
+    }
+    write_quad(g + LEAD + t, own);
+}
+
+// Stores the gradients of the run's first inputs, as many as are whole quads, and counts them.
+INLINE int store_quads(row d_x, int tokens, const local float *g, const cell *filter) {
+    const int in_quads = d_x.dtype == ACT && is_aligned(d_x) ? tokens & ~3 : 0;
+    for (int t = 4 * (int)get_local_id(0); t < in_quads; t += 4 * CONV_ITEMS) {
+        float window[LEAD + 4];
+        read_window(window, g + t);
+        quad four = {{0}};
+        UNROLLED (k, 4)
+            UNROLLED (j, TAPS)
+                four.at[k] = fma(filter[HISTORY - j].at[0], window[k + j], four.at[k]);
+        store_quad(d_x, ACT, t, four);
+    }
+    return in_quads;
+}
 
 ROOMY_KERNEL(CONV_ITEMS) void conv_backward_by_time(BACKWARD_PARAMETERS) {
-    // Both begin HISTORY tokens before the run.
-    local float inputs[CONV_RUN_BY_TIME + 2 * TAPS + IN_FLIGHT * CONV_ITEMS];
-    local float g[CONV_RUN_BY_TIME + 2 * TAPS + IN_FLIGHT * CONV_ITEMS];
+    local float inputs[LINE_FLOATS] ROWS;
+    local float g[LINE_FLOATS] ROWS;
     UNIFORM(conv_backward_call, b, given);
     const int item = (int)get_local_id(0);
     long id = first_group + (long)get_group_id(0);
     const int channel = (int)take_digit(&id, b.conv.channels);
     const segment run = find_segment(b.conv.segments, workspace, id);
-    const int tokens = run.exists ? (int)run.tokens.length : -HISTORY;
-    const int left = tokens_left(b.conv, workspace, run);
+    const int tokens = (int)run.tokens.length;
+    const int reach = run.exists ? tokens + HISTORY : 0;
+    const int left = min(tokens_left(b.conv, workspace, run), reach);
 
+    load_lines(inputs + LEAD, g + LEAD, line_of(x, b.conv.x, run, channel),
+               line_of(d_out, b.conv.out, run, channel), left, reach + 3 & ~3);
     table before = inputs_before(x, b.conv.x, run, 0, channel);
     if (run.first)
         before = own_state(state_in, b.conv.state_in, run, channel);
-    if (item < HISTORY && run.exists) {
-        inputs[item] =
-            before.dtype ? load_float(before.data, before.dtype, entry_at(before, 0, item)) : 0.0f;
+    if (item < LEAD) {
+        const int entry = item - (LEAD - HISTORY);
+        inputs[item] = before.dtype && run.exists && entry >= 0
+                           ? load_float(before.data, before.dtype, entry_at(before, 0, entry))
+                           : 0.0f;
         g[item] = 0;
-    }
-    const long from = position(b.conv.x, run.tokens.row, run.tokens.begin, channel);
-    const long from_out = position(b.conv.out, run.tokens.row, run.tokens.begin, channel);
-    for (int first = item; first < tokens + HISTORY; first += IN_FLIGHT * CONV_ITEMS) {
-        uint bits[IN_FLIGHT][2];
-        UNROLLED (n, IN_FLIGHT) {
-            const int t = first + n * CONV_ITEMS;
-            bits[n][0] = t < left ? load_bits(x, ACT, from + t) : 0;
-            bits[n][1] =
-                t < left && OUT ? load_bits(d_out, OUT, from_out + t * b.conv.out.strides[1]) : 0;
-        }
-        UNROLLED (n, IN_FLIGHT) {
-            inputs[HISTORY + first + n * CONV_ITEMS] = bits_to_float(bits[n][0], ACT);
-            g[HISTORY + first + n * CONV_ITEMS] = bits_to_float(bits[n][1], OUT);
-        }
     }
     cell offset;
     cell filter[TAPS];
@@ -179,26 +255,21 @@ ROOMY_KERNEL(CONV_ITEMS) void conv_backward_by_time(BACKWARD_PARAMETERS) {
     meet();
 
     float sums[TAPS + 1] = {0};
-    for (int t = item; t < tokens + HISTORY; t += CONV_ITEMS) {
-        float sum = offset.at[0];
-        UNROLLED (j, TAPS)
-            sum = fma(filter[j].at[0], inputs[t + j], sum);
-        const float own = b.conv.silu ? g[HISTORY + t] * silu_slope(sum) : g[HISTORY + t];
-        UNROLLED (j, TAPS + 1)
-            sums[j] = fma(t < tokens ? own : 0.0f, j < TAPS ? inputs[t + j] : 1.0f, sums[j]);
-        g[HISTORY + t] = own;
-    }
+    for (int t = 4 * item; t < reach; t += 4 * CONV_ITEMS)
+        take_quad(inputs, g, t, tokens - t, filter, offset.at[0], b.conv.silu, sums);
     meet();
 
     UNROLLED (j, TAPS + 1)
         inputs[j * CONV_ITEMS + item] = sums[j];
-    const long to = position(b.d_x, run.tokens.row, run.tokens.begin - HISTORY, channel);
-    for (int t = item; t < tokens + HISTORY; t += CONV_ITEMS) {
+    const row to = line_of(d_x, b.d_x, run, channel);
+    const int stored = store_quads(to, max(left - HISTORY, 0), g + LEAD, filter);
+    for (int other = item; other < reach - stored; other += CONV_ITEMS) {
+        const int t = other < HISTORY ? other : other + stored;
         float behind = 0;
         UNROLLED (j, TAPS)
-            behind = fma(filter[HISTORY - j].at[0], g[t + j], behind);
-        if (b.d_x.dtype == ACT && t >= HISTORY && t < left)
-            store_float(d_x, ACT, to + t * b.d_x.strides[1], behind);
+            behind = fma(filter[HISTORY - j].at[0], g[LEAD - HISTORY + t + j], behind);
+        if (to.dtype == ACT && t >= HISTORY && t < left)
+            store_float(d_x, ACT, to.at + (t - HISTORY) * to.step, behind);
         else
             store_behind(b, run, left, channel, t, behind, d_state_out, d_x, d_state_in);
     }

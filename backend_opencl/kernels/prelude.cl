@@ -115,6 +115,11 @@ INLINE quad read_quad(const local float *aligned) {
     return q;
 }
 
+INLINE void write_quad(local float *aligned, quad four) {
+    UNROLLED (k, 4)
+        ((local aligned_quad *)aligned)->at[k] = four.at[k];
+}
+
 INLINE sixteen read_row(const local float *aligned) {
     sixteen x;
     UNROLLED (i, LANES / 4) {
