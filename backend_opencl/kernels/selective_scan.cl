@@ -155,12 +155,15 @@ INLINE float sum_of(run r) {
 INLINE void emit(local float *tile, run r, int output, global float *workspace, scan_call c,
                  track t, int index) {
     local float *line = tile + OWN * LINE_PITCH;
+    write_line(line, r);
+    if (c.first_slab && c.last_slab)
+        return;
     const states_view carried = in_array(
         workspace, c.carried, output * c.tokens + t.segment.tokens.number + index * RUN, c, t);
-    write_line(line, r);
-    ROLLED (i, carried.dtype && !(c.first_slab && c.last_slab) ? tokens_in(t, index) : 0) {
-        global float *sum = workspace + carried.at + i * carried.step;
-        line[i] += c.first_slab ? 0.0f : *sum;
-        *sum = line[i];
-    }
+    const int tokens = carried.dtype ? tokens_in(t, index) : 0;
+    STEPPED (i, RUN)
+        line[i] += i < tokens && !c.first_slab ? workspace[carried.at + i * carried.step] : 0.0f;
+    STEPPED (i, RUN)
+        if (i < tokens && !c.last_slab)
+            workspace[carried.at + i * carried.step] = line[i];
 }

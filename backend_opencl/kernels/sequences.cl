@@ -91,13 +91,18 @@ INLINE state_view in_carry(sequences_layout s, global void *workspace, long wind
     return view;
 }
 
+// Of one head.
+INLINE long seam_floats(walk_layout c) {
+    return (long)(c.transfer_at + max(c.transfer, 1)) * c.key_dim;
+}
+
 // What legs.cl leaves after the part that starts with `chunk`. Whole parts do not overlap, so no
 // two share a seam.
 INLINE long seam_at(walk_layout c, span tokens, long chunk, int head) {
     const long token =
         tokens.number + chunk * c.chunk - c.sequences.window * c.sequences.window_tokens;
     const long index = token / (c.part_chunks * c.chunk) * c.heads + head;
-    return c.seams + index * (c.transfer_at + max(c.transfer, 1)) * c.key_dim;
+    return c.seams + index * seam_floats(c);
 }
 
 // A team holds a 16x16 square of a state: each lane has one column, with keys from 16 TEAM on. In
@@ -134,16 +139,28 @@ INLINE int run_cell(square_run run, int i) {
            i * (run.by_keys ? SQUARE_PITCH : 1);
 }
 
-INLINE bool is_whole_f32(state_view s, square_run run) {
-    return (s.dtype == F32) & (run.count == LANES);
+INLINE void load_floats(local float *scratch, state_view s, square_run run, int count) {
+    STEPPED (i, LANES)
+        scratch[run_cell(run, i)] =
+            i < count ? load_float(s.data, F32, run.at + i * run.step) : 0.0f;
 }
 
+INLINE void store_floats(state_view s, square_run run, int count, const local float *scratch) {
+    STEPPED (i, LANES) {
+        const float value = scratch[run_cell(run, i)];
+        if (i < count)
+            store_float(s.data, F32, run.at + i * run.step, value);
+    }
+}
+
+// Whole runs, the usual ones, go without a test for each element.
 INLINE sixteen load_square(state_view s, int keys, int first_column, int columns,
                            local float *scratch) {
     const square_run run = lane_run(s, keys, first_column, columns);
-    if (is_whole_f32(s, run)) {
-        STEPPED (i, LANES)
-            scratch[run_cell(run, i)] = load_float(s.data, F32, run.at + i * run.step);
+    if ((s.dtype == F32) & (run.count == LANES)) {
+        load_floats(scratch, s, run, LANES);
+    } else if (s.dtype == F32) {
+        load_floats(scratch, s, run, run.count);
     } else {
         ROLLED (i, LANES)
             scratch[run_cell(run, i)] =
@@ -159,9 +176,10 @@ INLINE void store_square(sixteen x, state_view s, int keys, int first_column, in
     *(local sixteen *)(scratch + square_cell(0, LANE)) = x;
     meet();
     const square_run run = lane_run(s, keys, first_column, columns);
-    if (is_whole_f32(s, run)) {
-        STEPPED (i, LANES)
-            store_float(s.data, F32, run.at + i * run.step, scratch[run_cell(run, i)]);
+    if ((s.dtype == F32) & (run.count == LANES)) {
+        store_floats(s, run, LANES, scratch);
+    } else if (s.dtype == F32) {
+        store_floats(s, run, run.count, scratch);
     } else {
         ROLLED (i, run.count)
             store_float(s.data, s.dtype, run.at + i * run.step, scratch[run_cell(run, i)]);
