@@ -34,7 +34,7 @@ static int64_t most_unsplit(const geometry *g) {
 /* Intel's compute unit is one vector engine, and other vendors' a whole multiprocessor. */
 static void measure_split(const job *j, const head_op *op, geometry *g) {
     const opencl_device *d = (const opencl_device *)j->device;
-    const int64_t items = d->compute_units * (d->sub_groups ? 128 : 384);
+    const int64_t items = d->compute_units * (d->sub_groups ? 128 : 512);
     const int64_t walks = items / greatest(j->size.of[HEADS] * g->slices * g->keys, 1);
     g->transfer_at = g->slices * op->strips * LANES;
     g->transfer = op->transfer == BY_MATRIX ? op->k->shape[3] : 0;
@@ -157,14 +157,18 @@ static lr_status walk_in_parts(const job *j, const geometry *g, walk_layout *cal
     const arguments of_join = {call, sizeof *call, &j->workspace.data, 1, 0};
     cut_stints(j, g, call);
     if (call->parts > 1)
-        TRY(opencl_kernel((opencl_device *)j->device, &joining, "join_seams", &join));
+        TRY(opencl_kernel((opencl_device *)j->device, &joining,
+                          g->transfer ? "join_by_matrix" : "join_by_number", &join));
     for (int64_t window = 0; window < count_windows(j, &call->sequences); window++) {
         const int64_t heads = enter_window(j, &call->sequences, window) * call->heads;
         call->second_pass = false;
         call->slices = (int32_t)(g->slices + (join ? divide_up(g->transfer, LANES) : 0));
         TRY(opencl_launch(j->queue, walk, a, heads * call->slices * call->parts, g->keys));
         if (join) {
-            call->slices = (int32_t)divide_up(call->value_dim, LANES);
+            call->slices =
+                (int32_t)(g->transfer
+                              ? g->slices
+                              : divide_up((int64_t)call->key_dim * call->value_dim, PLAIN_ITEMS));
             TRY(opencl_launch(j->queue, join, &of_join, heads * call->slices, PLAIN_ITEMS));
             call->second_pass = true;
             call->slices = (int32_t)g->slices;

@@ -101,8 +101,8 @@ typedef struct {
     local float scratch[CHUNK_FLOATS > STATE_FLOATS ? CHUNK_FLOATS : STATE_FLOATS] ROWS;           \
     local type *name = (local type *)scratch
 
-// Where a chunk's inputs are for this item. Past the sequence's end it repeats the last token, to
-// which the record gives no weight.
+// Where a chunk's inputs are for this item. The record gives no weight to tokens past the
+// `last`, so any finite value serves for them.
 typedef struct {
     long k;
     long q;
@@ -126,8 +126,6 @@ INLINE chunk_source find_chunk(walk_layout c, task t, long chunk) {
     return from;
 }
 
-#define TOKEN_BITS(name, i) load_bits(name, ACT, from.name + min(i, from.last) * c.name.strides[1])
-
 #define VALUE_BITS(strip, i)                                                                       \
     load_bits(v, ACT,                                                                              \
               from.v + min(i, from.last) * c.v.strides[1] +                                        \
@@ -138,6 +136,7 @@ INLINE chunk_source find_chunk(walk_layout c, task t, long chunk) {
 typedef int fetched;
 
 #define fetch(...)
+#define TOKEN_BITS(name, i) load_bits(name, ACT, from.name + min(i, from.last) * c.name.strides[1])
 
 INLINE void load_chunk(local chunk_inputs *s, walk_layout c, chunk_source from,
                        const global void *q, const global void *k, const global void *v,
@@ -164,12 +163,21 @@ typedef struct {
     float record[RECORD_SHARE];
 } fetched;
 
+// Zeros after token `last`.
+INLINE void fetch_key(uint *bits, const global void *data, long at, long stride, int last) {
+    const int size = ACT == F32 ? 4 : 2;
+    const global char *from = (const global char *)data + at * size;
+    UNROLLED (i, CHUNK) {
+        bits[i] = i <= last ? load_bits(from, ACT, 0) : 0;
+        from += stride * size;
+    }
+}
+
 INLINE void fetch(fetched *x, walk_layout c, chunk_source from, const global void *q,
                   const global void *k, const global void *v, const global float *workspace) {
-    UNROLLED (i, CHUNK) {
-        x->k[i] = TOKEN_BITS(k, i);
-        x->q[i] = TOKEN_BITS(q, i);
-    }
+    const int last = ITEM < c.key_dim ? from.last : -1;
+    fetch_key(x->k, k, from.k, c.k.strides[1], last);
+    fetch_key(x->q, q, from.q, c.q.strides[1], last);
     UNROLLED (n, TEAM_TOKENS)
         UNROLLED (strip, STRIPS)
             x->v[n][strip] = VALUE_BITS(strip, n * TEAMS + TEAM);
@@ -177,10 +185,10 @@ INLINE void fetch(fetched *x, walk_layout c, chunk_source from, const global voi
         x->record[n] = workspace[from.record + min(n * KEYS + ITEM, RECORD - 1)];
 }
 
-INLINE void publish(const fetched *x, local chunk_inputs *s, walk_layout c) {
+INLINE void publish(const fetched *x, local chunk_inputs *s) {
     UNROLLED (i, CHUNK) {
-        s->k[i][ITEM] = key_value(c, x->k[i]);
-        s->q[i][ITEM] = key_value(c, x->q[i]);
+        s->k[i][ITEM] = bits_to_float(x->k[i], ACT);
+        s->q[i][ITEM] = bits_to_float(x->q[i], ACT);
     }
     UNROLLED (n, TEAM_TOKENS)
         UNROLLED (strip, STRIPS)
@@ -201,7 +209,7 @@ INLINE void next_chunk(fetched *x, local chunk_inputs *s, walk_layout c, task t,
 #if SUB_GROUPS
     load_chunk(s, c, find_chunk(c, t, chunk), q, k, v, workspace);
 #else
-    publish(x, s, c);
+    publish(x, s);
     fetch(x, c, find_chunk(c, t, next), q, k, v, workspace);
 #endif
     meet();

@@ -1,37 +1,77 @@
-// Joins the parts that legs.cl has summarised: seam after seam, N becomes M S + N. A work-group
-// takes LANES columns of one head of one sequence, and an item a key of them.
+// Joins the parts that legs.cl has summarised: seam after seam, N becomes M S + N.
 
-#define MOST_KEYS 512
+// The seams of one head of one sequence, which are `pitch` apart.
+typedef struct {
+    long at; // of the first, which has a true state
+    long pitch;
+    int count; // of those after it
+    int slice;
+} seams;
 
-PLAIN_KERNEL void join_seams(const walk_layout c, global float *workspace, long first_group) {
-    local float before[MOST_KEYS][LANES] ROWS;
-
+INLINE seams find_seams(walk_layout c, const global void *workspace, long first_group) {
     long group = first_group + (long)get_group_id(0);
-    const int first_column = (int)take_digit(&group, c.slices) * LANES;
+    const int slice = (int)take_digit(&group, c.slices);
     const int head = (int)take_digit(&group, c.heads);
     const span tokens = sequence_span(c.sequences, workspace, c.sequences.first + group);
     const stint work = window_stint(c.sequences, tokens, c.chunk);
-    if (work.first + 2 * c.part_chunks >= work.end)
-        return;
-    const int last = min(c.value_dim - first_column, LANES) - 1;
-    const int corner = first_column * c.key_dim;
+    const seams own = {seam_at(c, tokens, work.first, head), c.heads * seam_floats(c),
+                       (int)(max(work.end - work.first - 1, 0L) / c.part_chunks) - 1, slice};
+    return own;
+}
 
-    long chunk = work.first;
+#define IN_FLIGHT 8 // seams
+
+// An item takes one element of the state.
+PLAIN_KERNEL void join_by_number(const walk_layout c, global float *workspace, long first_group) {
+    const seams own = find_seams(c, workspace, first_group);
+    const int element = own.slice * PLAIN_ITEMS + (int)get_local_id(0);
+    if (own.count < 1 || element >= c.value_dim * c.key_dim)
+        return;
+    global float *seam = workspace + own.at;
+    float state = seam[element];
+    for (int left = own.count; left > 0; left -= IN_FLIGHT) {
+        float m[IN_FLIGHT];
+        float n[IN_FLIGHT];
+        UNROLLED (i, IN_FLIGHT) {
+            const global float *later = seam + min(i + 1, left) * own.pitch;
+            m[i] = later[c.transfer_at * c.key_dim];
+            n[i] = later[element];
+        }
+        UNROLLED (i, IN_FLIGHT) {
+            seam += own.pitch;
+            state = fma(m[i], state, n[i]);
+            if (i < left)
+                seam[element] = state;
+        }
+    }
+}
+
+#define MOST_KEYS 512
+
+// A work-group takes LANES columns, and an item a key of them.
+PLAIN_KERNEL void join_by_matrix(const walk_layout c, global float *workspace, long first_group) {
+    local float before[MOST_KEYS][LANES] ROWS;
+
+    const seams own = find_seams(c, workspace, first_group);
+    if (own.count < 1)
+        return;
+    const int last = min(c.value_dim - own.slice * LANES, LANES) - 1;
+    const int corner = own.slice * LANES * c.key_dim;
+    global float *seam = workspace + own.at;
+    int left = own.count;
     do {
-        const global float *earlier = workspace + seam_at(c, tokens, chunk, head) + corner;
-        chunk += c.part_chunks;
-        global float *seam = workspace + seam_at(c, tokens, chunk, head);
-        const global float *m = seam + c.transfer_at * c.key_dim;
         for (int key = (int)get_local_id(0); key < c.key_dim; key += PLAIN_ITEMS)
             STEPPED (i, LANES)
-                before[key][i] = earlier[min(i, last) * c.key_dim + key];
+                before[key][i] = seam[corner + min(i, last) * c.key_dim + key];
         meet();
 
+        seam += own.pitch;
+        const global float *m = seam + c.transfer_at * c.key_dim;
         for (int key = (int)get_local_id(0); key < c.key_dim; key += PLAIN_ITEMS) {
-            sixteen state = scale16(read_row(before[key]), c.transfer ? 0.0f : m[0]);
-            for (int first = 0; first < c.transfer; first += LANES)
+            sixteen state = {{0}};
+            for (int first = 0; first < c.key_dim; first += LANES)
                 STEPPED (i, LANES) {
-                    const int old = min(first + i, c.transfer - 1);
+                    const int old = min(first + i, c.key_dim - 1);
                     const float factor = m[old * c.key_dim + key];
                     state = add16(state, first + i == old ? factor : 0.0f, read_row(before[old]));
                 }
@@ -40,5 +80,5 @@ PLAIN_KERNEL void join_seams(const walk_layout c, global float *workspace, long 
                     seam[corner + i * c.key_dim + key] += state.at[i];
         }
         meet();
-    } while (chunk + 2 * c.part_chunks < work.end);
+    } while (--left > 0);
 }

@@ -83,6 +83,22 @@ INLINE float find_output(const local shared_chunk *s, int i, int strip, float sk
     return y;
 }
 
+INLINE void write_outputs(ssd_call c, task t, long first, const local shared_chunk *s,
+                          const float *skip, const global void *z, global void *out) {
+    STEPPED (n, TEAM_TOKENS) {
+        const int i = n * TEAMS + TEAM;
+        float y[STRIPS];
+        UNROLLED (strip, STRIPS)
+            y[strip] = find_output(s, min(i, CHUNK - 1), strip, skip[strip]);
+        UNROLLED (strip, STRIPS) {
+            const int column = t.first_column + strip * LANES + LANE;
+            if (i < CHUNK)
+                store_output(out, c.walk, t, first + i, column,
+                             y[strip] * gate_factor(z, c, t, first + i, column));
+        }
+    }
+}
+
 TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
     SHARED_CHUNK(shared_chunk, shared);
     UNIFORM(ssd_call, call, c);
@@ -107,7 +123,8 @@ TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
     do {
         next_chunk(&x, &shared->in, call.walk, t, chunk, min(chunk + 1, own.end - 1), q, k, v,
                    workspace);
-        recall_strips(state, shared->in.q, shared->recalled);
+        if (!own.summarises)
+            recall_strips(state, shared->in.q, shared->recalled);
         const local float *record = shared->in.record;
         const float decay = record[QUERY_ROW * LANES + CHUNK - 1];
         whole_decay *= decay;
@@ -115,17 +132,8 @@ TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
             state[strip] = scale16(state[strip], decay);
         add_tokens(state, shared->in.k, record + CARRY_ROW * LANES, shared->in.v);
         meet();
-        STEPPED (n, TEAM_TOKENS) {
-            const int i = n * TEAMS + TEAM;
-            UNROLLED (strip, STRIPS) {
-                const int column = t.first_column + strip * LANES + LANE;
-                const long token = chunk * CHUNK + i;
-                if (i < CHUNK)
-                    store_output(out, call.walk, shown_task(own), token, column,
-                                 gate_factor(z, call, t, token, column) *
-                                     find_output(shared, i, strip, skip[strip]));
-            }
-        }
+        if (!own.summarises)
+            write_outputs(call, t, chunk * CHUNK, shared, skip, z, out);
     } while (++chunk < own.end);
     store_transfer(whole_decay, call.walk, own, workspace);
     UNROLLED (strip, STRIPS)

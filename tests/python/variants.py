@@ -29,6 +29,7 @@ def each(name, values):
 GRID = [
     ["gated_delta qk_l2norm packed=9+1 key_heads=1 heads=1 value_dim=4", each("key_dim", KEYS)],
     ["ssd z packed=9+1 groups=1 heads=1 head_dim=4", each("state_dim", KEYS)],
+    ["gated_delta time=300 key_heads=1 heads=1 key_dim=4 value_dim=4"],
     ["ssd time=300 groups=1 heads=1 head_dim=4 state_dim=4"],
     ["selective_scan time=200 channels=2 groups=1 state_dim=1"],
     ["wkv4 time=200 channels=2"],
