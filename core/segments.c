@@ -11,12 +11,18 @@ static segmentation count_ids(const job *j, segmentation s) {
     return s;
 }
 
-/* Packed sequences are paced as if they were one, since the host cannot see their lengths. */
+/* Packed sequences are paced as if they were one, since the host cannot see their lengths. Each
+ * further one adds a short segment, and up to a sixth of the device is left for those. */
+static int64_t count_parts(const job *j, split_rule rule) {
+    const int64_t parts = rule.side_by_side / greatest(j->size.of[BATCH], 1);
+    const int64_t further = greatest(j->size.of[SEQUENCES] - j->size.of[BATCH], 0);
+    return parts > rule.most_unsplit ? parts - least(further, parts / 6) : 1;
+}
+
 segmentation job_segments(const job *j, split_rule rule) {
     const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
     const int64_t longest = rule.longest ? rule.longest : MAX_BYTES;
-    const int64_t parts = rule.side_by_side / greatest(j->size.of[BATCH], 1);
-    const int64_t share = divide_up(j->size.of[TIME], parts > rule.most_unsplit ? parts : 1);
+    const int64_t share = divide_up(j->size.of[TIME], count_parts(j, rule));
     segmentation s = {
         .length = least(round_up(greatest(share, rule.shortest), SEGMENT_MULTIPLE), longest),
         .most_seams = least(tokens / rule.shortest, rule.side_by_side + tokens / longest),
