@@ -150,6 +150,7 @@ typedef struct {
     int32_t by_time;    /* a line is one channel's run; otherwise one token's channels */
     int32_t size_shift; /* log2 of the bytes of an element */
     int32_t line_shift; /* and of a line */
+    int32_t skews;      /* its lines can move as skewed.cuh has them */
 } strip;
 
 /* The seams of a linear recurrence: for each, `width` values and then as many factors. The chain

@@ -32,6 +32,8 @@ strip make_strip(const lr_tensor *tensor) {
     const int alignment = s.element_pitch == size ? view_alignment(tensor, s.by_time ? 1 : 2) : 0;
     s.unit = alignment >= 4 * size ? alignment : 0;
     s.pass_pitch = (STRIP_CHANNELS * s.unit >> s.line_shift) * s.line_pitch;
+    s.skews = s.by_time && size == 2 && (uintptr_t)s.data % 16 == 0 && s.row_bytes >= 0 &&
+              s.channel_bytes >= 0;
     return s;
 }
 

@@ -7,6 +7,7 @@
 #define BACKEND_CUDA_STRIPS_CUH
 
 #include "backend_cuda/segments.cuh"
+#include "backend_cuda/skewed.cuh"
 #include "backend_cuda/tile.cuh"
 
 using Run = float[RUN];
@@ -70,6 +71,12 @@ DEVICE int in_tile(const strip &s, int offset) {
     return swizzled(offset, 1 << (s.by_time ? s.size_shift : 0));
 }
 
+// The offset of a piece of this lane's line along time.
+template <class T>
+DEVICE int own_piece(int piece) {
+    return swizzled(lane_index() * RUN * int(sizeof(T)) + piece * PIECE, sizeof(T));
+}
+
 DEVICE char *corner_of(const strip &s, const Place &at) {
     return s.data + at.row * s.row_bytes + at.token * s.token_bytes + at.channel * s.channel_bytes;
 }
@@ -119,20 +126,48 @@ DEVICE void for_each_unit(const strip &s, const Place &at, Move move) {
         in_units(uint4());
     else if (misaligned % 8 == 0)
         in_units(uint2());
-    else if (misaligned % 4 == 0)
-        in_units(uint32_t());
     else if (s.by_time && 1 << s.line_shift == 2 * RUN)
         in_odd_rows();
+    else if (misaligned % 4 == 0)
+        in_units(uint32_t());
     else
         in_units(uint16_t());
     // NOLINTEND(bugprone-branch-clone)
 }
 
+// Four lanes take a line. A lane's lines are eight apart, so they are skewed alike.
+DEVICE void fetch_skewed(const strip &s, StripTile &tile, const Place &at) {
+    constexpr int AT_ONCE = WARP / 4;
+    const int first = lane_index() / 4;
+    const char *start = corner_of(s, at) + first * s.line_pitch;
+    const int skew = SkewedRun::skew_of(start);
+    if (lane_index() % 4 < SkewedRun::PIECES)
+        UNROLLED (pass, WARP / AT_ONCE) {
+            const int line = first + pass * AT_ONCE;
+            reinterpret_cast<SkewedRun *>(&tile)[line].request(lane_index() % 4, start, skew,
+                                                               line < at.channels ? at.tokens : 0);
+            start += AT_ONCE * s.line_pitch;
+        }
+}
+
+// Once that has arrived, gives the tile its usual order.
+DEVICE void straighten(const strip &s, StripTile &tile, const Place &at) {
+    uint4 line[2];
+    reinterpret_cast<const SkewedRun *>(&tile)[lane_index()].read(
+        SkewedRun::skew_of(corner_of(s, at) + lane_index() * s.line_pitch), line);
+    __syncwarp();
+    UNROLLED (piece, 2)
+        *reinterpret_cast<uint4 *>(tile.bytes + own_piece<f16>(piece)) = line[piece];
+}
+
 // The general movers serve the edges and odd alignments.
+template <bool SKEWS = false>
 DEVICE void fetch_any(const strip *strips, StripTile *tiles, int count, Place at) {
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
-        if (!strips[i].data)
+        if (SKEWS && strips[i].skews)
+            fetch_skewed(strips[i], tiles[i], at);
+        if (!strips[i].data || (SKEWS && strips[i].skews))
             continue;
         char *tile = tiles[i].bytes;
         for_each_unit(strips[i], at, [&](auto unit, int offset, const char *from, bool present) {
@@ -216,11 +251,13 @@ struct Mover {
         }
     }
 
-    // Starts to copy a run into the tiles, with zeros past its ends.
+    // Starts to copy a run into the tiles, with zeros past its ends. With SKEWS, `settle` it later.
+    template <bool SKEWS = false>
     DEVICE void fetch(const strip *strips, StripTile (&tiles)[COUNT], const Track &track,
                       int run) const {
         if (__builtin_expect(run >= whole_runs, false))
-            return (SHARED ? fetch_any : fetch_apart)(strips, tiles, COUNT, track.place(run));
+            return (SHARED ? fetch_any<SKEWS> : fetch_apart)(strips, tiles, COUNT,
+                                                             track.place(run));
         for_each_whole_unit(
             strips, run,
             [&](auto unit, auto passes, int i, int offset, const char *from, int64_t pitch) {
@@ -231,7 +268,18 @@ struct Mover {
             });
     }
 
-    // Copies the tiles that the warp has written to a run.
+    DEVICE void settle(const strip *strips, StripTile (&tiles)[COUNT], const Track &track,
+                       int run) const {
+        if (run < whole_runs)
+            return;
+#pragma unroll 1
+        for (int i = 0; i < COUNT; i++)
+            if (strips[i].skews)
+                straighten(strips[i], tiles[i], track.place(run));
+    }
+
+    // Copies the tiles that the warp has written to a run. L2 evicts these first, as it has to keep
+    // the rest of the inputs' lines.
     DEVICE void flush(const strip *strips, const StripTile (&tiles)[COUNT], const Track &track,
                       int run) const {
         __syncwarp();
@@ -246,16 +294,10 @@ struct Mover {
                         reinterpret_cast<const Unit *>(tiles[i].bytes + offset)[pass * WARP];
                 __builtin_assume(__isGlobal(to));
                 UNROLLED (pass, decltype(passes)::value)
-                    *reinterpret_cast<Unit *>(to + pass * pitch) = units[pass];
+                    __stcs(reinterpret_cast<Unit *>(to + pass * pitch), units[pass]);
             });
     }
 };
-
-// The offset of a piece of this lane's line along time.
-template <class T>
-DEVICE int own_piece(int piece) {
-    return swizzled(lane_index() * RUN * int(sizeof(T)) + piece * PIECE, sizeof(T));
-}
 
 // Widens a piece into the next of a run's elements.
 template <class T>
@@ -335,8 +377,12 @@ DEVICE void drop_padding(int tokens, Run &run, float with = 0) {
 }
 
 // A lane's element of a parameter [channels]; 0 if either is missing.
+DEVICE Arriving request_parameter(const view &v, int channel, bool exists) {
+    return request_if(exists, element_at(v, channel, 0, 0), v.dtype);
+}
+
 DEVICE float load_parameter(const view &v, int channel, bool exists) {
-    return request_if(exists, element_at(v, channel, 0, 0), v.dtype).value(v.dtype);
+    return request_parameter(v, channel, exists).value(v.dtype);
 }
 
 #endif

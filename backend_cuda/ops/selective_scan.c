@@ -80,6 +80,11 @@ static view slab_view(const lr_tensor *tensor, int64_t first) {
     return make_view(&slab);
 }
 
+static bool is_skewed(const lr_tensor *tensor, const sequences *s) {
+    const strip lines = make_strip(tensor);
+    return lines.skews && (s->bounds || !lines.unit);
+}
+
 /* All but the strips. */
 static scan_call slab_call(const job *j, const plan *p, const sequences *s, int64_t first) {
     const lr_selective_scan_args *a = &j->args.selective_scan;
@@ -97,6 +102,7 @@ static scan_call slab_call(const job *j, const plan *p, const sequences *s, int6
     c.d_state_in = slab_view(&j->grads.selective_scan.state_in, first);
     c.d_state_out = slab_view(&j->grads.selective_scan.state_out, first);
     c.sequences = *s;
+    c.skews = is_skewed(&a->x, s) || is_skewed(&a->dt, s);
     c.seams = job_region(j, p, SEAMS);
     c.carried = job_region(j, p, CARRIED);
     c.parameters = job_region(j, p, PARAMETERS);

@@ -52,6 +52,7 @@ typedef struct {
     int32_t slices;
     int32_t states; /* in this slab */
     int32_t team;   /* in the short form, the lanes that share a channel; otherwise 0 */
+    bool skews;     /* runs are likely not to be aligned */
     bool first_slab;
     bool last_slab;
     bool softplus;

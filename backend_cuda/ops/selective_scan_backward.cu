@@ -16,14 +16,14 @@ namespace {
 enum { GRADIENT = STATE + 1, D_RATE, COLUMNS };
 using Row = StateRow<COLUMNS>;
 
-template <class T, bool GATED>
-using Inputs = Source<T, 1 + SCAN_Z + GATED>;
+template <class T, bool GATED, bool SKEWS>
+using Inputs = Source<T, 1 + SCAN_Z + GATED, SKEWS>;
 
 // Reads a run that has arrived, and starts on the one before it.
-template <class T, bool GATED>
-DEVICE void take_run(const scan_call &c, Inputs<T, GATED> &source, Row *rows, int run,
+template <class T, bool GATED, bool SKEWS>
+DEVICE void take_run(const scan_call &c, Inputs<T, GATED, SKEWS> &source, Row *rows, int run,
                      uint32_t &element, Run &d_out, Run &x, Run &dt, Run &z) {
-    await_all_copies();
+    source.await(c, run);
     read_gradient(c.inputs[0], source.tiles[0], d_out);
     source.read(c, 1 + SCAN_X, x);
     source.read(c, 1 + SCAN_DT, dt);
@@ -101,10 +101,10 @@ DEVICE void load_gradient(const scan_call &c, const ScanTask &task, Row *rows, b
 }
 
 // The gradient that a segment's own tokens send to the seam before it.
-template <class T>
+template <class T, bool SKEWS>
 __global__ void __launch_bounds__(WARP, SCAN_WARPS)
     scan_summarise_kernel(const __grid_constant__ scan_call c) {
-    __shared__ Inputs<T, true> source;
+    __shared__ Inputs<T, true, SKEWS> source;
     extern __shared__ Row rows[];
     share(source.task, ScanTask::find(c));
     const ScanTask &task = source.task;
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(WARP, SCAN_WARPS)
         Run step;
         Run z;
         Run x;
-        take_run<T, true>(c, source, rows, run, element, d_y, x, step, z);
+        take_run<T, true, SKEWS>(c, source, rows, run, element, d_y, x, step, z);
         make_steps(c, bias, task.tokens(run), step);
         total_step += sum_of(step);
         if (c.inputs[1 + SCAN_Z].data)
@@ -179,10 +179,10 @@ DEVICE void store_parameters(const scan_call &c, const ScanTask &task, const Row
     *bias = d_bias + (c.first_slab ? 0 : *bias);
 }
 
-template <class T, bool GATED>
+template <class T, bool GATED, bool SKEWS>
 __global__ void __launch_bounds__(WARP, GATED ? SCAN_GATED_BACKWARD_WARPS : SCAN_WARPS)
     scan_backward_kernel(const __grid_constant__ scan_call c) {
-    __shared__ Inputs<T, GATED> source;
+    __shared__ Inputs<T, GATED, SKEWS> source;
     __shared__ Sink<SCAN_Z + GATED> sink;
     extern __shared__ Row rows[];
 
@@ -214,7 +214,7 @@ __global__ void __launch_bounds__(WARP, GATED ? SCAN_GATED_BACKWARD_WARPS : SCAN
         Tokens run;
         Run x;
         Run z;
-        take_run<T, GATED>(c, source, rows, index, element, run.d_y, x, run.step, z);
+        take_run<T, GATED, SKEWS>(c, source, rows, index, element, run.d_y, x, run.step, z);
         make_steps(c, bias, task.tokens(index), run.step);
         if constexpr (GATED)
             through_gate(run.d_y, z);
@@ -257,11 +257,11 @@ __global__ void __launch_bounds__(WARP, GATED ? SCAN_GATED_BACKWARD_WARPS : SCAN
 } // namespace
 
 cudaError_t launch_scan_backward(const scan_call *c, bool summarise, cudaStream_t stream) {
-    const auto kernel = with_float_type(c->B.dtype, [&](auto type) {
+    const auto kernel = with_source(*c, [&](auto type, auto skews) {
         using T = decltype(type);
-        const auto walk = c->inputs[1 + SCAN_Z].data ? scan_backward_kernel<T, true>
-                                                     : scan_backward_kernel<T, false>;
-        return summarise ? scan_summarise_kernel<T> : walk;
+        const auto walk = c->inputs[1 + SCAN_Z].data ? scan_backward_kernel<T, true, skews>
+                                                     : scan_backward_kernel<T, false, skews>;
+        return summarise ? scan_summarise_kernel<T, skews> : walk;
     });
     return launch(kernel, grid_of(c->split.ids * c->slices), WARP, c->states * int(sizeof(Row)),
                   stream, *c);

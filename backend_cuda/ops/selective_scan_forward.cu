@@ -57,10 +57,10 @@ DEVICE void store_checkpoint(const scan_call &c, const ScanTask &task, const Row
     });
 }
 
-template <class T>
+template <class T, bool SKEWS>
 __global__ void __launch_bounds__(WARP, SCAN_WARPS)
     scan_forward_kernel(const __grid_constant__ scan_call c, bool second_pass) {
-    __shared__ Source<T, SCAN_TENSORS> source;
+    __shared__ Source<T, SCAN_TENSORS, SKEWS> source;
     __shared__ Sink<1> sink;
     extern __shared__ Row rows[];
 
@@ -77,14 +77,17 @@ __global__ void __launch_bounds__(WARP, SCAN_WARPS)
     source.open(c);
     uint32_t element = runs ? source.request(c, 0) : 0;
     sink.open(c, task);
-    const float skip = load_parameter(c.D, task.channel + lane_index(), task.lane_exists());
-    const float bias = load_parameter(c.dt_bias, task.channel + lane_index(), task.lane_exists());
+    const Arriving D = request_parameter(c.D, task.channel + lane_index(), task.lane_exists());
+    const Arriving dt_bias =
+        request_parameter(c.dt_bias, task.channel + lane_index(), task.lane_exists());
     if (segment.first)
         load_state(c, task, rows, STATE, c.state_in);
     else
         fetch_column(c, task, rows, STATE, c.seams, 2 * (segment.seam(c.split) - 1) * c.states,
                      walks);
     load_rates(c, task, rows);
+    const float skip = D.value(c.D.dtype);
+    const float bias = dt_bias.value(c.dt_bias.dtype);
 
     float total_step = 0;
     for (int run = 0; run < runs; run++) {
@@ -94,7 +97,7 @@ __global__ void __launch_bounds__(WARP, SCAN_WARPS)
         Run step;
         Run gate;
         Run y;
-        await_all_copies();
+        source.await(c, run);
         source.read(c, SCAN_X, input);
         source.read(c, SCAN_DT, step);
         if (c.inputs[SCAN_Z].data)
@@ -138,8 +141,8 @@ __global__ void __launch_bounds__(WARP, SCAN_WARPS)
 } // namespace
 
 cudaError_t launch_scan_forward(const scan_call *c, bool second_pass, cudaStream_t stream) {
-    const auto kernel =
-        with_float_type(c->B.dtype, [](auto type) { return scan_forward_kernel<decltype(type)>; });
+    const auto kernel = with_source(
+        *c, [](auto type, auto skews) { return scan_forward_kernel<decltype(type), skews>; });
     return launch(kernel, grid_of(c->split.ids * c->slices), WARP, c->states * int(sizeof(Row)),
                   stream, *c, second_pass);
 }

@@ -7,12 +7,16 @@
 // A run of B and C on its way to the rows. Half of the lanes take each, and each lane a line along
 // its adjacent axis: a token's states, or a state's tokens. With one state a lane takes one
 // element.
-template <class T>
+template <class T, bool SKEWS>
 struct Projections {
     static constexpr int IN_PIECE = PIECE / sizeof(T);
     static constexpr int PIECES = RUN / IN_PIECE;
+    static constexpr int SKEWED = 0; // in place of an alignment
 
-    uint4 lines[PIECES][WARP];
+    union {
+        uint4 lines[PIECES][WARP];
+        SkewedRun skewed[SKEWS ? WARP : 1];
+    };
     const char *first[WARP]; // of each lane's line, in the segment's first run
     int alignment;
 
@@ -38,7 +42,10 @@ struct Projections {
             __reduce_or_sync(ALL_LANES, unsigned(reinterpret_cast<uintptr_t>(line)) |
                                             (line_step(c) == 1 ? PIECE : 1));
         first[lane_index()] = line;
-        share(alignment, int(bits & -bits));
+        const bool skews =
+            SKEWS && bits % 8 && bits % 2 == 0 &&
+            __all_sync(ALL_LANES, line - SkewedRun::skew_of(line) >= own_view(c).data);
+        share(alignment, skews ? SKEWED : int(bits & -bits));
     }
 
     DEVICE void gather(const char *from, int64_t step, int count) {
@@ -73,10 +80,22 @@ struct Projections {
                 copy(PIECE);
             else if (alignment == 8)
                 copy(8);
+            else if (SKEWS && alignment == SKEWED)
+                UNROLLED (piece, SkewedRun::PIECES)
+                    skewed[lane_index()].request(piece, from, SkewedRun::skew_of(from), count);
             else
                 gather(from, line_step(c) * int64_t(sizeof(T)), count);
         }
         return load_if<sizeof(T)>(c.states == 1 && own < tokens, from);
+    }
+
+    // Runs are whole pieces apart, so all have the first one's skew.
+    DEVICE void read_line(uint4 (&pieces)[PIECES]) const {
+        if constexpr (SKEWS)
+            if (alignment == SKEWED)
+                return skewed[lane_index()].read(SkewedRun::skew_of(first[lane_index()]), pieces);
+        UNROLLED (piece, PIECES)
+            pieces[piece] = lines[piece][lane_index()];
     }
 
     template <class Row>
@@ -89,8 +108,10 @@ struct Projections {
             rows[0].projections[which][own] = float(value);
         } else {
             Run line;
+            uint4 pieces[PIECES];
+            read_line(pieces);
             UNROLLED (piece, PIECES)
-                widen_piece<T>(lines[piece][lane_index()], line + piece * IN_PIECE);
+                widen_piece<T>(pieces[piece], line + piece * IN_PIECE);
             if (lines_are_tokens(c)) {
                 UNROLLED (n, SLAB)
                     if (n < c.states)
@@ -105,13 +126,14 @@ struct Projections {
     }
 };
 
-// A task and the COUNT strips that it reads, in shared memory.
-template <class T, int COUNT>
+// A task and the COUNT strips that it reads, in shared memory. The code for skewed runs slows the
+// others by a tenth, so it has kernels of its own.
+template <class T, int COUNT, bool SKEWS>
 struct Source {
     StripTile tiles[COUNT];
     ScanTask task;
     Mover<COUNT, true> mover;
-    Projections<T> projections;
+    Projections<T, SKEWS> projections;
 
     DEVICE void open(const scan_call &c) {
         mover.open(c.inputs, task);
@@ -119,14 +141,31 @@ struct Source {
     }
 
     DEVICE uint32_t request(const scan_call &c, int run) {
-        mover.fetch(c.inputs, tiles, task, run);
+        mover.template fetch<SKEWS>(c.inputs, tiles, task, run);
         return projections.request(c, task, run);
+    }
+
+    DEVICE void await(const scan_call &c, int run) {
+        await_all_copies();
+        if (SKEWS)
+            mover.settle(c.inputs, tiles, task, run);
     }
 
     DEVICE void read(const scan_call &c, int input, Run &run) const {
         read_run<T>(c.inputs[input], tiles[input], run);
     }
 };
+
+// Calls action(type, skews) for the kernels that suit a call.
+template <class Action>
+auto with_source(const scan_call &c, Action action) {
+    return with_float_type(c.B.dtype, [&](auto type) {
+        if constexpr (sizeof type == 2)
+            if (c.skews)
+                return action(type, std::true_type());
+        return action(type, std::false_type());
+    });
+}
 
 // Adds the earlier slabs' share of an output, and unless this is the last, hands the sum on.
 DEVICE void carry(const scan_call &c, const ScanTask &task, int index, int output, Run &run) {

@@ -56,53 +56,32 @@ struct Matrix {
         : corner(origin ? origin + task.channel * strides[0] * float_bytes(type) : nullptr),
           channel_stride(strides[0]), state_stride(strides[1]), dtype(type),
           channels(task.channels), states(c.states) {}
-
-    // log2 of the steps that cover it.
-    DEVICE int shift() const {
-        return 32 - __clz(states - 1);
-    }
-
-    // Calls move(step - first, state, channel, address, has a cell), with lanes along the adjacent
-    // axis.
-    template <class Move>
-    DEVICE void for_each(int first, int count, Move move) const {
-        const bool by_state = state_stride == 1;
-        for (int i = first; i < first + count; i++) {
-            const int index = i * WARP + lane_index();
-            const int channel = by_state ? index >> shift() : lane_index();
-            const int n = by_state ? index - (channel << shift()) : i;
-            move(i - first, n, channel,
-                 corner + (channel * channel_stride + n * state_stride) * float_bytes(dtype),
-                 n < states && channel < WARP);
-        }
-    }
 };
 
-template <class Row>
-DEVICE void load_column(const Matrix &m, Row *rows, int column) {
+// Each lane reads its own channel: the L1 cache makes up for the gaps between them.
+template <class Row, class Convert>
+DEVICE void load_column(const Matrix &m, Row *rows, int column, Convert convert) {
     constexpr int AT_ONCE = 4;
+    const int bytes = float_bytes(m.dtype);
+    const char *from = m.corner + lane_index() * m.channel_stride * bytes;
+    const int states = m.corner && lane_index() < m.channels ? m.states : 0;
 #pragma unroll 1
-    for (int first = 0; first < 1 << m.shift(); first += AT_ONCE) {
+    for (int first = 0; first < m.states; first += AT_ONCE) {
         Arriving cells[AT_ONCE];
-        m.for_each(first, AT_ONCE, [&](int i, int, int channel, const char *from, bool exists) {
-            cells[i] = request_if(exists && m.corner && channel < m.channels, from, m.dtype);
-        });
-        m.for_each(first, AT_ONCE, [&](int i, int n, int channel, const char *, bool exists) {
-            if (exists)
-                rows[n].of[column][channel] = cells[i].value(m.dtype);
-        });
+        UNROLLED (i, AT_ONCE) {
+            cells[i] = request_if(first + i < states, from, m.dtype);
+            from += m.state_stride * bytes;
+        }
+        UNROLLED (i, AT_ONCE)
+            if (first + i < m.states)
+                rows[first + i].of[column][lane_index()] = convert(cells[i].value(m.dtype));
     }
-    __syncwarp();
 }
 
 template <class Row>
 DEVICE void load_rates(const scan_call &c, const ScanTask &task, Row *rows) {
-    load_column(Matrix(c, task, c.A.data, c.A.strides, c.A.dtype), rows, RATE);
-#pragma unroll 1
-    for (int n = 0; n < c.states; n++) {
-        float &rate = rows[n].of[RATE][lane_index()];
-        rate = finite_decay(rate * LOG2_E);
-    }
+    load_column(Matrix(c, task, c.A.data, c.A.strides, c.A.dtype), rows, RATE,
+                [](float A) { return finite_decay(A * LOG2_E); });
 }
 
 DEVICE Matrix state_matrix(const scan_call &c, const ScanTask &task, const view &pool,
@@ -114,7 +93,8 @@ DEVICE Matrix state_matrix(const scan_call &c, const ScanTask &task, const view 
 template <class Row>
 DEVICE void load_state(const scan_call &c, const ScanTask &task, Row *rows, int column,
                        const view &pool) {
-    load_column(state_matrix(c, task, pool, c.sequences.slots_in), rows, column);
+    load_column(state_matrix(c, task, pool, c.sequences.slots_in), rows, column,
+                [](float h) { return h; });
 }
 
 template <class Row>
@@ -122,11 +102,16 @@ DEVICE void store_state(const scan_call &c, const ScanTask &task, Row *rows, int
                         const view &pool) {
     const Matrix m = state_matrix(c, task, pool, c.sequences.slots_out);
     __syncwarp();
-    m.for_each(0, m.corner ? 1 << m.shift() : 0,
-               [&](int, int n, int channel, char *to, bool exists) {
-                   if (exists && channel < m.channels)
-                       store_float(to, m.dtype, rows[n].of[column][channel]);
-               });
+    const int shift = 32 - __clz(m.states - 1); // log2 of the steps that cover it
+    const bool by_state = m.state_stride == 1;  // the lanes go along the adjacent axis
+    for (int i = 0; m.corner && i < 1 << shift; i++) {
+        const int index = i * WARP + lane_index();
+        const int channel = by_state ? index >> shift : lane_index();
+        const int n = by_state ? index - (channel << shift) : i;
+        const int64_t at = channel * m.channel_stride + n * m.state_stride;
+        if (n < m.states && channel < m.channels)
+            store_float(m.corner + at * float_bytes(m.dtype), m.dtype, rows[n].of[column][channel]);
+    }
 }
 
 // Calls step(n) for each element of the slab, four to a turn of the loop.

@@ -50,6 +50,8 @@ static const test_case cases[] = {
     {"state-64",        FULL, ALL STATES RAGGED "channels=40 groups=1 state_dim=64 A=-1:0", 0},
     {"state-1024",      FULL, ALL STATES "packed=2+230 channels=5 groups=1 state_dim=1024", 0},
     {"long",            FULL, MAMBA STATES "packed=1500+5+0+700 A=-0.1:-0.01", 0},
+    {"long-odd-rows",   FULL, MAMBA STATES "batch=2 time=701 state_dim=19 time-fastest A=-0.1:-0.01", 0},
+    {"skewed",          FULL, VMAMBA STATES "packed=1+17+33+2+49+17+1+65+17+300 state_dim=3", 0},
     {"long-pool",       FULL, MAMBA "packed=1500+5+700 shuffled A=-0.1:-0.01", 0},
     /* A memory of 1024 steps, for which the contract gives four times the bound. */
     {"slow",            FULL, "f32 " MAMBA STATES "batch=2 time=1024 A=-0.0001:0", 4},

@@ -1,0 +1,36 @@
+// A run of 16-bit elements that starts anywhere in a piece, as in packed sequences and rows of an
+// odd length. Asynchronous copies need alignment, so they take the three pieces around it, and its
+// reader shifts it into place. The first piece must not start before the tensor does.
+#ifndef BACKEND_CUDA_SKEWED_CUH
+#define BACKEND_CUDA_SKEWED_CUH
+
+#include "backend_cuda/async.cuh"
+
+struct SkewedRun {
+    static constexpr int WORDS = RUN / 2;
+    static constexpr int PIECES = WORDS * 4 / PIECE + 1;
+    uint4 pieces[PIECES];
+
+    static DEVICE int skew_of(const char *start) {
+        return int(reinterpret_cast<uintptr_t>(start) % PIECE);
+    }
+
+    // Starts to copy one of the pieces, with zeros after the run's `tokens`.
+    DEVICE void request(int piece, const char *start, int skew, int tokens) {
+        const int offset = piece * PIECE - skew;
+        const int present = tokens ? min(max(2 * tokens - offset, 0), PIECE) : 0;
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                         shared_address(pieces + piece)),
+                     "l"(start + offset), "r"(present));
+    }
+
+    DEVICE void read(int skew, uint4 (&to)[PIECES - 1]) const {
+        const uint32_t *from = reinterpret_cast<const uint32_t *>(pieces) + skew / 4;
+        uint32_t words[WORDS];
+        UNROLLED (i, WORDS)
+            words[i] = __funnelshift_r(from[i], from[i + 1], 8 * (skew % 4));
+        memcpy(to, words, sizeof words);
+    }
+};
+
+#endif
