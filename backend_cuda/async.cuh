@@ -121,6 +121,10 @@ struct Rows {
     DEVICE bool has_whole_pieces() const {
         return alignment == PIECE && bytes % PIECE == 0;
     }
+
+    DEVICE bool has_whole_halves() const {
+        return alignment >= HALF_PIECE && bytes % HALF_PIECE == 0;
+    }
 };
 
 // Columns from `column` on, of one head of an activation [batch, time, heads, columns].
@@ -191,21 +195,27 @@ DEVICE void copy_halves(const Rows &rows, int thread, Place place) {
 // THREADS threads fill ROWS rows of PIECES pieces, with zeros where `rows` has nothing.
 // `place(row, piece)` gives the shared address of each.
 template <int ROWS, int PIECES, int THREADS, class Place>
-DEVICE void copy_rows(const Rows &rows, int thread, Place place) {
+DEVICE void copy_pieces(const Rows &rows, int thread, Place place) {
     constexpr int ROWS_AT_ONCE = THREADS / PIECES;
     static_assert(THREADS % PIECES == 0 && ROWS % ROWS_AT_ONCE == 0);
     const int first_row = thread / PIECES;
     const int piece = thread % PIECES;
     const int present = min(max(rows.bytes - piece * PIECE, 0), PIECE);
     const char *from = rows.first + first_row * rows.pitch + piece * PIECE;
-    if constexpr (THREADS % (2 * PIECES) == 0)
-        if (rows.count == ROWS && rows.alignment >= HALF_PIECE && rows.bytes % HALF_PIECE == 0)
-            return copy_halves<ROWS, 2 * PIECES, THREADS>(rows, thread, place);
 #pragma unroll 1
     for (int row = first_row; row < ROWS; row += ROWS_AT_ONCE) {
         copy_piece(place(row, piece), from, row < rows.count ? present : 0, rows.alignment);
         from += ROWS_AT_ONCE * rows.pitch;
     }
+}
+
+// The same, by the quicker way if the rows allow it.
+template <int ROWS, int PIECES, int THREADS, class Place>
+DEVICE void copy_rows(const Rows &rows, int thread, Place place) {
+    if constexpr (THREADS % (2 * PIECES) == 0)
+        if (rows.count == ROWS && rows.has_whole_halves())
+            return copy_halves<ROWS, 2 * PIECES, THREADS>(rows, thread, place);
+    copy_pieces<ROWS, PIECES, THREADS>(rows, thread, place);
 }
 
 // THREADS threads copy BYTES bytes that are aligned to PIECE.

@@ -73,23 +73,50 @@ class Porter {
                              min(c.value_dim, first.column + panels * PANEL));
     }
 
+    // Two threads take a row, whose ends and middle are in all of its lines.
+    static DEVICE void prefetch_rows(const Rows &rows) {
+        const int row = int(threadIdx.x % GROUP_THREADS / 2);
+        const char *first = rows.first + row * rows.pitch;
+        if (row >= rows.count || rows.bytes <= 0)
+            return;
+        prefetch_to_l2(first + threadIdx.x % 2 * (rows.bytes - 1));
+        if (threadIdx.x % 2)
+            prefetch_to_l2(first + rows.bytes / 2);
+    }
+
   public:
     DEVICE Porter(const Call &call, const Route &tensors, const Maps &described, const Leg &walked,
                   int value_panels)
         : c(call), route(tensors), maps(described), leg(walked), panels(value_panels) {}
 
-    // Writes out the results of one chunk and starts to load another. Either may be -1, for none.
-    // The engine reports q and k to `keys`, and the values to the stage.
+    // The threads' copies wait in what little L1 the stages leave, so they must not wait long.
+    DEVICE void prefetch(int chunk) const {
+        prefetch_rows(key_rows(route.k, chunk));
+        prefetch_rows(value_rows(route.values, chunk));
+        if (route.q)
+            prefetch_rows(key_rows(route.q, chunk));
+    }
+
     template <class Stage>
-    DEVICE void exchange(Stage &stage, int leaving, int coming, Signal &keys,
-                         Meeting &meeting) const {
-        const int thread = int(threadIdx.x);
+    DEVICE void fill_keys(Stage &stage, int chunk) const {
+        stage.k.fill(key_rows(route.k, chunk));
+        if (route.q)
+            stage.q.fill(key_rows(route.q, chunk));
+    }
+
+    // Writes out the results of one chunk and starts to load another. Either may be -1, for none.
+    // The engine reports q and k to `keys`, and the values to the stage. If it is `helped`,
+    // another warpgroup fills q and k.
+    template <class Stage>
+    DEVICE void exchange(Stage &stage, int leaving, int coming, Signal &keys, Meeting &meeting,
+                         bool helped) const {
         const bool drains = route.results && maps.drains && leaving >= 0;
         if (drains && leaving >= by_engine) {
             stage.values.drain(value_rows(route.results, leaving));
-            meeting.attend();
+            if (by_engine)
+                meeting.attend();
         }
-        if (thread == 0 && by_engine) {
+        if (threadIdx.x == 0 && by_engine) {
             expose_to_products();
             const bool loads = coming >= 0 && coming < by_engine;
             if (loads)
@@ -106,11 +133,11 @@ class Porter {
         }
         if (coming < by_engine)
             return;
-        meeting.attend();
-        stage.k.fill(key_rows(route.k, coming), thread);
-        stage.values.fill(value_rows(route.values, coming), thread);
-        if (route.q)
-            stage.q.fill(key_rows(route.q, coming), thread);
+        if (by_engine)
+            meeting.attend();
+        stage.values.fill(value_rows(route.values, coming));
+        if (!helped)
+            fill_keys(stage, coming);
     }
 };
 

@@ -22,31 +22,52 @@ struct Panels {
         return half[j / PANEL_BLOCKS].load<SIDE>(i, j % PANEL_BLOCKS);
     }
 
-    DEVICE void fill(const Rows &rows, int thread) {
-        copy_rows<CHUNK, PIECES, GROUP_THREADS>(
-            rows, thread, [this](int row, int piece) { return place(row, piece); });
+    // Calls move(shared address, global address, exists) for this thread's part of rows that are
+    // made of aligned halves of pieces. A warp takes a row at a time, so that little changes
+    // between them.
+    template <class Move>
+    DEVICE void for_each_half(const Rows &rows, Move move) const {
+        constexpr int PERIOD = 8; // of the rows' swizzle
+        static_assert(2 * PIECES == WARP);
+        const unsigned own = threadIdx.x % WARP;
+        const int warp = int(threadIdx.x / WARP % GROUP_WARPS);
+        const int count = int(own) * HALF_PIECE < rows.bytes ? rows.count - warp : 0;
+        char *address = const_cast<char *>(rows.first) + warp * rows.pitch + own * HALF_PIECE;
+        uint32_t first[PERIOD / GROUP_WARPS];
+        UNROLLED (i, PERIOD / GROUP_WARPS)
+            first[i] = place(warp + i * GROUP_WARPS, int(own / 2)) + own % 2 * HALF_PIECE;
+        UNROLLED (i, CHUNK / GROUP_WARPS) {
+            const int row = i * GROUP_WARPS;
+            move(first[row % PERIOD / GROUP_WARPS] + row / PERIOD * PERIOD * Panel::PIECES * PIECE,
+                 address, row < count);
+            address += GROUP_WARPS * rows.pitch;
+        }
     }
 
-    // The rows are made of aligned halves of pieces. A warp takes a row at a time.
+    // A warp fills the rows that it drains, so a stage's values need no barrier between the two.
+    DEVICE void fill(const Rows &rows) {
+        if (rows.has_whole_halves())
+            return for_each_half(rows, [](uint32_t to, const char *from, bool exists) {
+                copy_async_if<HALF_PIECE>(exists, to, from);
+            });
+        const int warp = warp_index() % GROUP_WARPS;
+        const Rows own = {rows.first + warp * rows.pitch, GROUP_WARPS * rows.pitch,
+                          (rows.count - warp + GROUP_WARPS - 1) / GROUP_WARPS, rows.bytes,
+                          rows.alignment};
+        __syncwarp();
+        copy_pieces<CHUNK / GROUP_WARPS, PIECES, WARP>(own, lane_index(), [&](int row, int piece) {
+            return place(warp + row * GROUP_WARPS, piece);
+        });
+    }
+
     DEVICE void drain(const Rows &rows) const {
-        constexpr int AT_ONCE = 4;
-        static_assert(2 * PIECES == WARP);
-        const int own = lane_index();
-        char *to = const_cast<char *>(rows.first) + warp_index() * rows.pitch + own * HALF_PIECE;
-        __builtin_assume(__isGlobal(to));
-        const bool exists = own * HALF_PIECE < rows.bytes;
-#pragma unroll 1
-        for (int first = warp_index(); first < rows.count; first += AT_ONCE * GROUP_WARPS) {
-            uint2 halves[AT_ONCE];
-            UNROLLED (i, AT_ONCE)
-                halves[i] = static_cast<const uint2 *>(
-                    __cvta_shared_to_generic(place(first + i * GROUP_WARPS, own / 2)))[own % 2];
-            UNROLLED (i, AT_ONCE) {
-                if (exists && first + i * GROUP_WARPS < rows.count)
-                    *reinterpret_cast<uint2 *>(to) = halves[i];
-                to += GROUP_WARPS * rows.pitch;
-            }
-        }
+        for_each_half(rows, [](uint32_t from, char *to, bool exists) {
+            const uint2 half = *static_cast<const uint2 *>(__cvta_shared_to_generic(from));
+            asm volatile(
+                "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.u32 [%0], {%1, %2}; }" ::"l"(
+                    to),
+                "r"(half.x), "r"(half.y), "r"(int(exists)));
+        });
     }
 };
 

@@ -2,7 +2,8 @@
 //
 // One or two warpgroups each hold 64 columns of the state, transposed, and make all their products.
 // Another keeps the stages filled, and writes out what they leave there. They meet only at each
-// stage's signals.
+// stage's signals. Rows that the copy engine cannot reach are too much for that one, so if only one
+// warpgroup walks, the spare one helps.
 //
 // A block comes back for more errands until none are left. A `Walker` says what they are:
 //
@@ -96,6 +97,7 @@ class Walk {
     const Maps &maps;
     Shared &shared;
     const int shape;
+    const bool helped = !Supplier::OWN_REGISTERS && shape == NARROW && !maps.usable;
     Turn<WALK_STAGES> turn; // of the next chunk
     Meeting meeting = {shared.porters};
 
@@ -122,11 +124,26 @@ class Walk {
             if (step < chunks)
                 Supplier::begin(c, leg, chunk_of(chunks, step), stage);
             porter.exchange(stage, chunk_of(chunks, step - WALK_STAGES), chunk_of(chunks, step),
-                            Supplier::arrival(stage), meeting);
+                            Supplier::arrival(stage), meeting, helped);
             if (step < chunks) {
                 stage.filled.arrive_with_copies();
                 Supplier::follow(c, stage, next.round);
             }
+        }
+    }
+
+    DEVICE void help(const Leg &leg) {
+        const Porter<T, Call> porter(c, Walker::route(c), maps, leg, groups_of(shape));
+        const int chunks = uniform(leg.chunks);
+#pragma unroll 1
+        for (int step = 0; step < chunks; step++, turn.advance()) {
+            Stage &stage = shared.stages[turn.stage];
+            if (step >= WALK_STAGES)
+                stage.spent.await(turn.round - 1);
+            porter.fill_keys(stage, chunk_of(chunks, step));
+            stage.filled.arrive_with_copies();
+            if (step + 2 < chunks)
+                porter.prefetch(chunk_of(chunks, step + 2));
         }
     }
 
@@ -206,7 +223,8 @@ class Walk {
             stage.solve.clear();
             stage.p.clear();
             if (threadIdx.x == 0)
-                stage.open(THREADS - HALVES * GROUP_THREADS, groups_of(shape) * GROUP_THREADS);
+                stage.open(THREADS - (HALVES - helped) * GROUP_THREADS,
+                           groups_of(shape) * GROUP_THREADS);
         }
         if (threadIdx.x == 0)
             shared.porters.expect(GROUP_THREADS);
@@ -219,10 +237,13 @@ class Walk {
         } else if (!Supplier::OWN_REGISTERS || strip < HALVES * GROUP_WARPS) {
             constexpr int TAKEN = Supplier::LOADING_REGISTERS + Supplier::OWN_REGISTERS;
             grow_to<spare_registers(THREADS, TAKEN) / HALVES>();
-            for_each_errand<false>([&] {
-                if (strip < groups_of(shape) * GROUP_WARPS)
-                    carry(shared.errand, strip);
-            });
+            if (strip < groups_of(shape) * GROUP_WARPS)
+                for_each_errand<false>([&] { carry(shared.errand, strip); });
+            else
+                for_each_errand<false>([&] {
+                    if (helped)
+                        help(shared.errand.leg);
+                });
         } else if constexpr (Supplier::OWN_REGISTERS > 0) {
             shrink_to<Supplier::OWN_REGISTERS>();
             for_each_errand<false>([&] { supply(shared.errand.leg); });

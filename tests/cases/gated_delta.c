@@ -54,6 +54,10 @@ static const test_case cases[] = {
     {"long",            FULL, QWEN "packed=1500+5+700 shuffled beta=0:0.1 value_dim=72", 0},
     {"long-narrow",     FULL, "f16 " STATES "batch=2 time=900 key_heads=1 heads=1 key_dim=72 value_dim=40 "
                               "beta=0:0.1", 0},
+    {"long-unaligned",  FULL, "bf16 " STATES "packed=900+330 key_heads=1 heads=2 key_dim=100 "
+                              "value_dim=100 beta=0:0.1", 0},
+    {"long-odd",        FULL, "f16 " STATES "time=700 key_heads=2 heads=2 key_dim=67 value_dim=36 "
+                              "beta=0:0.1", 0},
     {"long-broad",      FULL, "bf16 " STATES "packed=1100+30 key_heads=1 heads=1 key_dim=128 "
                               "value_dim=190 beta=0:0.1 out=f32 grad.v=f32", 0},
     {"long-one-head",   FULL, "f32 " STATES "packed=3+700+1+290 key_heads=1 heads=1 key_dim=20 value_dim=12 "
