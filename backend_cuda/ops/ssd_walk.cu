@@ -105,7 +105,8 @@ class Loader {
     const Leg &leg;
     const bool outputs;
     const int thread = int(threadIdx.x);
-    const int streamed; // chunks that are whole and aligned
+    const int streamed_keys; // chunks that are whole and aligned
+    const int streamed_columns;
     typename Tile<CHUNK, S::KEYS>::template Stream<ROLE_THREADS> B, C;
     typename Tile<CHUNK, S::COLUMNS>::template Stream<ROLE_THREADS> x, z;
     const Gates *gates;
@@ -118,36 +119,41 @@ class Loader {
         return token_rows<T>(tensor, tokens, leg.head, leg.first_column, c.head_dim);
     }
 
-    DEVICE bool is_aligned() const {
-        return key_rows(c.B, leg.tokens).has_whole_pieces() &&
-               key_rows(c.C, leg.tokens).has_whole_pieces() &&
-               column_rows(c.x, leg.tokens).has_whole_pieces() &&
-               column_rows(c.z, leg.tokens).has_whole_pieces();
+    DEVICE int count_streamed(const Rows &first, const Rows &second) const {
+        return first.has_whole_pieces() && second.has_whole_pieces()
+                   ? int((leg.tokens.end - leg.tokens.begin) / CHUNK)
+                   : 0;
     }
 
     DEVICE void start_tiles(int chunk, typename S::Stage &to) {
-        if (chunk < streamed) {
+        if (chunk < streamed_columns) {
             x.copy_next(to.x, thread);
+            if (outputs && c.z.dtype)
+                z.copy_next(to.z, thread);
+        } else {
+            const span tokens = cut(leg.tokens, chunk, CHUNK);
+            to.x.template fill_slowly<ROLE_THREADS>(column_rows(c.x, tokens), thread);
+            if (outputs && c.z.dtype)
+                to.z.template fill_slowly<ROLE_THREADS>(column_rows(c.z, tokens), thread);
+        }
+        if (chunk < streamed_keys) {
             B.copy_next(to.B, thread);
             if (outputs)
                 C.copy_next(to.C, thread);
-            if (outputs && c.z.dtype)
-                z.copy_next(to.z, thread);
-            return;
+        } else {
+            const span tokens = cut(leg.tokens, chunk, CHUNK);
+            to.B.template fill_slowly<ROLE_THREADS>(key_rows(c.B, tokens), thread);
+            if (outputs)
+                to.C.template fill_slowly<ROLE_THREADS>(key_rows(c.C, tokens), thread);
         }
-        const span tokens = cut(leg.tokens, chunk, CHUNK);
-        to.x.template fill_slowly<ROLE_THREADS>(column_rows(c.x, tokens), thread);
-        to.B.template fill_slowly<ROLE_THREADS>(key_rows(c.B, tokens), thread);
-        if (outputs)
-            to.C.template fill_slowly<ROLE_THREADS>(key_rows(c.C, tokens), thread);
-        if (outputs && c.z.dtype)
-            to.z.template fill_slowly<ROLE_THREADS>(column_rows(c.z, tokens), thread);
     }
 
   public:
     DEVICE Loader(const ssd_call &call, const Leg &walked, bool for_outputs)
         : c(call), leg(walked), outputs(for_outputs),
-          streamed(is_aligned() ? int((leg.tokens.end - leg.tokens.begin) / CHUNK) : 0),
+          streamed_keys(count_streamed(key_rows(c.B, leg.tokens), key_rows(c.C, leg.tokens))),
+          streamed_columns(
+              count_streamed(column_rows(c.x, leg.tokens), column_rows(c.z, leg.tokens))),
           B(key_rows(c.B, leg.tokens), thread), C(key_rows(c.C, leg.tokens), thread),
           x(column_rows(c.x, leg.tokens), thread), z(column_rows(c.z, leg.tokens), thread),
           gates(&gates_of(c, leg.first_chunk, leg.head)) {}
