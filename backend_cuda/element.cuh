@@ -133,15 +133,16 @@ struct alignas(4 * sizeof(T)) Quad {
     T x[4];
 };
 
-// An aligned quad, or zeros. Like load_if, it has no branch.
+// An aligned quad, or zeros. Like load_if, it has no branch. A warp may read only half of a line of
+// f32, and its neighbour the rest, so L2 fetches it whole.
 template <class T>
 DEVICE Quad<T> load_quad_if(bool wanted, const T *from) {
     uint32_t w[4] = {};
     if constexpr (sizeof(T) == 4)
-        asm volatile(
-            "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-            : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
-            : "l"(from), "r"(int(wanted)));
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L2::128B.v4.u32 {%0, %1, "
+                     "%2, %3}, [%4]; }"
+                     : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+                     : "l"(from), "r"(int(wanted)));
     else
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2]; }"
                      : "+r"(w[0]), "+r"(w[1])
