@@ -42,15 +42,20 @@ DEVICE float2 diagonal_of(const Accumulator &a) {
     return row_of(0) % 2 ? float2{a.x[1], a.x[7]} : float2{a.x[0], a.x[6]};
 }
 
+// Calls use(row, entry) in the lanes that have them.
+template <class Use>
+DEVICE void for_own_diagonal(float2 diagonal, Use use) {
+    if (row_of(0) / 2 == lane_index() % 4)
+        UNROLLED (half, 2)
+            use(row_of(2 * half), half ? diagonal.y : diagonal.x);
+}
+
 // Of block row i: factor, times rsqrt(sum of squares + epsilon) with `l2norm`.
 DEVICE void write_norms(float2 diagonal, int i, bool l2norm, float epsilon, float factor,
                         float *norms) {
-    if (row_of(0) / 2 == lane_index() % 4)
-        UNROLLED (half, 2) {
-            const float squares = half ? diagonal.y : diagonal.x;
-            norms[i * BLOCK + row_of(2 * half)] =
-                l2norm ? factor * rsqrtf(squares + epsilon) : factor;
-        }
+    for_own_diagonal(diagonal, [&](int row, float squares) {
+        norms[i * BLOCK + row] = l2norm ? factor * rsqrtf(squares + epsilon) : factor;
+    });
 }
 
 template <class T, int KEYS, class Keys>

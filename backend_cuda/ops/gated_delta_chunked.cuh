@@ -92,7 +92,7 @@ DEVICE StateView summary_end(const delta_call &c, const Leg &leg, const segment 
 template <class Action>
 cudaError_t with_instance(const delta_call &c, Action action) {
     return with_keys(c.keys, [&](auto keys) {
-        return c.q.dtype == LR_F16 ? action(f16(), keys) : action(bf16(), keys);
+        return with_narrow_type(c.q.dtype, [&](auto type) { return action(type, keys); });
     });
 }
 

@@ -50,7 +50,7 @@ DEVICE StateView in_summary(const recurrence_call &c, const Leg &leg, int summar
 template <class Action>
 cudaError_t with_instance(const recurrence_call &c, Action action) {
     return with_keys(c.keys, [&](auto keys) {
-        return c.args.q.dtype == LR_F16 ? action(f16(), keys) : action(bf16(), keys);
+        return with_narrow_type(c.args.q.dtype, [&](auto type) { return action(type, keys); });
     });
 }
 

@@ -299,9 +299,10 @@ class SummingWarp : Head {
         UNROLLED (j, CHUNK_BLOCKS)
             multiply<T>(sum, stage.d_out.template load_transposed<LEFT>(j, i),
                         stage.v.template load_transposed<RIGHT>(j, i));
-        UNROLLED (e, 8)
-            if (row_of(e) == column_of(e) && i * BLOCK + row_of(e) < columns)
-                to[i * BLOCK + row_of(e)] = sum.x[e];
+        for_own_diagonal(diagonal_of(sum), [&](int row, float skip) {
+            if (i * BLOCK + row < columns)
+                to[i * BLOCK + row] = skip;
+        });
     }
 
     DEVICE void close_head(const Gates &gates, bool first) {

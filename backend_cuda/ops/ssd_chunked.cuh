@@ -48,7 +48,7 @@ DEVICE StateView in_summary(const ssd_call &c, int summary, int head, int column
 template <class Action>
 auto with_instance(const ssd_call &c, Action action) {
     return with_keys(c.keys, [&](auto keys) {
-        return c.x.dtype == LR_F16 ? action(f16(), keys) : action(bf16(), keys);
+        return with_narrow_type(c.x.dtype, [&](auto type) { return action(type, keys); });
     });
 }
 
