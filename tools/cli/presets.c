@@ -107,13 +107,13 @@ const bench_case scaling_cases[] = {
 
 const sweep sweeps[] = {
     {"gdn-prefill", {GDN_SIZES, GPU_FORMS, GPU_LENGTHS}},
-    {"gdn-batch", {GPU_ROWS, "batch=2 key_heads=64 heads=128"}},
+    {"gdn-batch", {GDN_SIZES, GPU_ROWS, "batch=2 key_heads=64 heads=128"}},
     {"gdn-long", {"time=131072 heads=2"}},
     {"gdn-decode-64", {GDN_SIZES, GPU_FORMS, "time=4"}},
     {"ssd-prefill",
      {SSD_SIZES, GPU_FORMS, GPU_LENGTHS, "time=65536 heads=16 groups=1",
       "time=524288 heads=2 groups=1"}},
-    {"ssd-batch", {GPU_ROWS}},
+    {"ssd-batch", {SSD_SIZES, GPU_ROWS}},
     {"ssd-decode-64", {SSD_SIZES, GPU_FORMS, "time=4"}},
     {"scan-mamba", {"state_dim=64", "state_dim=256", "f16", "f32", GPU_ROWS}},
     {"scan-long", {GPU_LENGTHS}},
