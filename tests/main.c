@@ -1,5 +1,6 @@
-/* linrec_tests [PATTERN [--list]]: runs or lists the tests, or those whose names match a shell
- * pattern. linrec_tests --words "OP WORD..." checks one problem, in the words of shape.h. */
+/* linrec_tests [PATTERN [--list | --shard I N]]: runs or lists the tests, or those whose names
+ * match a shell pattern, or every Nth of those from the Ith on. linrec_tests --words "OP WORD..."
+ * checks one problem, in the words of shape.h. */
 #include "harness.h"
 
 #include <fnmatch.h>
@@ -31,6 +32,9 @@ const target targets[] = {
 
 static lr_context *contexts[COUNT_OF(targets)];
 static const char *pattern = "*";
+static int64_t shard;
+static int64_t shards = 1;
+static int matched;
 static int test_count;
 static struct CMUnitTest tests[MAX_TESTS];
 static struct {
@@ -123,7 +127,7 @@ void add_test(CMUnitTestFunction function, trial t, const char *format, ...) {
     va_end(arguments);
     if (t.target)
         append(name, sizeof entries->name, "/%s", t.target->name);
-    if (function != is_present && fnmatch(pattern, name, 0))
+    if (function != is_present && (fnmatch(pattern, name, 0) || matched++ % shards != shard))
         return;
     entries[test_count].trial = t;
     tests[test_count] = (struct CMUnitTest){name, function, NULL, NULL, &entries[test_count].trial};
@@ -166,6 +170,12 @@ int main(int argc, char **argv) {
         words.words = argv[2];
     else if (argc > 1)
         pattern = argv[1];
+    if (argc > 2 && !strcmp(argv[2], "--shard") &&
+        !(argc == 5 && parse_integer(argv[3], &shard) && parse_integer(argv[4], &shards) &&
+          shard >= 0 && shard < shards)) {
+        fputs("--shard takes an index from 0, and then the count of shards\n", stderr);
+        return 2;
+    }
     for (const target *t = targets; t->name; t++) {
         if (is_wanted(t))
             open_target(t, 0, &contexts[t - targets]);
