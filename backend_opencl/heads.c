@@ -112,6 +112,7 @@ static walk_layout describe_walk(const job *j, const head_op *op, const plan *p,
         .chunk = (int32_t)g->chunk,
         .transfer_at = (int32_t)g->transfer_at,
         .transfer = (int32_t)g->transfer,
+        .in_place = op->state_in->dtype && views_equal(op->state_in, op->state_out),
     };
 }
 

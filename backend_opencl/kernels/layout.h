@@ -79,7 +79,7 @@ typedef struct {
     int32_t transfer;    /* M's columns; 0 if it is a number, which takes one */
     int32_t slices;      /* work-groups across the columns in this launch */
     int32_t second_pass;
-    int32_t unused;
+    int32_t in_place;
 } walk_layout;
 
 typedef struct {

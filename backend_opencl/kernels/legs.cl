@@ -1,9 +1,10 @@
 // Splitting a walk in time, when the heads are too few to fill the device. It is exact.
 //
-// A sequence's stint in a window is cut into parts. A first pass walks the first part, and leaves
-// its end state at the seam after it. It also summarises each middle part as S <- M S + N: N is the
-// end of a walk from zero, and M a number or the end of a walk from the identity that sees no
-// values. seams.cl turns each N into the true state, and a second pass walks the other parts.
+// A sequence's stint in a window is cut into parts. A first pass leaves the first part's end state
+// at the seam after it, and summarises each middle part as S <- M S + N: N is the end of a walk
+// from zero, and M a number or the end of a walk from the identity that sees no values. seams.cl
+// turns each N into the true state, and a second pass walks the parts. But a state that is updated
+// in place must be read a launch before it is written, so then the first part is walked at once.
 
 typedef struct {
     task t;
@@ -11,7 +12,7 @@ typedef struct {
     long first; // chunk
     long end;
     int is_due;
-    int summarises;
+    int summarises; // it writes no outputs
 } leg;
 
 INLINE leg find_leg(walk_layout c, const global void *workspace, long first_group) {
@@ -22,10 +23,12 @@ INLINE leg find_leg(walk_layout c, const global void *workspace, long first_grou
     own.whole = window_stint(c.sequences, own.t.tokens, CHUNK);
     own.first = own.whole.first + part * c.part_chunks;
     own.end = min(own.first + c.part_chunks, own.whole.end);
-    own.summarises = !c.second_pass && part > 0 && own.end < own.whole.end;
-    const bool walks = c.second_pass == (part > 0) && own.t.first_column < c.value_dim;
-    own.is_due =
-        own.t.tokens.length >= c.shortest && own.first < own.end && (walks || own.summarises);
+    const bool early = part == 0 && (c.in_place || own.end == own.whole.end);
+    own.summarises = !c.second_pass && !early && own.end < own.whole.end;
+    const bool has_work = own.t.first_column < c.value_dim
+                              ? own.summarises || c.second_pass != early
+                              : own.summarises && part > 0;
+    own.is_due = own.t.tokens.length >= c.shortest && own.first < own.end && has_work;
     return own;
 }
 
@@ -44,9 +47,10 @@ INLINE sixteen open_leg(walk_layout c, leg own, int strip, global void *pool,
                         const global void *slots, global void *workspace, local float *scratch) {
     const int column = own.t.first_column + strip * LANES;
     state_view from = stint_start(c, own.t, own.whole, pool, slots, workspace);
-    if (own.first > own.whole.first)
+    if (own.first > own.whole.first) {
         from = in_seam(c, own.t, own.first - c.part_chunks, workspace);
-    from.dtype = own.summarises ? 0 : from.dtype;
+        from.dtype = own.summarises ? 0 : F32;
+    }
     sixteen state = load_square(from, c.key_dim, column, c.value_dim, scratch);
     UNROLLED (key, LANES)
         state.at[key] = TEAM * LANES + key == column + LANE - c.transfer_at ? 1.0f : state.at[key];
