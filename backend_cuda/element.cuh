@@ -85,6 +85,12 @@ DEVICE void store_if(bool wanted, char *at, uint32_t bits) {
                  : "r"(bits), "l"(at), "r"(int(wanted)), "n"(8 * BYTES));
 }
 
+DEVICE void store_pair_if(bool wanted, char *at, uint2 words) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.u32 [%0], {%1, %2}; }"
+                 :
+                 : "l"(at), "r"(words.x), "r"(words.y), "r"(int(wanted)));
+}
+
 DEVICE void store_bits_if(bool wanted, char *at, int32_t dtype, uint32_t bits) {
     store_if<4>(wanted & (dtype == LR_F32), at, bits);
     store_if<2>(wanted & (dtype != LR_F32), at, bits);

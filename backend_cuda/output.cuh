@@ -30,10 +30,8 @@ class BlockWriter {
                 const uint32_t right = pack_pair<T>(x[4], x[5]);
                 const uint32_t traded = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
                 const bool exists = (8 * eighth < rows) & (m * BLOCK + column < columns_left);
-                asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0;"
-                             "  @p st.global.v2.u32 [%0], {%1, %2}; }" ::"l"(
-                                 row + (m * BLOCK + column) * sizeof(T)),
-                             "r"(odd ? traded : left), "r"(odd ? right : traded), "r"(int(exists)));
+                store_pair_if(exists, row + (m * BLOCK + column) * sizeof(T),
+                              {odd ? traded : left, odd ? right : traded});
             }
             row += eight_rows;
         }

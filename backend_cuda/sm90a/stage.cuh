@@ -62,11 +62,7 @@ struct Panels {
 
     DEVICE void drain(const Rows &rows) const {
         for_each_half(rows, [](uint32_t from, char *to, bool exists) {
-            const uint2 half = *static_cast<const uint2 *>(__cvta_shared_to_generic(from));
-            asm volatile(
-                "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.u32 [%0], {%1, %2}; }" ::"l"(
-                    to),
-                "r"(half.x), "r"(half.y), "r"(int(exists)));
+            store_pair_if(exists, to, *static_cast<const uint2 *>(__cvta_shared_to_generic(from)));
         });
     }
 };
