@@ -28,7 +28,7 @@ static int widest_isa(void) {
 #ifdef LINREC_AVX512_ON_AVX2
     return 3;
 #else
-    if (!__builtin_cpu_supports("avx512bw"))
+    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq"))
         return 1;
     /* On Intel's processors, bf16 dot products are no faster than FMAs. */
     return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd") ? 3 : 2;

@@ -9,12 +9,24 @@ INLINE vec vec_fma(vec a, vec b, vec c) {
     return _mm512_fmadd_ps(a, b, c);
 }
 
+/* Each lane's number, for a permutation of 16-bit halves. */
+static const vec_u32 EACH_LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
 INLINE vec vec_from_bf16(vec_u16 halves) {
-    return (vec)((vec_u32)_mm512_cvtepu16_epi32((__m256i)halves) << 16);
+    return (vec)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)(EACH_LANE << 16),
+                                               _mm512_castsi256_si512((__m256i)halves));
 }
 
-INLINE vec_u16 vec_high_halves(vec_u32 words) {
-    return (vec_u16)_mm512_cvtepi32_epi16((__m512i)(words >> 16));
+#define HAS_TO_BF16
+INLINE vec_u16 vec_to_bf16(vec v) {
+    const __m512i bits = (__m512i)v;
+    const __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+    __m512i rounded =
+        _mm512_mask_add_epi32((__m512i)((vec_u32)v + 0x7fff), odd, bits, _mm512_set1_epi32(0x8000));
+    rounded = _mm512_mask_or_epi32(rounded, _mm512_cmp_ps_mask(v, v, _CMP_UNORD_Q), bits,
+                                   _mm512_set1_epi32(0x400000));
+    const vec_u32 highs = (4 * EACH_LANE + 1) | (4 * EACH_LANE + 3) << 16;
+    return (vec_u16)_mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)highs, rounded));
 }
 
 INLINE vec vec_from_f16(vec_u16 halves) {
@@ -41,4 +53,14 @@ INLINE vec vec_at_least(vec v, vec limit) {
 
 INLINE vec vec_at_most(vec v, vec limit) {
     return _mm512_min_ps(limit, v);
+}
+
+/* Instructions for the two steps around the polynomial of 2^x. With them x needs no clamp. */
+#define HAS_SCALE
+INLINE vec vec_fraction(vec x) {
+    return _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+INLINE vec vec_scale(vec x, vec exponent) {
+    return _mm512_scalef_ps(x, exponent);
 }

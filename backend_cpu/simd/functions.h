@@ -28,12 +28,41 @@ static const float EXP2_TERMS[] = {0.00131949333F, 0.00967101019F, 0.0555094009F
 
 #define ROUNDER 0x1.8p23F /* adding it leaves a whole number in the low bits */
 
+/* x, as a fraction of at most 1/2 and a form of the whole number beside it. */
+typedef struct {
+    vec fraction;
+    vec whole;
+} exponent;
+
+#ifdef HAS_SCALE
+INLINE exponent split_exponent(vec x) {
+    const vec fraction = vec_fraction(x);
+    return (exponent){fraction, x - fraction};
+}
+
+INLINE vec add_scaled(vec sum, vec x, exponent e) {
+    return sum + vec_scale(x, e.whole);
+}
+#else
 /* The ends of the clamp give 0 and infinity. */
-INLINE vec vec_exp2(vec x) {
+INLINE exponent split_exponent(vec x) {
     x = vec_at_most(vec_at_least(x, vec_splat(-127)), vec_splat(128));
     const vec biased = x + (ROUNDER + 127);
-    return vec_polynomial(x - (biased - (ROUNDER + 127)), EXP2_TERMS, 6) *
-           (vec)((vec_u32)biased << 23);
+    return (exponent){x - (biased - (ROUNDER + 127)), (vec)((vec_u32)biased << 23)};
+}
+
+INLINE vec vec_scale(vec x, vec whole) {
+    return x * whole;
+}
+
+INLINE vec add_scaled(vec sum, vec x, exponent e) {
+    return vec_fma(x, e.whole, sum);
+}
+#endif
+
+INLINE vec vec_exp2(vec x) {
+    const exponent e = split_exponent(x);
+    return vec_scale(vec_polynomial(e.fraction, EXP2_TERMS, 6), e.whole);
 }
 
 /* 2^(a b[i]), for up to four b, in two thirds of the time: each |a b| is known to be below
@@ -67,21 +96,17 @@ INLINE vec vec_sigmoid(vec x) {
 
 /* 1 + exp(-x), for up to four vectors. They go step by step for the same reason. */
 INLINE void vec_logistic_divisors(const vec *x, int count, vec *divisors) {
-    vec fraction[4];
-    vec biased[4];
+    exponent parts[4];
     vec power[4];
-    UNROLLED (i, count)
-        fraction[i] = vec_at_most(vec_at_least(x[i] * -LOG2_E, vec_splat(-127)), vec_splat(128));
     UNROLLED (i, count) {
-        biased[i] = fraction[i] + (ROUNDER + 127);
-        fraction[i] -= biased[i] - (ROUNDER + 127);
+        parts[i] = split_exponent(x[i] * -LOG2_E);
         power[i] = vec_splat(EXP2_TERMS[0]);
     }
     UNROLLED (term, 5)
         UNROLLED (i, count)
-            power[i] = vec_fma(power[i], fraction[i], vec_splat(EXP2_TERMS[term + 1]));
+            power[i] = vec_fma(power[i], parts[i].fraction, vec_splat(EXP2_TERMS[term + 1]));
     UNROLLED (i, count)
-        divisors[i] = vec_fma(power[i], (vec)((vec_u32)biased[i] << 23), vec_splat(1));
+        divisors[i] = add_scaled(vec_splat(1), power[i], parts[i]);
 }
 
 /* x sigmoid(x), in place. */

@@ -19,8 +19,7 @@ INLINE vec vec_narrow(vec first, vec second) {
 
 /* Each lane of `earlier` with the same of `later`. */
 INLINE vec vec_pair(vec earlier, vec later) {
-    const vec_u32 lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (vec)_mm512_permutexvar_epi16((__m512i)(lanes | (lanes + LANES) << 16),
+    return (vec)_mm512_permutexvar_epi16((__m512i)(EACH_LANE | (EACH_LANE + LANES) << 16),
                                          (__m512i)vec_narrow(earlier, later));
 }
 #else /* the same, for testing the 16-lane source on other processors */

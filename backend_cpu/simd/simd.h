@@ -2,7 +2,7 @@
  *
  * An instruction set's header gives LANES, TILE_ROWS (the rows of a product that its registers
  * hold), a fused multiply-add, the conversions that it has instructions for, and clamps that keep a
- * NaN. Everything else is written once, here. */
+ * NaN. A HAS_ macro marks what else it does better. Everything else is written once, here. */
 #ifndef BACKEND_CPU_SIMD_SIMD_H
 #define BACKEND_CPU_SIMD_SIMD_H
 
@@ -34,12 +34,14 @@ INLINE vec_mask vec_is_nan(vec v) {
     return v != v; /* NOLINT(misc-redundant-expression) */
 }
 
+#ifndef HAS_TO_BF16
 INLINE vec_u16 vec_to_bf16(vec v) {
     const vec_u32 bits = (vec_u32)v;
     const vec_u32 rounded = bits + 0x7fff + (bits >> 16 & 1);
     return vec_high_halves(
         (vec_u32)vec_select(vec_is_nan(v), (vec)(bits | 0x400000), (vec)rounded));
 }
+#endif
 
 /* LANES elements of any float type, from `index` on. */
 INLINE vec vec_load_as(const void *base, int32_t dtype, int64_t index) {

@@ -15,6 +15,8 @@ static const test_case cases[] = {
     {"other-types",     TINY, "f16 " SMALL "packed=20+1+0 out=f32 weight=bf16 bias=f16 state_in=f16 "
                               "state_out=bf16 seq_offsets=i64", 0},
     {"wide-sums",       TINY, "f32 " SMALL "time=20 x=-100:100", 0},
+    {"huge-sums",       TINY, "f32 " SMALL "time=20 x=-1e30:1e30", 0},
+    {"narrow-filter",   TINY, "bf16 " SMALL "time=20 weight=f16", 0},
     SEQUENCE_CASES(SMALL),
 
     {"mamba",           FULL, MAMBA STATES "batch=2 time=200", 0},
