@@ -13,7 +13,7 @@ linrec_add_part(
   ops/selective_scan.c ops/selective_scan_backward.cu ops/selective_scan_forward.cu
   ops/selective_scan_short.cu ops/selective_scan_step.cu
   ops/ssd.c ops/ssd_chain.cu ops/ssd_gate_backward.cu ops/ssd_precise.cu ops/ssd_prepare.cu ops/ssd_recurrent.cu
-  ops/ssd_walk.cu
+  ops/ssd_summarise.cu ops/ssd_walk.cu
   ops/token_shift.c ops/token_shift_kernels.cu
   ops/wkv4.c ops/wkv4_backward.cu ops/wkv4_forward.cu)
 linrec_add_part(linrec_sm90a sm90a/gated_delta_fused.cu sm90a/gated_delta_walk.cu

@@ -116,10 +116,10 @@ static cudaError_t enqueue_chunked(const job *j, const plan *p, ssd_call *c) {
         return launch_ssd_precise(c, job_sequence_bound(j, c->work.shortest), j->queue);
     CUDA_TRY(launch_ssd_prepare(c, j->queue));
     if (c->work.pacing.most_summaries) {
-        CUDA_TRY(launch_ssd_walk(c, true, j->queue));
+        CUDA_TRY(launch_ssd_summarise(c, j->queue));
         CUDA_TRY(launch_ssd_chain(c, j->queue));
     }
-    return launch_ssd_walk(c, false, j->queue);
+    return launch_ssd_walk(c, j->queue);
 }
 
 cudaError_t enqueue_ssd_forward(const job *j, const plan *p) {

@@ -2,7 +2,7 @@
  *
  *   recurrent   any type; for decoding and short sequences
  *   chunked     f16 and bf16 with state_dim to 256, on tensor cores: prepare, then walk. If a
- *               sequence is split, a walk without outputs and a chain come between them
+ *               sequence is split, summarise and chain come between them
  *   precise     the chunked form for all else, at f32 accuracy
  *
  * To share gated_delta's primitives, kernels see a state as [keys, columns], which are state_dim
@@ -66,8 +66,9 @@ int ssd_walk_shared_bytes(const ssd_call *c);
 cudaError_t launch_ssd_recurrent(const ssd_call *c, cudaStream_t stream);
 
 cudaError_t launch_ssd_prepare(const ssd_call *c, cudaStream_t stream);
-cudaError_t launch_ssd_walk(const ssd_call *c, bool summarises, cudaStream_t stream);
+cudaError_t launch_ssd_summarise(const ssd_call *c, cudaStream_t stream);
 cudaError_t launch_ssd_chain(const ssd_call *c, cudaStream_t stream);
+cudaError_t launch_ssd_walk(const ssd_call *c, cudaStream_t stream);
 
 cudaError_t launch_ssd_precise(const ssd_call *c, int64_t sequence_bound, cudaStream_t stream);
 

@@ -11,19 +11,13 @@
 // it over for the next, while the output warps read the S from before. With room for only one stage
 // there is also only one S, and they meet twice.
 //
-// To summarise a segment, the state warps walk it alone from an empty state.
-//
 // Each block reads B, C, the records and its columns of x and z once, and writes its columns of
 // out. For training, the state warps also copy what they hand over to the history.
-#include "backend_cuda/ops/ssd_chunked.cuh"
+#include "backend_cuda/ops/ssd_state.cuh"
 #include "backend_cuda/output.cuh"
-#include "backend_cuda/state_blocks.cuh"
 #include "backend_cuda/stored.cuh"
 
 namespace {
-
-constexpr int ROLE_THREADS = CHUNK_BLOCKS * WARP;
-constexpr int THREADS = 2 * ROLE_THREADS;
 
 template <class T_, int KEYS_, int COLUMNS_>
 struct Shape {
@@ -32,6 +26,7 @@ struct Shape {
     static constexpr int COLUMNS = COLUMNS_;
     static constexpr int KEY_BLOCKS = KEYS / BLOCK;
     static constexpr int STRIPS = COLUMNS / BLOCK;
+    static constexpr bool OUTPUTS = true;
 
     using Handover = Parked<RIGHT>[STRIPS][KEY_BLOCKS];
 
@@ -66,17 +61,15 @@ struct Errand {
     Leg leg; // no chunks: no work is left
     StateView from;
     StateView to;
-    float *decay; // where a summary's goes, or null
 };
 
-DEVICE void find_errand(const ssd_call &c, bool summarises, unsigned item, Errand &errand) {
+DEVICE void find_errand(const ssd_call &c, unsigned item, Errand &errand) {
     const unsigned slices = c.summary_columns / c.columns;
     const unsigned index = item / slices / c.heads;
-    const schedule_counts &counts = counts_of(c.sequences, c.work);
     errand = {};
-    if (index >= (summarises ? counts.summaries : counts.segments))
+    if (index >= counts_of(c.sequences, c.work).segments)
         return;
-    const segment piece = segment_at(c.sequences, c.work, summarises, index);
+    const segment piece = segment_at(c.sequences, c.work, false, index);
     const int head = int(item / slices % c.heads);
     const int column = int(item % slices) * c.columns;
     const auto in_pool = [&](const view &pool, const view &slots) {
@@ -84,11 +77,6 @@ DEVICE void find_errand(const ssd_call &c, bool summarises, unsigned item, Erran
                           c.head_dim);
     };
     errand.leg = Leg::of<CHUNK>(piece, head, column);
-    if (summarises) {
-        errand.to = in_summary(c, piece.summary, head, column, false);
-        errand.decay = column ? nullptr : &c.summary_decays[piece.summary * c.heads + head];
-        return;
-    }
     errand.from = piece.first && piece.last
                       ? in_pool(c.state_in, c.sequences.slots_in)
                       : in_summary(c, piece.summary - !piece.first, head, column, piece.first);
@@ -96,93 +84,13 @@ DEVICE void find_errand(const ssd_call &c, bool summarises, unsigned item, Erran
         errand.to = in_pool(c.state_out, c.sequences.slots_out);
 }
 
-// One of the threads that fill stages with a leg's chunks.
+// A state warp, which also gives out copies of its part.
 template <class S>
-class Loader {
+struct SharingWarp : StateWarp<S> {
     using T = typename S::T;
-
-    const ssd_call &c;
-    const Leg &leg;
-    const bool outputs;
-    const int thread = int(threadIdx.x);
-    const int streamed_keys; // chunks that are whole and aligned
-    const int streamed_columns;
-    typename Tile<CHUNK, S::KEYS>::template Stream<ROLE_THREADS> B, C;
-    typename Tile<CHUNK, S::COLUMNS>::template Stream<ROLE_THREADS> x, z;
-    const Gates *gates;
-
-    DEVICE Rows key_rows(const view &tensor, const span &tokens) const {
-        return token_rows<T>(tensor, tokens, leg.head / c.group, 0, c.state_dim);
-    }
-
-    DEVICE Rows column_rows(const view &tensor, const span &tokens) const {
-        return token_rows<T>(tensor, tokens, leg.head, leg.first_column, c.head_dim);
-    }
-
-    DEVICE int count_streamed(const Rows &first, const Rows &second) const {
-        return first.has_whole_pieces() && second.has_whole_pieces()
-                   ? int((leg.tokens.end - leg.tokens.begin) / CHUNK)
-                   : 0;
-    }
-
-    DEVICE void start_tiles(int chunk, typename S::Stage &to) {
-        if (chunk < streamed_columns) {
-            x.copy_next(to.x, thread);
-            if (outputs && c.z.dtype)
-                z.copy_next(to.z, thread);
-        } else {
-            const span tokens = cut(leg.tokens, chunk, CHUNK);
-            to.x.template fill_slowly<ROLE_THREADS>(column_rows(c.x, tokens), thread);
-            if (outputs && c.z.dtype)
-                to.z.template fill_slowly<ROLE_THREADS>(column_rows(c.z, tokens), thread);
-        }
-        if (chunk < streamed_keys) {
-            B.copy_next(to.B, thread);
-            if (outputs)
-                C.copy_next(to.C, thread);
-        } else {
-            const span tokens = cut(leg.tokens, chunk, CHUNK);
-            to.B.template fill_slowly<ROLE_THREADS>(key_rows(c.B, tokens), thread);
-            if (outputs)
-                to.C.template fill_slowly<ROLE_THREADS>(key_rows(c.C, tokens), thread);
-        }
-    }
-
-  public:
-    DEVICE Loader(const ssd_call &call, const Leg &walked, bool for_outputs)
-        : c(call), leg(walked), outputs(for_outputs),
-          streamed_keys(count_streamed(key_rows(c.B, leg.tokens), key_rows(c.C, leg.tokens))),
-          streamed_columns(
-              count_streamed(column_rows(c.x, leg.tokens), column_rows(c.z, leg.tokens))),
-          B(key_rows(c.B, leg.tokens), thread), C(key_rows(c.C, leg.tokens), thread),
-          x(column_rows(c.x, leg.tokens), thread), z(column_rows(c.z, leg.tokens), thread),
-          gates(&gates_of(c, leg.first_chunk, leg.head)) {}
-
-    // Called with 0, 1, 2, ..., and on past the last chunk. Each call is one group of copies.
-    DEVICE void start(int chunk, typename S::Stage &to) {
-        if (chunk < leg.chunks) {
-            start_tiles(chunk, to);
-            copy_bytes<sizeof(Gates), ROLE_THREADS>(&to.gates, gates, thread);
-        }
-        gates += c.heads;
-        commit_copies();
-    }
-};
-
-// Half of the keys of half of the columns, which reads the least of B and x. Its blocks are
-// transposed, with columns as rows.
-template <class S>
-struct StateWarp {
-    using T = typename S::T;
-    static constexpr int STRIPS = S::STRIPS / 2;
-    static constexpr int KEY_BLOCKS = S::KEY_BLOCKS / 2;
-
-    const int first_strip;
-    const int first_block;
-    Accumulator state[STRIPS][KEY_BLOCKS];
-
-    DEVICE explicit StateWarp(int warp)
-        : first_strip(warp / 2 * STRIPS), first_block(warp % 2 * KEY_BLOCKS) {}
+    using Base = StateWarp<S>;
+    using Base::Base;
+    using Base::first_block, Base::first_strip, Base::state, Base::KEY_BLOCKS, Base::STRIPS;
 
     DEVICE void hand_over(typename S::Handover &to) const {
         UNROLLED (m, STRIPS)
@@ -201,63 +109,42 @@ struct StateWarp {
             UNROLLED (d, KEY_BLOCKS)
                 to[m * S::KEY_BLOCKS + d].store(pack<T>(state[m][d]));
     }
-
-    // Returns the chunk's decay.
-    DEVICE float update(const typename S::Stage &stage) {
-        const float decay = power_of_two(stage.gates.log2_decay[CHUNK - 1]);
-        convert_state(state, [=](float x) { return x * decay; });
-        UNROLLED (i, CHUNK_BLOCKS) {
-            const ColumnFactors carry(stage.gates.carry + i * BLOCK);
-            Fragment carried[STRIPS];
-            UNROLLED (m, STRIPS)
-                carried[m] = pack<T>(scaled(
-                    unpack<T>(stage.x.template load_transposed<LEFT>(i, first_strip + m)), carry));
-            UNROLLED (d, KEY_BLOCKS) {
-                const Fragment B = stage.B.template load_transposed<RIGHT>(i, first_block + d);
-                UNROLLED (m, STRIPS)
-                    multiply<T>(state[m][d], carried[m], B);
-            }
-        }
-        return decay;
-    }
 };
 
 template <class S>
-DEVICE void carry_state(const ssd_call &c, const Errand &errand, bool outputs, int index) {
+DEVICE void carry_state(const ssd_call &c, const Errand &errand, int index) {
     static_assert(SSD_MAX_STAGES == 3, "the waits below count on it");
-    Loader<S> loader(c, errand.leg, outputs);
-    StateWarp<S> warp(index);
+    Loader<S> loader(c, errand.leg);
+    SharingWarp<S> warp(index);
     // Each `uniform` is a new value to the compiler, which so keeps no addresses through the loop.
     load_state(warp.state, errand.from, uniform(warp.first_block) * BLOCK,
                uniform(warp.first_strip) * BLOCK);
-    float whole_decay = 1;
     int filling = 0;
 #pragma unroll 1
     for (int chunk = 1 - c.stages; chunk < errand.leg.chunks; chunk++) {
         if (chunk >= 0) {
             if (c.stages == 1)
                 meet();
-            if (outputs)
-                warp.hand_over(S::handover(c, chunk));
+            warp.hand_over(S::handover(c, chunk));
             c.stages == 3 ? await_copies<1>() : await_copies<0>();
             if (c.stages > 1)
                 meet();
         }
-        loader.start(chunk + c.stages - 1, S::stage(c, filling));
+        if (chunk + c.stages - 1 < errand.leg.chunks)
+            loader.start(chunk + c.stages - 1, S::stage(c, filling));
+        commit_copies();
         filling = next_stage(filling, c.stages);
         if (c.stages == 1) {
             await_copies<0>();
             meet();
         }
-        if (chunk >= 0 && outputs)
+        if (chunk >= 0) {
             warp.keep(c, errand.leg, chunk);
-        if (chunk >= 0)
-            whole_decay *= warp.update(S::stage(c, filling));
+            warp.update(S::stage(c, filling));
+        }
     }
     store_state(warp.state, errand.to, uniform(warp.first_block) * BLOCK,
                 uniform(warp.first_strip) * BLOCK);
-    if (errand.decay && threadIdx.x == 0)
-        *errand.decay = whole_decay;
 }
 
 // Row i of a chunk's blocks, which have tokens as rows. Blocks of a triangle are numbered back from
@@ -376,45 +263,34 @@ DEVICE void write_outputs(const ssd_call &c, const Leg &leg, int row) {
 }
 
 template <class S>
-__global__ void __launch_bounds__(THREADS, 1)
-    walk_kernel(const __grid_constant__ ssd_call c, bool summarises) {
+__global__ void __launch_bounds__(THREADS, 1) walk_kernel(const __grid_constant__ ssd_call c) {
     __shared__ Errand errand;
     const int warp = warp_index();
     for (unsigned item = blockIdx.x;;) {
         if (threadIdx.x == 0)
-            find_errand(c, summarises, item, errand);
+            find_errand(c, item, errand);
         meet();
         if (!errand.leg.chunks)
             return;
         if (warp < CHUNK_BLOCKS)
-            carry_state<S>(c, errand, !summarises, warp);
+            carry_state<S>(c, errand, warp);
         else
             write_outputs<S>(c, errand.leg, warp - CHUNK_BLOCKS);
         if (threadIdx.x == 0)
-            item = summarises ? item + gridDim.x : next_item(c.sequences, c.work, item);
+            item = next_item(c.sequences, c.work, item);
         meet();
     }
-}
-
-template <class Action>
-auto with_shape(const ssd_call &c, Action action) {
-    return with_instance(c, [&](auto type, auto keys) {
-        using T = decltype(type);
-        return c.columns == SSD_WIDE ? action(Shape<T, keys, SSD_WIDE>())
-                                     : action(Shape<T, keys, SSD_NARROW>());
-    });
 }
 
 } // namespace
 
 int ssd_walk_shared_bytes(const ssd_call *c) {
-    return with_shape(*c, [&](auto shape) { return shape.shared_bytes(*c); });
+    return with_shape<Shape>(*c, [&](auto shape) { return shape.shared_bytes(*c); });
 }
 
-cudaError_t launch_ssd_walk(const ssd_call *c, bool summarises, cudaStream_t stream) {
-    return with_shape(*c, [&](auto shape) {
+cudaError_t launch_ssd_walk(const ssd_call *c, cudaStream_t stream) {
+    return with_shape<Shape>(*c, [&](auto shape) {
         return launch(walk_kernel<decltype(shape)>, unsigned(c->work.pacing.multiprocessors),
-                      summarises ? ROLE_THREADS : THREADS, shape.shared_bytes(*c), stream, *c,
-                      summarises);
+                      THREADS, shape.shared_bytes(*c), stream, *c);
     });
 }
