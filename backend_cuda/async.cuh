@@ -35,15 +35,15 @@ DEVICE void copy_async_if(bool wanted, uint32_t to, const char *from) {
                      "l"(from), "r"(int(wanted)), "n"(BYTES));
 }
 
-// All of BYTES or zeros, from a line of 128 bytes whose rest will be wanted soon.
+// As copy_async, from a line of 128 bytes whose rest will be wanted soon.
 template <int BYTES>
-DEVICE void copy_async_from_line(uint32_t to, const char *from, bool wanted) {
+DEVICE void copy_async_from_line(uint32_t to, const char *from, int present = BYTES) {
     if constexpr (BYTES == PIECE)
         asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                     "r"(wanted ? BYTES : 0));
+                     "r"(present));
     else
         asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
-                     "n"(BYTES), "r"(wanted ? BYTES : 0));
+                     "n"(BYTES), "r"(present));
 }
 
 DEVICE void prefetch_to_l2(const void *at) {

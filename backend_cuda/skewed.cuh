@@ -19,9 +19,7 @@ struct SkewedRun {
     DEVICE void request(int piece, const char *start, int skew, int tokens) {
         const int offset = piece * PIECE - skew;
         const int present = tokens ? min(max(2 * tokens - offset, 0), PIECE) : 0;
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                         shared_address(pieces + piece)),
-                     "l"(start + offset), "r"(present));
+        copy_async_from_line<PIECE>(shared_address(pieces + piece), start + offset, present);
     }
 
     DEVICE void read(int skew, uint4 (&to)[PIECES - 1]) const {

@@ -175,7 +175,8 @@ DEVICE void fetch_any(const strip *strips, StripTile *tiles, int count, Place at
                 *reinterpret_cast<uint16_t *>(tile + offset) =
                     present ? __ldg(reinterpret_cast<const uint16_t *>(from)) : 0;
             else
-                copy_async_from_line<sizeof unit>(shared_address(tile) + offset, from, present);
+                copy_async_from_line<sizeof unit>(shared_address(tile) + offset, from,
+                                                  present ? sizeof unit : 0);
         });
     }
 }
@@ -264,7 +265,7 @@ struct Mover {
                 UNROLLED (pass, decltype(passes)::value)
                     copy_async_from_line<sizeof unit>(shared_address(tiles[i].bytes) + offset +
                                                           pass * WARP * sizeof unit,
-                                                      from + pass * pitch, true);
+                                                      from + pass * pitch);
             });
     }
 

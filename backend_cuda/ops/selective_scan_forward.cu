@@ -48,6 +48,25 @@ DEVICE void scan_run(const scan_call &c, Row *rows, const Run &step, const Run &
         scan_rows<TOKENS, 1, READS>(rows + n, step, input, y);
 }
 
+// Turns dt into steps and x into what they add to the state, and starts y with the skip.
+DEVICE void open_run(const scan_call &c, float bias, float skip, int tokens, Run &step, Run &input,
+                     Run &y) {
+    make_steps(c, bias, tokens, step);
+    UNROLLED (t, RUN) {
+        y[t] = skip * input[t];
+        input[t] *= step[t];
+    }
+}
+
+template <int TOKENS>
+DEVICE void close_run(const scan_call &c, const Run &gate, Run &y) {
+    if (c.inputs[SCAN_Z].data)
+        UNROLLED (t, TOKENS)
+            y[t] *= gate[t] * sigmoid(gate[t]);
+    UNROLLED (t, RUN - TOKENS) // so that nothing is computed for them
+        y[TOKENS + t] = 0;
+}
+
 DEVICE void store_checkpoint(const scan_call &c, const ScanTask &task, const Row *rows, int run) {
     float *to = task.in_row(c, c.checkpoints, task.segment.checkpoint(run) * c.states);
     for_each_state(c, [&](int n) {
@@ -106,29 +125,24 @@ __global__ void __launch_bounds__(WARP, SCAN_WARPS)
         if (more)
             element = source.request(c, run + 1);
 
-        make_steps(c, bias, tokens, step);
-        UNROLLED (t, RUN) {
-            y[t] = skip * input[t];
-            input[t] *= step[t];
-        }
-        if (!emits)
-            scan_run<RUN, false>(c, rows, step, input, y);
-        else if (tokens > DECODE_TOKENS)
-            scan_run<RUN, true>(c, rows, step, input, y);
-        else
+        if (emits && tokens <= DECODE_TOKENS) {
+            open_run(c, bias, skip, tokens, step, input, y);
             scan_run<DECODE_TOKENS, true>(c, rows, step, input, y);
+            close_run<DECODE_TOKENS>(c, gate, y);
+        } else {
+            open_run(c, bias, skip, tokens, step, input, y);
+            if (emits) {
+                scan_run<RUN, true>(c, rows, step, input, y);
+                close_run<RUN>(c, gate, y);
+            } else {
+                scan_run<RUN, false>(c, rows, step, input, y);
+                total_step += sum_of(step);
+            }
+        }
         if (walks && c.checkpoints && (more || !segment.last))
             store_checkpoint(c, task, rows, run + 1);
-
-        if (!emits) {
-            total_step += sum_of(step);
-            continue;
-        }
-        if (c.inputs[SCAN_Z].data) {
-            UNROLLED (t, RUN)
-                y[t] *= gate[t] * sigmoid(gate[t]);
-        }
-        sink.emit(c, task, run, 0, y);
+        if (emits)
+            sink.emit(c, task, run, 0, y);
     }
 
     await_all_copies();

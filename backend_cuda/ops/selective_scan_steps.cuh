@@ -56,6 +56,13 @@ struct Matrix {
         : corner(origin ? origin + task.channel * strides[0] * float_bytes(type) : nullptr),
           channel_stride(strides[0]), state_stride(strides[1]), dtype(type),
           channels(task.channels), states(c.states) {}
+
+    // Whether it is absent, or each channel is aligned quads of f32.
+    DEVICE bool has_quads() const {
+        const auto bits = reinterpret_cast<uintptr_t>(corner) | 4 * (channel_stride | states);
+        return !corner ? states % 4 == 0
+                       : dtype == LR_F32 && state_stride == 1 && bits % PIECE == 0;
+    }
 };
 
 // Each lane reads its own channel: the L1 cache makes up for the gaps between them.
@@ -65,6 +72,17 @@ DEVICE void load_column(const Matrix &m, Row *rows, int column, Convert convert)
     const int bytes = float_bytes(m.dtype);
     const char *from = m.corner + lane_index() * m.channel_stride * bytes;
     const int states = m.corner && lane_index() < m.channels ? m.states : 0;
+    if (m.has_quads()) {
+        Quad<float> quads[SLAB / 4] = {};
+        UNROLLED (i, SLAB / 4)
+            if (4 * i < states)
+                quads[i] = reinterpret_cast<const Quad<float> *>(from)[i];
+        UNROLLED (i, SLAB / 4)
+            if (4 * i < m.states)
+                UNROLLED (k, 4)
+                    rows[4 * i + k].of[column][lane_index()] = convert(quads[i].x[k]);
+        return;
+    }
 #pragma unroll 1
     for (int first = 0; first < m.states; first += AT_ONCE) {
         Arriving cells[AT_ONCE];
