@@ -16,8 +16,8 @@ linrec_add_part(
   ops/ssd_summarise.cu ops/ssd_walk.cu
   ops/token_shift.c ops/token_shift_kernels.cu
   ops/wkv4.c ops/wkv4_backward.cu ops/wkv4_forward.cu)
-linrec_add_part(linrec_sm90a sm90a/gated_delta_fused.cu sm90a/gated_delta_walk.cu
-                sm90a/recurrence_gradients.cu sm90a/recurrence_walk.cu)
+linrec_add_part(linrec_sm90a sm90a/gated_delta_deep.cu sm90a/gated_delta_fused.cu
+                sm90a/gated_delta_walk.cu sm90a/recurrence_gradients.cu sm90a/recurrence_walk.cu)
 set_target_properties(linrec_sm90a PROPERTIES CUDA_ARCHITECTURES 90a-real)
 foreach(part linrec_cuda linrec_sm90a)
   target_link_libraries(${part} PRIVATE CUDA::cudart_static)

@@ -105,7 +105,8 @@ enum {
     PRECISE_CHUNK = 16,
 };
 
-/* The padded keys that the walks in sm90a/ are built for, and the shared memory that they need. */
+/* The padded keys of the backward walk in sm90a/, and the shared memory that the
+ * kernels there need. */
 enum { SM90A_KEYS = 128, SM90A_SHARED_BYTES = 227 * 1024 };
 
 /* What a chunked walk leaves for the backward pass, as the blocks of stored.cuh. They are

@@ -50,12 +50,19 @@ static void fit_summaries(const job *j, delta_call *c) {
 
 /* A warpgroup takes 64 columns, and a block has one or two. */
 static void fit_sm90a(const job *j, bool fused, delta_call *c) {
+    /* Up to 128 keys, a chunk's time is mostly latency and the values' bytes. */
+    const float depth = c->keys == MAX_TILE_KEYS ? 1.7F : 1;
     block_cost *walks = c->work.pacing.walks;
-    walks[NARROW] = (block_cost){(int32_t)divide_up(c->value_dim, 64), fused ? 2.6F : 1.1F};
-    walks[WIDE] = (block_cost){(int32_t)divide_up(c->value_dim, 128), fused ? 2.9F : 2.15F};
+    walks[NARROW] = (block_cost){(int32_t)divide_up(c->value_dim, 64), fused ? 2.6F : 1.1F * depth};
+    walks[WIDE] = (block_cost){(int32_t)divide_up(c->value_dim, 128), fused ? 2.9F : 2.15F * depth};
     if (!fused)
-        allow_splits(j, &c->work,
-                     (block_cost){(int32_t)divide_up(c->summary_columns + c->keys, 128), 1.15F});
+        allow_splits(
+            j, &c->work,
+            (block_cost){(int32_t)divide_up(c->summary_columns + c->keys, 128), 1.15F * depth});
+}
+
+static bool is_precise(const job *j) {
+    return j->act == LR_F32 || j->size.of[KEY_DIM] > MAX_TILE_KEYS;
 }
 
 static layout lay_out_for(const job *j, walk_kind kind) {
@@ -63,7 +70,7 @@ static layout lay_out_for(const job *j, walk_kind kind) {
     const int64_t *size = j->size.of;
     layout l = {
         .kind = kind,
-        .precise = j->act == LR_F32 || size[KEY_DIM] > MAX_TILE_KEYS,
+        .precise = is_precise(j),
         .call = {
             .heads = (int32_t)size[HEADS],
             .group = (int32_t)(size[HEADS] / size[KEY_HEADS]),
@@ -92,8 +99,7 @@ static layout lay_out_for(const job *j, walk_kind kind) {
 }
 
 static layout lay_out_unfused(const job *j) {
-    const bool sm90a = ((const cuda_device *)j->device)->sm90a && j->act != LR_F32 &&
-                       double_up(j->size.of[KEY_DIM], MIN_TILE_KEYS) == SM90A_KEYS;
+    const bool sm90a = ((const cuda_device *)j->device)->sm90a && !is_precise(j);
     return lay_out_for(j, sm90a ? ON_SM90A : ON_SM80);
 }
 
@@ -112,7 +118,8 @@ static float expected_us(const job *j, const layout *l) {
 /* The fused walk splits nothing, so it needs lengths that the host can see. */
 static layout lay_out(const job *j) {
     const layout l = lay_out_unfused(j);
-    if (l.kind == ON_SM80 || !l.call.work.chunk_tokens || j->sequences.offsets->dtype)
+    if (l.kind == ON_SM80 || l.call.keys == MAX_TILE_KEYS || !l.call.work.chunk_tokens ||
+        j->sequences.offsets->dtype)
         return l;
     const layout fused = lay_out_for(j, FUSED);
     return expected_us(j, &fused) < expected_us(j, &l) ? fused : l;

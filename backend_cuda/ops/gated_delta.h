@@ -67,6 +67,7 @@ cudaError_t launch_delta_summarise(const delta_call *call, cudaStream_t stream);
 cudaError_t launch_delta_chain(const delta_call *call, cudaStream_t stream);
 cudaError_t launch_delta_walk(const delta_call *call, int shared_bytes, cudaStream_t stream);
 cudaError_t launch_delta_walk_sm90a(const delta_call *call, bool summarises, cudaStream_t stream);
+cudaError_t launch_delta_deep_sm90a(const delta_call *call, bool summarises, cudaStream_t stream);
 cudaError_t launch_delta_fused_sm90a(const delta_call *call, cudaStream_t stream);
 
 cudaError_t launch_delta_precise(const delta_call *call, int64_t sequence_bound,

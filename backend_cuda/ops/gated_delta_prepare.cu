@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(THREADS, 4)
 
     Record &record = record_of(c, chunk, head);
     const auto store = [&](auto *to, int i, int j, const Accumulator &block) {
-        if (KEYS == SM90A_KEYS && c.sm90a)
+        if (c.sm90a)
             TriangleRuns<true>::store(to, i, j, pack<T>(block));
         else
             to[lower(i, j)].store(pack<T>(block));

@@ -13,7 +13,8 @@
 
 namespace {
 
-struct PreparedStage : WalkStage<Diagonals, TRANSPOSED> {
+template <int KEYS>
+struct PreparedStage : WalkStage<Diagonals, TRANSPOSED, KEYS> {
     alignas(float2) float log2_decay[CHUNK]; // G, to base 2
     float beta[CHUNK];
     float q_norm[CHUNK]; // with `scale`
@@ -22,9 +23,9 @@ struct PreparedStage : WalkStage<Diagonals, TRANSPOSED> {
     Signal arrived;               // q, k and the gates have
     Signal measured;              // and q's norms are there
 
-    DEVICE void open(int filling_threads, int walking_threads) {
-        WalkStage::open(filling_threads, walking_threads);
-        arrived.expect(GROUP_THREADS);
+    DEVICE void open(int filling_threads, int helping_threads, int walking_threads) {
+        PreparedStage::WalkStage::open(filling_threads, 0, walking_threads);
+        arrived.expect(GROUP_THREADS + helping_threads);
         measured.expect(GROUP_THREADS);
     }
 };
@@ -38,13 +39,14 @@ class Preparer {
 
   private:
     using T = typename Walker::T;
-    using Stage = PreparedStage;
+    using Stage = typename Walker::Stage;
+    using Keys = Panels<Stage::DEPTH>;
 
     const int i = warp_index() % GROUP_WARPS;
 
-    static DEVICE void start_overlaps(Sums &row, const Panels &left, const Panels &k) {
-        UNROLLED (h, HALVES)
-            start_product<T>(row, left.half[h], k.half[h], h ? FROM_SUMS : FROM_ZERO);
+    static DEVICE void start_overlaps(Sums &row, const Keys &left, const Keys &k) {
+        UNROLLED (h, Stage::DEPTH)
+            start_product<T>(row, left.panel[h], k.panel[h], h ? FROM_SUMS : FROM_ZERO);
     }
 
     // Calls `write(j, block)` for the blocks of a row of overlaps, weighed.
@@ -109,11 +111,11 @@ class Preparer {
     }
 
     // By the loading warpgroup too. Finding k's norms as well would make it the slowest.
-    static DEVICE void follow(const delta_call &c, Stage &stage, unsigned round) {
-        stage.arrived.arrive_with_copies();
+    static DEVICE void follow(const delta_call &c, Stage &stage, unsigned round, bool helped) {
+        helped ? stage.arrived.arrive() : stage.arrived.arrive_with_copies();
         stage.arrived.await(round);
-        find_norms<T, SM90A_KEYS>(stage.q, warp_index(), c.l2norm, L2_EPSILON, c.scale,
-                                  stage.q_norm);
+        find_norms<T, Stage::DEPTH * PANEL>(stage.q, warp_index(), c.l2norm, L2_EPSILON, c.scale,
+                                            stage.q_norm);
         stage.measured.arrive();
     }
 
@@ -151,7 +153,11 @@ class Preparer {
 } // namespace
 
 cudaError_t launch_delta_fused_sm90a(const delta_call *call, cudaStream_t stream) {
-    return with_narrow_type(call->q.dtype, [&](auto type) {
-        return launch_walk<Forward<decltype(type), false, PreparedStage, Preparer>>(*call, stream);
+    return with_instance(*call, [&](auto type, auto keys) {
+        if constexpr (keys < MAX_TILE_KEYS)
+            return launch_walk<Forward<decltype(type), false, PreparedStage<keys>, Preparer>>(
+                *call, stream);
+        else
+            return cudaErrorInvalidValue;
     });
 }

@@ -7,13 +7,13 @@
 #include "backend_cuda/sm90a/walk.cuh"
 
 // A Walker, as walk.cuh has them.
-template <class T_, bool SUMMARISES_, class Stage_ = WalkStage<Diagonals, TRANSPOSED>,
-          template <class> class Supplying = Fetcher>
+template <class T_, bool SUMMARISES_, class Stage_, template <class> class Supplying = Fetcher>
 struct Forward {
     using T = T_;
     using Call = delta_call;
     using Stage = Stage_;
     using Supplier = Supplying<Forward>;
+    static constexpr int DEPTH = Stage::DEPTH;
     static constexpr bool BACKWARD = false;
     static constexpr bool SUMMARISES = SUMMARISES_;
     // A supplier with a warpgroup of its own leaves too few registers for two loops.
@@ -61,51 +61,60 @@ struct Forward {
         return {record.coefficients.t, record.p, &record.coefficients.diagonals};
     }
 
+    DEVICE void subtract_recalled(Packed &values, const Factors &recall) const {
+        UNROLLED (i, PANEL_BLOCKS)
+            values.block[i] = subtract<T>(values.block[i], recall.block[i], u[i]);
+    }
+
     // Everything is transposed. The products for the output are off the serial chain, and each is
     // placed where the chain has to wait for arithmetic.
     template <class Outlet>
-    DEVICE void step(Stage &stage, Sums (&state)[HALVES], const Outlet &outlet) {
+    DEVICE void step(Stage &stage, Sums (&state)[DEPTH], const Outlet &outlet) {
+        static_assert(DEPTH <= 2);
+        constexpr int SECOND = DEPTH - 1; // whether there is such a panel
         const Diagonals &diagonals = stage.diagonals;
         const float decay = diagonals.decay[0];
         Packed residual = outlet.load_values(stage);
         const Factors recall(diagonals.recall);
-        Packed s[HALVES];
-        UNROLLED (h, HALVES) {
+        Packed s[DEPTH];
+        UNROLLED (h, DEPTH) {
             s[h] = pack<T>(state[h]);
-            start_product<T, TRANSPOSED>(u, s[h], stage.k.half[h], h ? FROM_SUMS : FROM_ZERO);
+            start_product<T, TRANSPOSED>(u, s[h], stage.k.panel[h], h ? FROM_SUMS : FROM_ZERO);
         }
         outlet.keep_state(0, s[0]);
         scale(state[0], decay);
         if (OUTPUTS)
-            start_product<T, TRANSPOSED>(out, s[0], stage.q.half[0], FROM_ZERO);
+            start_product<T, TRANSPOSED>(out, s[0], stage.q.panel[0], FROM_ZERO);
 
         await_product<OUTPUTS>(u);
-        UNROLLED (i, PANEL_BLOCKS)
-            residual.block[i] = subtract<T>(residual.block[i], recall.block[i], u[i]);
+        subtract_recalled(residual, recall);
         const Factors carry(diagonals.carry);
         start_product<T, TRANSPOSED>(u, residual, stage.solve, FROM_ZERO);
-        if (OUTPUTS)
-            start_product<T, TRANSPOSED>(out, s[1], stage.q.half[1]);
-        outlet.keep_state(1, s[1]);
-        scale(state[1], decay);
+        if constexpr (SECOND) {
+            if (OUTPUTS)
+                start_product<T, TRANSPOSED>(out, s[1], stage.q.panel[1]);
+            outlet.keep_state(1, s[1]);
+            scale(state[1], decay);
+        }
 
-        await_product<OUTPUTS>(u);
+        await_product<OUTPUTS * SECOND>(u);
         Packed carried = pack_scaled<T>(u, carry);
         const Factors query(diagonals.query);
-        start_product<T, PLAIN>(state[0], carried, stage.k.half[0]);
+        start_product<T, PLAIN>(state[0], carried, stage.k.panel[0]);
         Packed solved = pack<T>(u);
         if (OUTPUTS) {
             await_product<1>(out);
             scale(out, query);
             start_product<T, TRANSPOSED>(out, solved, stage.p);
         }
-        start_product<T, PLAIN>(state[1], carried, stage.k.half[1]);
+        if constexpr (SECOND)
+            start_product<T, PLAIN>(state[1], carried, stage.k.panel[1]);
         if constexpr (OUTPUTS) {
             outlet.keep_tokens(solved);
-            await_product<1>(out);
+            await_product<SECOND>(out);
             outlet.write(stage, out);
         }
-        await_product<0>(state[1]);
+        await_product<0>(state[SECOND]);
         pin(state[0]);
     }
 };

@@ -58,13 +58,17 @@ class Outlet {
         : c(call), leg(walked), drains(through_stages), strip(index) {}
 
     DEVICE Packed load_values(const Stage &stage) const {
-        return stage.values.half[strip / GROUP_WARPS].load_strip(strip % GROUP_WARPS);
+        return stage.values.panel[strip / GROUP_WARPS].load_strip(strip % GROUP_WARPS);
     }
 
-    // The stores are slow to leave, so spread the halves over the step.
-    DEVICE void keep_state(int half, const Packed &state) const {
+    DEVICE void replace_values(Stage &stage, const Packed &with) const {
+        stage.values.panel[strip / GROUP_WARPS].store_strip(strip % GROUP_WARPS, with);
+    }
+
+    // The stores are slow to leave, so spread the panels over the step.
+    DEVICE void keep_state(int panel, const Packed &state) const {
         if (keeps)
-            keep(Walker::route(c).kept_states, kept * HALVES + half, state);
+            keep(Walker::route(c).kept_states, kept * Stage::DEPTH + panel, state);
     }
 
     DEVICE void keep_tokens(const Packed &tokens) const {
@@ -74,8 +78,7 @@ class Outlet {
 
     DEVICE void write(Stage &stage, const Sums &results) const {
         if (WAY != ANY_WAY || drains)
-            stage.values.half[strip / GROUP_WARPS].store_strip(strip % GROUP_WARPS,
-                                                               pack<T>(results));
+            replace_values(stage, pack<T>(results));
         else if (Walker::route(c).results->data)
             store_elements(*Walker::route(c).results, results);
     }

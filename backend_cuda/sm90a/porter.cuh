@@ -73,7 +73,7 @@ class Porter {
                              min(c.value_dim, first.column + panels * PANEL));
     }
 
-    // Two threads take a row, whose ends and middle are in all of its lines.
+    // Two threads take a row, whose ends and middle are in all of its lines if it has 128 keys.
     static DEVICE void prefetch_rows(const Rows &rows) {
         const int row = int(threadIdx.x % GROUP_THREADS / 2);
         const char *first = rows.first + row * rows.pitch;
@@ -120,15 +120,15 @@ class Porter {
             expose_to_products();
             const bool loads = coming >= 0 && coming < by_engine;
             if (loads)
-                maps.k.load(stage.k.half, HALVES, corner(coming, key_head, 0), keys);
+                maps.k.load(stage.k.panel, Stage::DEPTH, corner(coming, key_head, 0), keys);
             if (drains && leaving < by_engine)
-                maps.results.store(stage.values.half, panels,
+                maps.results.store(stage.values.panel, panels,
                                    corner(leaving, first.head, first.column));
             if (loads && route.q)
-                maps.q.load(stage.q.half, HALVES, corner(coming, key_head, 0), keys);
+                maps.q.load(stage.q.panel, Stage::DEPTH, corner(coming, key_head, 0), keys);
             await_stores();
             if (loads)
-                maps.values.load(stage.values.half, panels,
+                maps.values.load(stage.values.panel, panels,
                                  corner(coming, first.head, first.column), stage.filled);
         }
         if (coming < by_engine)

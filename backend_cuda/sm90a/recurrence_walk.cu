@@ -11,7 +11,7 @@ template <class T_, Mode MODE>
 struct Backward {
     using T = T_;
     using Call = recurrence_call;
-    using Stage = WalkStage<Diagonals, PLAIN>;
+    using Stage = WalkStage<Diagonals, PLAIN, SM90A_KEYS>;
     using Supplier = Fetcher<Backward>;
     static constexpr bool BACKWARD = true;
     static constexpr bool SUMMARISES = MODE == DELTA_SUMMARY;
@@ -69,16 +69,16 @@ struct Backward {
     // Everything is transposed. The products of dO and Q are off the serial chain, and each is
     // placed where the chain has to wait for arithmetic.
     template <class Outlet>
-    DEVICE void step(Stage &stage, Sums (&state)[HALVES], const Outlet &outlet) {
+    DEVICE void step(Stage &stage, Sums (&state)[Stage::DEPTH], const Outlet &outlet) {
         const Diagonals &diagonals = stage.diagonals;
         const float later_decay = diagonals.later_decay;
         const float first_decay = diagonals.first_decay;
         Packed d_out = outlet.load_values(stage);
         const Factors query(diagonals.query);
-        Packed s[HALVES];
-        UNROLLED (h, HALVES) {
+        Packed s[Stage::DEPTH];
+        UNROLLED (h, Stage::DEPTH) {
             s[h] = pack<T>(state[h]);
-            start_product<T, TRANSPOSED>(w, s[h], stage.k.half[h], h ? FROM_SUMS : FROM_ZERO);
+            start_product<T, TRANSPOSED>(w, s[h], stage.k.panel[h], h ? FROM_SUMS : FROM_ZERO);
         }
         outlet.keep_state(0, s[0]);
         Packed queried;
@@ -86,7 +86,7 @@ struct Backward {
             queried.block[i] = pack<T>(scaled(unpack<T>(d_out.block[i]), query.block[i]));
         const Factors carry(diagonals.carry);
         scale(state[0], later_decay);
-        start_product<T, PLAIN>(state[0], queried, stage.q.half[0]);
+        start_product<T, PLAIN>(state[0], queried, stage.q.panel[0]);
 
         await_product<1>(w);
         scale(w, carry);
@@ -96,7 +96,7 @@ struct Backward {
 
         if constexpr (MODE == SSD) {
             const Factors beta(diagonals.beta);
-            start_product<T, PLAIN>(state[1], queried, stage.q.half[1]);
+            start_product<T, PLAIN>(state[1], queried, stage.q.panel[1]);
             await_product<1>(w);
             scale(w, beta);
             if (skips)
@@ -108,12 +108,12 @@ struct Backward {
             Packed unsolved = pack<T>(w);
             const Factors recall(diagonals.recall);
             start_product<T, PLAIN>(w, unsolved, stage.solve, FROM_ZERO);
-            start_product<T, PLAIN>(state[1], queried, stage.q.half[1]);
+            start_product<T, PLAIN>(state[1], queried, stage.q.panel[1]);
 
             await_product<1>(w);
             Packed recalled = pack_scaled<T>(w, recall);
-            UNROLLED (h, HALVES)
-                start_product<T, PLAIN>(state[h], recalled, stage.k.half[h]);
+            UNROLLED (h, Stage::DEPTH)
+                start_product<T, PLAIN>(state[h], recalled, stage.k.panel[h]);
         }
         if constexpr (MODE == DELTA) {
             const Factors beta(diagonals.beta);

@@ -5,42 +5,47 @@
 #include "backend_cuda/sm90a/engine.cuh"
 #include "backend_cuda/triangles.cuh"
 
-constexpr int HALVES = 2; // panels across the keys, and across the most columns of a block
-static_assert(CHUNK == PANEL && SM90A_KEYS == HALVES * PANEL);
+constexpr int MOST_GROUPS = 2; // that walk in one block, each with a panel of columns
+static_assert(CHUNK == PANEL);
 
 // A chunk's rows of one tensor.
+template <int COUNT>
 struct Panels {
-    static constexpr int PIECES = HALVES * Panel::PIECES;
-    Panel half[HALVES];
+    static constexpr int PIECES = COUNT * Panel::PIECES;
+    Panel panel[COUNT];
 
     DEVICE uint32_t place(int row, int piece) const {
-        return half[piece / Panel::PIECES].place(row, piece % Panel::PIECES);
+        return panel[piece / Panel::PIECES].place(row, piece % Panel::PIECES);
     }
 
     template <Side SIDE>
     DEVICE Fragment load(int i, int j) const {
-        return half[j / PANEL_BLOCKS].load<SIDE>(i, j % PANEL_BLOCKS);
+        return panel[j / PANEL_BLOCKS].template load<SIDE>(i, j % PANEL_BLOCKS);
     }
 
     // Calls move(shared address, global address, exists) for this thread's part of rows that are
-    // made of aligned halves of pieces. A warp takes a row at a time, so that little changes
+    // made of aligned halves of pieces. A warp takes every fourth row, so that little changes
     // between them.
     template <class Move>
     DEVICE void for_each_half(const Rows &rows, Move move) const {
-        constexpr int PERIOD = 8; // of the rows' swizzle
-        static_assert(2 * PIECES == WARP);
-        const unsigned own = threadIdx.x % WARP;
-        const int warp = int(threadIdx.x / WARP % GROUP_WARPS);
-        const int count = int(own) * HALF_PIECE < rows.bytes ? rows.count - warp : 0;
-        char *address = const_cast<char *>(rows.first) + warp * rows.pitch + own * HALF_PIECE;
-        uint32_t first[PERIOD / GROUP_WARPS];
-        UNROLLED (i, PERIOD / GROUP_WARPS)
-            first[i] = place(warp + i * GROUP_WARPS, int(own / 2)) + own % 2 * HALF_PIECE;
-        UNROLLED (i, CHUNK / GROUP_WARPS) {
-            const int row = i * GROUP_WARPS;
-            move(first[row % PERIOD / GROUP_WARPS] + row / PERIOD * PERIOD * Panel::PIECES * PIECE,
-                 address, row < count);
-            address += GROUP_WARPS * rows.pitch;
+        constexpr int PERIOD = 8;                           // of the rows' swizzle
+        constexpr int LANES = COUNT == 1 ? WARP / 2 : WARP; // along a row
+        constexpr int AT_ONCE = GROUP_THREADS / LANES;      // rows
+        const int top =
+            int(threadIdx.x / WARP % GROUP_WARPS + threadIdx.x % WARP / LANES * GROUP_WARPS);
+        UNROLLED (across, 2 * PIECES / LANES) {
+            const unsigned own = across * LANES + threadIdx.x % LANES;
+            const int count = int(own) * HALF_PIECE < rows.bytes ? rows.count - top : 0;
+            char *address = const_cast<char *>(rows.first) + top * rows.pitch + own * HALF_PIECE;
+            uint32_t first[PERIOD / AT_ONCE];
+            UNROLLED (i, PERIOD / AT_ONCE)
+                first[i] = place(top + i * AT_ONCE, int(own / 2)) + own % 2 * HALF_PIECE;
+            UNROLLED (i, CHUNK / AT_ONCE) {
+                const int row = i * AT_ONCE;
+                move(first[row % PERIOD / AT_ONCE] + row / PERIOD * PERIOD * Panel::PIECES * PIECE,
+                     address, row < count);
+                address += AT_ONCE * rows.pitch;
+            }
         }
     }
 
@@ -98,19 +103,20 @@ DEVICE uint64_t describe(const Triangle<FORM> &triangle, int k) {
     return describe(triangle.blocks[0][0]) + k * sizeof triangle.blocks[0] / PIECE;
 }
 
-template <class Diagonals, Form FORM>
+template <class Diagonals, Form FORM, int KEYS>
 struct WalkStage {
-    Panels q;
-    Panels k;
-    Panels values;
+    static constexpr int DEPTH = KEYS / PANEL;
+    Panels<DEPTH> q;
+    Panels<DEPTH> k;
+    Panels<MOST_GROUPS> values;
     Triangle<FORM> solve;
     Triangle<FORM> p;
     Diagonals diagonals;
     Signal filled; // all of the chunk is there
     Signal spent;  // its results have replaced its values
 
-    DEVICE void open(int filling_threads, int walking_threads) {
-        filled.expect(filling_threads);
+    DEVICE void open(int filling_threads, int helping_threads, int walking_threads) {
+        filled.expect(filling_threads + helping_threads);
         spent.expect(walking_threads);
     }
 };

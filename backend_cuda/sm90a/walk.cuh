@@ -1,4 +1,4 @@
-// The block that carries a state of 128 keys through chunks on Hopper, in either direction.
+// The block that carries a state through chunks on Hopper, in either direction.
 //
 // One or two warpgroups each hold 64 columns of the state, transposed, and make all their products.
 // Another keeps the stages filled, and writes out what they leave there. They meet only at each
@@ -19,11 +19,9 @@
 #include "backend_cuda/sm90a/outlet.cuh"
 #include "backend_cuda/sm90a/porter.cuh"
 
-constexpr int WALK_STAGES = 3;
-
 // Warpgroups that walk.
 __host__ DEVICE int groups_of(int shape) {
-    return shape == WIDE ? HALVES : 1;
+    return shape == WIDE ? MOST_GROUPS : 1;
 }
 
 struct Errand {
@@ -45,7 +43,7 @@ struct RecordParts {
 template <class Walker>
 struct Fetcher {
     using Stage = typename Walker::Stage;
-    static constexpr int LOADING_REGISTERS = 56;
+    static constexpr int LOADING_REGISTERS = Stage::DEPTH > 2 ? 40 : 56;
     static constexpr int OWN_REGISTERS = 0; // it needs no warpgroup of its own
 
     // Where q and k report.
@@ -71,13 +69,15 @@ struct Fetcher {
     }
 
     // And once it has started those.
-    static DEVICE void follow(const typename Walker::Call &, Stage &, unsigned /*round*/) {}
+    static DEVICE void follow(const typename Walker::Call &, Stage &, unsigned /*round*/,
+                              bool /*helped*/) {}
 };
 
 // The warp's 16 columns of a state, as state_blocks.cuh has them and as products do.
+template <int DEPTH>
 union WalkState {
-    Accumulator blocks[1][HALVES * PANEL_BLOCKS];
-    Sums half[HALVES];
+    Accumulator blocks[1][DEPTH * PANEL_BLOCKS];
+    Sums panel[DEPTH];
 };
 
 template <class Walker>
@@ -86,9 +86,11 @@ class Walk {
     using Call = typename Walker::Call;
     using Stage = typename Walker::Stage;
     using Supplier = typename Walker::Supplier;
+    using State = WalkState<Stage::DEPTH>;
+    static constexpr int STAGES = 3 * sizeof(Stage) < SM90A_SHARED_BYTES ? 3 : 2;
 
     struct Shared {
-        Stage stages[WALK_STAGES];
+        Stage stages[STAGES];
         Errand errand;
         Signal porters;
     };
@@ -97,8 +99,8 @@ class Walk {
     const Maps &maps;
     Shared &shared;
     const int shape;
-    const bool helped = !Supplier::OWN_REGISTERS && shape == NARROW && !maps.usable;
-    Turn<WALK_STAGES> turn; // of the next chunk
+    const bool helped = shape == NARROW && !maps.usable;
+    Turn<STAGES> turn; // of the next chunk
     Meeting meeting = {shared.porters};
 
     static DEVICE Shared &shared_memory() {
@@ -113,21 +115,21 @@ class Walk {
     DEVICE void load(const Leg &leg) {
         const Porter<T, Call> porter(c, Walker::route(c), maps, leg, groups_of(shape));
         const int chunks = uniform(leg.chunks);
-        Turn<WALK_STAGES> next = turn;
+        Turn<STAGES> next = turn;
 #pragma unroll 1
-        for (int step = 0; step < chunks + WALK_STAGES; step++, next.advance()) {
+        for (int step = 0; step < chunks + STAGES; step++, next.advance()) {
             Stage &stage = shared.stages[next.stage];
             if (step == chunks)
                 turn = next;
-            if (step >= WALK_STAGES)
+            if (step >= STAGES)
                 stage.spent.await(next.round - 1);
             if (step < chunks)
                 Supplier::begin(c, leg, chunk_of(chunks, step), stage);
-            porter.exchange(stage, chunk_of(chunks, step - WALK_STAGES), chunk_of(chunks, step),
+            porter.exchange(stage, chunk_of(chunks, step - STAGES), chunk_of(chunks, step),
                             Supplier::arrival(stage), meeting, helped);
             if (step < chunks) {
                 stage.filled.arrive_with_copies();
-                Supplier::follow(c, stage, next.round);
+                Supplier::follow(c, stage, next.round, helped);
             }
         }
     }
@@ -138,10 +140,10 @@ class Walk {
 #pragma unroll 1
         for (int step = 0; step < chunks; step++, turn.advance()) {
             Stage &stage = shared.stages[turn.stage];
-            if (step >= WALK_STAGES)
+            if (step >= STAGES)
                 stage.spent.await(turn.round - 1);
             porter.fill_keys(stage, chunk_of(chunks, step));
-            stage.filled.arrive_with_copies();
+            Supplier::arrival(stage).arrive_with_copies();
             if (step + 2 < chunks)
                 porter.prefetch(chunk_of(chunks, step + 2));
         }
@@ -155,7 +157,7 @@ class Walk {
     }
 
     template <Way WAY>
-    DEVICE void take_steps(const Leg &leg, int strip, WalkState &state) {
+    DEVICE void take_steps(const Leg &leg, int strip, State &state) {
         Walker walker(c, leg.head, leg.first_column + strip * BLOCK);
         Outlet<Walker, WAY> outlet(c, leg, uniform(maps.drains), strip);
 #pragma unroll 1
@@ -163,7 +165,7 @@ class Walk {
             Stage &stage = shared.stages[turn.stage];
             stage.filled.await(turn.round);
             expose_to_products();
-            walker.step(stage, state.half, outlet);
+            walker.step(stage, state.panel, outlet);
             stage.spent.arrive();
             turn.advance();
             outlet.advance();
@@ -171,7 +173,7 @@ class Walk {
     }
 
     DEVICE void carry(const Errand &errand, int strip) {
-        WalkState state;
+        State state;
         if (Walker::SUMMARISES && errand.from_identity)
             set_identity(state.blocks[0],
                          errand.leg.first_column + strip * BLOCK - c.summary_columns);
@@ -210,7 +212,8 @@ class Walk {
     }
 
   public:
-    static constexpr int THREADS = (1 + HALVES + (Supplier::OWN_REGISTERS > 0)) * GROUP_THREADS;
+    static constexpr int THREADS =
+        (1 + MOST_GROUPS + (Supplier::OWN_REGISTERS > 0)) * GROUP_THREADS;
     static constexpr int SHARED_BYTES = sizeof(Shared);
     static_assert(SHARED_BYTES <= SM90A_SHARED_BYTES);
 
@@ -223,7 +226,7 @@ class Walk {
             stage.solve.clear();
             stage.p.clear();
             if (threadIdx.x == 0)
-                stage.open(THREADS - (HALVES - helped) * GROUP_THREADS,
+                stage.open(THREADS - MOST_GROUPS * GROUP_THREADS, helped * GROUP_THREADS,
                            groups_of(shape) * GROUP_THREADS);
         }
         if (threadIdx.x == 0)
@@ -234,9 +237,9 @@ class Walk {
         if (strip < 0) {
             shrink_to<Supplier::LOADING_REGISTERS>();
             for_each_errand<true>([&] { load(shared.errand.leg); });
-        } else if (!Supplier::OWN_REGISTERS || strip < HALVES * GROUP_WARPS) {
+        } else if (!Supplier::OWN_REGISTERS || strip < MOST_GROUPS * GROUP_WARPS) {
             constexpr int TAKEN = Supplier::LOADING_REGISTERS + Supplier::OWN_REGISTERS;
-            grow_to<spare_registers(THREADS, TAKEN) / HALVES>();
+            grow_to<spare_registers(THREADS, TAKEN) / MOST_GROUPS>();
             if (strip < groups_of(shape) * GROUP_WARPS)
                 for_each_errand<false>([&] { carry(shared.errand, strip); });
             else

@@ -54,10 +54,10 @@ DEVICE void pin(Fragment &fragment) {
 }
 
 template <class T>
-DEVICE Packed pack(const Sums &sums) {
+DEVICE Packed pack(const Sums &sums, float factor = 1) {
     Packed packed;
     UNROLLED (i, PANEL_BLOCKS)
-        packed.block[i] = pack<T>(sums[i]);
+        packed.block[i] = pack<T>(sums[i], factor);
     return packed;
 }
 

@@ -67,6 +67,10 @@ static const test_case cases[] = {
                               "beta=0:0.1", 0},
     {"long-256",        FULL, STATES "time=1400 key_heads=1 heads=1 key_dim=200 value_dim=24 "
                               "beta=0:0.1 transposed", 0},
+    {"long-60",         FULL, "bf16 " STATES "packed=700+200 key_heads=1 heads=1 key_dim=60 value_dim=60 "
+                              "beta=0:0.1", 0},
+    {"long-132",        FULL, "f16 " STATES "packed=700+200 key_heads=1 heads=1 key_dim=132 value_dim=68 "
+                              "beta=0:0.1", 0},
     {"many-sequences",  FULL, NARROW "packed=300x1+200x13+100x0+70 shuffled", 0},
 
     /* Enough heads that a GPU takes its widest blocks, and each block several of them. */
@@ -79,6 +83,12 @@ static const test_case cases[] = {
                               "value_dim=64 transposed", 0},
     {"wide-256",        HUGE, "bf16 " STATES "batch=10 time=130 key_heads=4 heads=8 key_dim=256 "
                               "value_dim=100", 0},
+    {"wide-256-whole",  HUGE, "f16 " QWEN STATES "batch=17 time=200 heads=8 key_dim=256", 0},
+    {"wide-60",         HUGE, "bf16 " STATES "batch=60 time=260 key_heads=2 heads=4 key_dim=60 "
+                              "value_dim=60", 0},
+    {"wide-60-broad",   HUGE, "f16 " STATES "batch=60 time=200 key_heads=2 heads=4 key_dim=60 "
+                              "value_dim=124", 0},
+    {"wide-64-packed",  HUGE, "bf16 " QWEN STATES "packed=30x70+1+0+200 key_dim=64", 0},
     {"wide-split",      HUGE, "bf16 " QWEN STATES "time=6000 key_heads=2 heads=8 beta=0:0.1", 0},
     {"broad",           HUGE, BROAD, 0},
     /* More tokens than OpenCL takes in one launch, and more sequences than a CUDA grid's axis. */

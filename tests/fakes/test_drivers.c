@@ -103,7 +103,7 @@ static void the_instruction_set_suits_the_device(void **state) {
     assert_int_equal(capped[0], capped[1]);
 }
 
-/* It is then the only launch. The first three problems are the cases that are there to run it. */
+/* It is then the only launch. The first six problems are the cases that are there to run it. */
 static void the_walk_is_fused_where_that_pays(void **state) {
     (void)state;
     static const struct {
@@ -113,7 +113,11 @@ static void the_walk_is_fused_where_that_pays(void **state) {
         {"heads=4 batch=3 time=50", true},
         {"heads=8 batch=32 time=260 key_dim=96 value_dim=104", true},
         {"heads=4 batch=60 time=200 key_dim=100 value_dim=100", true},
+        {"heads=8 batch=40 time=70 key_dim=64 value_dim=64", true},
+        {"heads=4 batch=60 time=260 key_dim=60 value_dim=60", true},
+        {"heads=4 batch=60 time=200 key_dim=60 value_dim=124", true},
         {"batch=8 time=1024", true},
+        {"batch=8 time=1024 key_dim=256", false},
         {"time=8192", false},
         {"packed=8x1024", false},
     };
