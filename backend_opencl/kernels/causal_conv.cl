@@ -36,6 +36,13 @@ INLINE table inputs_before(global void *x, layout l, segment run, long token, in
     return t;
 }
 
+// One channel of a run's tokens.
+INLINE row line_of(global void *data, layout l, segment run, int channel) {
+    const row line = {data, position(l, run.tokens.row, run.tokens.begin, channel), l.strides[1],
+                      (int)l.dtype, INT_MAX};
+    return line;
+}
+
 INLINE long entry_at(table t, int channel, int entry) {
     return t.at + channel * t.channel_step + entry * t.entry_step;
 }
@@ -98,6 +105,25 @@ INLINE cell to_cell(cell_bits bits, int dtype) {
 
 INLINE cell load_cell(const global void *data, int dtype, long at) {
     return to_cell(request_cell(data, dtype, at), dtype);
+}
+
+// An item's channels of a dense filter lie together. Read by elements, they would cost a short run
+// as much as its inputs.
+INLINE void load_filter(cell filter[TAPS], table from) {
+    if (SIDE == 1 || from.entry_step != 1 || from.channel_step != TAPS || from.at % SIDE) {
+        load_table(filter, from, TAPS, SIDE);
+        return;
+    }
+    cell_bits bits[TAPS];
+    if (from.dtype == F32) {
+        UNROLLED (i, TAPS)
+            bits[i] = request_cell(from.data, F32, from.at + i * SIDE);
+    } else {
+        UNROLLED (i, TAPS)
+            bits[i] = request_cell(from.data, F16, from.at + i * SIDE);
+    }
+    UNROLLED (e, TAPS * SIDE)
+        filter[e % TAPS].at[e / TAPS] = element_of(bits[e / SIDE].words, from.dtype, e % SIDE);
 }
 
 INLINE void store_cell(global void *data, int dtype, long at, cell own) {

@@ -138,22 +138,8 @@ ROOMY_KERNEL(CONV_ITEMS) void conv_backward_by_channel(BACKWARD_PARAMETERS) {
 #define LEAD ((HISTORY + 3) / 4 * 4)   // cells before the run's first token, which keep it aligned
 #define LINE_FLOATS (CONV_RUN_BY_TIME + 2 * LEAD + IN_FLIGHT * CONV_ITEMS)
 
-INLINE row line_of(global void *data, layout l, segment run, int channel) {
-    const row line = {data, position(l, run.tokens.row, run.tokens.begin, channel), l.strides[1],
-                      (int)l.dtype, INT_MAX};
-    return line;
-}
-
 INLINE bool is_aligned(row r) {
     return r.dtype && r.step == 1 && r.at % 4 == 0;
-}
-
-INLINE void read_window(float window[LEAD + 4], const local float *aligned) {
-    UNROLLED (i, LEAD / 4 + 1) {
-        const quad four = read_quad(aligned + 4 * i);
-        UNROLLED (k, 4)
-            window[4 * i + k] = four.at[k];
-    }
 }
 
 // Brings `tokens` of x and of dO to their lines, and then zeros up to `reach`.
@@ -195,7 +181,7 @@ INLINE void load_lines(local float *inputs, local float *g, row x, row d_out, in
 INLINE void take_quad(const local float *inputs, local float *g, int t, int counted,
                       const cell *filter, float offset, bool silu, float *sums) {
     float window[LEAD + 4];
-    read_window(window, inputs + t);
+    read_quads(window, LEAD + 4, inputs + t);
     quad own = read_quad(g + LEAD + t);
     UNROLLED (k, 4) {
         const float *x = window + LEAD - HISTORY + k;
@@ -214,7 +200,7 @@ INLINE int store_quads(row d_x, int tokens, const local float *g, const cell *fi
     const int in_quads = d_x.dtype == ACT && is_aligned(d_x) ? tokens & ~3 : 0;
     for (int t = 4 * (int)get_local_id(0); t < in_quads; t += 4 * CONV_ITEMS) {
         float window[LEAD + 4];
-        read_window(window, g + t);
+        read_quads(window, LEAD + 4, g + t);
         quad four = {{0}};
         UNROLLED (k, 4)
             UNROLLED (j, TAPS)

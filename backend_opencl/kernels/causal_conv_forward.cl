@@ -47,7 +47,7 @@ CONV_KERNEL void conv_by_channel(CONV_PARAMETERS) {
     cell filter[TAPS];
     cell window[HISTORY + BATCH];
     load_table(&offset, parameter_table(bias, c.bias, channel), 1, SIDE);
-    load_table(filter, parameter_table(weight, c.weight, channel), TAPS, SIDE);
+    load_filter(filter, parameter_table(weight, c.weight, channel));
     table before = inputs_before(x, c.x, run, 0, channel);
     if (run.first)
         before = state_table(state_in, c.state_in, slots_in, s.slots_in, run, channel);
@@ -148,9 +148,8 @@ CONV_KERNEL void conv_by_time(CONV_PARAMETERS) {
         return;
 
     const int tokens = wanted == channel ? (int)run.tokens.length : 0;
-    const row line = {x, position(c.x, run.tokens.row, run.tokens.begin, channel), 1, ACT, INT_MAX};
-    const row to = {out, position(c.out, run.tokens.row, run.tokens.begin, channel),
-                    c.out.strides[1], OUT, tokens};
+    const row line = line_of(x, c.x, run, channel);
+    const row to = line_of(out, c.out, run, channel);
 
     // Tokens [first, end) are whole pieces, and so are the inputs before them.
     const int first = min((int)(-line.at & (PIECE - 1)) + (run.first ? PIECE * BACK : 0), tokens);

@@ -120,13 +120,19 @@ INLINE void write_quad(local float *aligned, quad four) {
         ((local aligned_quad *)aligned)->at[k] = four.at[k];
 }
 
+// `size` is a constant: a multiple of 4, up to 20.
+INLINE void read_quads(float *to, int size, const local float *aligned) {
+    UNROLLED (i, LANES / 4 + 1)
+        if (4 * i < size) {
+            const quad four = read_quad(aligned + 4 * i);
+            UNROLLED (k, 4)
+                to[4 * i + k] = four.at[k];
+        }
+}
+
 INLINE sixteen read_row(const local float *aligned) {
     sixteen x;
-    UNROLLED (i, LANES / 4) {
-        const quad four = read_quad(aligned + 4 * i);
-        UNROLLED (k, 4)
-            x.at[4 * i + k] = four.at[k];
-    }
+    read_quads(x.at, LANES, aligned);
     return x;
 }
 

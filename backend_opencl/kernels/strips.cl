@@ -73,18 +73,15 @@ INLINE int cell_of(share s, int i) {
 
 INLINE run read_line(const local float *line) {
     run r;
-    UNROLLED (i, RUN / 4) {
-        const quad four = read_quad(line + 4 * i);
-        UNROLLED (k, 4)
-            r.at[4 * i + k] = four.at[k];
-    }
+    read_quads(r.at, RUN, line);
     return r;
 }
 
 INLINE void write_line(local float *line, run r) {
-    UNROLLED (i, RUN / 4)
-        UNROLLED (k, 4)
-            ((local aligned_quad *)line)[i].at[k] = r.at[4 * i + k];
+    UNROLLED (i, RUN / 4) {
+        const quad four = {{r.at[4 * i], r.at[4 * i + 1], r.at[4 * i + 2], r.at[4 * i + 3]}};
+        write_quad(line + 4 * i, four);
+    }
 }
 
 INLINE run own_run(const local float *tile) {
