@@ -19,6 +19,7 @@ typedef struct {
     int64_t chunk_ids; /* 0: no sequence can be chunked */
     int64_t state_floats;
     int64_t record_floats;
+    int64_t strips;      /* of a work-group */
     int64_t slices;      /* of the values' columns, for a chunked walk */
     int64_t transfer_at; /* as in a walk_layout */
     int64_t transfer;
@@ -31,17 +32,31 @@ static int64_t most_unsplit(const geometry *g) {
     return 4 * (g->transfer_at + g->transfer) / g->transfer_at;
 }
 
-/* Intel's compute unit is one vector engine, and other vendors' a whole multiprocessor. */
-static void measure_split(const job *j, const head_op *op, geometry *g) {
+static bool splits(const job *j, const geometry *g) {
+    return g->side_by_side &&
+           g->side_by_side / greatest(j->size.of[SEQUENCES], 1) > most_unsplit(g);
+}
+
+static void choose_strips(const head_op *op, int64_t strips, geometry *g) {
+    g->strips = strips;
+    g->slices = divide_up(op->v->shape[3], strips * LANES);
+}
+
+/* Walks that leave most of the device idle are split in time if that pays, and otherwise take fewer
+ * columns each. Intel's compute unit is one vector engine, and other vendors' a multiprocessor. */
+static void fill_device(const job *j, const head_op *op, geometry *g) {
     const opencl_device *d = (const opencl_device *)j->device;
     const int64_t items = d->compute_units * (d->sub_groups ? 128 : 512);
+    choose_strips(op, op->strips, g);
     const int64_t walks = items / greatest(j->size.of[HEADS] * g->slices * g->keys, 1);
     g->transfer_at = g->slices * op->strips * LANES;
     g->transfer = op->transfer == BY_MATRIX ? op->k->shape[3] : 0;
-    if (op->transfer == UNSPLIT || d->local_bytes < JOIN_LOCAL_BYTES || walks <= most_unsplit(g))
-        return;
-    g->side_by_side = walks;
-    g->state_floats += j->size.of[HEADS] * g->transfer * g->transfer; /* which shortens windows */
+    if (op->transfer != UNSPLIT && d->local_bytes >= JOIN_LOCAL_BYTES && walks > most_unsplit(g)) {
+        g->side_by_side = walks;
+        g->state_floats += j->size.of[HEADS] * g->transfer * g->transfer; /* shortens windows */
+    }
+    if (!splits(j, g) && walks > 2 * j->size.of[SEQUENCES])
+        choose_strips(op, 1, g);
 }
 
 static geometry measure(const job *j, const head_op *op) {
@@ -50,9 +65,8 @@ static geometry measure(const job *j, const head_op *op) {
         .keys = double_up(op->k->shape[3], MIN_KEYS),
         .shortest = shortest_chunked(op->algorithm, BREAK_EVEN),
         .state_floats = size[HEADS] * op->k->shape[3] * op->v->shape[3],
-        .slices = divide_up(op->v->shape[3], (int64_t)op->strips * LANES),
     };
-    measure_split(j, op, &g);
+    fill_device(j, op, &g);
     g.chunk = least(TILE_FLOATS / g.keys, LANES);
     g.record_floats = (op->record_matrices * g.chunk + op->record_vectors) * LANES;
     if (job_sequence_bound(j, g.shortest))
@@ -125,7 +139,7 @@ static lr_status find_kernel(const job *j, const head_op *op, const geometry *g,
                             chunked ? op->chunked_source : NULL}};
     append_text(r.options, sizeof r.options,
                 "-DACT=%d -DKEYS=%d -DSTRIPS=%d -DCHUNK=%d -DRECORD=%d", j->act, (int)g->keys,
-                chunked ? op->strips : 1, (int)g->chunk, (int)g->record_floats);
+                chunked ? (int)g->strips : 1, (int)g->chunk, (int)g->record_floats);
     return opencl_kernel((opencl_device *)j->device, &r, name, function);
 }
 
@@ -143,9 +157,8 @@ static lr_status prepare_chunks(const job *j, const geometry *g, walk_layout *ca
 static void cut_stints(const job *j, const geometry *g, walk_layout *call) {
     const sequences_layout *s = &call->sequences;
     const int64_t chunks = divide_up(least(s->time, s->window_tokens), g->chunk);
-    const bool splits = g->side_by_side / s->count > most_unsplit(g);
     const int64_t length =
-        greatest(divide_up(chunks, splits ? g->side_by_side / j->size.of[BATCH] : 1),
+        greatest(divide_up(chunks, splits(j, g) ? g->side_by_side / j->size.of[BATCH] : 1),
                  SHORTEST_PART / g->chunk);
     call->part_chunks = (int32_t)(2 * length < chunks ? length : chunks);
     call->parts = (int32_t)divide_up(chunks, call->part_chunks);

@@ -163,7 +163,8 @@ typedef struct {
     float record[RECORD_SHARE];
 } fetched;
 
-// Zeros after token `last`.
+// Zeros after token `last`. NVIDIA's compiler is touchy here: with a count in its place, or a
+// condition around the call, a walk of 64 keys takes 1.7 times as long.
 INLINE void fetch_key(uint *bits, const global void *data, long at, long stride, int last) {
     const int size = ACT == F32 ? 4 : 2;
     const global char *from = (const global char *)data + at * size;

@@ -14,20 +14,46 @@ typedef struct {
     uint beta;
 } token;
 
-INLINE token load_token(delta_call c, task t, long i, const global void *q, const global void *k,
-                        const global void *v, const global void *log_decay,
-                        const global void *beta) {
+// Where a token starts. Every item has the same.
+typedef struct {
+    long q;
+    long k;
+    long v;
+    long log_decay;
+    long beta;
+} cursor;
+
+INLINE cursor find_token(delta_call c, task t, long i) {
     const int key_head = t.head / c.walk.group;
+    const cursor at = {
+        token_at(c.walk.q, t.tokens, i, key_head), token_at(c.walk.k, t.tokens, i, key_head),
+        token_at(c.walk.v, t.tokens, i, t.head), token_at(c.log_decay, t.tokens, i, t.head),
+        token_at(c.beta, t.tokens, i, t.head)};
+    return at;
+}
+
+INLINE void advance(cursor *at, delta_call c) {
+    at->q += c.walk.q.strides[1];
+    at->k += c.walk.k.strides[1];
+    at->v += c.walk.v.strides[1];
+    at->log_decay += c.log_decay.strides[1];
+    at->beta += c.beta.strides[1];
+}
+
+INLINE token load_token(delta_call c, task t, bool exists, cursor at, const global void *q,
+                        const global void *k, const global void *v, const global void *log_decay,
+                        const global void *beta) {
     const int key = min(ITEM, c.walk.key_dim - 1);
     const int column = min(t.first_column + LANE, c.walk.value_dim - 1);
     token x = {0, 0, 0, 0, 0};
-    if (i >= t.tokens.length)
+    if (!exists)
         return x;
-    x.q = load_bits(q, ACT, token_at(c.walk.q, t.tokens, i, key_head) + key);
-    x.k = load_bits(k, ACT, token_at(c.walk.k, t.tokens, i, key_head) + key);
-    x.v = load_bits(v, ACT, token_at(c.walk.v, t.tokens, i, t.head) + column);
-    x.log_decay = gate_bits(log_decay, c.log_decay, t.tokens, i, t.head);
-    x.beta = gate_bits(beta, c.beta, t.tokens, i, t.head);
+    x.q = load_bits(q, ACT, at.q + key);
+    x.k = load_bits(k, ACT, at.k + key);
+    x.v = load_bits(v, ACT, at.v + column);
+    x.log_decay =
+        c.log_decay.dtype ? load_bits(log_decay, (int)c.log_decay.dtype, at.log_decay) : 0;
+    x.beta = c.beta.dtype ? load_bits(beta, (int)c.beta.dtype, at.beta) : 0;
     return x;
 }
 
@@ -42,12 +68,18 @@ TEAM_KERNEL(KEYS) void delta_recurrent(DELTA_PARAMETERS) {
     const stint work = window_stint(c.walk.sequences, t.tokens, 1);
     if (!work.is_due || t.tokens.length >= c.walk.shortest)
         return;
-    token next = load_token(c, t, work.first, q, k, v, log_decay, beta);
+    token next = load_token(c, t, work.first < t.tokens.length, find_token(c, t, work.first), q, k,
+                            v, log_decay, beta);
     sixteen state = open_state(c.walk, t, 0, work, state_in, slots_in, workspace, scratch);
+    // The factor of 1 keeps the first cursor from taking registers while the state loads.
+    cursor at = find_token(c, t, work.first * get_work_dim() + 1);
 
     for (long i = work.first; i < work.end; i++) {
         const token x = next;
-        next = load_token(c, t, i + 1, q, k, v, log_decay, beta);
+        if (KEYS > 128) // the cursor's registers would cost a larger group its neighbour
+            at = find_token(c, t, i + 1);
+        next = load_token(c, t, i + 1 < t.tokens.length, at, q, k, v, log_decay, beta);
+        advance(&at, c);
         local float *k_row = keys[i & 1][0] + TEAM * LANES;
         local float *q_row = keys[i & 1][1] + TEAM * LANES;
         k_row[LANE] = key_value(c.walk, x.k);

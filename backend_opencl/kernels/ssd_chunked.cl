@@ -83,19 +83,42 @@ INLINE float find_output(const local shared_chunk *s, int i, int strip, float sk
     return y;
 }
 
+// A team's outputs are made together, so that their sums overlap, and share their addresses.
+#define WRITTEN_AT_ONCE (SUB_GROUPS ? 1 : TEAM_TOKENS)
+
+// `top` is the first one's token in the chunk.
+INLINE void store_outputs(global void *out, int dtype, walk_layout c, task t, long first, int top,
+                          const float y[WRITTEN_AT_ONCE][STRIPS]) {
+    const int tokens = (int)min(t.tokens.length - first, (long)CHUNK) - top;
+    const int column = t.first_column + LANE;
+    const int size = dtype == F32 ? 4 : 2;
+    global char *to =
+        (global char *)out + (token_at(c.out, t.tokens, first + top, t.head) + column) * size;
+    UNROLLED (n, WRITTEN_AT_ONCE) {
+        UNROLLED (strip, STRIPS)
+            if ((n * TEAMS < tokens) & (column + strip * LANES < c.value_dim))
+                store_float(to, dtype, strip * LANES, y[n][strip]);
+        to += c.out.strides[1] * TEAMS * size;
+    }
+}
+
 INLINE void write_outputs(ssd_call c, task t, long first, const local shared_chunk *s,
                           const float *skip, const global void *z, global void *out) {
-    STEPPED (n, TEAM_TOKENS) {
-        const int i = n * TEAMS + TEAM;
-        float y[STRIPS];
-        UNROLLED (strip, STRIPS)
-            y[strip] = find_output(s, min(i, CHUNK - 1), strip, skip[strip]);
-        UNROLLED (strip, STRIPS) {
-            const int column = t.first_column + strip * LANES + LANE;
-            if (i < CHUNK)
-                store_output(out, c.walk, t, first + i, column,
-                             y[strip] * gate_factor(z, c, t, first + i, column));
-        }
+    STEPPED (part, TEAM_TOKENS / WRITTEN_AT_ONCE) {
+        const int top = part * WRITTEN_AT_ONCE * TEAMS + TEAM;
+        float y[WRITTEN_AT_ONCE][STRIPS];
+        UNROLLED (n, WRITTEN_AT_ONCE)
+            UNROLLED (strip, STRIPS)
+                y[n][strip] = find_output(s, min(top + n * TEAMS, CHUNK - 1), strip, skip[strip]);
+        if (c.z.dtype)
+            UNROLLED (n, WRITTEN_AT_ONCE)
+                UNROLLED (strip, STRIPS)
+                    y[n][strip] *= gate_factor(z, c, t, first + top + n * TEAMS,
+                                               t.first_column + strip * LANES + LANE);
+        if (c.walk.out.dtype == F32)
+            store_outputs(out, F32, c.walk, t, first, top, y);
+        else
+            store_outputs(out, ACT, c.walk, t, first, top, y);
     }
 }
 
