@@ -16,11 +16,14 @@ typedef struct {
     int64_t first; /* column */
 } strip;
 
+INLINE vec load_old(int32_t dtype, strip s, int64_t line, int64_t at, int64_t count) {
+    return vec_load_some(s.from, dtype, line * s.from_pitch + at, count);
+}
+
 /* Updates up to a vector of adjacent elements, and returns them unrounded. */
-INLINE vec update(int32_t dtype, strip s, int64_t line, int64_t at, int64_t count, float decay,
+INLINE vec update(int32_t dtype, strip s, int64_t line, int64_t at, int64_t count, vec decayed,
                   vec k, vec u) {
-    const vec old = vec_load_some(s.from, dtype, line * s.from_pitch + at, count);
-    const vec updated = vec_fma(k, u, old * decay);
+    const vec updated = vec_fma(k, u, decayed);
     vec_store_some(s.to, dtype, line * s.to_pitch + at, count, updated);
     return updated;
 }
@@ -32,25 +35,26 @@ INLINE vec find_u(const step *x, int64_t column, vec recalled) {
 
 /* ---- Where the columns of one key are adjacent: up to STRIP of them ---- */
 
-#define OVER_STRIP(v, columns)                                                                     \
-    UNROLLED (v, STRIP_VECTORS)                                                                    \
-        if ((v) * LANES < (columns))
+/* The last of several vectors ends with the strip, and so needs no mask. Where it overlaps the one
+ * before, both read the old state and write the same values. */
+INLINE void step_by_rows(int32_t dtype, step x, strip s, int vectors, int64_t columns) {
+    const int64_t count = vectors > 1 ? LANES : columns;
+    int64_t at[STRIP_VECTORS];
+    UNROLLED (v, vectors)
+        at[v] = v + 1 < vectors ? v * LANES : columns - count;
 
-INLINE void step_by_rows(int32_t dtype, step x, strip s, int64_t columns) {
     vec u[STRIP_VECTORS] = {{0}};
     for (int64_t lane = 0; lane < LANES && x.corrects; lane++) {
         vec sum[STRIP_VECTORS] = {{0}};
         for (int64_t key = lane; key < s.keys; key += LANES)
-            OVER_STRIP (v, columns)
-                sum[v] = vec_fma(vec_splat(x.k[key]),
-                                 vec_load_some(s.from, dtype, key * s.from_pitch + v * LANES,
-                                               columns - v * LANES),
-                                 sum[v]);
-        OVER_STRIP (v, columns)
+            UNROLLED (v, vectors)
+                sum[v] =
+                    vec_fma(vec_splat(x.k[key]), load_old(dtype, s, key, at[v], count), sum[v]);
+        UNROLLED (v, vectors)
             u[v] += sum[v];
     }
-    OVER_STRIP (v, columns)
-        u[v] = find_u(&x, s.first + v * LANES, u[v]);
+    UNROLLED (v, vectors)
+        u[v] = find_u(&x, s.first + at[v], u[v]);
 
     vec out[STRIP_VECTORS] = {{0}};
     for (int64_t lane = 0; lane < LANES; lane++) {
@@ -58,16 +62,26 @@ INLINE void step_by_rows(int32_t dtype, step x, strip s, int64_t columns) {
         for (int64_t key = lane; key < s.keys; key += LANES) {
             const vec k = vec_splat(x.k[key]);
             const vec q = vec_splat(x.q[key]);
-            OVER_STRIP (v, columns)
-                sum[v] = vec_fma(
-                    q, update(dtype, s, key, v * LANES, columns - v * LANES, x.decay, k, u[v]),
-                    sum[v]);
+            const vec last = load_old(dtype, s, key, at[vectors - 1], count);
+            UNROLLED (v, vectors) {
+                const vec old = v + 1 < vectors ? load_old(dtype, s, key, at[v], count) : last;
+                const vec updated = update(dtype, s, key, at[v], count, old * x.decay, k, u[v]);
+                sum[v] = vec_fma(q, updated, sum[v]);
+            }
         }
-        OVER_STRIP (v, columns)
+        UNROLLED (v, vectors)
             out[v] += sum[v];
     }
-    OVER_STRIP (v, columns)
-        vec_store(x.out + s.first + v * LANES, out[v]);
+    vec_store(x.out + s.first + (vectors - 1) * LANES, (vec){0}); /* for the zeros after the end */
+    UNROLLED (v, vectors)
+        vec_store(x.out + s.first + at[v], out[v]);
+}
+
+/* Each number of vectors has its own loops, with no branch in them. */
+INLINE void step_by_any_rows(int32_t dtype, step x, strip s, int64_t columns) {
+    UNROLLED (whole, STRIP_VECTORS)
+        if (whole == (columns - 1) / LANES)
+            step_by_rows(dtype, x, s, whole + 1, columns);
 }
 
 /* ---- Where the keys of one column are adjacent: up to LANES columns ---- */
@@ -89,13 +103,14 @@ INLINE void pass_keys(int32_t dtype, step x, strip s, int64_t key, int64_t keys,
                       int count, const float *u, vec *sums) {
     const vec k = vec_load(x.k + key);
     const vec q = vec_load(x.q + key);
-    UNROLLED (i, count)
+    UNROLLED (i, count) {
+        const vec old = load_old(dtype, s, c + i, key, keys);
         if (u)
-            sums[i] = vec_fma(q, update(dtype, s, c + i, key, keys, x.decay, k, vec_splat(u[i])),
-                              sums[i]);
+            sums[i] = vec_fma(
+                q, update(dtype, s, c + i, key, keys, old * x.decay, k, vec_splat(u[i])), sums[i]);
         else
-            sums[i] = vec_fma(k, vec_load_some(s.from, dtype, (c + i) * s.from_pitch + key, keys),
-                              sums[i]);
+            sums[i] = vec_fma(k, old, sums[i]);
+    }
 }
 
 INLINE void pass_columns(int32_t dtype, step x, strip s, int64_t c, int count, const vec *u,
@@ -139,7 +154,8 @@ static bool goes_by_rows(const matrix *from, const matrix *to) {
 
 INLINE void step_in_pool(int32_t dtype, step x, const matrix *from, const matrix *to) {
     const bool by_rows = goes_by_rows(from, to);
-    for (int64_t first = 0; first < to->columns; first += by_rows ? STRIP : LANES) {
+    const int64_t widest = by_rows ? STRIP : LANES;
+    for (int64_t first = 0; first < to->columns; first += widest) {
         const strip s = {
             .from = (char *)from->data + first * from->column_step * float_size(dtype),
             .to = (char *)to->data + first * to->column_step * float_size(dtype),
@@ -148,13 +164,11 @@ INLINE void step_in_pool(int32_t dtype, step x, const matrix *from, const matrix
             .keys = to->rows,
             .first = first,
         };
-        const int64_t columns = to->columns - first;
-        if (!by_rows)
-            step_by_columns(dtype, x, s, least(columns, LANES));
-        else if (columns >= STRIP)
-            step_by_rows(dtype, x, s, STRIP);
+        const int64_t columns = least(to->columns - first, widest);
+        if (by_rows)
+            step_by_any_rows(dtype, x, s, columns);
         else
-            step_by_rows(dtype, x, s, columns);
+            step_by_columns(dtype, x, s, columns);
     }
 }
 
@@ -165,7 +179,8 @@ static int64_t padded_keys(const matrix *m) {
 static void step_in_panels(step x, const matrix *shape, float *panels) {
     for (int64_t first = 0; first < shape->columns; first += PANEL) {
         float *panel = panels + first * padded_keys(shape);
-        step_by_rows(LR_F32, x, (strip){panel, panel, PANEL, PANEL, shape->rows, first}, PANEL);
+        const strip s = {panel, panel, PANEL, PANEL, shape->rows, first};
+        step_by_rows(LR_F32, x, s, PANEL / LANES, PANEL);
     }
 }
 
