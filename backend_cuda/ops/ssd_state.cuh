@@ -1,6 +1,6 @@
 // The warps that carry the Mamba-2 scan's state through chunks (see ssd_chunked.cuh), in the walk
-// and in the summary. A shape S gives them T, KEYS, COLUMNS and a Stage, which has
-// room for C and z if there are OUTPUTS.
+// and in the summary. A shape S is a StateShape with a Stage, which has room for C and z if there
+// are OUTPUTS.
 #ifndef BACKEND_CUDA_OPS_SSD_STATE_CUH
 #define BACKEND_CUDA_OPS_SSD_STATE_CUH
 
@@ -9,6 +9,13 @@
 
 constexpr int ROLE_THREADS = CHUNK_BLOCKS * WARP;
 constexpr int THREADS = 2 * ROLE_THREADS;
+
+template <class T_, int KEYS_, int COLUMNS_>
+struct StateShape {
+    using T = T_;
+    static constexpr int KEYS = KEYS_;
+    static constexpr int COLUMNS = COLUMNS_;
+};
 
 // One of the first role's threads, which fill stages with a leg's chunks.
 template <class S>

@@ -19,11 +19,8 @@
 
 namespace {
 
-template <class T_, int KEYS_, int COLUMNS_>
-struct Shape {
-    using T = T_;
-    static constexpr int KEYS = KEYS_;
-    static constexpr int COLUMNS = COLUMNS_;
+template <class T, int KEYS, int COLUMNS>
+struct Shape : StateShape<T, KEYS, COLUMNS> {
     static constexpr int KEY_BLOCKS = KEYS / BLOCK;
     static constexpr int STRIPS = COLUMNS / BLOCK;
     static constexpr bool OUTPUTS = true;
