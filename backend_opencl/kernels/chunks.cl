@@ -138,12 +138,13 @@ typedef int fetched;
 #define fetch(...)
 #define TOKEN_BITS(name, i) load_bits(name, ACT, from.name + min(i, from.last) * c.name.strides[1])
 
-INLINE void load_chunk(local chunk_inputs *s, walk_layout c, chunk_source from,
+INLINE void load_chunk(local chunk_inputs *s, walk_layout c, chunk_source from, bool with_q,
                        const global void *q, const global void *k, const global void *v,
                        const global float *workspace) {
     ROLLED (i, CHUNK) {
         s->k[i][ITEM] = key_value(c, TOKEN_BITS(k, i));
-        s->q[i][ITEM] = key_value(c, TOKEN_BITS(q, i));
+        if (with_q)
+            s->q[i][ITEM] = key_value(c, TOKEN_BITS(q, i));
     }
     ROLLED (n, TEAM_TOKENS)
         UNROLLED (strip, STRIPS)
@@ -174,11 +175,12 @@ INLINE void fetch_key(uint *bits, const global void *data, long at, long stride,
     }
 }
 
-INLINE void fetch(fetched *x, walk_layout c, chunk_source from, const global void *q,
+INLINE void fetch(fetched *x, walk_layout c, chunk_source from, bool with_q, const global void *q,
                   const global void *k, const global void *v, const global float *workspace) {
     const int last = ITEM < c.key_dim ? from.last : -1;
     fetch_key(x->k, k, from.k, c.k.strides[1], last);
-    fetch_key(x->q, q, from.q, c.q.strides[1], last);
+    if (with_q)
+        fetch_key(x->q, q, from.q, c.q.strides[1], last);
     UNROLLED (n, TEAM_TOKENS)
         UNROLLED (strip, STRIPS)
             x->v[n][strip] = VALUE_BITS(strip, n * TEAMS + TEAM);
@@ -186,10 +188,11 @@ INLINE void fetch(fetched *x, walk_layout c, chunk_source from, const global voi
         x->record[n] = workspace[from.record + min(n * KEYS + ITEM, RECORD - 1)];
 }
 
-INLINE void publish(const fetched *x, local chunk_inputs *s) {
+INLINE void publish(const fetched *x, local chunk_inputs *s, bool with_q) {
     UNROLLED (i, CHUNK) {
         s->k[i][ITEM] = bits_to_float(x->k[i], ACT);
-        s->q[i][ITEM] = bits_to_float(x->q[i], ACT);
+        if (with_q)
+            s->q[i][ITEM] = bits_to_float(x->q[i], ACT);
     }
     UNROLLED (n, TEAM_TOKENS)
         UNROLLED (strip, STRIPS)
@@ -204,14 +207,14 @@ INLINE void publish(const fetched *x, local chunk_inputs *s) {
 // Puts a chunk's inputs in local memory, between two barriers. `x` starts with the stint's first
 // chunk, and ends with `next`.
 INLINE void next_chunk(fetched *x, local chunk_inputs *s, walk_layout c, task t, long chunk,
-                       long next, const global void *q, const global void *k, const global void *v,
-                       const global float *workspace) {
+                       long next, bool with_q, const global void *q, const global void *k,
+                       const global void *v, const global float *workspace) {
     meet();
 #if SUB_GROUPS
-    load_chunk(s, c, find_chunk(c, t, chunk), q, k, v, workspace);
+    load_chunk(s, c, find_chunk(c, t, chunk), with_q, q, k, v, workspace);
 #else
-    publish(x, s);
-    fetch(x, c, find_chunk(c, t, next), q, k, v, workspace);
+    publish(x, s, with_q);
+    fetch(x, c, find_chunk(c, t, next), with_q, q, k, v, workspace);
 #endif
     meet();
 }

@@ -147,11 +147,11 @@ TEAM_KERNEL(KEYS) void delta_walk(DELTA_PARAMETERS) {
         return;
     sixteen state = open_leg(c.walk, own, 0, state_in, slots_in, workspace, scratch);
     fetched x;
-    fetch(&x, c.walk, find_chunk(c.walk, t, own.first), q, k, v, workspace);
+    fetch(&x, c.walk, find_chunk(c.walk, t, own.first), true, q, k, v, workspace);
 
     long chunk = own.first;
     do {
-        next_chunk(&x, &shared->in, c.walk, t, chunk, min(chunk + 1, own.end - 1), q, k, v,
+        next_chunk(&x, &shared->in, c.walk, t, chunk, min(chunk + 1, own.end - 1), true, q, k, v,
                    workspace);
         recall(state, shared);
         meet();

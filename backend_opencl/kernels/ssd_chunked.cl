@@ -73,13 +73,14 @@ typedef struct {
     float recalled[CHUNK][STRIPS][KEYS]; // each team's part of C S, for each lane
 } shared_chunk;
 
-// Token i of the chunk, before its gate.
-INLINE float find_output(const local shared_chunk *s, int i, int strip, float skip) {
+// Token i of the chunk, before its gate. Its row of P is zero from `reach` on.
+INLINE float find_output(const local shared_chunk *s, int i, int reach, int strip, float skip) {
     const local float *x = s->in.v[strip * LANES + LANE];
     float y = fma(s->in.record[QUERY_ROW * LANES + i],
                   sum_over_teams(s->recalled[i][strip] + LANE, LANES), skip * x[i]);
     STEPPED (four, CHUNK / 4)
-        y = dot4(four_of(s->in.record + (P_ROWS + i) * LANES, four), four_of(x, four), y);
+        if (4 * four < reach)
+            y = dot4(four_of(s->in.record + (P_ROWS + i) * LANES, four), four_of(x, four), y);
     return y;
 }
 
@@ -109,7 +110,8 @@ INLINE void write_outputs(ssd_call c, task t, long first, const local shared_chu
         float y[WRITTEN_AT_ONCE][STRIPS];
         UNROLLED (n, WRITTEN_AT_ONCE)
             UNROLLED (strip, STRIPS)
-                y[n][strip] = find_output(s, min(top + n * TEAMS, CHUNK - 1), strip, skip[strip]);
+                y[n][strip] = find_output(s, min(top + n * TEAMS, CHUNK - 1),
+                                          SUB_GROUPS ? CHUNK : (n + 1) * TEAMS, strip, skip[strip]);
         if (c.z.dtype)
             UNROLLED (n, WRITTEN_AT_ONCE)
                 UNROLLED (strip, STRIPS)
@@ -138,26 +140,32 @@ TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
         state[strip] = open_leg(call.walk, own, strip, state_in, slots_in, workspace, scratch);
         meet();
     }
-    fetched x;
-    fetch(&x, call.walk, find_chunk(call.walk, t, own.first), q, k, v, workspace);
 
+    // The loop is built twice, so that a summary's has no trace of C or the outputs.
     float whole_decay = 1;
-    long chunk = own.first;
-    do {
-        next_chunk(&x, &shared->in, call.walk, t, chunk, min(chunk + 1, own.end - 1), q, k, v,
-                   workspace);
-        if (!own.summarises)
-            recall_strips(state, shared->in.q, shared->recalled);
-        const local float *record = shared->in.record;
-        const float decay = record[QUERY_ROW * LANES + CHUNK - 1];
-        whole_decay *= decay;
-        UNROLLED (strip, STRIPS)
-            state[strip] = scale16(state[strip], decay);
-        add_tokens(state, shared->in.k, record + CARRY_ROW * LANES, shared->in.v);
-        meet();
-        if (!own.summarises)
-            write_outputs(call, t, chunk * CHUNK, shared, skip, z, out);
-    } while (++chunk < own.end);
+    UNROLLED (writes, 2) {
+        if (writes == own.summarises)
+            continue;
+        long chunk = own.first;
+        fetched x;
+        fetch(&x, call.walk, find_chunk(call.walk, t, chunk), writes, q, k, v, workspace);
+        do {
+            next_chunk(&x, &shared->in, call.walk, t, chunk, min(chunk + 1, own.end - 1), writes, q,
+                       k, v, workspace);
+            if (writes)
+                recall_strips(state, shared->in.q, shared->recalled);
+            const local float *record = shared->in.record;
+            const float decay = record[QUERY_ROW * LANES + CHUNK - 1];
+            whole_decay *= decay;
+            UNROLLED (strip, STRIPS)
+                state[strip] = scale16(state[strip], decay);
+            add_tokens(state, shared->in.k, record + CARRY_ROW * LANES, shared->in.v);
+            if (writes) {
+                meet();
+                write_outputs(call, t, chunk * CHUNK, shared, skip, z, out);
+            }
+        } while (++chunk < own.end);
+    }
     store_transfer(whole_decay, call.walk, own, workspace);
     UNROLLED (strip, STRIPS)
         close_leg(state[strip], call.walk, own, strip, state_out, slots_out, workspace, scratch);
