@@ -68,8 +68,8 @@ INLINE void close_leg(sixteen state, walk_layout c, leg own, int strip, global v
                  own.summarises ? c.transfer_at + c.transfer : c.value_dim, scratch);
 }
 
-// For an M that is a number.
+// For a summary whose M is a number.
 INLINE void store_transfer(float m, walk_layout c, leg own, global float *workspace) {
-    if (own.summarises && own.t.first_column == 0 && ITEM == 0)
+    if (own.t.first_column == 0 && ITEM == 0)
         workspace[in_seam(c, own.t, own.first, workspace).at + (long)c.transfer_at * c.key_dim] = m;
 }

@@ -124,6 +124,34 @@ INLINE void write_outputs(ssd_call c, task t, long first, const local shared_chu
     }
 }
 
+// Returns the decay over the whole leg. `writes` is a constant, so that a summary's loop has no
+// trace of C or the outputs.
+INLINE float walk_leg(sixteen state[STRIPS], bool writes, ssd_call c, leg own,
+                      local shared_chunk *s, const float *skip, const global void *q,
+                      const global void *k, const global void *v, const global void *z,
+                      global void *out, const global float *workspace) {
+    float whole_decay = 1;
+    long chunk = own.first;
+    fetched x;
+    fetch(&x, c.walk, find_chunk(c.walk, own.t, chunk), writes, q, k, v, workspace);
+    do {
+        next_chunk(&x, &s->in, c.walk, own.t, chunk, min(chunk + 1, own.end - 1), writes, q, k, v,
+                   workspace);
+        if (writes)
+            recall_strips(state, s->in.q, s->recalled);
+        const float decay = s->in.record[QUERY_ROW * LANES + CHUNK - 1];
+        whole_decay *= decay;
+        UNROLLED (strip, STRIPS)
+            state[strip] = scale16(state[strip], decay);
+        add_tokens(state, s->in.k, s->in.record + CARRY_ROW * LANES, s->in.v);
+        if (writes) {
+            meet();
+            write_outputs(c, own.t, chunk * CHUNK, s, skip, z, out);
+        }
+    } while (++chunk < own.end);
+    return whole_decay;
+}
+
 TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
     SHARED_CHUNK(shared_chunk, shared);
     UNIFORM(ssd_call, call, c);
@@ -141,32 +169,11 @@ TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
         meet();
     }
 
-    // The loop is built twice, so that a summary's has no trace of C or the outputs.
-    float whole_decay = 1;
-    UNROLLED (writes, 2) {
-        if (writes == own.summarises)
-            continue;
-        long chunk = own.first;
-        fetched x;
-        fetch(&x, call.walk, find_chunk(call.walk, t, chunk), writes, q, k, v, workspace);
-        do {
-            next_chunk(&x, &shared->in, call.walk, t, chunk, min(chunk + 1, own.end - 1), writes, q,
-                       k, v, workspace);
-            if (writes)
-                recall_strips(state, shared->in.q, shared->recalled);
-            const local float *record = shared->in.record;
-            const float decay = record[QUERY_ROW * LANES + CHUNK - 1];
-            whole_decay *= decay;
-            UNROLLED (strip, STRIPS)
-                state[strip] = scale16(state[strip], decay);
-            add_tokens(state, shared->in.k, record + CARRY_ROW * LANES, shared->in.v);
-            if (writes) {
-                meet();
-                write_outputs(call, t, chunk * CHUNK, shared, skip, z, out);
-            }
-        } while (++chunk < own.end);
-    }
-    store_transfer(whole_decay, call.walk, own, workspace);
+    if (own.summarises)
+        store_transfer(walk_leg(state, false, call, own, shared, skip, q, k, v, z, out, workspace),
+                       call.walk, own, workspace);
+    else
+        walk_leg(state, true, call, own, shared, skip, q, k, v, z, out, workspace);
     UNROLLED (strip, STRIPS)
         close_leg(state[strip], call.walk, own, strip, state_out, slots_out, workspace, scratch);
 }
