@@ -90,7 +90,7 @@ ROOMY_KERNEL(CONV_ITEMS) void conv_backward_by_channel(BACKWARD_PARAMETERS) {
     const int left = tokens_left(b.conv, workspace, run);
     channels own = {{{{0}}}};
     load_table(&own.offset, parameter_table(bias, b.conv.bias, channel), 1, SIDE);
-    load_table(own.filter, parameter_table(weight, b.conv.weight, channel), TAPS, SIDE);
+    load_filter(own.filter, parameter_table(weight, b.conv.weight, channel));
     table before = inputs_before(x, b.conv.x, run, 0, channel);
     if (run.first)
         before = own_state(state_in, b.conv.state_in, run, channel);

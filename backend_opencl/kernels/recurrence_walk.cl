@@ -219,15 +219,15 @@ TEAM_KERNEL(KEYS) void recurrence_walk(RECURRENCE_PARAMETERS) {
     long chunk = c.backwards ? work.end - 1 : work.first;
     int left = (int)(work.end - work.first);
     fetched x;
-    fetch(&x, call.walk, find_chunk(call.walk, t, chunk), true, q, k, v, workspace);
+    fetch(&x, call.walk, find_chunk(call.walk, t, chunk), c.backwards, q, k, v, workspace);
 
     do {
         const long first = chunk * CHUNK;
         const long edge = first + (c.backwards ? CHUNK : 0); // where the state is
         if (call.kept.states.dtype && (edge % LONG_CHUNK == 0 || edge >= t.tokens.length))
             keep_state(state, call, t, first, workspace);
-        next_chunk(&x, &shared->in, call.walk, t, chunk, chunk + (left > 1 ? step : 0), true, q, k,
-                   v, workspace);
+        next_chunk(&x, &shared->in, call.walk, t, chunk, chunk + (left > 1 ? step : 0), c.backwards,
+                   q, k, v, workspace);
         if (recalls)
             recall_strips(state, shared->in.k, shared->parts);
         meet();
