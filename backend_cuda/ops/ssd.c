@@ -29,7 +29,7 @@ static void fit_walk(const job *j, ssd_call *c) {
     const float chunk_us = 0.4F + 0.005F * (float)c->keys; /* on an H100 */
     c->summary_columns = slices * c->columns;
     c->work.pacing.walks[NARROW] = (block_cost){slices, chunk_us};
-    allow_splits(j, &c->work, (block_cost){slices, 0.55F * chunk_us});
+    allow_splits(j, &c->work, (block_cost){slices, 0.4F * chunk_us});
 }
 
 static view keys_first(const lr_tensor *pool) {
