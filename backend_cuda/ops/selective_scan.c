@@ -3,17 +3,28 @@
 
 #include "backend_cuda/runtime.h"
 
+#include <math.h>
+
 enum { SEAMS = SCHEDULE_REGIONS, CARRIED, PARAMETERS, PROJECTIONS };
 
 /* One warp to a scheduler already keeps its exponential unit more than half busy, so splitting,
  * which doubles that work, needs to multiply the warps by more than MOST_UNSPLIT. */
-enum { MOST_UNSPLIT = 4, SHORTEST_SEGMENT = 64 };
+enum { MOST_UNSPLIT = 4 };
+
+/* Chaining a seam costs a quarter of a segment's token, so a sequence is fastest in twice as many
+ * segments as the root of its length. */
+static int64_t most_useful_segments(const job *j) {
+    const int64_t *size = j->size.of;
+    if (size[TIME] <= (int64_t)MOST_UNSPLIT * RUN)
+        return 1;
+    return (int64_t)(2 * sqrt((double)(size[BATCH] * size[TIME]) * (double)size[SEQUENCES]));
+}
 
 /* `warps` is how many of the kernel's a multiprocessor holds. */
 static segmentation split_time(const job *j, int32_t slices, int warps) {
     const int multiprocessors = ((const cuda_device *)j->device)->multiprocessors;
-    return job_segments(
-        j, (split_rule){warps * multiprocessors / slices, MOST_UNSPLIT, SHORTEST_SEGMENT, 0});
+    const int64_t side_by_side = least(warps * multiprocessors / slices, most_useful_segments(j));
+    return job_segments(j, (split_rule){side_by_side, MOST_UNSPLIT, RUN, 0});
 }
 
 /* The short form takes VMamba's later stages: one state, no gate, and a few runs along time. */

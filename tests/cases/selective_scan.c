@@ -52,6 +52,7 @@ static const test_case cases[] = {
     {"long",            FULL, MAMBA STATES "packed=1500+5+0+700 A=-0.1:-0.01", 0},
     {"long-odd-rows",   FULL, MAMBA STATES "batch=2 time=701 state_dim=19 time-fastest A=-0.1:-0.01", 0},
     {"skewed",          FULL, VMAMBA STATES "packed=1+17+33+2+49+17+1+65+17+300 state_dim=3", 0},
+    {"long-segments",   FULL, SMALL STATES "packed=5003+70 time-fastest A=-0.1:-0.01", 0},
     {"long-pool",       FULL, MAMBA "packed=1500+5+700 shuffled A=-0.1:-0.01", 0},
     /* A memory of 1024 steps, for which the contract gives four times the bound. */
     {"slow",            FULL, "f32 " MAMBA STATES "batch=2 time=1024 A=-0.0001:0", 4},
