@@ -1,5 +1,5 @@
 set(kernels layout.h prelude.cl functions.cl copy.cl schedule.cl sequences.cl segments.cl strips.cl
-            sums.cl quads.cl heads.cl chunks.cl legs.cl seams.cl long_chunks.cl
+            sums.cl quads.cl heads.cl chunks.cl legs.cl roster.cl seams.cl long_chunks.cl
             causal_conv.cl causal_conv_backward.cl causal_conv_forward.cl
             gated_delta.cl gated_delta_chunked.cl gated_delta_recurrent.cl
             linear.cl recurrence_finish.cl recurrence_gradients.cl recurrence_walk.cl

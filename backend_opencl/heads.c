@@ -1,5 +1,5 @@
-/* The host's side of kernels/heads.cl, chunks.cl, legs.cl and seams.cl: chooses the forms, sizes
- * the workspace and launches. */
+/* The host's side of kernels/heads.cl, chunks.cl, legs.cl, roster.cl and seams.cl: chooses the
+ * forms, sizes the workspace and launches. */
 #include "backend_opencl/runtime.h"
 
 enum {
@@ -24,6 +24,7 @@ typedef struct {
     int64_t transfer_at; /* as in a walk_layout */
     int64_t transfer;
     int64_t side_by_side; /* walks of all heads that fill the device; 0 if too few to split any */
+    int64_t few;          /* as in a walk_layout */
 } geometry;
 
 /* Splitting takes two passes, and longer with M's columns, so it must multiply the groups by more.
@@ -57,6 +58,9 @@ static void fill_device(const job *j, const head_op *op, geometry *g) {
     }
     if (!splits(j, g) && walks > 2 * j->size.of[SEQUENCES])
         choose_strips(op, 1, g);
+    /* The roster's small launch half fills the device. With more sequences, none is split. */
+    if (op->transfer != UNSPLIT && j->sequences.offsets->dtype && walks / 2 < j->size.of[SEQUENCES])
+        g->few = walks / 2;
 }
 
 static geometry measure(const job *j, const head_op *op) {
@@ -96,6 +100,7 @@ lr_status plan_heads(const job *j, const head_op *op, plan *p) {
     const int64_t seam_columns = j->size.of[HEADS] * (g.transfer_at + greatest(g.transfer, 1));
     p->region[HEAD_SEAMS] =
         plan_reserve(p, seams, seam_columns * op->k->shape[3] * (int64_t)sizeof(float));
+    p->region[ROSTER] = plan_reserve(p, j->sequences.offsets->shape[0], 2 * sizeof(int64_t));
     return LR_OK;
 }
 
@@ -122,6 +127,8 @@ static walk_layout describe_walk(const job *j, const head_op *op, const plan *p,
         .group = (int32_t)(j->size.of[HEADS] / op->k->shape[2]),
         .key_dim = (int32_t)op->k->shape[3],
         .value_dim = (int32_t)op->v->shape[3],
+        .roster = region_floats(j, p, ROSTER) / 2,
+        .few = g->few,
         .seams = region_floats(j, p, HEAD_SEAMS),
         .chunk = (int32_t)g->chunk,
         .transfer_at = (int32_t)g->transfer_at,
@@ -153,6 +160,13 @@ static lr_status prepare_chunks(const job *j, const geometry *g, walk_layout *ca
     return LR_OK;
 }
 
+static lr_status fill_roster(const job *j, const arguments *a) {
+    const recipe r = {.sources = {opencl_sequences_cl, opencl_roster_cl}};
+    cl_kernel function;
+    TRY(opencl_kernel((opencl_device *)j->device, &r, "fill_roster", &function));
+    return opencl_launch(j->queue, function, a, 1, PLAIN_ITEMS);
+}
+
 /* Two passes over halves would take as long as one over the whole. */
 static void cut_stints(const job *j, const geometry *g, walk_layout *call) {
     const sequences_layout *s = &call->sequences;
@@ -168,22 +182,26 @@ static lr_status walk_in_parts(const job *j, const geometry *g, walk_layout *cal
                                const arguments *a) {
     const recipe joining = {.sources = {opencl_sequences_cl, opencl_seams_cl}};
     cl_kernel join = NULL;
-    const arguments of_join = {call, sizeof *call, &j->workspace.data, 1, 0};
+    const arguments of_helper = {call, sizeof *call, &j->workspace.data, 1, 0};
     cut_stints(j, g, call);
     if (call->parts > 1)
         TRY(opencl_kernel((opencl_device *)j->device, &joining,
                           g->transfer ? "join_by_matrix" : "join_by_number", &join));
+    if (g->few)
+        TRY(fill_roster(j, &of_helper));
     for (int64_t window = 0; window < count_windows(j, &call->sequences); window++) {
         const int64_t heads = enter_window(j, &call->sequences, window) * call->heads;
         call->second_pass = false;
         call->slices = (int32_t)(g->slices + (join ? divide_up(g->transfer, LANES) : 0));
+        TRY(opencl_launch(j->queue, walk, a, g->few * call->heads * call->slices, g->keys));
+        call->sequences.first += g->few;
         TRY(opencl_launch(j->queue, walk, a, heads * call->slices * call->parts, g->keys));
         if (join) {
             call->slices =
                 (int32_t)(g->transfer
                               ? g->slices
                               : divide_up((int64_t)call->key_dim * call->value_dim, PLAIN_ITEMS));
-            TRY(opencl_launch(j->queue, join, &of_join, heads * call->slices, PLAIN_ITEMS));
+            TRY(opencl_launch(j->queue, join, &of_helper, heads * call->slices, PLAIN_ITEMS));
             call->second_pass = true;
             call->slices = (int32_t)g->slices;
             TRY(opencl_launch(j->queue, walk, a, heads * call->slices * call->parts, g->keys));

@@ -36,7 +36,7 @@ BACKWARD_OPS(OPENCL_BACKWARD)
 extern const char opencl_layout_h[], opencl_prelude_cl[], opencl_functions_cl[], opencl_copy_cl[],
     opencl_schedule_cl[], opencl_sequences_cl[], opencl_segments_cl[], opencl_strips_cl[],
     opencl_sums_cl[], opencl_quads_cl[], opencl_heads_cl[], opencl_chunks_cl[], opencl_legs_cl[],
-    opencl_seams_cl[];
+    opencl_roster_cl[], opencl_seams_cl[];
 extern const char opencl_gated_delta_cl[], opencl_gated_delta_recurrent_cl[],
     opencl_gated_delta_chunked_cl[], opencl_selective_scan_cl[], opencl_selective_scan_forward_cl[],
     opencl_selective_scan_backward_cl[], opencl_wkv4_cl[], opencl_token_shift_cl[], opencl_ssd_cl[],
@@ -125,7 +125,7 @@ lr_status walk_windows(const job *j, sequences_layout *s, cl_kernel function, co
 
 /* ---- heads.c: for ops whose state is a matrix [keys, columns] for each head ---- */
 
-enum { RECORDS = SEQUENCE_REGIONS, HEAD_SEAMS, HEAD_REGIONS };
+enum { RECORDS = SEQUENCE_REGIONS, HEAD_SEAMS, ROSTER, HEAD_REGIONS };
 
 enum { UNSPLIT, BY_NUMBER, BY_MATRIX };
 

@@ -21,18 +21,19 @@ typedef struct {
     span tokens;
 } task;
 
-INLINE task task_of(walk_layout c, const global void *workspace, long group, int slices) {
+// All but its tokens.
+INLINE task task_of(walk_layout c, long group, int slices) {
     task t;
     t.first_column = (int)take_digit(&group, slices) * COLUMNS;
     t.head = (int)take_digit(&group, c.heads);
     t.sequence = c.sequences.first + group;
-    t.tokens = sequence_span(c.sequences, workspace, t.sequence);
     return t;
 }
 
 INLINE task find_task(walk_layout c, const global void *workspace, long first_group) {
-    return task_of(c, workspace, first_group + (long)get_group_id(0),
-                   (c.value_dim + COLUMNS - 1) / COLUMNS);
+    task t = task_of(c, first_group + (long)get_group_id(0), (c.value_dim + COLUMNS - 1) / COLUMNS);
+    t.tokens = sequence_span(c.sequences, workspace, t.sequence);
+    return t;
 }
 
 INLINE state_view stint_start(walk_layout c, task t, stint work, global void *pool,

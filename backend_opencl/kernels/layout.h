@@ -70,10 +70,12 @@ typedef struct {
     int32_t group; /* heads for each of q and k */
     int32_t key_dim;
     int32_t value_dim;
-    /* For legs.cl and seams.cl: */
-    int64_t seams; /* in the workspace, in floats: [seams, heads, columns, key_dim] */
-    int32_t chunk; /* its tokens */
-    int32_t parts; /* the most of a sequence in one window */
+    /* For legs.cl, roster.cl and seams.cl: */
+    int64_t roster; /* in the workspace, in longs */
+    int64_t few;    /* its places for the small launch; 0 if there is no roster */
+    int64_t seams;  /* in the workspace, in floats: [seams, heads, columns, key_dim] */
+    int32_t chunk;  /* its tokens */
+    int32_t parts;  /* the most of a sequence in one window */
     int32_t part_chunks;
     int32_t transfer_at; /* the column where M starts */
     int32_t transfer;    /* M's columns; 0 if it is a number, which takes one */

@@ -15,11 +15,23 @@ typedef struct {
     int summarises; // it writes no outputs
 } leg;
 
+// With a roster, a launch counts its places, and the task of an empty one has sequence -1.
+INLINE task listed_task(walk_layout c, const global void *workspace, long group) {
+    task t = task_of(c, group, c.slices);
+    const long place = t.sequence;
+    if (c.few)
+        t.sequence = ((const global long *)workspace)[c.roster + place];
+    t.tokens = sequence_span(c.sequences, workspace, max(t.sequence, 0L));
+    // The same row, but from nothing loaded: otherwise NVIDIA's compiler makes ssd 5% slower.
+    t.tokens.row = c.sequences.offsets.dtype ? 0 : place;
+    return t;
+}
+
 INLINE leg find_leg(walk_layout c, const global void *workspace, long first_group) {
     long group = first_group + (long)get_group_id(0);
     const long part = take_digit(&group, c.parts);
     leg own;
-    own.t = task_of(c, workspace, group, c.slices);
+    own.t = listed_task(c, workspace, group);
     own.whole = window_stint(c.sequences, own.t.tokens, CHUNK);
     own.first = own.whole.first + part * c.part_chunks;
     own.end = min(own.first + c.part_chunks, own.whole.end);
@@ -28,7 +40,8 @@ INLINE leg find_leg(walk_layout c, const global void *workspace, long first_grou
     const bool has_work = own.t.first_column < c.value_dim
                               ? own.summarises || c.second_pass != early
                               : own.summarises && part > 0;
-    own.is_due = own.t.tokens.length >= c.shortest && own.first < own.end && has_work;
+    own.is_due =
+        own.t.sequence >= 0 && own.t.tokens.length >= c.shortest && own.first < own.end && has_work;
     return own;
 }
 

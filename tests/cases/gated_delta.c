@@ -71,6 +71,7 @@ static const test_case cases[] = {
                               "beta=0:0.1", 0},
     {"long-132",        FULL, "f16 " STATES "packed=700+200 key_heads=1 heads=1 key_dim=132 value_dim=68 "
                               "beta=0:0.1", 0},
+    {"few-prompts",     FULL, NARROW FEW_PROMPTS(40, 8, 70), 0},
     {"many-sequences",  FULL, NARROW "packed=300x1+200x13+100x0+70 shuffled", 0},
 
     /* Enough heads that a GPU takes its widest blocks, and each block several of them. */
@@ -93,6 +94,7 @@ static const test_case cases[] = {
     {"broad",           HUGE, BROAD, 0},
     /* More tokens than OpenCL takes in one launch, and more sequences than a CUDA grid's axis. */
     {"windows",         HUGE, "f32 " NARROW "packed=65530+20+65522+0+3+70000 shuffled", 0},
+    {"windows-few",     HUGE, "f32 " NARROW FEW_PROMPTS(64920, 20, 66000), 0},
     {"windows-batch",   HUGE, "bf16 " NARROW STATES "batch=3 time=50001", 0},
     {"windows-steps",   HUGE, "f32 " NARROW STATES "heads=1 batch=2 time=40000 algorithm=recurrent", 0},
     {"grid",            HUGE, "f32 " NARROW STATES "heads=1 batch=66000 time=1", 0},

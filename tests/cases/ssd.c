@@ -55,6 +55,7 @@ static const test_case cases[] = {
     {"long-256",        FULL, SMALL "time=1400 heads=1 groups=1 state_dim=200 A=-0.01:-0.004 state_out", 0},
     /* A memory of 1024 steps, for which the contract gives four times the bound. */
     {"slow",            FULL, "f32 " SMALL STATES "time=1024 A=-0.0001:0", 4},
+    {"few-prompts",     FULL, NARROW FEW_PROMPTS(40, 8, 70), 0},
     {"many-sequences",  FULL, NARROW "packed=300x1+200x13+100x0+70 shuffled", 0},
 
     /* Enough heads that each of a GPU's blocks takes several. */
@@ -63,6 +64,7 @@ static const test_case cases[] = {
     {"broad",           HUGE, BROAD, 0},
     /* More tokens than OpenCL takes in one launch, and more sequences than a CUDA grid's axis. */
     {"windows",         HUGE, "f32 " NARROW "packed=65530+20+65522+0+3+70000 shuffled A=-0.1:-0.01", 0},
+    {"windows-few",     HUGE, "f32 " NARROW FEW_PROMPTS(64920, 20, 66000) "A=-0.1:-0.01", 0},
     {"windows-batch",   HUGE, "bf16 " NARROW STATES "batch=3 time=50001 A=-0.1:-0.01", 0},
     {"grid",            HUGE, "f32 " NARROW STATES "heads=1 batch=66000 time=1", 0},
     {"longest",         VAST, "bf16 " SLIM "time=4200000 A=-0.1:-0.01", 0},

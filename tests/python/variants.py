@@ -31,6 +31,7 @@ GRID = [
     ["ssd z packed=9+1 groups=1 heads=1 head_dim=4", each("state_dim", KEYS)],
     ["gated_delta time=300 key_heads=1 heads=1 key_dim=4 value_dim=4"],
     ["ssd time=300 groups=1 heads=1 head_dim=4 state_dim=4"],
+    ["ssd packed=9+140x0 groups=1 heads=8 head_dim=4 state_dim=4"],
     ["selective_scan time=200 channels=2 groups=1 state_dim=1"],
     ["wkv4 time=200 channels=2"],
     ["token_shift time=3 heads=1", each("head_dim", [3, 4]), OUTS],
