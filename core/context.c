@@ -8,8 +8,8 @@ int32_t lr_version(void) {
     return LR_VERSION;
 }
 
-static lr_status accept_flags(const char *name, uint32_t flags, const void *queue) {
-    if (flags & ~(uint32_t)(LR_USE_QUEUE | LR_CHECK_INDICES))
+static lr_status accept_flags(const char *name, uint32_t flags, uint32_t known, const void *queue) {
+    if (flags & ~known)
         return FAIL(LR_ERROR_UNSUPPORTED, "%s.flags is %#x, which has an unknown bit", name, flags);
     if (queue && !(flags & LR_USE_QUEUE))
         return FAIL(LR_ERROR_INVALID, "%s.queue is set, but its flags lack LR_USE_QUEUE", name);
@@ -43,7 +43,7 @@ lr_status lr_context_create(const lr_context_options *options, lr_context **cont
     if (options)
         TRY(struct_read("options", options, &ours, sizeof ours,
                         SIZE_THROUGH(lr_context_options, threads)));
-    TRY(accept_flags("options", ours.flags, ours.queue));
+    TRY(accept_flags("options", ours.flags, LR_USE_QUEUE | LR_CHECK_INDICES, ours.queue));
     if (ours.threads < 0)
         return FAIL(LR_ERROR_INVALID, "options.threads is %d, but must not be negative",
                     ours.threads);
@@ -92,7 +92,7 @@ lr_status accept_call(lr_context *context, const lr_call *theirs, lr_call *call)
     if (theirs)
         TRY(struct_read("call", theirs, call, sizeof *call, SIZE_THROUGH(lr_call, saved)));
     call->size = sizeof *call;
-    TRY(accept_flags("call", call->flags, call->queue));
+    TRY(accept_flags("call", call->flags, LR_USE_QUEUE | LR_CHECK_INDICES | LR_VALIDATE_ONLY, call->queue));
     if (call->reserved)
         return FAIL(LR_ERROR_INVALID, "call.reserved is not zero");
     TRY(view_accept("call.workspace", &call->workspace));

@@ -65,6 +65,8 @@ static lr_status run(lr_context *context, const void *args, const void *grads,
     TRY(accept_call(context, their_call, &call));
     j->queue = call.queue;
     TRY(prepare_request(context, args, grads, false, r));
+    if (call.flags & LR_VALIDATE_ONLY)
+        return LR_OK;
     TRY(accept_saved(context, &call, p, j));
     if (j->saved.dtype)
         r->plan.workspace_bytes = r->spare_saved;

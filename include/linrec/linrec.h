@@ -105,7 +105,10 @@ enum {
     LR_USE_QUEUE = 1,
     /* Read offsets and slots back and refuse bad ones, as LINREC_CHECK=1 does. This waits for the
      * queue, and is skipped while a CUDA graph is being captured. */
-    LR_CHECK_INDICES = 2
+    LR_CHECK_INDICES = 2,
+    /* For an op's lr_call: make every check of the descriptor, overlap included, and stop there.
+     * No tensor is read or written, so the addresses need not be real. */
+    LR_VALIDATE_ONLY = 4
 };
 
 typedef struct lr_context_options {

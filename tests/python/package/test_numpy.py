@@ -99,7 +99,7 @@ def read_only(shape):
         ({"A": np.zeros(5, np.float32)}, "ssd: .*A"),
         ({"A": np.zeros(4)}, r"A \(float64\).*float32"),
         ({"A": np.zeros(4, ">f4")}, r"A \(>f4\).*byte order"),
-        ({"A": np.zeros((1,) * 7, np.float32)}, "A .*rank"),
+        ({"A": np.zeros((1,) * 7, np.float32)}, "A.rank is 7"),
         ({"A": [0.0] * 4}, "A is a list"),
         ({"A": None}, "A is"),
         ({"x": None}, "x is"),
@@ -117,6 +117,70 @@ def test_refusal_names_the_cause_and_writes_nothing(change, words):
     with pytest.raises(linrec.ArgumentError, match=words):
         linrec.ssd(**{**given, **change}, state_out=given["state_in"])
     assert (given["state_in"] == before).all()
+
+
+def test_read_only_inputs():
+    given = arrays("causal_conv")
+    want = linrec.causal_conv(**given)
+    given["weight"] = np.frombuffer(given["weight"].tobytes(), "f").reshape(6, 4)
+    given["bias"] = np.broadcast_to(given["bias"], (6,))
+    assert (linrec.causal_conv(**given) == want).all()
+
+
+class Exporter:
+    """An array of another library, which passes on the keywords in `heeds` and imposes others."""
+
+    def __init__(self, array, heeds=("max_version", "copy"), **imposed):
+        self.array, self.dtype, self.heeds, self.imposed = array, array.dtype, heeds, imposed
+
+    def __dlpack__(self, **keywords):
+        if "copy" in self.heeds and self.imposed.get("copy") and keywords.get("copy") is False:
+            raise BufferError("it needs a copy")
+        heeded = {name: value for name, value in keywords.items() if name in self.heeds}
+        return self.array.__dlpack__(**heeded | self.imposed)
+
+
+def test_other_libraries_arrays_are_read_and_written_in_place():
+    given = arrays("rms_norm")
+    want, out = linrec.rms_norm(**given), np.zeros_like(given["x"])
+    linrec.rms_norm(**given | {"x": Exporter(given["x"])}, out=Exporter(out))
+    assert (out == want).all()
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="no DLPack 1.0")
+@pytest.mark.parametrize("heeds", [("max_version",), ("copy",)])
+def test_copied_array_is_an_input_but_no_output(heeds):
+    given = arrays("rms_norm")
+    copied = Exporter(given["x"], heeds, copy=True)
+    assert (linrec.rms_norm(**given | {"x": copied}) == linrec.rms_norm(**given)).all()
+    with pytest.raises(linrec.ArgumentError, match="out .*a copy"):
+        linrec.rms_norm(x=given["gate"], out=copied)
+
+
+def test_tensor_with_the_negative_bit_among_numpys_arrays():
+    weight = torch.ones(8, dtype=torch.complex64).conj().imag
+    with pytest.raises(linrec.ArgumentError, match="weight .*negative bit"):
+        linrec.rms_norm(x=arrays("rms_norm")["x"], weight=weight)
+
+
+@pytest.mark.parametrize("eps", [0, 0.0, 1e-60])
+def test_eps_of_zero_is_zero(eps):
+    x = np.float32([3e-6, -4e-6, 0, 0]).reshape(1, 1, 1, 4)
+    np.testing.assert_allclose(linrec.rms_norm(x=x, eps=eps).ravel(), [1.2, -1.6, 0, 0], 1e-6)
+
+
+@pytest.mark.parametrize("zero", [0, -0.0, 1e-60])
+@pytest.mark.parametrize("name, option", [("gated_delta", "scale"), ("ssd", "dt_max")])
+def test_zero_does_not_take_the_default(name, option, zero):
+    with pytest.raises(linrec.ArgumentError, match=f"{option} is .*pass None"):
+        getattr(linrec, name)(**arrays(name) | {option: zero})
+
+
+def test_infinite_dt_max_is_no_limit():
+    given = arrays("ssd")
+    unlimited = linrec.ssd(**given | {"dt_max": None})
+    assert (linrec.ssd(**given | {"dt_max": float("inf")}) == unlimited).all()
+    assert (linrec.ssd(**given) != unlimited).any()
 
 
 def test_limit_is_its_own_kind_of_error():

@@ -22,7 +22,7 @@ def allocate(context: Handle, like: View, /) -> View: ...
 def free(context: Handle, view: View, /) -> None: ...
 def copy(context: Handle, to: View, source: View, /) -> None: ...
 def read_dlpack(capsule: object, /) -> tuple[View, bool]:
-    """A view that lasts as long as the capsule, and whether it may be written."""
+    """A view that lasts as long as the capsule, and whether a write to it reaches the array."""
 
 def ops() -> list[tuple[str, bool, list[tuple[str, int, int, list[str], list[str]]]]]:
     """Each op's name, if it has a backward, and its fields: name, role, type, axes, choices."""
@@ -31,6 +31,9 @@ def query(
     context: Handle, op: int, values: Values, gradients: Values | None, /
 ) -> tuple[list[View], int, int]:
     """The outputs, and the bytes of workspace and of `saved`."""
+
+def validate(context: Handle, op: int, values: Values, /) -> None:
+    """Raises what the call would for its descriptor. No address is followed."""
 
 def run(
     context: Handle,

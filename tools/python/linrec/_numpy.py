@@ -9,19 +9,26 @@ import numpy as np
 from . import _native
 from ._call import Call
 from ._context import host_context
-from ._schema import F16, F32, HOST, OUT, Op
+from ._schema import F16, F32, HOST, I32, I64, OUT, Op
 
 if TYPE_CHECKING:
     from ._native import View
 
-_DTYPES = {F32: "float32", F16: "float16"}
+_DTYPES = {F32: "float32", F16: "float16", I32: "int32", I64: "int64"}
+_CODES = {np.dtype(name): code for code, name in _DTYPES.items()}
 
 
-def _export(array: Any) -> object:
-    try:
-        return array.__dlpack__(max_version=(1, 0))
-    except TypeError:  # the protocol's way to meet an exporter from before DLPack 1.0
-        return array.__dlpack__()
+def _view_of_ndarray(array: np.ndarray[Any, Any]) -> tuple[View, bool]:
+    """Avoids DLPack, through which NumPy before 2.1 exports no read-only array."""
+    if not array.dtype.isnative:
+        raise BufferError("its byte order is not this machine's")
+    if array.dtype not in _CODES:
+        raise BufferError(f"the types are {', '.join(_DTYPES.values())}")
+    if not array.flags.aligned:
+        raise BufferError("its elements are not aligned")
+    address, read_only = array.__array_interface__["data"]
+    strides = tuple([stride // array.itemsize for stride in array.strides])
+    return (address, HOST, _CODES[array.dtype], array.shape, strides), not read_only
 
 
 class _NumpyCall(Call):
@@ -29,20 +36,33 @@ class _NumpyCall(Call):
         self.capsules: list[object] = []
         super().__init__(op, values, host_context())
 
+    def _view_by_dlpack(self, array: Any, written: bool) -> tuple[View, bool]:
+        if hasattr(array, "is_neg") and array.is_neg():
+            raise BufferError("DLPack would drop its negative bit, so call resolve_neg() first")
+        try:
+            capsule = array.__dlpack__(max_version=(1, 0), copy=False if written else None)
+        except TypeError:  # the protocol's way to meet an exporter from before DLPack 1.0
+            capsule = array.__dlpack__()
+        self.capsules.append(capsule)
+        return _native.read_dlpack(capsule)
+
     def view(self, position: int, array: Any) -> View:
         if not hasattr(array, "__dlpack__"):
             raise self.op.refusal(position, f"is a {type(array).__name__}, not an array")
+        written = bool(self.op.fields[position].role & OUT)
         try:
-            self.capsules.append(_export(array))
-            view, writable = _native.read_dlpack(self.capsules[-1])
+            if isinstance(array, np.ndarray):
+                view, writable = _view_of_ndarray(array)
+            else:
+                view, writable = self._view_by_dlpack(array, written)
         except BufferError as fault:
             raise self.op.refusal(position, f"({array.dtype}) cannot be used: {fault}") from None
-        if not writable and self.op.fields[position].role & OUT:
-            raise self.op.refusal(position, "is read-only")
+        if written and not writable:
+            raise self.op.refusal(position, "is read-only, or is exported as a copy")
         return view
 
     def dtype_code(self, dtype: Any) -> int | None:
-        return next((code for code, name in _DTYPES.items() if np.dtype(dtype) == name), None)
+        return _CODES.get(np.dtype(dtype))
 
     def new(self, shape: tuple[int, ...], dtype: int, time_last: bool, zeroed: bool) -> Any:
         if dtype not in _DTYPES:

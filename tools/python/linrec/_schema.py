@@ -1,5 +1,6 @@
 """The ops and their fields, as the library describes them."""
 
+import math
 import numbers
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,9 @@ F32, F16, BF16, I32, I64, BYTE = 1, 2, 3, 4, 5, 6
 HOST, CUDA = 0, 1
 IN, OUT, OPTION, OPTIONAL, STATE = 1, 2, 4, 8, 16
 ACT, INDEX, NUMBER, FLAG, CHOICE = 1, 4, 5, 6, 7
+
+# The smallest normal f32. A descriptor reads 0 as an option's default, so this stands in for zero.
+NEARLY_ZERO = 2.0**-126
 
 
 @dataclass(frozen=True)
@@ -39,21 +43,40 @@ class Op:
         self.activations = [i for i in self.inputs if fields[i].type == ACT]
         self.out, *self.states_out = self.outputs
         self.states_in = [i - 1 for i in self.states_out]
+        self.slots = [i for i in self.inputs if fields[i].name in ("slots_in", "slots_out")]
         # These have kernels for [batch, channels, time] in memory, so results keep that order.
         self.keeps_time_last = name in ("causal_conv", "selective_scan")
 
     def get(self, values: list[Any], name: str) -> Any:
         return values[self.position[name]] if name in self.position else None
 
+    def without_outputs(self, values: list[Any]) -> list[Any]:
+        return [None if i in self.outputs else value for i, value in enumerate(values)]
+
     def refusal(self, position: int, fault: str) -> ArgumentError:
         return ArgumentError(f"{self.name}: {self.fields[position].name} {fault}")
+
+    def _read_number(self, position: int, number: float) -> float:
+        """Keeps a literal zero, or a number that f32 rounds to it, from taking the default."""
+        name = self.fields[position].name
+        if name == "dt_max" and number == math.inf:
+            return 0.0
+        if name == "dt_min" or not abs(number) < NEARLY_ZERO:
+            return number
+        if name == "eps":
+            return NEARLY_ZERO
+        raise self.refusal(
+            position, f"is {number:g}, but cannot be zero: pass None for the default"
+        )
 
     def read_option(self, position: int, value: Any) -> int | float:
         """An option as the descriptor holds it."""
         field = self.fields[position]
         if field.type == NUMBER:
-            if value is None or isinstance(value, (float, int, numbers.Real)):
-                return float(value or 0.0)
+            if value is None:
+                return 0.0
+            if isinstance(value, (float, int, numbers.Real)):
+                return self._read_number(position, float(value))
             wanted = "a number"
         elif field.type == CHOICE:
             if isinstance(value, str) and value.strip().lower() in field.choices:

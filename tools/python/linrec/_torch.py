@@ -34,6 +34,15 @@ def dtype_of(op: Op, position: int, tensor: Tensor) -> int:
     return code
 
 
+def device_refusal(op: Op, position: int, tensor: Tensor, device: torch.device) -> Exception:
+    return op.refusal(position, f"is on {tensor.device}, but {op.fields[0].name} on {device}")
+
+
+def count_sequences(op: Op, values: list[Any]) -> Any:
+    offsets = op.get(values, "seq_offsets")
+    return values[0].shape[0] if offsets is None else offsets.shape[0] - 1
+
+
 def empty(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, time_last: bool
 ) -> Tensor:
@@ -60,8 +69,7 @@ class _TorchCall(Call):
 
     def view(self, position: int, array: Any) -> View:
         if array.device != self.device:
-            first = self.op.fields[0].name
-            raise self.op.refusal(position, f"is on {array.device}, but {first} on {self.device}")
+            raise device_refusal(self.op, position, array, self.device)
         dtype = _CODES.get(array.dtype) or dtype_of(self.op, position, array)
         return array.data_ptr(), self.memory, dtype, array.shape, array.stride()
 
@@ -95,11 +103,6 @@ class _TorchCall(Call):
         return saved
 
 
-def check(op: Op, values: list[Any]) -> None:
-    """Raises what the call would, and runs nothing."""
-    _TorchCall(op, values).query()
-
-
 def forward(
     op: Op, values: list[Any], return_state: bool, out_dtype: Any, save: bool = False
 ) -> Tensor | None:
@@ -115,18 +118,15 @@ def forward(
 
 
 def backward(
-    op: Op,
-    values: list[Any],
-    incoming: Sequence[Tensor | None],
-    wanted: Sequence[int],
-    saved: Tensor | None = None,
+    op: Op, values: list[Any], wanted: Sequence[int], saved: Tensor | None = None
 ) -> list[Tensor]:
-    """The gradients of the inputs at the `wanted` positions, from those of the outputs."""
-    gradients: list[Any] = [None] * len(values)
-    for i, gradient in zip(op.outputs, incoming, strict=False):
-        gradients[i] = gradient
+    """The gradients of the inputs at the `wanted` positions.
+
+    In the place of each output, `values` holds that output's gradient.
+    """
+    gradients: list[Any] = [value if i in op.outputs else None for i, value in enumerate(values)]
     for i in wanted:
         gradients[i] = empty_gradient(op, i, values[i])
-    call = _TorchCall(op, values)
+    call = _TorchCall(op, op.without_outputs(values))
     call.run(call.views_of(gradients), saved, False)
     return [gradients[i] for i in wanted]

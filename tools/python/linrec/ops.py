@@ -12,11 +12,23 @@
 - `algorithm` is "auto", "recurrent" (one token at a time) or "chunked" (matrix products).
 """
 
+# A bool that is not a literal overlaps both literals, in each op's third overload.
+# mypy: disable-error-code="overload-overlap"
+
+from __future__ import annotations
+
 import sys
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar, cast, overload
 
 from . import _numpy
 from ._schema import OPS
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+    from typing_extensions import Unpack
+
+    from ._keywords import CausalConv, GatedDelta, Mamba2, SelectiveScan, Ssd, TokenShift, Wkv4
 
 
 class Array(Protocol):
@@ -26,6 +38,8 @@ class Array(Protocol):
 
 
 Algorithm: TypeAlias = Literal["auto", "recurrent", "chunked"]
+Out = TypeVar("Out", "NDArray[Any]", "Tensor", Array)
+"""A result is the kind of array that the op's first argument is."""
 
 
 def _call(name: str, values: list[Any], return_state: bool, out_dtype: Any) -> Any:
@@ -43,6 +57,18 @@ def _call(name: str, values: list[Any], return_state: bool, out_dtype: Any) -> A
     return tuple([values[i] for i in op.outputs]) if return_state else values[op.out]
 
 
+@overload
+def gated_delta(
+    *, q: Out, return_state: Literal[False] = False, **rest: Unpack[GatedDelta]
+) -> Out: ...
+@overload
+def gated_delta(
+    *, q: Out, return_state: Literal[True], **rest: Unpack[GatedDelta]
+) -> tuple[Out, Out]: ...
+@overload
+def gated_delta(
+    *, q: Out, return_state: bool, **rest: Unpack[GatedDelta]
+) -> Out | tuple[Out, Out]: ...
 def gated_delta(
     *,
     q: Array,
@@ -74,7 +100,7 @@ def gated_delta(
         log_decay: [batch, time, heads], at most 0. None: no decay.
         beta: [batch, time, heads], from 0 to 2.
         state_in, state_out: [slots, heads, key_dim, value_dim].
-        scale: None or 0 is key_dim ** -0.5.
+        scale: None is key_dim ** -0.5.
         qk_l2norm: First bring each row of q and k to length 1.
 
     `linrec.ops` describes the other arguments.
@@ -84,6 +110,18 @@ def gated_delta(
     return _call("gated_delta", values, return_state, out_dtype)
 
 
+@overload
+def selective_scan(
+    *, x: Out, return_state: Literal[False] = False, **rest: Unpack[SelectiveScan]
+) -> Out: ...
+@overload
+def selective_scan(
+    *, x: Out, return_state: Literal[True], **rest: Unpack[SelectiveScan]
+) -> tuple[Out, Out]: ...
+@overload
+def selective_scan(
+    *, x: Out, return_state: bool, **rest: Unpack[SelectiveScan]
+) -> Out | tuple[Out, Out]: ...
 def selective_scan(
     *,
     x: Array,
@@ -125,6 +163,12 @@ def selective_scan(
     return _call("selective_scan", values, return_state, out_dtype)
 
 
+@overload
+def wkv4(*, k: Out, return_state: Literal[False] = False, **rest: Unpack[Wkv4]) -> Out: ...
+@overload
+def wkv4(*, k: Out, return_state: Literal[True], **rest: Unpack[Wkv4]) -> tuple[Out, Out]: ...
+@overload
+def wkv4(*, k: Out, return_state: bool, **rest: Unpack[Wkv4]) -> Out | tuple[Out, Out]: ...
 def wkv4(
     *,
     k: Array,
@@ -159,6 +203,18 @@ def wkv4(
     return _call("wkv4", values, return_state, out_dtype)
 
 
+@overload
+def token_shift(
+    *, x: Out, return_state: Literal[False] = False, **rest: Unpack[TokenShift]
+) -> Out: ...
+@overload
+def token_shift(
+    *, x: Out, return_state: Literal[True], **rest: Unpack[TokenShift]
+) -> tuple[Out, Out]: ...
+@overload
+def token_shift(
+    *, x: Out, return_state: bool, **rest: Unpack[TokenShift]
+) -> Out | tuple[Out, Out]: ...
 def token_shift(
     *,
     x: Array,
@@ -189,6 +245,12 @@ def token_shift(
     return _call("token_shift", values, return_state, out_dtype)
 
 
+@overload
+def ssd(*, x: Out, return_state: Literal[False] = False, **rest: Unpack[Ssd]) -> Out: ...
+@overload
+def ssd(*, x: Out, return_state: Literal[True], **rest: Unpack[Ssd]) -> tuple[Out, Out]: ...
+@overload
+def ssd(*, x: Out, return_state: bool, **rest: Unpack[Ssd]) -> Out | tuple[Out, Out]: ...
 def ssd(
     *,
     x: Array,
@@ -227,7 +289,7 @@ def ssd(
         dt_bias: [heads].
         state_in, state_out: [slots, heads, head_dim, state_dim].
         dt_softplus: Without it, the clamp takes dt + dt_bias.
-        dt_max: None or 0 is no limit.
+        dt_max: None or inf is no limit.
 
     `linrec.ops` describes the other arguments.
     """
@@ -236,6 +298,18 @@ def ssd(
     return _call("ssd", values, return_state, out_dtype)
 
 
+@overload
+def causal_conv(
+    *, x: Out, return_state: Literal[False] = False, **rest: Unpack[CausalConv]
+) -> Out: ...
+@overload
+def causal_conv(
+    *, x: Out, return_state: Literal[True], **rest: Unpack[CausalConv]
+) -> tuple[Out, Out]: ...
+@overload
+def causal_conv(
+    *, x: Out, return_state: bool, **rest: Unpack[CausalConv]
+) -> Out | tuple[Out, Out]: ...
 def causal_conv(
     *,
     x: Array,
@@ -271,14 +345,14 @@ def causal_conv(
 
 def rms_norm(
     *,
-    x: Array,
+    x: Out,
     gate: Array | None = None,
     weight: Array | None = None,
     out: Array | None = None,
     eps: float | None = None,
     gate_first: bool = False,
     out_dtype: Any = None,
-) -> Any:
+) -> Out:
     """The gated RMS norm of each group.
 
         out = norm(x) weight silu(gate)
@@ -286,22 +360,23 @@ def rms_norm(
     Args:
         x, gate, out: [batch, time, groups, width].
         weight: [groups, width] or [width].
-        eps: None or 0 is 1e-5.
+        eps: None is 1e-5.
         gate_first: norm(x silu(gate)) weight, as Mamba-2 has it.
 
     `linrec.ops` describes the other arguments.
     """
-    return _call("rms_norm", [x, gate, weight, out, eps, gate_first], False, out_dtype)
+    values = [x, gate, weight, out, eps, gate_first]
+    return cast("Out", _call("rms_norm", values, False, out_dtype))
 
 
 def linear(
     *,
-    x: Array,
+    x: Out,
     weight: Array,
     bias: Array | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
-) -> Any:
+) -> Out:
     """x weight' + bias. It has no backward.
 
     Args:
@@ -312,9 +387,17 @@ def linear(
 
     `linrec.ops` describes the other arguments.
     """
-    return _call("linear", [x, weight, bias, out], False, out_dtype)
+    return cast("Out", _call("linear", [x, weight, bias, out], False, out_dtype))
 
 
+@overload
+def mamba2(*, x: Out, return_state: Literal[False] = False, **rest: Unpack[Mamba2]) -> Out: ...
+@overload
+def mamba2(
+    *, x: Out, return_state: Literal[True], **rest: Unpack[Mamba2]
+) -> tuple[Out, Out, Out]: ...
+@overload
+def mamba2(*, x: Out, return_state: bool, **rest: Unpack[Mamba2]) -> Out | tuple[Out, Out, Out]: ...
 def mamba2(
     *,
     x: Array,

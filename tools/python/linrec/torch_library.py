@@ -9,23 +9,27 @@ program. Each op has up to three forms, which take its fields in their order:
 - `NAME_backward` gives the gradients at the `wanted` positions.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from . import _native, _torch
+from . import _native, _torch, _torch_validate
 from ._call import time_is_last
 from ._context import named_context
 from ._schema import HOST, INDEX, NUMBER, OPS, OPTION, OPTIONAL, STATE, Op
+from ._torch_autograd import no_forward_mode, no_second_derivative
 
+_PURE = {
+    name: [i for i in range(len(op.fields)) if i not in op.outputs and i not in op.slots]
+    for name, op in OPS.items()
+}
 
-def _pure_fields(op: Op) -> list[int]:
-    slots = [op.position[name] for name in ("slots_in", "slots_out") if name in op.position]
-    return [i for i in range(len(op.fields)) if i not in op.outputs and i not in slots]
-
-
-_PURE = {name: _pure_fields(op) for name, op in OPS.items()}
+# The compiler calls it on its fake tensors, whose storages still show what overlaps. It leaves
+# nothing in the graph.
+validate = torch.compiler.allow_in_graph(_torch_validate.validate)
 
 
 def functional(op: Op, values: list[Any], with_state: bool, out_dtype: Any) -> Any:
@@ -33,10 +37,19 @@ def functional(op: Op, values: list[Any], with_state: bool, out_dtype: Any) -> A
     return getattr(torch.ops.linrec, op.name)(*arguments, with_state, out_dtype)
 
 
+def backward(op: Op, values: list[Any], wanted: Sequence[int]) -> Any:
+    """In the place of each output, `values` holds that output's gradient."""
+    arguments, incoming = [values[i] for i in _PURE[op.name]], [values[i] for i in op.outputs]
+    return getattr(torch.ops.linrec, op.name + "_backward")(*arguments, incoming, wanted)
+
+
 def in_place(op: Op, values: list[Any], out_dtype: Any) -> Any:
-    same = all(values[i - 1] is values[i] for i in op.states_out)
-    arguments = [None if same and i in op.states_in else value for i, value in enumerate(values)]
-    del arguments[op.out]
+    same = all([values[i - 1] is values[i] for i in op.states_out])
+    arguments = [
+        None if same and i in op.states_in else value
+        for i, value in enumerate(values)
+        if i != op.out
+    ]
     return getattr(torch.ops.linrec, op.name + "_")(*arguments, same, out_dtype)
 
 
@@ -67,19 +80,24 @@ def _spread(op: Op, positions: list[int], arguments: Any) -> list[Any]:
     return [given.get(i) for i in range(len(op.fields))]
 
 
+def _refuse_forward_mode(op: Op) -> None:
+    """PyTorch drops the tangents of a custom op's inputs, so the op cannot ask if there are any."""
+    if forward_ad._current_level >= 0:
+        raise no_forward_mode(op)
+
+
 def _fake_outputs(op: Op, values: list[Any], with_state: bool, out_dtype: Any) -> list[Tensor]:
     """Asks the library about one token, so that batch, time and sequences stay symbolic."""
+    _refuse_forward_mode(op)
     views = [value if i in op.options else None for i, value in enumerate(values)]
     for i in op.inputs:
         field, tensor = op.fields[i], values[i]
         if tensor is not None and field.type != INDEX and not field.role & STATE:
-            tokens = 2 if field.axes[0] == "batch" else 0
-            shape = tuple(1 if axis < tokens else int(n) for axis, n in enumerate(tensor.shape))
+            shape = _torch_validate.one_token_shape(field, tensor)
             views[i] = (0, HOST, _torch.dtype_of(op, i, tensor), shape, (0,) * len(shape))
     out, *states = _native.query(named_context("reference").handle, op.index, views, None)[0]
 
-    first, offsets = values[0], op.get(values, "seq_offsets")
-    sequences = first.shape[0] if offsets is None else offsets.shape[0] - 1
+    first, sequences = values[0], _torch.count_sequences(op, values)
     shape = (*first.shape[:2], *out[3][2:])
     dtype = out_dtype or _torch.DTYPES[out[2]]
     outputs = [_torch.empty(shape, dtype, first.device, time_is_last(op, 0, first.stride()))]
@@ -93,6 +111,7 @@ def _define_functional(op: Op) -> None:
     tensors = [n for n, i in enumerate(positions) if i in op.tensors]
 
     def run(*arguments: Any) -> list[Tensor]:
+        _refuse_forward_mode(op)
         values = _spread(op, positions, arguments[:-2])
         _torch.forward(op, values, *arguments[-2:])
         return [values[i] for i in op.outputs if values[i] is not None]
@@ -105,7 +124,7 @@ def _define_functional(op: Op) -> None:
         ctx.save_for_backward(*(inputs[n] for n in tensors))
         ctx.set_materialize_grads(False)
 
-    def backward(ctx: Any, incoming: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    def differentiate(ctx: Any, incoming: list[Tensor | None]) -> tuple[Tensor | None, ...]:
         arguments = list(ctx.options)
         for n, tensor in zip(tensors, ctx.saved_tensors, strict=True):
             arguments[n] = tensor
@@ -117,7 +136,7 @@ def _define_functional(op: Op) -> None:
     schema = f"({_parameters(op, positions)}, bool return_state, ScalarType? out_dtype) -> Tensor[]"
     defined = torch.library.custom_op(f"linrec::{op.name}", run, mutates_args=(), schema=schema)
     defined.register_fake(fake)
-    defined.register_autograd(backward, setup_context=setup_context)
+    defined.register_autograd(differentiate, setup_context=setup_context)
 
 
 def _define_backward(op: Op) -> None:
@@ -125,21 +144,32 @@ def _define_backward(op: Op) -> None:
     positions = _PURE[op.name]
 
     def run(*arguments: Any) -> list[Tensor]:
-        return _torch.backward(op, _spread(op, positions, arguments[:-2]), *arguments[-2:])
+        _refuse_forward_mode(op)
+        values = _spread(op, positions, arguments[:-2])
+        for i, gradient in zip(op.outputs, arguments[-2], strict=False):
+            # The dispatcher resolves the negative bit, but not in a list of optional tensors.
+            values[i] = None if gradient is None else gradient.resolve_neg()
+        return _torch.backward(op, values, arguments[-1])
 
     def fake(*arguments: Any) -> list[Tensor]:
         values = _spread(op, positions, arguments[:-2])
         return [_torch.empty_gradient(op, i, values[i]) for i in arguments[-1]]
 
+    def differentiate(ctx: Any, incoming: Any) -> None:
+        raise no_second_derivative(op)
+
     name = f"linrec::{op.name}_backward"
     schema = f"({_parameters(op, positions)}, Tensor?[] incoming, int[] wanted) -> Tensor[]"
-    torch.library.custom_op(name, run, mutates_args=(), schema=schema).register_fake(fake)
+    defined = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
+    defined.register_fake(fake)
+    defined.register_autograd(differentiate)
 
 
 def _define_in_place(op: Op) -> None:
     positions = [i for i in range(len(op.fields)) if i != op.out]
 
     def run(*arguments: Any) -> Any:
+        _refuse_forward_mode(op)
         values = _spread(op, positions, arguments[:-2])
         for i in op.states_out if arguments[-2] else ():
             values[i - 1] = values[i]

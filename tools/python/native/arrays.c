@@ -73,7 +73,7 @@ PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* ---- DLPack: the layouts of its DLTensor and DLManagedTensorVersioned ---- */
 
-enum { DLPACK_CPU = 1, DLPACK_READ_ONLY = 1 };
+enum { DLPACK_CPU = 1, DLPACK_READ_ONLY = 1, DLPACK_IS_COPIED = 2 };
 enum { DLPACK_INT = 0, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
 
 typedef struct {
@@ -130,6 +130,6 @@ PyObject *py_read_dlpack(PyObject *Py_UNUSED(module), PyObject *capsule) {
         return PyErr_Format(PyExc_BufferError, "%s", lr_last_error());
     for (int32_t i = 0; t->strides && i < t->rank; i++)
         view.strides[i] = t->strides[i];
-    const bool writable = !(versioned && versioned->flags & DLPACK_READ_ONLY);
+    const bool writable = !(versioned && versioned->flags & (DLPACK_READ_ONLY | DLPACK_IS_COPIED));
     return Py_BuildValue("NN", view_of(&view), PyBool_FromLong(writable));
 }

@@ -88,6 +88,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                                       {"read_dlpack", py_read_dlpack, METH_O, NULL},
                                       {"ops", py_ops, METH_NOARGS, NULL},
                                       {"query", py_query, METH_VARARGS, NULL},
+                                      {"validate", py_validate, METH_VARARGS, NULL},
                                       {"run", py_run, METH_VARARGS, NULL},
                                       {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "linrec._native",

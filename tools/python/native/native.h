@@ -27,6 +27,7 @@ PyObject *py_read_dlpack(PyObject *module, PyObject *capsule);
 
 PyObject *py_ops(PyObject *module, PyObject *unused);
 PyObject *py_query(PyObject *module, PyObject *args);
+PyObject *py_validate(PyObject *module, PyObject *args);
 PyObject *py_run(PyObject *module, PyObject *args);
 
 #endif

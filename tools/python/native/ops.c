@@ -93,6 +93,18 @@ PyObject *py_query(PyObject *Py_UNUSED(module), PyObject *args) {
                          (unsigned long long)query.saved_bytes);
 }
 
+PyObject *py_validate(PyObject *Py_UNUSED(module), PyObject *args) {
+    request r;
+    int index;
+    PyObject *values;
+    const lr_call call = {.size = sizeof call, .flags = LR_VALIDATE_ONLY};
+    if (!PyArg_ParseTuple(args, "O&iO", read_context, &r.context, &index, &values) ||
+        !read_request(&r, index, values, Py_None) ||
+        !succeeded(lr_op_forward(r.context, r.op, &r.args, &call)))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 PyObject *py_run(PyObject *Py_UNUSED(module), PyObject *args) {
     request r;
     int index;

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._native import ArgumentError
+from .._schema import NEARLY_ZERO
 
 
 def widest(*tensors: Tensor | None) -> list[Any]:
@@ -19,8 +20,8 @@ def widest(*tensors: Tensor | None) -> list[Any]:
 
 
 def literally(number: float | None) -> float | None:
-    """An op reads 0 as its default. This is 0 to any sum in f32, but not to that test."""
-    return 1e-37 if number == 0 else number
+    """Other packages take a scale or a limit of 0, which the ops refuse."""
+    return NEARLY_ZERO if number == 0 else number
 
 
 def is_silu(activation: str | None) -> bool:

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from .. import ops
-from ._common import check_rank, literally, widest
+from ._common import check_rank, widest
 
 
 def _by_token(name: str, matrix: Tensor, batch: int, time: int) -> Tensor:
@@ -39,7 +39,7 @@ def selective_scan_fn(
     B, C = _by_token("B", B, batch, time), _by_token("C", C, batch, time)
     if B.shape[2] != C.shape[2]:
         B, C = (m.repeat_interleave(channels // m.shape[2], 2) for m in (B, C))
-    result = ops.selective_scan(
+    result: Any = ops.selective_scan(
         x=x.mT,
         dt=dt.mT,
         A=A,
@@ -87,8 +87,7 @@ def mamba_inner_fn(
     def finish(rows: Tensor, bias: Tensor | None, weight: Tensor | None) -> Tensor:
         rows = rows if bias is None else rows + bias.to(rows.dtype)
         if weight is not None:
-            eps = literally(b_c_dt_rms_eps)
-            rows = ops.rms_norm(x=rows.unsqueeze(2), weight=weight, eps=eps).squeeze(2)
+            rows = ops.rms_norm(x=rows.unsqueeze(2), weight=weight, eps=b_c_dt_rms_eps).squeeze(2)
         return rows.mT
 
     delta = finish(linear(projected[..., :rank], delta_proj_weight), None, dt_rms_weight)

@@ -39,7 +39,7 @@ def _limits(dt_limit: tuple[float, float]) -> dict[str, Any]:
     least, most = dt_limit
     if not 0 <= least <= most:
         raise ArgumentError(f"dt_limit is {dt_limit}, but must rise from 0 or more")
-    return {"dt_min": least, "dt_max": None if most == math.inf else literally(most)}
+    return {"dt_min": least, "dt_max": literally(most)}
 
 
 def mamba_chunk_scan_combined(
@@ -160,7 +160,7 @@ def mamba_split_conv1d_scan_combined(
             x=out.flatten(2).unflatten(2, (ngroups, -1)),
             gate=z.unflatten(2, (ngroups, -1)),
             weight=rmsnorm_weight.unflatten(0, (ngroups, -1)),
-            eps=literally(rmsnorm_eps),
+            eps=rmsnorm_eps,
             gate_first=not norm_before_gate,
         )
     out = out.flatten(2)

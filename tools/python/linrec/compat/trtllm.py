@@ -13,7 +13,6 @@ from torch.nn.functional import linear, pad
 
 from .. import ops
 from .._native import ArgumentError, Error
-from ._common import literally
 
 
 @dataclass(frozen=True)
@@ -151,7 +150,7 @@ class RMSNormGroup(nn.Module):
             raise ArgumentError(f"hidden_states is {shape}, but must be [..., {width}]")
         weight = self.weight.view(self.groups, -1)
         x = hidden_states.reshape(1, -1, *weight.shape)
-        return ops.rms_norm(x=x, weight=weight, eps=literally(self.eps)).view(hidden_states.shape)
+        return ops.rms_norm(x=x, weight=weight, eps=self.eps).view(hidden_states.shape)
 
 
 class Mamba2(nn.Module):
