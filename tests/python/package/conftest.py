@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+import linrec
+
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
@@ -8,6 +10,8 @@ def fresh(monkeypatch):
     torch.manual_seed(0)
     torch.compiler.reset()
     torch.backends.cudnn.allow_tf32 = False
+    yield
+    linrec.unpatch_transformers()
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

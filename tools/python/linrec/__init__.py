@@ -4,6 +4,13 @@
 packages. PyTorch is imported only by what needs it.
 """
 
+from __future__ import annotations
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
+
 from ._context import Device, devices
 from ._native import VERSION as _VERSION
 from ._native import ArgumentError, Error, UnsupportedError
@@ -19,11 +26,15 @@ from .ops import (
     wkv4,
 )
 
+if TYPE_CHECKING:
+    from torch.nn import Module
+
 __version__ = f"{_VERSION // 10000}.{_VERSION // 100 % 100}.{_VERSION % 100}"
 __all__ = [
     "ArgumentError",
     "Device",
     "Error",
+    "LayerReport",
     "UnsupportedError",
     "causal_conv",
     "devices",
@@ -31,6 +42,7 @@ __all__ = [
     "linear",
     "mamba2",
     "patch_transformers",
+    "report_transformers",
     "rms_norm",
     "selective_scan",
     "ssd",
@@ -40,18 +52,44 @@ __all__ = [
 ]
 
 
-def patch_transformers() -> list[str]:
+class LayerReport(NamedTuple):
+    name: str
+    """The layer's name in the model, as `named_modules` gives it."""
+    on_linrec: bool
+    reason: str | None
+    """Why it runs on transformers' own code, if it does."""
+
+
+def _transformers_patch() -> ModuleType:
+    """Imports the patch, after refusing a version that lacks what it imports and calls."""
+    import transformers
+    from transformers import cache_utils
+
+    layer = getattr(cache_utils, "LinearAttentionLayer", None)
+    if layer is None or not hasattr(layer(), "number_of_states"):
+        raise Error(
+            f"linrec cannot patch transformers {transformers.__version__}, whose recurrent layers "
+            "keep their cache another way. Install 5.17 or later"
+        )
+    return importlib.import_module("._transformers", __name__)
+
+
+def patch_transformers(model: Module | None = None) -> list[str]:
     """Moves the recurrent layers of transformers onto linrec, and returns the families moved.
 
-    Models follow whether they were made before or after. Calling it again changes nothing.
+    With a model, it moves that one and its copies. Without, it moves all, whether they were made
+    before or after. Each kind of layer is first compared with transformers' own code, and one that
+    differs is left as it is, with a warning.
     """
-    from ._transformers import patch
-
-    return patch()
+    return list(_transformers_patch().patch(model))
 
 
-def unpatch_transformers() -> None:
-    """Undoes `patch_transformers`."""
-    from ._transformers import unpatch
+def unpatch_transformers(model: Module | None = None) -> None:
+    """Undoes `patch_transformers`, for one model or for all."""
+    if f"{__name__}._transformers" in sys.modules:
+        sys.modules[f"{__name__}._transformers"].unpatch(model)
 
-    unpatch()
+
+def report_transformers(model: Module) -> list[LayerReport]:
+    """Which of a model's recurrent layers and gated norms run on linrec, and why others do not."""
+    return list(_transformers_patch().report(model))

@@ -1,115 +1,88 @@
-"""Swaps the functions that transformers' mixers look up at each call."""
+"""Runs the recurrent layers of transformers on linrec.
 
-import importlib
-import inspect
+- `families` lists the classes to patch, and `kinds` says what linrec knows of each.
+- `install` replaces their `forward`, with wrappers from `routing`.
+- `check` compares a kind of layer with transformers' own code before it is trusted.
+- `mixers`, `rwkv` and `norms` are the forward passes, and `rows` their use of the cache.
+- `packing` finds the samples of a packed batch, and `attention` keeps them apart in the masks.
+"""
+
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-import transformers
+import torch
+from torch.nn import Module
 
-from .._native import Error, UnsupportedError
-from . import layers, norms
-
-_Table = dict[str, Callable[..., Any]]
-
-_CONV: _Table = {
-    "causal_conv1d_fn": layers.convolve,
-    "causal_conv1d_update": layers.convolve_step,
-}
-_MAMBA: _Table = {
-    **_CONV,
-    "mamba_inner_fn": layers.unfused,
-    "mamba_selective_scan": layers.mamba_scan,
-    "mamba_selective_state_update": layers.mamba_step,
-}
-_MAMBA2: _Table = {
-    **_CONV,
-    "mamba2_split_conv1d_scan_combined": layers.unfused,
-    "mamba2_chunk_scan": layers.mamba2_scan,
-    "mamba2_selective_state_update": layers.mamba_step,
-}
-_DELTA: _Table = {
-    **_CONV,
-    "torch_chunk_gated_delta_rule": layers.delta_rule,
-    "torch_recurrent_gated_delta_rule": layers.delta_rule_step,
-}
-
-FAMILIES: dict[str, _Table] = {
-    "bamba": {**_MAMBA2, "BambaRMSNormGated.forward": norms.mamba2},
-    "falcon_h1": {**_MAMBA2, "FalconH1RMSNormGated.forward": norms.falcon_h1},
-    "falcon_mamba": _MAMBA,
-    "granitemoehybrid": {**_MAMBA2, "GraniteMoeHybridRMSNormGated.forward": norms.mamba2},
-    "jamba": _MAMBA,
-    "lfm2": _CONV,
-    "mamba": _MAMBA,
-    "mamba2": {**_MAMBA2, "MambaRMSNormGated.forward": norms.mamba2},
-    "nemotron_h": {**_MAMBA2, "Zamba2RMSNormGated.forward": norms.zamba2},
-    "olmo_hybrid": {**_DELTA, "OlmoHybridRMSNormGated.forward": norms.qwen},
-    "qwen3_5": {**_DELTA, "Qwen3_5RMSNormGated.forward": norms.qwen},
-    "qwen3_5_moe": {**_DELTA, "Qwen3_5MoeRMSNormGated.forward": norms.qwen},
-    "qwen3_next": {**_DELTA, "Qwen3NextRMSNormGated.forward": norms.qwen},
-    "rwkv": {"rwkv_linear_attention": layers.rwkv},
-}
-
-# For each family that is patched, what was replaced: its owner, its name and itself.
-_replaced: dict[str, list[tuple[Any, str, Any]]] = {}
+from .. import LayerReport
+from .._native import ArgumentError
+from . import check, install
+from .families import FAMILIES, imported_families, patched_classes
+from .install import Switch as Switch  # pickled models name it here
+from .kinds import Kind
 
 
-def _positional(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+def _known_modules(model: Module) -> Iterator[tuple[str, Module, str, Kind | None]]:
+    """The name, the module, the family and the kind of each part of a model that linrec patches."""
+    if not isinstance(model, Module):
+        raise ArgumentError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    known = {
+        cls: (family, kind)
+        for family in imported_families()
+        for cls, kind in patched_classes(family).items()
+    }
+    for name, module in model.named_modules():
+        cls = next((cls for cls in type(module).__mro__ if cls in known), None)
+        if cls is not None:
+            yield name, module, *known[cls]
 
 
-def _find(family: str) -> list[tuple[Any, str, Any]]:
-    """What the family's table replaces, if this transformers has it all in the form we know."""
-    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    found = []
-    for path, ours in FAMILIES[family].items():
-        holder, _, name = path.rpartition(".")
-        owner = getattr(module, holder) if holder else module
-        original, known = getattr(owner, name), _positional(ours)
-        if _positional(original)[: len(known)] != known:
-            raise AttributeError(f"{path} takes {', '.join(_positional(original))}")
-        found.append((owner, name, original))
-    return found
+def patch(model: Module | None) -> list[str]:
+    if model is None:
+        families = install.install(FAMILIES)
+        Switch.set_all(True)
+        return families
 
-
-def _or_else(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return ours(*args, **kwargs)
-        except UnsupportedError:
-            pass
-        return original(*args, **kwargs)
-
-    return patched
-
-
-def patch() -> list[str]:
-    faults = []
-    for family, table in FAMILIES.items():
-        if family in _replaced:
-            continue
-        try:
-            _replaced[family] = _find(family)
-        except (ImportError, AttributeError) as fault:
-            faults.append(f"{family} ({fault})")
-            continue
-        for (owner, name, original), ours in zip(_replaced[family], table.values(), strict=True):
-            setattr(owner, name, _or_else(ours, original))
-    if faults:
-        message = (
-            f"linrec was written for transformers 5.17, and cannot patch these families of "
-            f"{transformers.__version__}: {'; '.join(faults)}"
-        )
-        if not _replaced:
-            raise Error(message)
+    found = list(_known_modules(model))
+    families = install.install({family for _, _, family, kind in found if kind and kind.mixes})
+    if not families:
+        message = f"linrec knows no layer of this {type(model).__name__}, and has left it as it is"
         warnings.warn(message, stacklevel=3)
-    return sorted(_replaced)
+        return []
+    switch = Switch(families, True)
+    for _, module, _, _ in found:
+        vars(module)["_linrec"] = switch
+    check.forget()
+    report(model)  # checks the layers, so that any warning comes now
+    return families
 
 
-def unpatch() -> None:
-    while _replaced:
-        for owner, name, original in _replaced.popitem()[1]:
-            setattr(owner, name, original)
+def unpatch(model: Module | None) -> None:
+    if model is None:
+        Switch.set_all(False)
+        install.uninstall()
+        check.forget()
+        return
+    for _, module, _, _ in _known_modules(model):
+        vars(module).pop("_linrec", None)
+        if install.is_on(module):  # with all other models
+            vars(module)["_linrec"] = Switch([], False)
+
+
+def _reason(module: Module, kind: Kind) -> str | None:
+    if not install.is_on(module):
+        return "it is not patched"
+    if not install.reaches_wrapper(module):
+        return "other code has replaced its forward"
+    weight = next(module.parameters())
+    device = torch.device("cpu") if weight.is_meta else weight.device  # offloaded
+    dtype = weight.dtype if weight.dtype == torch.float64 else torch.float32
+    refusal: Any = module._linrec_refusal
+    return kind.declines(module) or refusal(device, dtype, check.last_arguments(module))
+
+
+def report(model: Module) -> list[LayerReport]:
+    reasons = [
+        (name, _reason(module, kind)) for name, module, _, kind in _known_modules(model) if kind
+    ]
+    return [LayerReport(name, reason is None, reason) for name, reason in reasons]

@@ -1,4 +1,4 @@
-"""`forward` for each kind of gated norm. Each gives the type that the original does."""
+"""The forward passes of the gated norms. Each gives the type that transformers' does."""
 
 from typing import Any
 
@@ -6,38 +6,34 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..compat._common import literally, widest
-from .support import require
+from ..compat._common import widest
+from .rows import SILU
 
 
-def _norm(module: Any, x: Tensor, gate: Tensor | None, groups: int, gate_first: bool) -> Any:
-    require(x, gate, module.weight)
-    weight = module.weight.view(groups, -1)
+def other_gate(layer: Any) -> str | None:
+    activation = getattr(layer, "activation", "silu")
+    return None if activation in SILU else f"its gate is {activation}, and linrec's is silu"
+
+
+def _normalise(layer: Any, x: Tensor, gate: Tensor | None, width: int, gate_first: bool) -> Tensor:
+    weight = layer.weight.view(-1, width)
     rows, gates = widest(x, gate)
     rows = rows.reshape(1, -1, *weight.shape)
     gates = None if gates is None else gates.reshape(rows.shape)
-    eps = literally(module.variance_epsilon)
-    out = ops.rms_norm(x=rows, gate=gates, weight=weight, eps=eps, gate_first=gate_first)
+    eps = layer.variance_epsilon
+    out: Tensor = ops.rms_norm(x=rows, gate=gates, weight=weight, eps=eps, gate_first=gate_first)
     return out.view(x.shape)
 
 
-def mamba2(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
-    dtype = torch.promote_types(hidden_states.dtype, self.weight.dtype)
-    return _norm(self, hidden_states, gate, 1, True).to(dtype)
+def norm_then_gate(layer: Any, x: Tensor, gate: Tensor) -> Tensor:
+    """The delta rule's, over one head."""
+    return _normalise(layer, x, gate, x.shape[-1], False).to(x.dtype)
 
 
-def zamba2(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
-    dtype = torch.promote_types(hidden_states.dtype, self.weight.dtype)
-    groups = hidden_states.shape[-1] // self.group_size
-    return _norm(self, hidden_states, gate, groups, True).to(dtype)
-
-
-def falcon_h1(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
-    """The original drops a time axis of 1, and so cannot decode a batch. This keeps it."""
-    out = _norm(self, hidden_states, gate, self.n_groups, not self.norm_before_gate)
-    return out.to(hidden_states.dtype)
-
-
-def qwen(self: Any, hidden_states: Tensor, gate: Tensor) -> Any:
-    require(hidden_states, activation=getattr(self, "activation", "silu"))
-    return _norm(self, hidden_states, gate, 1, False).to(hidden_states.dtype)
+def gate_then_norm(layer: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
+    """Mamba-2's. Some versions group it, and Falcon-H1's has an option for the other order."""
+    if hasattr(layer, "norm_before_gate"):
+        width = x.shape[-1] // layer.n_groups
+        return _normalise(layer, x, gate, width, not layer.norm_before_gate).to(x.dtype)
+    out = _normalise(layer, x, gate, getattr(layer, "group_size", x.shape[-1]), True)
+    return out.to(torch.promote_types(x.dtype, layer.weight.dtype))

@@ -1,0 +1,74 @@
+"""The ops on the rows of one layer's batch, which may be packed or continue a cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.activations import ACT2FN
+
+from .. import ops
+from .packing import PackedBatch
+
+SILU = ("silu", "swish")
+
+
+class Rows:
+    """Made once for each call of a layer, before that changes the cache.
+
+    The cache keeps transformers' layout, so that patched and unpatched layers can share one.
+    """
+
+    def __init__(self, layer: Any, cache: Any, packed: PackedBatch | None, state: int = 0) -> None:
+        self.cache, self.packed, self.state = cache, packed, state
+        self.continues = False
+        if cache is not None:
+            self.index = layer.layer_idx
+            self.cached = cache.layers[self.index]
+            self.continues = self.cached.has_previous_state[state]
+
+    def _run(self, op: Callable[..., Any], tokens: dict[str, Tensor], **rest: Any) -> Any:
+        return op(**tokens, **rest) if self.packed is None else self.packed.run(op, tokens, **rest)
+
+    def convolve(self, conv: Any, x: Tensor, activation: str | None = None) -> Tensor:
+        """The causal convolution of x [batch, time, channels], with the weights of a Conv1d."""
+        weight, history = conv.weight.squeeze(1), None
+        width = weight.shape[1]
+        if self.continues:
+            history = self.cached.conv_states[self.state]
+            spare = history.shape[2] - (width - 1)  # a cache that records may have fewer columns
+            history = history[..., spare:] if spare >= 0 else pad(history, (-spare, 0))
+        rest = {"weight": weight, "bias": conv.bias, "silu": activation in SILU}
+        out: Tensor = self._run(ops.causal_conv, {"x": x}, state_in=history, **rest)
+        if self.cache is not None:
+            inputs = x if self.packed is None else self.packed.last_samples(x)
+            self.cache.update_conv_state(
+                inputs.mT, self.index, state_idx=self.state, conv_kernel_size=width
+            )
+        return out if activation is None or activation in SILU else ACT2FN[activation](out)
+
+    def scan(
+        self, op: Callable[..., Any], tokens: dict[str, Tensor], heads: int = 0, **rest: Any
+    ) -> Any:
+        """Runs a recurrence. With `heads`, the cache splits the state's channels into as many."""
+        if self.cache is None:
+            return self._run(op, tokens, **rest)
+        state = self.cached.recurrent_states[0] if self.continues else None
+        if state is not None and heads:
+            state = state.view(state.shape[0], -1, state.shape[-1])
+        if state is not None and not self.cached.record_past and not torch.is_grad_enabled():
+            return op(**tokens, state_in=state, state_out=state, **rest)
+
+        # For a rollback, the cache wants the state before each of the last `kept` tokens too.
+        time = next(iter(tokens.values())).shape[1]
+        kept = getattr(self.cached, "recurrent_states_to_keep", 0) if self.cached.record_past else 0
+        ends = [end for end in range(time - kept, time) if end > 0] if kept else []
+        outputs, states = [], []
+        for begin, end in zip([0, *ends], [*ends, time], strict=True):
+            piece = {name: tensor[:, begin:end] for name, tensor in tokens.items()}
+            out, state = self._run(op, piece, state_in=state, return_state=True, **rest)
+            outputs.append(out)
+            states.append(state.unflatten(1, (heads, -1)) if heads else state)
+        self.cache.update_recurrent_state(states if kept else states[0], self.index)
+        return torch.cat(outputs, 1) if ends else outputs[0]
