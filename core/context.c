@@ -92,7 +92,8 @@ lr_status accept_call(lr_context *context, const lr_call *theirs, lr_call *call)
     if (theirs)
         TRY(struct_read("call", theirs, call, sizeof *call, SIZE_THROUGH(lr_call, saved)));
     call->size = sizeof *call;
-    TRY(accept_flags("call", call->flags, LR_USE_QUEUE | LR_CHECK_INDICES | LR_VALIDATE_ONLY, call->queue));
+    TRY(accept_flags("call", call->flags, LR_USE_QUEUE | LR_CHECK_INDICES | LR_VALIDATE_ONLY,
+                     call->queue));
     if (call->reserved)
         return FAIL(LR_ERROR_INVALID, "call.reserved is not zero");
     TRY(view_accept("call.workspace", &call->workspace));

@@ -68,6 +68,17 @@ static void expect(victim *v, lr_status status, const char *text) {
     restore(v);
 }
 
+/* The good call passes and writes nothing, which tear_down checks. A spoiled one is refused. */
+static void validate_only(void **state) {
+    victim v;
+    set_up(state, "", &v);
+    v.call.flags = LR_VALIDATE_ONLY;
+    require_ok(call_pass(&v));
+    spoiled(&v, &v.problem.operands[0])->rank = 1;
+    expect(&v, LR_ERROR_INVALID, "has rank 1");
+    tear_down(&v);
+}
+
 static void spoil_handle(victim *v, const operand *x) {
     lr_tensor *view = spoiled(v, x);
     const char *name = x->info.name;
@@ -348,6 +359,7 @@ void add_refusal_tests(void) {
                 ADD(each_field, backward);
                 ADD(overlaps, backward);
                 ADD(workspaces, backward);
+                ADD(validate_only, backward);
             }
             ADD(struct_sizes, false);
             if (find_operand(&p, "seq_offsets"))

@@ -65,17 +65,17 @@ def layer(name: str, device: str, dtype: torch.dtype, tokens: int) -> None:
     x = torch.randn(1, tokens, config.hidden_size, device=device, dtype=dtype, requires_grad=True)
     cache = transformers.DynamicCache(config=config)
     with torch.no_grad():
-        mixer(x[:, :8], cache_params=cache)
+        mixer(x[:, :8], cache)
     passes = {
         "prompt": (torch.no_grad()(lambda: mixer(x)), 1),
         "train": (lambda: mixer(x).sum().backward(), 1),
-        "decode": (torch.no_grad()(lambda: mixer(x[:, :1], cache_params=cache)), 50),
+        "decode": (torch.no_grad()(lambda: mixer(x[:, :1], cache)), 50),
     }
     for which, (work, calls) in passes.items():
         before = seconds(work, device, calls, 3)
-        linrec.patch_transformers()
+        linrec.patch_transformers(model)
         after = seconds(work, device, calls, 7)
-        linrec.unpatch_transformers()
+        linrec.unpatch_transformers(model)
         print(f"{name:13} {which:7} {before * 1e3:9.3f} ms before {after * 1e3:8.3f} ms after")
 
 

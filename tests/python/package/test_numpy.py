@@ -98,8 +98,8 @@ def read_only(shape):
     [
         ({"A": np.zeros(5, np.float32)}, "ssd: .*A"),
         ({"A": np.zeros(4)}, r"A \(float64\).*float32"),
-        ({"A": np.zeros(4, ">f4")}, r"A \(>f4\).*byte order"),
-        ({"A": np.zeros((1,) * 7, np.float32)}, "A.rank is 7"),
+        ({"A": np.zeros(4, ">f4")}, r"A \(>f4\).*native byte"),
+        ({"A": np.zeros((1,) * 7, np.float32)}, "A .*rank"),
         ({"A": [0.0] * 4}, "A is a list"),
         ({"A": None}, "A is"),
         ({"x": None}, "x is"),

@@ -74,12 +74,36 @@ def test_rows_that_are_packed_and_padded(family, device):
     close(model(**batch).logits[batch["attention_mask"].bool()], want)
 
 
-def test_boundaries_are_found_once_a_batch(monkeypatch):
+@pytest.mark.parametrize("count", [1, len(LENGTHS)])
+def test_boundaries_are_found_once_a_batch(count, monkeypatch):
     model, samples, _ = problem("mamba2", num_hidden_layers=4)
-    made, of = [], packing.PackedBatch.of
-    monkeypatch.setattr(packing.PackedBatch, "of", lambda *a: made.append(a) or of(*a))
-    model(**pack(samples, *MARKS))
-    assert len(made) == 1
+    searches, search = [], packing._starts_by_offset
+    monkeypatch.setattr(packing, "_starts_by_offset", lambda *a: searches.append(a) or search(*a))
+    model(**pack(samples[:count], *MARKS))
+    assert len(searches) == 1
+
+
+@pytest.mark.parametrize("mark", MARKS)
+@pytest.mark.parametrize("family", ["inkling", "qwen3_5"])
+def test_multimodal_model_around_the_backbone(family, mark):
+    text, samples = build(family).config, tokens(21).split(LENGTHS)
+    others = dict(vision_config=dict(depth=1, hidden_size=8, num_heads=2, intermediate_size=8))
+    if family == "inkling":
+        others = dict(vision_config=dict(hidden_size=8, num_hidden_layers=2, patch_size=2))
+        others["audio_config"] = dict(n_mel_bins=2, mel_vocab_size=2)
+    whole = getattr(transformers, family.title() + "Model")
+    model = whole(whole.config_class(text_config=text.to_dict(), **others))
+    want = torch.cat([model(sample[None], use_cache=False)[0] for sample in samples], 1)
+    linrec.patch_transformers(model)
+    close(model(**pack(samples, mark))[0], want)
+
+
+@pytest.mark.parametrize("family", ["mamba", "rwkv"])
+def test_result_holds_no_cache_and_nothing_of_the_patch(family):
+    model, samples, want = problem(family)
+    assert list(model(**pack(samples, "seq_idx"))) == ["logits"]
+    (logits,) = model(**pack(samples, "seq_idx"), return_dict=False)
+    close(logits[0], want)
 
 
 @pytest.mark.parametrize(

@@ -257,16 +257,18 @@ assert not [event for event in profile.events() if "conv1d" in event.name]
     run_python(code)
 
 
-def test_version_with_another_cache_is_refused(monkeypatch):
-    monkeypatch.delattr(transformers.cache_utils, "LinearAttentionLayer")
-    with pytest.raises(linrec.Error, match=f"transformers {transformers.__version__}.*5.17"):
+@pytest.mark.parametrize("version", ["4.57.6", "5.9.0", "5.15.1"])
+def test_old_version_is_refused(version, monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
+    with pytest.raises(linrec.Error, match=f"transformers {version}: install 5.16"):
         linrec.patch_transformers()
 
 
 def test_family_that_has_changed_is_left_alone(monkeypatch):
     monkeypatch.delattr(source_of("mamba"), "MambaMixer")
-    with pytest.warns(match="mamba .*MambaMixer"):
-        assert "mamba" not in linrec.patch_transformers()
+    monkeypatch.setattr(source_of("lfm2").Lfm2ShortConv, "forward", lambda self, *args: args[0])
+    with pytest.warns(match="lfm2 .*forward does not start with.*mamba .*MambaMixer"):
+        assert not {"lfm2", "mamba"} & set(linrec.patch_transformers())
 
 
 def test_model_that_is_not_one_of_the_families():

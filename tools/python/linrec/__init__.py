@@ -61,15 +61,13 @@ class LayerReport(NamedTuple):
 
 
 def _transformers_patch() -> ModuleType:
-    """Imports the patch, after refusing a version that lacks what it imports and calls."""
+    """Imports the patch, after refusing a version whose layers and caches have another form."""
     import transformers
-    from transformers import cache_utils
+    from packaging.version import Version
 
-    layer = getattr(cache_utils, "LinearAttentionLayer", None)
-    if layer is None or not hasattr(layer(), "number_of_states"):
+    if Version(transformers.__version__).release < (5, 16):
         raise Error(
-            f"linrec cannot patch transformers {transformers.__version__}, whose recurrent layers "
-            "keep their cache another way. Install 5.17 or later"
+            f"linrec cannot patch transformers {transformers.__version__}: install 5.16 or later"
         )
     return importlib.import_module("._transformers", __name__)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,26 +10,34 @@ import numpy as np
 from . import _native
 from ._call import Call
 from ._context import host_context
-from ._schema import F16, F32, HOST, I32, I64, OUT, Op
+from ._schema import F16, F32, HOST, OUT, Op
 
 if TYPE_CHECKING:
     from ._native import View
 
-_DTYPES = {F32: "float32", F16: "float16", I32: "int32", I64: "int64"}
+_DTYPES = {F32: "float32", F16: "float16"}
 _CODES = {np.dtype(name): code for code, name in _DTYPES.items()}
 
 
-def _view_of_ndarray(array: np.ndarray[Any, Any]) -> tuple[View, bool]:
-    """Avoids DLPack, through which NumPy before 2.1 exports no read-only array."""
-    if not array.dtype.isnative:
-        raise BufferError("its byte order is not this machine's")
-    if array.dtype not in _CODES:
-        raise BufferError(f"the types are {', '.join(_DTYPES.values())}")
-    if not array.flags.aligned:
-        raise BufferError("its elements are not aligned")
-    address, read_only = array.__array_interface__["data"]
-    strides = tuple([stride // array.itemsize for stride in array.strides])
-    return (address, HOST, _CODES[array.dtype], array.shape, strides), not read_only
+def _writable_alias(array: np.ndarray[Any, Any]) -> Any:
+    """The memory of a read-only array, which NumPy before 2.1 would not export. Keep the array."""
+    interface = array.__array_interface__
+    interface["data"] = interface["data"][0], False
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _export(array: Any, written: bool) -> object:
+    if isinstance(array, np.ndarray):
+        if not array.flags.writeable:
+            if written:
+                raise BufferError("it is read-only")
+            array = _writable_alias(array)
+    elif hasattr(array, "is_neg") and array.is_neg():
+        raise BufferError("DLPack would drop its negative bit, so call resolve_neg() first")
+    try:
+        return array.__dlpack__(max_version=(1, 0), copy=False if written else None)
+    except TypeError:  # the protocol's way to meet an exporter from before DLPack 1.0
+        return array.__dlpack__()
 
 
 class _NumpyCall(Call):
@@ -36,26 +45,14 @@ class _NumpyCall(Call):
         self.capsules: list[object] = []
         super().__init__(op, values, host_context())
 
-    def _view_by_dlpack(self, array: Any, written: bool) -> tuple[View, bool]:
-        if hasattr(array, "is_neg") and array.is_neg():
-            raise BufferError("DLPack would drop its negative bit, so call resolve_neg() first")
-        try:
-            capsule = array.__dlpack__(max_version=(1, 0), copy=False if written else None)
-        except TypeError:  # the protocol's way to meet an exporter from before DLPack 1.0
-            capsule = array.__dlpack__()
-        self.capsules.append(capsule)
-        return _native.read_dlpack(capsule)
-
     def view(self, position: int, array: Any) -> View:
         if not hasattr(array, "__dlpack__"):
             raise self.op.refusal(position, f"is a {type(array).__name__}, not an array")
         written = bool(self.op.fields[position].role & OUT)
         try:
-            if isinstance(array, np.ndarray):
-                view, writable = _view_of_ndarray(array)
-            else:
-                view, writable = self._view_by_dlpack(array, written)
-        except BufferError as fault:
+            self.capsules.append(_export(array, written))
+            view, writable = _native.read_dlpack(self.capsules[-1])
+        except (BufferError, TypeError) as fault:  # NumPy before 1.25 raises the second
             raise self.op.refusal(position, f"({array.dtype}) cannot be used: {fault}") from None
         if written and not writable:
             raise self.op.refusal(position, "is read-only, or is exported as a copy")

@@ -38,6 +38,15 @@ def device_refusal(op: Op, position: int, tensor: Tensor, device: torch.device) 
     return op.refusal(position, f"is on {tensor.device}, but {op.fields[0].name} on {device}")
 
 
+def resolve_negation(op: Op, values: Sequence[Any]) -> list[Any]:
+    """The values, with a copy of each view whose memory holds the negatives of its elements."""
+    resolved = list(values)
+    for i in op.tensors:
+        if values[i] is not None:
+            resolved[i] = values[i].resolve_neg()
+    return resolved
+
+
 def count_sequences(op: Op, values: list[Any]) -> Any:
     offsets = op.get(values, "seq_offsets")
     return values[0].shape[0] if offsets is None else offsets.shape[0] - 1

@@ -46,10 +46,6 @@ def _needs_dispatcher(op: Op, values: Sequence[Any]) -> bool:
     return is_traced() or any(type(t) not in PLAIN_TYPES or t.is_meta for t in tensors)
 
 
-def _resolved(values: Sequence[Any]) -> list[Any]:
-    return [v.resolve_neg() if isinstance(v, Tensor) and v.is_neg() else v for v in values]
-
-
 def _save(ctx: Any, op: Op, values: Sequence[Any], saved: Tensor | None) -> None:
     inputs = [values[i] for i in op.inputs]
     ctx.op, ctx.strides = op, _strides(inputs)
@@ -58,9 +54,8 @@ def _save(ctx: Any, op: Op, values: Sequence[Any], saved: Tensor | None) -> None
     ctx.set_materialize_grads(False)
 
 
-def _strides(tensors: list[Any]) -> list[tuple[int, ...] | None]:
-    """What `saved` depends on. A tensor with the negative bit reaches the library as a copy."""
-    return [None if t is None or t.is_neg() else t.stride() for t in tensors]
+def _strides(tensors: list[Any]) -> list[tuple[int, ...]]:
+    return [tensor.stride() for tensor in tensors if tensor is not None]
 
 
 def _backward(ctx: Any, *incoming: Tensor | None) -> Any:
@@ -86,7 +81,7 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, op: Op, with_state: bool, out_dtype: Any, *given: Any) -> Any:
-        values = _resolved(given)
+        values = list(given)
         _save(ctx, op, given, _torch.forward(op, values, with_state, out_dtype, op.has_backward))
         return tuple(values[i] for i in op.outputs if values[i] is not None)
 
@@ -98,7 +93,7 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def forward(op: Op, with_state: bool, out_dtype: Any, *given: Any) -> Any:
-        values = _resolved(given)
+        values = _torch.resolve_negation(op, given)
         if _needs_dispatcher(op, values):
             from . import torch_library
 
@@ -129,7 +124,7 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(op: Op, wanted: tuple[int, ...], saved: Tensor | None, *given: Any) -> Any:
-        values = _resolved(given)
+        values = _torch.resolve_negation(op, given)
         if _needs_dispatcher(op, values):
             from . import torch_library
 

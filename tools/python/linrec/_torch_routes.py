@@ -59,7 +59,7 @@ def run(op: Op, values: list[Any], return_state: bool, out_dtype: Any) -> None:
     if traced and has_pools and not (differentiated or negated):
         _deliver(op, values, op.out, torch_library.in_place(op, values, out_dtype))
     else:
-        _functional(op, values, return_state, out_dtype, traced, differentiated)
+        _functional(op, values, return_state, out_dtype, traced, differentiated, negated)
 
 
 def _refuse_tangents(op: Op, values: list[Any]) -> None:
@@ -87,6 +87,7 @@ def _functional(
     out_dtype: Any,
     traced: bool,
     differentiated: bool,
+    negated: bool,
 ) -> None:
     if traced:
         from . import torch_library
@@ -106,6 +107,7 @@ def _functional(
     if traced:
         out, *states = torch_library.functional(op, pure, with_state, out_dtype)
     else:
+        pure = _torch.resolve_negation(op, pure) if negated else pure
         out, *states = _torch_autograd.apply(op, pure, with_state, out_dtype)
 
     for n, state in enumerate(states):

@@ -147,9 +147,9 @@ def _define_backward(op: Op) -> None:
         _refuse_forward_mode(op)
         values = _spread(op, positions, arguments[:-2])
         for i, gradient in zip(op.outputs, arguments[-2], strict=False):
-            # The dispatcher resolves the negative bit, but not in a list of optional tensors.
-            values[i] = None if gradient is None else gradient.resolve_neg()
-        return _torch.backward(op, values, arguments[-1])
+            values[i] = gradient
+        # The dispatcher resolves the negative bit, but not in a list of optional tensors.
+        return _torch.backward(op, _torch.resolve_negation(op, values), arguments[-1])
 
     def fake(*arguments: Any) -> list[Tensor]:
         values = _spread(op, positions, arguments[:-2])

@@ -76,4 +76,4 @@ def patched_classes(family: str) -> dict[type, Kind | None]:
     for kind in row.layers.values():
         if kind.norm:
             names.update({name: kind.norm for name in members if name.endswith("RMSNormGated")})
-    return {members[name]: kind for name, kind in names.items() if name in members}
+    return {members[name]: kind for name, kind in names.items() if members.get(name)}

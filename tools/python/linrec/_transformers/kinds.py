@@ -57,7 +57,7 @@ QWEN_NEXT = _delta_net(mixers.project_qwen_next)
 OLMO = _delta_net(mixers.project_olmo, norm="o_norm", output="o_proj")
 LFM = _mixer(mixers.gated_convolution, "conv")
 INKLING = _mixer(mixers.residual_convolution, "conv1d")
-DILATED = Kind(None, {}, declines=lambda layer: "its convolution is dilated")
+DILATED = Kind(None, _MIXER_ARGUMENTS, declines=lambda layer: "its convolution is dilated")
 
 _RWKV_ARGUMENTS = {"hidden": "x", "state": "state"}
 RWKV_TIME = Kind(rwkv.mix_time, {**_RWKV_ARGUMENTS, "use_cache": "use_cache"}, probes.rwkv)

@@ -60,6 +60,8 @@ def _take_packed(given: dict[str, Any]) -> PackedBatch | None:
 
 def wrap_layer(original: _Function, kind: Kind, ours: _Function | None) -> _Function:
     names = parameter_names(original)[1:]
+    if not names or kind.arguments.get(names[0]) != "x":
+        raise AttributeError("a layer's forward does not start with its hidden states")
 
     @functools.wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +118,7 @@ def wrap_model(original: _Function) -> _Function:
             return original(self, *args, **kwargs)
         if not _holds_packed(given.get(carrier)):
             packed = _find_samples(given, tokens, given.get("attention_mask"))
-            given.pop("seq_idx", None)
+            given = {k: v for k, v in given.items() if k == "position_ids" or k not in MARKS}
             if packed is None:
                 return original(self, **given)
             given.update(_packed_arguments(self, names, packed, given.get("position_ids")))
