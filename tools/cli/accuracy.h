@@ -8,14 +8,15 @@
 double relative_error(const float *got, const float *want, int64_t count);
 
 /* The same for one output, compared as what its values stand for. */
-double output_error(const operand *x, const float *got, const float *want);
+double output_error(const problem *p, const operand *x, const float *got, const results *want);
 
 /* The most that this may be. */
 double error_bound(const problem *p, const operand *x);
 
-/* The output that comes closest to its bound, or passes it furthest. */
+/* The output, or the token or head of one, that comes closest to its bound or passes it furthest.
+ */
 typedef struct {
-    const char *name;
+    char name[64];
     double error;
     double bound;
 } verdict;

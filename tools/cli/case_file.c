@@ -13,13 +13,28 @@
 static const char *metadata(const tensor_file *file, const char *key, char buffer[64]) {
     const cJSON *item;
     cJSON_ArrayForEach(item, file->metadata) {
-        if (!item->string || !is_word(item->string, key))
+        if (!item->string || !is_spelling_of(item->string, key))
             continue;
         if (cJSON_IsString(item))
             return item->valuestring;
         return cJSON_PrintPreallocated((cJSON *)item, buffer, 64, false) ? buffer : "...";
     }
     return NULL;
+}
+
+/* Two spellings of a key with two values leave it open which was meant. */
+static bool is_unambiguous(const tensor_file *file, const char *key) {
+    const cJSON *first = NULL;
+    const cJSON *item;
+    cJSON_ArrayForEach(item, file->metadata) {
+        if (!item->string || !is_spelling_of(item->string, key))
+            continue;
+        if (first && !cJSON_Compare(first, item, false))
+            return COMPLAIN("its metadata gives %s two values, as \"%s\" and \"%s\"", key,
+                            first->string, item->string);
+        first = item;
+    }
+    return true;
 }
 
 static bool read_dtypes(case_file *c, const char *text) {
@@ -42,12 +57,13 @@ static bool read_metadata(const tensor_file *file, int32_t act, case_file *c) {
     const char *text = metadata(file, "op", buffer);
     if (!text)
         return COMPLAIN("its metadata has no \"op\"");
-    if (!problem_start(p, text))
+    if (!is_unambiguous(file, "op") || !is_unambiguous(file, "slack") ||
+        !is_unambiguous(file, "dtypes") || !problem_start(p, text))
         return false;
     p->act = act;
     EACH_OPERAND (x, p) {
         text = has_role(x, LR_FIELD_OPTION) ? metadata(file, x->name, buffer) : NULL;
-        if (text && !set_option(x, text))
+        if (text && !(is_unambiguous(file, x->name) && set_option(x, text)))
             return false;
     }
     text = metadata(file, "slack", buffer);
@@ -158,7 +174,7 @@ double case_file_error(const case_file *c, const results *got, const operand *x)
     const ptrdiff_t index = x - c->problem.operands;
     const int64_t count = operand_elements(x);
     if (c->expected.of[index])
-        return output_error(x, got->of[index], c->expected.of[index]);
+        return output_error(&c->problem, x, got->of[index], &c->expected);
     for (int64_t i = 0; i < count; i++)
         if (!isfinite(got->of[index][i]))
             return INFINITY;

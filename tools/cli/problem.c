@@ -19,7 +19,7 @@ bool problem_start(problem *p, const char *op_name) {
     *p = (problem){.info.size = sizeof p->info, .act = LR_F32, .slack = 1};
     for (int i = 0; (p->op = lr_op_at(i)); i++) {
         lr_op_describe(p->op, &p->info);
-        if (is_word(op_name, p->info.name))
+        if (is_spelling_of(op_name, p->info.name))
             break;
         append(known, sizeof known, "%s%s", i ? ", " : "", p->info.name);
     }

@@ -1,5 +1,6 @@
 #include "report.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <stdarg.h>
@@ -10,6 +11,7 @@
 
 static _Thread_local char message[8192];
 static const char SPACES[] = " \t\r\n";
+static const char SEPARATORS[] = " \t\r\n_-.";
 
 void set_complaint(const char *format, ...) {
     char text[sizeof message];
@@ -50,6 +52,15 @@ bool is_word(const char *text, const char *name) {
     return !strncasecmp(text, name, strlen(name)) && is_blank(text + strlen(name));
 }
 
+bool is_spelling_of(const char *text, const char *name) {
+    for (;; text++, name++) {
+        text += strspn(text, SEPARATORS);
+        name += strspn(name, SEPARATORS);
+        if (!*name || tolower((unsigned char)*text) != *name)
+            return !*name && !*text;
+    }
+}
+
 bool parse_integer(const char *text, int64_t *value) {
     char *end;
     errno = 0;
@@ -64,8 +75,14 @@ bool parse_number(const char *text, double *value) {
 }
 
 int32_t parse_float_type(const char *text) {
+    static const char *const names[][6] = {
+        [LR_F32] = {"f32", "fp32", "float32", "float", "torch.float32"},
+        [LR_F16] = {"f16", "fp16", "float16", "half", "torch.float16"},
+        [LR_BF16] = {"bf16", "bfloat16", "bfloat", "torch.bfloat16"},
+    };
     for (int32_t dtype = LR_F32; dtype <= LR_BF16; dtype++)
-        if (is_word(text, lr_dtype_name(dtype)))
-            return dtype;
+        for (const char *const *name = names[dtype]; *name; name++)
+            if (is_spelling_of(text, *name))
+                return dtype;
     return 0;
 }

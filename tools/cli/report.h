@@ -28,11 +28,14 @@ void append(char *text, size_t capacity, const char *format, ...)
 /* Whether typed text is a name, apart from letter case and the spaces around it. */
 bool is_word(const char *text, const char *name);
 
+/* The same, apart from separators too: "QK-L2-Norm" is a spelling of qk_l2norm. */
+bool is_spelling_of(const char *text, const char *name);
+
 /* Each reads the whole text, and returns false without a complaint if it is anything else. */
 bool parse_integer(const char *text, int64_t *value);
 bool parse_number(const char *text, double *value);
 
-/* f32, f16 or bf16, or else 0. */
+/* f32, f16 or bf16, under any of its usual names, or else 0. */
 int32_t parse_float_type(const char *text);
 
 #endif

@@ -9,50 +9,49 @@
 #include <unistd.h>
 
 enum { LENGTH_BYTES = 8, F64 = -1 };
+enum { MAX_HEADER_BYTES = 100000000 }; /* the format's own limit */
 
-static bool read_all(const char *path, tensor_file *file, int64_t *size) {
-    FILE *stream = fopen(path, "rb");
-    if (!stream)
-        return COMPLAIN("%s", strerror(errno));
-    struct stat status;
-    bool done = (!fstat(fileno(stream), &status) && S_ISREG(status.st_mode)) ||
-                COMPLAIN("this is not a regular file");
-    if (done) {
-        *size = status.st_size;
-        file->bytes = allocate(*size, 1);
-        done = fread(file->bytes, 1, (size_t)*size, stream) == (size_t)*size ||
-               COMPLAIN("cannot read it: %s", strerror(errno));
-    }
-    fclose(stream);
+static bool read_bytes(FILE *stream, void *to, size_t count) {
+    return fread(to, 1, count, stream) == count || COMPLAIN("cannot read it: %s", strerror(errno));
+}
+
+static bool read_header(FILE *stream, int64_t size, tensor_file *file) {
+    uint64_t length;
+    if (size < LENGTH_BYTES)
+        return COMPLAIN("not a safetensors file: it has only %" PRId64 " bytes", size);
+    if (!read_bytes(stream, &length, LENGTH_BYTES))
+        return false;
+    if (length > (uint64_t)size - LENGTH_BYTES || length > MAX_HEADER_BYTES)
+        return COMPLAIN("not a safetensors file, or a truncated one: its header is to have %" PRIu64
+                        " bytes, but the file has %" PRId64 " and the format allows %d",
+                        length, size, MAX_HEADER_BYTES);
+    char *text = allocate((int64_t)length, 1);
+    const bool done = read_bytes(stream, text, length);
+    file->header = done ? cJSON_ParseWithLength(text, length) : NULL;
+    free(text);
+    if (done && !cJSON_IsObject(file->header))
+        return COMPLAIN("not a safetensors file: its header is not a JSON object");
+    file->metadata = cJSON_DetachItemFromObjectCaseSensitive(file->header, "__metadata__");
+    file->data_start = LENGTH_BYTES + (int64_t)length;
+    file->data_bytes = size - file->data_start;
     return done;
 }
 
 bool tensor_file_open(const char *path, tensor_file *file) {
-    *file = (tensor_file){0};
-    int64_t size;
-    if (!read_all(path, file, &size))
-        return false;
-    if (size < LENGTH_BYTES)
-        return COMPLAIN("not a safetensors file: it has only %" PRId64 " bytes", size);
-    uint64_t length;
-    memcpy(&length, file->bytes, sizeof length);
-    if (length > (uint64_t)size - LENGTH_BYTES)
-        return COMPLAIN("not a safetensors file, or a truncated one: its header is to have %" PRIu64
-                        " bytes, but the file has %" PRId64,
-                        length, size);
-    file->header = cJSON_ParseWithLength((const char *)file->bytes + LENGTH_BYTES, length);
-    if (!cJSON_IsObject(file->header))
-        return COMPLAIN("not a safetensors file: its header is not a JSON object");
-    file->metadata = cJSON_DetachItemFromObjectCaseSensitive(file->header, "__metadata__");
-    file->data = file->bytes + LENGTH_BYTES + length;
-    file->data_bytes = size - LENGTH_BYTES - (int64_t)length;
-    return true;
+    *file = (tensor_file){.stream = fopen(path, "rb")};
+    struct stat status;
+    if (!file->stream)
+        return COMPLAIN("%s", strerror(errno));
+    if (fstat(fileno(file->stream), &status) || !S_ISREG(status.st_mode))
+        return COMPLAIN("this is not a regular file");
+    return read_header(file->stream, status.st_size, file);
 }
 
 void tensor_file_close(tensor_file *file) {
     cJSON_Delete(file->header);
     cJSON_Delete(file->metadata);
-    free(file->bytes);
+    if (file->stream)
+        fclose(file->stream);
 }
 
 /* An array of at most `most` whole numbers. Returns their count, or -1. */
@@ -82,16 +81,13 @@ static bool read_type(const cJSON *entry, int32_t *dtype) {
            COMPLAIN("its dtype is %s, but must be F32, F16, BF16, F64, I32 or I64", name);
 }
 
-static bool convert(lr_context *host, const unsigned char *bytes, int64_t size, int32_t dtype,
-                    const lr_tensor *to) {
+static bool convert(lr_context *host, void *bytes, int32_t dtype, const lr_tensor *to) {
     lr_tensor from = *to;
     from.dtype = dtype;
-    from.data = memcpy(allocate(size, 1), bytes, (size_t)size); /* the file's may be misaligned */
-    for (int64_t i = 0; dtype == F64 && i < size / 8; i++)
-        ((float *)to->data)[i] = (float)((const double *)from.data)[i];
-    const bool done = dtype == F64 || ok(lr_tensor_copy(host, to, &from, NULL));
-    free(from.data);
-    return done;
+    from.data = bytes;
+    for (int64_t i = 0, count = dtype == F64 ? lr_tensor_elements(to) : 0; i < count; i++)
+        ((float *)to->data)[i] = (float)((const double *)bytes)[i];
+    return dtype == F64 || ok(lr_tensor_copy(host, to, &from, NULL));
 }
 
 bool tensor_file_read(const tensor_file *file, const cJSON *entry, lr_context *host,
@@ -119,7 +115,12 @@ bool tensor_file_read(const tensor_file *file, const cJSON *entry, lr_context *h
         return COMPLAIN("the file is truncated: its data ends at byte %" PRId64 " of %" PRId64,
                         file->data_bytes, offsets[1]);
     tensor->data = allocate(lr_tensor_elements(tensor), (size_t)lr_dtype_size(wide));
-    return convert(host, file->data + offsets[0], size, dtype, tensor);
+    void *bytes = allocate(size, 1);
+    fseeko(file->stream, file->data_start + offsets[0], SEEK_SET);
+    const bool done =
+        read_bytes(file->stream, bytes, (size_t)size) && convert(host, bytes, dtype, tensor);
+    free(bytes);
+    return done;
 }
 
 static char *print_header(const char *op, const named_tensor *tensors, int count) {

@@ -6,16 +6,17 @@
 #include "report.h"
 
 #include <cjson/cJSON.h>
+#include <stdio.h>
 
 typedef struct {
-    unsigned char *bytes;
-    const unsigned char *data;
+    FILE *stream;
+    int64_t data_start;
     int64_t data_bytes;
     cJSON *header;   /* its members are the tensors */
     cJSON *metadata; /* taken out of the header; may be NULL */
 } tensor_file;
 
-/* Call tensor_file_close whether or not it succeeds. */
+/* Reads only the header. Call tensor_file_close whether or not it succeeds. */
 bool tensor_file_open(const char *path, tensor_file *file);
 void tensor_file_close(tensor_file *file);
 

@@ -22,6 +22,7 @@ typedef struct {
         int64_t value;
     } sizes[MAX_SIZES];
     range ranges[MAX_OPERANDS];
+    double cosines[MAX_OPERANDS]; /* between a head's unit rows */
     bool shuffled;
     bool time_fastest;
     uint64_t random;
@@ -164,6 +165,14 @@ static bool multiply_tokens(draft *d, int64_t times) {
     return true;
 }
 
+static bool read_cosine(draft *d, const operand *x, const char *text) {
+    double *cosine = &d->cosines[x - d->p->operands];
+    if (x->info.values != LR_VALUES_UNIT_ROWS || !has_time(x))
+        return COMPLAIN("%s has no keys or queries to make alike", x->name);
+    return (parse_number(text, cosine) && *cosine >= 0 && *cosine <= 1) ||
+           COMPLAIN("a cosine must be from 0 to 1");
+}
+
 static bool read_tensor_word(draft *d, operand *x, char *value) {
     const bool index = x->info.type == LR_TYPE_INDEX;
     char *colon = value ? strchr(value, ':') : NULL;
@@ -188,8 +197,9 @@ static bool read_tensor_word(draft *d, operand *x, char *value) {
         return read_list(x, value);
     else if (parse_float_type(value))
         x->dtype = parse_float_type(value);
-    else if (!colon || (*colon = 0, !parse_number(value, &r->low)) ||
-             !parse_number(colon + 1, &r->high))
+    else if (colon && (*colon = 0, is_word(value, "cosine")))
+        return read_cosine(d, x, colon + 1);
+    else if (!colon || !parse_number(value, &r->low) || !parse_number(colon + 1, &r->high))
         return COMPLAIN("the value must be none, f32, f16, bf16 or LOW:HIGH");
     return true;
 }
@@ -319,23 +329,41 @@ static bool settle_shapes(draft *d) {
     return shape_outputs(&trial);
 }
 
+static void set_length(float *row, int64_t width, double length) {
+    double squares = 1e-30;
+    for (int64_t i = 0; i < width; i++)
+        squares += (double)row[i] * row[i];
+    for (int64_t i = 0; i < width; i++)
+        row[i] = (float)(row[i] * (length / sqrt(squares)));
+}
+
+/* Turns a row towards the first of its head. */
+static void make_alike(float *row, const float *first, int64_t width, double cosine) {
+    double squares = 1e-30;
+    for (int64_t i = 0; i < width; i++)
+        squares += (double)first[i] * first[i];
+    set_length(row, width, sqrt(1 - cosine));
+    for (int64_t i = 0; i < width; i++)
+        row[i] += (float)(first[i] * sqrt(cosine / squares));
+}
+
 static bool draw_values(draft *d, operand *x) {
     const range r = d->ranges[x - d->p->operands];
+    const double cosine = d->cosines[x - d->p->operands];
     const bool unit_rows = x->info.values == LR_VALUES_UNIT_ROWS;
     const int64_t count = operand_elements(x);
     const int64_t width = x->shape[x->info.rank - 1];
     float *values = allocate(count, sizeof *values);
     x->values = values;
     for (float *row = values; row < values + count; row += width) {
-        double squares = 1e-30;
-        for (int64_t i = 0; i < width; i++) {
+        const int64_t index = (row - values) / width;
+        for (int64_t i = 0; i < width; i++)
             row[i] = (float)draw(d, unit_rows ? (range){-1, 1} : r);
-            squares += (double)row[i] * row[i];
-        }
-        const double factor = unit_rows ? draw(d, r) / sqrt(squares) : 1;
-        for (int64_t i = 0; unit_rows && i < width; i++)
-            row[i] = (float)(row[i] * factor);
-        const bool den = x->info.values == LR_VALUES_SCALED_SUMS && (row - values) / width % 3 == 1;
+        if (cosine > 0 && index >= x->shape[2])
+            make_alike(row, values + index % x->shape[2] * width, width, cosine);
+        if (unit_rows)
+            set_length(row, width, draw(d, r));
+        const bool den = x->info.values == LR_VALUES_SCALED_SUMS && index % 3 == 1;
         for (int64_t i = 0; den && i < width; i++)
             row[i] = (float)draw(d, (range){1, 2});
     }

@@ -19,6 +19,7 @@
     "  FIELD=TYPE          out=f32, slots_in=i64; state=bf16 sets every pool\n"                    \
     "  FIELD=shared        without the axis that it may leave out: D=shared\n"                     \
     "  FIELD=LOW:HIGH      the range of its values: beta=0:2\n"                                    \
+    "  k=cosine:0.99       keys that share a direction, at this cosine from one another\n"         \
     "  FIELD=A,B,...       an index tensor's values: slots_in=3,-1\n"                              \
     "  time-fastest        memory order [batch, ..., time]; for one tensor, dt=time-fastest\n"     \
     "  grad.FIELD=...      the same for a gradient, which is otherwise like its field\n"           \
