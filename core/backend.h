@@ -10,6 +10,7 @@ extern "C" {
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/index_fault.h"
 #include "core/schema.h"
 #include "core/segments.h"
 #include "core/view.h"
@@ -67,7 +68,8 @@ typedef struct {
 int64_t plan_reserve(plan *p, int64_t count, int64_t bytes);
 
 /* Stages each activation, `out` and gradient of those, unless its last axis is adjacent in memory
- * and it is of this type or, if the pass writes it, f32. An absent grads.out becomes zeros. */
+ * and it is of this type or, if the pass writes it, f32. An absent grads.out becomes zeros, and one
+ * that would be rounded to f16 becomes f32, as it may be outside that range. */
 void plan_dense_rows(const job *j, int32_t dtype, plan *p);
 
 /* `plan` serves both passes. It may refuse, reads no data and launches nothing. The passes fail
@@ -114,6 +116,10 @@ typedef struct {
 
     /* Copies dense bytes to or from the host, and waits. */
     lr_status (*transfer)(device *, void *queue, const lr_tensor *to, const lr_tensor *from);
+    /* Enqueues a copy of dense i64 from the host, which is free to change them at once. */
+    lr_status (*upload)(device *, void *queue, const lr_tensor *to, const lr_tensor *from);
+    /* Reads and clears the word of core/index_fault.h. It may wait only if the caller just has. */
+    lr_status (*take_fault)(device *, void *queue, bool waited, uint64_t *fault);
     lr_status (*synchronize)(device *, void *queue);
     /* Refuse what the device can tell is not its own. */
     lr_status (*accept_queue)(device *, void *queue);

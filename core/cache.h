@@ -1,7 +1,8 @@
-/* The state cache's insides, which its requests and its exports share. */
+/* The state cache's insides, which its requests, batches and exports share. */
 #ifndef CORE_CACHE_H
 #define CORE_CACHE_H
 
+#include "core/checksum.h"
 #include "core/context.h"
 
 #include <linrec/serving.h>
@@ -12,41 +13,91 @@ typedef struct {
     lr_tensor tensor; /* dense */
 } cache_pool;
 
+/* ---- cache_slots.c ---- */
+
+enum { NO_SLOT = -1 };
+
 typedef struct {
     uint64_t id;
-    int64_t slot;
-} cache_entry;
+    int32_t next; /* in its bucket, or among the free slots */
+    int32_t row;  /* in the last batch that had it */
+} slot_entry;
+
+typedef struct {
+    int64_t count;
+    int64_t live;
+    slot_entry *entries;
+    int32_t *buckets;
+    uint64_t bucket_mask;
+    int32_t first_free;
+} slot_table;
+
+/* Call slots_destroy whether or not it succeeds. */
+lr_status slots_create(slot_table *table, int64_t count);
+void slots_destroy(slot_table *table);
+
+/* NO_SLOT if the request is not live. */
+int32_t slots_find(const slot_table *table, uint64_t id);
+
+/* Gives the first free slot to a request that is not live. */
+void slots_admit(slot_table *table, uint64_t id);
+void slots_release(slot_table *table, uint64_t id);
+
+/* ---- cache.c ---- */
+
+typedef struct {
+    int64_t rows; /* negative if there is no batch to run */
+    int64_t count;
+    int64_t tokens; /* 0 unless it is packed */
+    bool packed;
+} cache_batch;
+
+enum { MODEL_TAG_BYTES = 128 };
 
 struct lr_cache {
     lr_context *context;
-    int64_t slots;
+    lr_cache *next; /* of that context */
     int64_t max_rows;
-    cache_pool *pools; /* in the order of their layers */
+    char model_tag[MODEL_TAG_BYTES]; /* padded with zeros */
+    cache_pool *pools;               /* in the order of their layers */
     int32_t pool_count;
     int32_t layers;
-    cache_entry
-        *entries; /* [slots]: the live requests in the order of their ids, then the free slots */
-    int64_t live;
+    slot_table table;
 
-    /* The batch: [max_rows + 1] offsets, then [max_rows] slots. */
-    lr_tensor indices;
+    cache_batch batch;
+    lr_tensor indices;    /* [max_rows + 1] offsets, then [max_rows] slots */
     int64_t *staged;      /* the same on the host */
     uint64_t *sorted_ids; /* [max_rows] */
-    int64_t rows;         /* negative if there is no batch to run */
-    bool packed;
+    /* What descriptors and graphs may read of the indices: */
+    int64_t most_bound_rows;
+    bool has_bound_offsets;
 };
+
+/* Puts "cache: " before the message of a failure. */
+lr_status cache_status(lr_status status);
+lr_status cache_refuse_null(void);
+lr_status cache_check_count(const char *name, int64_t value, int64_t lowest, int64_t highest);
+lr_status cache_check_room(const lr_cache *cache, int64_t wanted);
+
+/* Refuses a queue that is being captured: who has which slot changes now, not at a replay. */
+lr_status cache_accept_call(const lr_cache *cache, const lr_call *theirs, lr_call *call);
 
 /* Fails if the request is not live. */
 lr_status cache_find(const lr_cache *cache, uint64_t id, int64_t *slot);
 
-/* The slot that a new request would get. Fails if it is live already, or there is no room. */
-lr_status cache_offer(const lr_cache *cache, uint64_t id, int64_t *slot);
+/* The slot that slots_admit will give a new request, which no bound layer reaches any longer. Fails
+ * if the request is live already, or there is no room. */
+lr_status cache_offer(lr_cache *cache, void *queue, uint64_t id, int64_t *slot);
 
-/* Makes it live, in that slot. */
-void cache_admit(lr_cache *cache, uint64_t id);
+/* In every pool. NO_SLOT as `from` gives the empty state. */
+lr_status cache_copy_slot(const lr_cache *cache, void *queue, int64_t to, int64_t from);
 
-/* Puts "cache: " before the message of a failure. */
-lr_status cache_status(lr_status status);
+/* ---- cache_batch.c ---- */
+
+/* If the batch still has a row for a released request in this slot, makes that row padding. */
+lr_status cache_detach_slot(lr_cache *cache, void *queue, int64_t slot);
+
+/* ---- cache_export.c ---- */
 
 int64_t cache_export_bytes(const lr_cache *cache);
 

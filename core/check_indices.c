@@ -1,5 +1,7 @@
-/* The opt-in check of offsets and slots. Kernels bound them anyway; this says what is wrong. */
+/* The check of offsets and slots: before a call where the host has them or is asked to read them
+ * back, and otherwise from what the kernels record as they bound them. */
 #include "core/context.h"
+#include "core/element.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -23,6 +25,11 @@ static lr_status read_back(lr_context *context, const lr_call *call, const lr_te
     if (!view->dtype) {
         for (int64_t i = 0; i < count; i++)
             values[i] = i;
+        return LR_OK;
+    }
+    if (view->memory == LR_MEMORY_HOST) {
+        for (int64_t i = 0; i < count; i++)
+            values[i] = load_index(view_start(view), view->dtype, i * view->strides[0]);
         return LR_OK;
     }
     lr_tensor host;
@@ -103,9 +110,18 @@ static lr_status check_all(lr_context *context, const job *j, const lr_call *cal
     return LR_OK;
 }
 
-lr_status check_indices(lr_context *context, const job *j, const lr_call *call) {
+static bool is_checked(const lr_context *context, const job *j, const lr_call *call) {
+    const sequence_fields *s = &j->sequences;
     const backend *b = context->backend;
-    if (!j->sequences.offsets || (b->capturing && b->capturing(j->device, j->queue)))
+    if (!s->offsets || !(s->offsets->dtype || s->slots_in->dtype || s->slots_out->dtype))
+        return false;
+    return b->memory == LR_MEMORY_HOST ||
+           ((context->check_indices || call->flags & LR_CHECK_INDICES) &&
+            !(b->capturing && b->capturing(j->device, j->queue)));
+}
+
+lr_status check_indices(lr_context *context, const job *j, const lr_call *call) {
+    if (!is_checked(context, j, call))
         return LR_OK;
     const int64_t sequences = j->size.of[SEQUENCES];
     int64_t *values = calloc(3 * (size_t)sequences + 1, sizeof *values);
@@ -120,4 +136,21 @@ lr_status check_indices(lr_context *context, const job *j, const lr_call *call) 
     free(values);
     free(stores);
     return status;
+}
+
+lr_status report_index_fault(const lr_context *context, void *queue, bool waited) {
+    static const char *const names[] = {
+        [BAD_OFFSET] = "seq_offsets", [BAD_SLOT_IN] = "slots_in", [BAD_SLOT_OUT] = "slots_out"};
+    uint64_t fault = 0;
+    if (context->backend->take_fault)
+        TRY(context->backend->take_fault(context->device, queue, waited, &fault));
+    const uint64_t kind = fault % INDEX_FAULT_KINDS;
+    if (!kind)
+        return LR_OK;
+    return FAIL(LR_ERROR_INVALID,
+                "in an earlier call, %s[%" PRIu64 "] was %s, so that call's results are wrong; "
+                "LINREC_CHECK=1 refuses such a call before it runs",
+                names[kind], fault / INDEX_FAULT_KINDS,
+                kind == BAD_OFFSET ? "negative, below the offset before it, or past time"
+                                   : "past the last slot of its pool");
 }

@@ -21,20 +21,27 @@ lr_status take_step(stepper *s, const lr_op *op, const void *args) {
     return s->runs ? run_request(s->context, &r) : LR_OK;
 }
 
-static lr_tensor padded_buffer(const lr_context *context, const job *j, int64_t width) {
-    const int64_t shape[] = {j->size.of[BATCH], j->size.of[TIME], round_up(width, ROW_MULTIPLE)};
-    return view_dense(context->backend->memory, j->act, 3, shape);
+lr_status take_copy(stepper *s, const lr_tensor *to, const lr_tensor *from) {
+    if (!s->runs || !lr_tensor_elements(to))
+        return LR_OK;
+    return s->context->backend->copy(s->whole->device, s->whole->queue, to, from);
+}
+
+static lr_tensor padded_buffer(const lr_context *context, const job *j, buffer_size size) {
+    const int64_t shape[] = {j->size.of[BATCH], j->size.of[TIME],
+                             round_up(size.width, ROW_MULTIPLE)};
+    return view_dense(context->backend->memory, size.dtype, 3, shape);
 }
 
 static lr_status take_steps(stepper *s, const plan *p) {
     const job *j = s->whole;
     const composition *c = j->op->composition;
-    int64_t widths[MAX_REGIONS];
+    buffer_size of_buffer[MAX_REGIONS];
     lr_tensor buffers[MAX_REGIONS];
-    c->size_buffers(j, widths);
+    c->size_buffers(j, of_buffer);
     for (int i = 0; i < c->buffers; i++) {
-        buffers[i] = padded_buffer(s->context, j, widths[i]);
-        buffers[i].shape[2] = widths[i];
+        buffers[i] = padded_buffer(s->context, j, of_buffer[i]);
+        buffers[i].shape[2] = of_buffer[i].width;
         buffers[i].data = j->workspace.data;
         buffers[i].offset = j->workspace.offset + (uint64_t)p->region[i];
     }
@@ -43,10 +50,10 @@ static lr_status take_steps(stepper *s, const plan *p) {
 
 lr_status plan_composed(lr_context *context, const job *j, plan *p) {
     const composition *c = j->op->composition;
-    int64_t widths[MAX_REGIONS];
-    c->size_buffers(j, widths);
+    buffer_size of_buffer[MAX_REGIONS];
+    c->size_buffers(j, of_buffer);
     for (int i = 0; i < c->buffers; i++) {
-        const lr_tensor buffer = padded_buffer(context, j, widths[i]);
+        const lr_tensor buffer = padded_buffer(context, j, of_buffer[i]);
         p->region[i] = plan_reserve(p, 1, view_bytes(&buffer));
     }
     p->name = "composed";

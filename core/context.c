@@ -135,5 +135,7 @@ lr_status lr_synchronize(lr_context *context, const lr_call *call) {
     lr_call ours;
     TRY(accept_call(context, call, &ours));
     const backend *b = context->backend;
-    return b->synchronize ? b->synchronize(context->device, ours.queue) : LR_OK;
+    if (b->synchronize)
+        TRY(b->synchronize(context->device, ours.queue));
+    return report_index_fault(context, ours.queue, true);
 }

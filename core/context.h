@@ -13,6 +13,7 @@ struct lr_context {
     char selector[32];
     bool log;
     bool check_indices;
+    struct lr_cache *caches; /* a list */
     /* The last is in use. Earlier ones stay where a captured graph may point at them. */
     lr_tensor workspaces[MAX_WORKSPACES];
     int workspace_count;
@@ -63,8 +64,15 @@ lr_status pass_empty_sequences(const lr_context *context, const job *j);
 /* validate.c: the dense view, without data, that an output field should have. */
 lr_tensor output_view(const job *j, int32_t memory, int index);
 
-/* check_indices.c: reads offsets and slots back, and names the first bad one. */
+/* check_indices.c: names the first bad offset or slot. Those on a device are read back for that
+ * only if the context or the call asks. */
 lr_status check_indices(lr_context *context, const job *j, const lr_call *call);
+
+/* check_indices.c: fails, once, if a kernel has met a bad index. `waited`: the queue is empty. */
+lr_status report_index_fault(const lr_context *context, void *queue, bool waited);
+
+/* cache_batch.c: fails if the job is bound to a cache, but does not fit its batch. */
+lr_status check_cached_batch(const lr_context *context, const job *j);
 
 /* workspace.c: finds the job `bytes` of the call's workspace, or else of the context's. */
 lr_status workspace_acquire(lr_context *context, const lr_call *call, int64_t bytes, job *j);
@@ -103,14 +111,20 @@ lr_status run_request(lr_context *context, request *r);
  * then is any run. */
 typedef struct stepper stepper;
 
+/* A tensor [batch, time, width] in the workspace, for what passes between steps. */
+typedef struct {
+    int64_t width;
+    int32_t dtype;
+} buffer_size;
+
 typedef struct composition {
-    /* Activations [batch, time, width] in the workspace, for what passes between the steps. */
     int buffers;
-    void (*size_buffers)(const job *, int64_t *widths);
+    void (*size_buffers)(const job *, buffer_size *of_buffer);
     lr_status (*take_steps)(const job *, const lr_tensor *buffers, stepper *);
 } composition;
 
 lr_status take_step(stepper *s, const lr_op *op, const void *args);
+lr_status take_copy(stepper *s, const lr_tensor *to, const lr_tensor *from);
 lr_status plan_composed(lr_context *context, const job *j, plan *p);
 lr_status run_composed(lr_context *context, const job *j, const plan *p);
 

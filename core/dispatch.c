@@ -70,8 +70,9 @@ static lr_status run(lr_context *context, const void *args, const void *grads,
     TRY(accept_saved(context, &call, p, j));
     if (j->saved.dtype)
         r->plan.workspace_bytes = r->spare_saved;
-    if (context->check_indices || call.flags & LR_CHECK_INDICES)
-        TRY(check_indices(context, j, &call));
+    TRY(report_index_fault(context, j->queue, false));
+    TRY(check_cached_batch(context, j));
+    TRY(check_indices(context, j, &call));
     if (has_work(j))
         TRY(workspace_acquire(context, &call, workspace_needed(p), j));
     if (j->backward)

@@ -22,9 +22,12 @@ void plan_dense_rows(const job *j, int32_t dtype, plan *p) {
             continue;
         const bool zeros =
             j->backward && f->role & OUT && !job_gradient(j, i)->dtype && j->size.of[TIME];
+        const int32_t given = job_gradient(j, i)->dtype;
+        const bool may_not_fit = f->role & OUT && dtype == LR_F16 && given != LR_F16;
         p->staged[0][i] = (int8_t)staged_type(job_tensor(j, i), f->role & OUT, dtype);
-        p->staged[1][i] =
-            (int8_t)(zeros ? dtype : staged_type(job_gradient(j, i), f->role & IN, dtype));
+        p->staged[1][i] = (int8_t)(zeros ? dtype
+                                         : staged_type(job_gradient(j, i), f->role & IN,
+                                                       may_not_fit ? LR_F32 : dtype));
     }
 }
 

@@ -112,8 +112,11 @@ static lr_status copy(lr_context *context, const lr_tensor *their_to, const lr_t
     TRY(accept_pair(&to, &from));
     if (!lr_tensor_elements(&to))
         return LR_OK;
-    if (to.memory != from.memory)
-        return copy_across(context, call.queue, &to, &from);
+    if (to.memory != from.memory) {
+        TRY(copy_across(context, call.queue, &to, &from));
+        return report_index_fault(context, call.queue, true);
+    }
+    TRY(report_index_fault(context, call.queue, false));
     if (to.memory == LR_MEMORY_HOST)
         return host_copy(NULL, NULL, &to, &from);
     return context->backend->copy(context->device, call.queue, &to, &from);

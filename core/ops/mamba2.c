@@ -71,7 +71,13 @@ static token_work count_work(const sizes *s) {
 }
 
 /* What passes between the steps. The norm's result takes the convolution's place. */
-enum { PROJECTION, CONVOLVED, SCANNED, BUFFERS };
+enum { PROJECTION, CONVOLVED, SCANNED, NORMALISED, BUFFERS };
+
+/* The scan's output can pass f16's range until the norm has scaled it. So with f16 both give f32,
+ * and the norm's result is rounded by a copy. */
+static bool normalises_in_f32(const job *j) {
+    return j->act == LR_F16;
+}
 
 /* The last axis as [count, width], from `first` on. */
 static lr_tensor rows_of(lr_tensor view, int64_t first, int64_t count, int64_t width) {
@@ -84,10 +90,12 @@ static lr_tensor rows_of(lr_tensor view, int64_t first, int64_t count, int64_t w
     return view;
 }
 
-static void size_buffers(const job *j, int64_t *widths) {
-    widths[PROJECTION] = j->size.of[PROJECTED];
-    widths[CONVOLVED] = j->size.of[CONV_DIM];
-    widths[SCANNED] = j->size.of[INNER];
+static void size_buffers(const job *j, buffer_size *of_buffer) {
+    const bool wide = normalises_in_f32(j);
+    of_buffer[PROJECTION] = (buffer_size){j->size.of[PROJECTED], j->act};
+    of_buffer[CONVOLVED] = (buffer_size){j->size.of[CONV_DIM], j->act};
+    of_buffer[SCANNED] = (buffer_size){j->size.of[INNER], wide ? LR_F32 : j->act};
+    of_buffer[NORMALISED] = (buffer_size){wide ? j->size.of[INNER] : 0, LR_F32};
 }
 
 static lr_ssd_args scan_step(const job *j, const lr_tensor *buffer) {
@@ -143,7 +151,8 @@ static lr_status take_steps(const job *j, const lr_tensor *buffer, stepper *s) {
         .size = sizeof normalise,
         .x = rows_of(buffer[SCANNED], 0, groups, inner / groups),
         .weight = rows_of(a->norm_weight, 0, groups, inner / groups),
-        .out = rows_of(buffer[CONVOLVED], 0, groups, inner / groups),
+        .out = rows_of(buffer[normalises_in_f32(j) ? NORMALISED : CONVOLVED], 0, groups,
+                       inner / groups),
         .eps = a->eps,
     };
     const lr_linear_args finish = {sizeof finish, view_slab(&buffer[CONVOLVED], 0, inner),
@@ -153,6 +162,8 @@ static lr_status take_steps(const job *j, const lr_tensor *buffer, stepper *s) {
     TRY(take_step(s, &causal_conv_op, &convolve));
     TRY(take_step(s, &ssd_op, &scan));
     TRY(take_step(s, &rms_norm_op, &normalise));
+    if (normalises_in_f32(j))
+        TRY(take_copy(s, &finish.x, &buffer[NORMALISED]));
     return take_step(s, &linear_op, &finish);
 }
 

@@ -22,6 +22,9 @@ typedef struct lr_cache_options {
     uint64_t size;
     int64_t slots;    /* the most live requests */
     int64_t max_rows; /* of a batch, padding included; 0: slots */
+    /* Names the model, in up to 127 bytes, or is NULL. Exports carry it, and only a cache with the
+     * same tag imports those. */
+    const char *model_tag;
 } lr_cache_options;
 
 LR_API lr_status lr_cache_create(lr_context *context, const lr_cache_options *options,
@@ -46,23 +49,25 @@ typedef struct lr_batch {
 } lr_batch;
 
 /* Gives each id that is not live a slot with an empty state, and writes the batch's offsets and
- * slots to the device, always at the same addresses. It waits for the call's queue, so it cannot be
- * captured. The batch holds until the next, or until one of its requests is released. */
+ * slots to the device, always at the same addresses. That is enqueued without a wait, but it cannot
+ * be captured. The batch holds until the next. */
 LR_API lr_status lr_cache_prepare(lr_cache *cache, const lr_batch *batch, const lr_call *call);
 
 /* Sets the states, offsets and slots of a descriptor of the layer's op, for the batch. They stay
  * good for later batches with as many rows, packed or not alike, and so does a graph captured with
- * them. */
+ * them. A call with fewer rows or tokens than the batch is refused. */
 LR_API lr_status lr_cache_bind(const lr_cache *cache, int32_t layer, void *args);
 
+/* It may come in the middle of a step. If the slot gets a new owner before the next batch, the
+ * released request's row becomes padding. */
 LR_API lr_status lr_cache_release(lr_cache *cache, uint64_t id);
 
 /* Makes a request that is not live, with a copy of another's state. The copy is enqueued. */
 LR_API lr_status lr_cache_fork(lr_cache *cache, uint64_t from, uint64_t to, const lr_call *call);
 
 /* A request's state as lr_cache_info.state_bytes plain bytes on the host, at any alignment. Any
- * cache with the same layers can import them, on any backend, as a request that is not live. Both
- * wait. */
+ * cache with the same layers and model_tag can import them, on any backend, as a request that is
+ * not live. Damaged bytes are refused. Both wait. */
 LR_API lr_status lr_cache_export(const lr_cache *cache, uint64_t id, void *bytes, uint64_t capacity,
                                  const lr_call *call);
 LR_API lr_status lr_cache_import(lr_cache *cache, uint64_t id, const void *bytes, uint64_t length,

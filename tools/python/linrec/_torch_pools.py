@@ -1,11 +1,33 @@
 """Slots in PyTorch's own ops, for autograd and the compiler.
 
-Each function touches one row of the pool for each slot, and neither waits for the device. A slot
+Each function touches one row of the pool for each slot, and none waits for the device. A slot
 outside the pool names no row.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from . import _torch
+from ._native import ArgumentError
+from ._schema import OPS
+
+
+def check(name: str, slots: Tensor, rows: int, stores: bool) -> None:
+    """Has the library judge slots that it will not see, by a call on no tokens."""
+    op, side = OPS["causal_conv"], "out" if stores else "in"
+    values: list[Any] = [0 if i in op.options else None for i in range(len(op.fields))]
+    given = {"x": (slots.shape[0], 0, 1), "weight": (1, 2), f"state_{side}": (rows, 1, 1)}
+    if not stores:  # or the call would have nothing to write, and so would not run
+        given["state_out"] = (slots.shape[0], 1, 1)
+    for field, shape in given.items():
+        values[op.position[field]] = slots.new_empty(shape, dtype=torch.float32)
+    values[op.position[f"slots_{side}"]] = slots
+    try:
+        _torch.forward(op, values, False, None)
+    except ArgumentError as error:
+        raise ArgumentError(name + str(error).removeprefix(op.name)) from None
 
 
 def _by_row(flags: Tensor, pool: Tensor) -> Tensor:

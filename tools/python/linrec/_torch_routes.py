@@ -99,7 +99,9 @@ def _functional(
         pure[i] = None
     for i in op.states_in:
         if values[i] is not None and slots_in is not None:
-            pure[i] = _torch_pools.gather(values[i], slots_in)
+            pure[i] = _torch_pools.gather(
+                values[i], _checked(op, slots_in, values[i], False, traced)
+            )
         elif values[i] is not None and differentiated:
             rows = values[i][:sequences]  # copied, as caches overwrite them before backward runs
             pure[i] = torch_library.copy(rows) if traced else rows.clone()
@@ -117,8 +119,17 @@ def _functional(
             continue
         if values[i] is None:
             values[i] = state.new_zeros((state if values[i - 1] is None else values[i - 1]).shape)
-        _torch_pools.scatter(values[i], slots_out, state)
+        _torch_pools.scatter(values[i], _checked(op, slots_out, values[i], True, traced), state)
     _deliver(op, values, op.out, out)
+
+
+def _checked(op: Op, slots: Tensor, pool: Tensor, stores: bool, traced: bool) -> Any:
+    if traced or torch._C._are_functorch_transforms_active():
+        from . import torch_library
+
+        return torch_library.checked_slots(slots, op.name, pool.shape[0], stores)
+    _torch_pools.check(op.name, slots, pool.shape[0], stores)
+    return slots
 
 
 def _deliver(op: Op, values: list[Any], position: int, result: Tensor) -> None:

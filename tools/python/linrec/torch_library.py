@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _native, _torch, _torch_validate
+from . import _native, _torch, _torch_pools, _torch_validate
 from ._call import time_is_last
 from ._context import named_context
 from ._schema import HOST, INDEX, NUMBER, OPS, OPTION, OPTIONAL, STATE, Op
@@ -61,6 +61,21 @@ def copy(state: Tensor) -> Tensor:
 
 copy.register_fake(torch.empty_like)
 copy.register_autograd(lambda ctx, gradient: gradient)
+
+
+@torch.library.custom_op("linrec::checked_slots", mutates_args=())
+def checked_slots(slots: Tensor, name: str, rows: int, stores: bool) -> Tensor:
+    """A copy of the slots, so that the compiler keeps their check."""
+    _torch_pools.check(name, slots, rows, stores)
+    return slots.clone()
+
+
+def _check_each(info: Any, axes: Any, slots: Tensor, *others: Any) -> tuple[Tensor, int]:
+    return torch.stack([checked_slots(own, *others) for own in slots.unbind(axes[0])]), 0
+
+
+checked_slots.register_fake(lambda slots, *others: torch.empty_like(slots))
+checked_slots.register_vmap(_check_each)
 
 
 def _parameters(op: Op, positions: list[int]) -> str:
