@@ -8,6 +8,7 @@
  * Decays are products of steps, never quotients, so any strength is exact. A task keeps its state
  * in panels, and finishes a chunk on one panel before it touches the next. Inputs are read and
  * outputs written once; the next chunk's are prefetched meanwhile. */
+#include "backend_cpu/ops/conditioning.h"
 #include "backend_cpu/ops/gated_delta.h"
 
 typedef struct {
@@ -16,6 +17,8 @@ typedef struct {
     lookahead next;
     /* For one key head: */
     _Alignas(vec) float products[2 * CHUNK][CHUNK]; /* rows of k, then of q, against k */
+    bool paired;                                    /* the form that the keys are in */
+    key_overlaps rounded;                           /* with pairs */
     /* For one piece: */
     float beta[CHUNK];
     float from_start[CHUNK]; /* a_i */
@@ -64,6 +67,26 @@ INLINE void multiply_keys(bool paired, const delta_task *task, chunk *c) {
         }
 }
 
+static void take_keys(bool paired, const delta_task *task, const piece *p, chunk *c) {
+    c->paired = paired;
+    load_keys(task, p, c);
+    WITH_PAIRS(multiply_keys, paired, task, c);
+}
+
+/* Pairs serve only where the head's chunk is well conditioned. That is always judged from their own
+ * products, so that it does not depend on which pieces share a task. */
+static void start_piece(const delta_task *task, const piece *p, chunk *c) {
+    for (int i = 0; i < CHUNK; i++)
+        c->beta[i] = i < c->tokens ? load_gate(task, &task->args->beta, p, c->begin + i) : 0;
+    if (has_new_keys(task, p)) {
+        take_keys(task->paired, task, p, c);
+        if (task->paired)
+            measure_overlaps(&c->rounded, c->products[0], CHUNK);
+    }
+    if (task->paired && needs_f32_products(&c->rounded, c->beta, CHUNK) == c->paired)
+        take_keys(!c->paired, task, p, c);
+}
+
 static void apply_gates(const delta_task *task, const piece *p, chunk *c) {
     float from_start = 1;
     memset(c->to_end, 0, sizeof c->to_end);
@@ -71,7 +94,6 @@ static void apply_gates(const delta_task *task, const piece *p, chunk *c) {
         const bool real = i < c->tokens;
         const float decay =
             real ? expf(load_gate(task, &task->args->log_decay, p, c->begin + i)) : 1;
-        c->beta[i] = real ? load_gate(task, &task->args->beta, p, c->begin + i) : 0;
         from_start *= decay;
         c->from_start[i] = from_start;
         for (int j = 0; j < CHUNK; j++) { /* to_end holds row i of g for now */
@@ -142,11 +164,11 @@ static void run_panel(const delta_task *task, const piece *p, int64_t column, ch
     for (int64_t i = 0; i < CHUNK; i++)
         load_row(c->u[i], v_row + least(i, c->tokens - 1) * v_pitch, v->dtype,
                  i < c->tokens ? width : 0, PANEL);
-    WITH_PAIRS(recall, task->paired, task, panel, c);
+    WITH_PAIRS(recall, c->paired, task, panel, c);
     solve(c);
     for (int64_t i = 0; i < c->tokens; i++)
         store_row(out_row + i * out_pitch, out->dtype, c->recalled[CHUNK + i], width);
-    WITH_PAIRS(update_panel, task->paired, &c->next, panel, panel, task->keys,
+    WITH_PAIRS(update_panel, c->paired, &c->next, panel, panel, task->keys,
                c->from_start[CHUNK - 1], task->k_t, c->u[0], CHUNK, c->tokens);
 }
 
@@ -160,10 +182,7 @@ void FOR_ISA(gated_delta_chunked)(const delta_task *task) {
         c.tokens = least(CHUNK, task->tokens.end - c.begin);
         look_ahead(&c.next, c.begin + CHUNK, CHUNK);
         for (const piece *p = task->pieces; p < end; p++) {
-            if (has_new_keys(task, p)) {
-                load_keys(task, p, &c);
-                WITH_PAIRS(multiply_keys, task->paired, task, &c);
-            }
+            start_piece(task, p, &c);
             apply_gates(task, p, &c);
             for (int64_t column = 0; column < p->columns; column += PANEL)
                 run_panel(task, p, column, &c);

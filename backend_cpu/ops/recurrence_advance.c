@@ -41,9 +41,7 @@ void FOR_ISA(recurrence_advance)(const back_task *task, int64_t begin, const flo
                                  float *after, float *e) {
     chunk c;
     start_chunk(&c, task, begin, 1);
-    load_keys(&c, &task->r->args.k, 1, task->k, task->k_t, task->k_left);
-    if (task->r->corrects)
-        find_overlaps(&c, c.kk, task->k);
+    task = take_k(&c);
     for (int64_t h = 0; h < task->heads; h++) {
         const int64_t at = h * task->keys * task->columns;
         load_gates(&c, task->first_head + h);

@@ -4,6 +4,7 @@
 #ifndef BACKEND_CPU_OPS_RECURRENCE_CHUNK_H
 #define BACKEND_CPU_OPS_RECURRENCE_CHUNK_H
 
+#include "backend_cpu/ops/conditioning.h"
 #include "backend_cpu/ops/recurrence.h"
 #include "backend_cpu/rows.h"
 #include "backend_cpu/simd/functions.h"
@@ -14,6 +15,7 @@ typedef float square[CHUNK][CHUNK];
 
 typedef struct {
     const back_task *task;
+    back_task without_pairs; /* what `task` points to in an ill-conditioned chunk */
     int64_t begin;
     int64_t tokens;
     lookahead *next;
@@ -87,6 +89,42 @@ static inline void find_overlaps(const chunk *c, square to, const float *rows) {
 static inline row gate_row(const chunk *c, const lr_tensor *view) {
     return (row){view->dtype ? element_at(view, c->task->tokens.row, c->begin, c->head) : NULL,
                  view->dtype, view->strides[1]};
+}
+
+static inline bool has_ill_conditioned_head(chunk *c) {
+    key_overlaps keys;
+    float beta[CHUNK];
+    measure_overlaps(&keys, c->kk[0], CHUNK);
+    for (int64_t h = 0; h < c->task->heads; h++) {
+        c->head = c->task->first_head + h;
+        for (int i = 0; i < CHUNK; i += LANES)
+            vec_store(beta + i, row_load(gate_row(c, &c->task->r->args.beta), 0, i, c->tokens));
+        if (needs_f32_products(&keys, beta, CHUNK))
+            return true;
+    }
+    return false;
+}
+
+static inline void take_k_as_is(chunk *c) {
+    const back_task *task = c->task;
+    load_keys(c, &task->r->args.k, 1, task->k, task->k_t, task->k_left);
+    if (task->r->corrects)
+        find_overlaps(c, c->kk, task->k);
+}
+
+/* Loads k and finds K K^T. Returns the task as this chunk takes it. */
+static inline const back_task *take_k(chunk *c) {
+    take_k_as_is(c);
+    if (c->task->paired && c->task->r->corrects && has_ill_conditioned_head(c)) {
+        back_task *own = &c->without_pairs;
+        *own = *c->task;
+        own->paired = false;
+        own->q_left = own->q_t;
+        own->k_left = own->k_t;
+        c->task = own;
+        take_k_as_is(c);
+    }
+    return c->task;
 }
 
 static inline float head_parameter(const chunk *c, const lr_tensor *view) {

@@ -399,11 +399,9 @@ void FOR_ISA(recurrence_retreat)(const back_task *task, int64_t begin, const flo
     memset(task->d_q_t, 0, (size_t)task->keys * CHUNK * sizeof(float));
     memset(task->d_k_t, 0, (size_t)task->keys * CHUNK * sizeof(float));
     start_chunk(&x.c, task, begin, -1);
-    load_keys(&x.c, &r->args.k, 1, task->k, task->k_t, task->k_left);
+    task = take_k(&x.c);
     load_keys(&x.c, &r->args.q, r->scale, task->q, task->q_t, task->q_left);
     find_overlaps(&x.c, x.c.qk, task->q);
-    if (r->corrects)
-        find_overlaps(&x.c, x.c.kk, task->k);
 
     for (int64_t h = 0; h < task->heads; h++) {
         x.state = before ? before + h * task->keys * task->columns : NULL;
