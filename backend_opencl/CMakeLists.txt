@@ -7,6 +7,7 @@ set(kernels layout.h prelude.cl functions.cl copy.cl schedule.cl sequences.cl se
             selective_scan.cl selective_scan_backward.cl selective_scan_forward.cl
             ssd.cl ssd_chunked.cl ssd_gate_backward.cl ssd_recurrent.cl token_shift.cl wkv4.cl)
 list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/)
+list(APPEND kernels ${PROJECT_SOURCE_DIR}/core/index_fault.h)
 add_custom_command(
   OUTPUT kernels.c
   COMMAND ${CMAKE_COMMAND} -DOUTPUT=kernels.c "-DSOURCES=${kernels}" -P
@@ -16,7 +17,7 @@ add_custom_command(
 
 linrec_add_part(
   linrec_opencl
-  cache.c heads.c launch.c loader.c program.c runtime.c segments.c sequences.c
+  cache.c faults.c heads.c launch.c loader.c program.c runtime.c segments.c sequences.c
   ops/causal_conv.c ops/gated_delta.c ops/linear.c ops/recurrence.c ops/rms_norm.c
   ops/selective_scan.c ops/ssd.c ops/token_shift.c ops/wkv4.c
   ${CMAKE_CURRENT_BINARY_DIR}/kernels.c)

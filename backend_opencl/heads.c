@@ -6,7 +6,7 @@ enum {
     BREAK_EVEN = 8, /* recurrent steps that cost as much as preparing and walking one chunk */
     MIN_KEYS = 32,
     TILE_FLOATS = 2048, /* of a chunk's k: with q and two partial sums, 32 KiB of local memory */
-    WALK_BUFFERS = 9,
+    WALK_BUFFERS = 10,
     MAX_BUFFERS = 16,
     SHORTEST_PART = 128, /* tokens */
     JOIN_LOCAL_BYTES = 32 * 1024,
@@ -225,15 +225,9 @@ lr_status run_heads(const job *j, const head_op *op, const plan *p, walk_layout 
     }
 
     *call = describe_walk(j, op, p, &g);
-    void *buffers[MAX_BUFFERS] = {op->q->data,
-                                  op->k->data,
-                                  op->v->data,
-                                  op->out->data,
-                                  op->state_in->data,
-                                  op->state_out->data,
-                                  j->sequences.slots_in->data,
-                                  j->sequences.slots_out->data,
-                                  j->workspace.data};
+    void *buffers[MAX_BUFFERS] = {op->q->data,     op->k->data,        op->v->data,
+                                  op->out->data,   op->state_in->data, op->state_out->data,
+                                  SLOT_BUFFERS(j), j->workspace.data};
     for (int i = 0; i < own.buffer_count; i++)
         buffers[WALK_BUFFERS + i] = own.buffers[i];
     const arguments a = {call, own.call_bytes, buffers, WALK_BUFFERS + own.buffer_count, 0};

@@ -12,6 +12,7 @@
     X(CreateContext) X(RetainContext) X(ReleaseContext)                                            \
     X(CreateCommandQueue) X(RetainCommandQueue) X(ReleaseCommandQueue) X(GetCommandQueueInfo)      \
     X(CreateBuffer) X(ReleaseMemObject) X(GetMemObjectInfo)                                        \
+    X(SetMemObjectDestructorCallback) X(SetEventCallback) X(ReleaseEvent)                          \
     X(EnqueueReadBuffer) X(EnqueueWriteBuffer) X(EnqueueNDRangeKernel) X(Flush) X(Finish)          \
     X(CreateProgramWithSource) X(CreateProgramWithBinary) X(BuildProgram)                          \
     X(RetainProgram) X(ReleaseProgram)                                                             \

@@ -15,15 +15,16 @@ struct built_kernel {
 };
 
 typedef struct {
-    const char *sources[3 + MAX_SOURCES];
+    const char *sources[4 + MAX_SOURCES];
     cl_uint source_count;
     char options[MAX_OPTIONS + 64];
     uint64_t key;
 } build;
 
 static build spell_out(const opencl_device *d, const recipe *r) {
-    build b = {.sources = {opencl_layout_h, opencl_prelude_cl, opencl_functions_cl},
-               .source_count = 3};
+    build b = {
+        .sources = {opencl_layout_h, opencl_index_fault_h, opencl_prelude_cl, opencl_functions_cl},
+        .source_count = 4};
     for (int i = 0; i < MAX_SOURCES && r->sources[i]; i++)
         b.sources[b.source_count++] = r->sources[i];
     /* -w, or some compilers count their warnings on the host's stderr. */

@@ -145,6 +145,8 @@ static lr_status read_properties(opencl_device *d) {
 static void close_device(device *base) {
     opencl_device *d = (opencl_device *)base;
     opencl_release_kernels(d);
+    if (d->faults)
+        cl.ReleaseMemObject(d->faults);
     if (base->queue)
         cl.ReleaseCommandQueue(base->queue);
     if (d->context)
@@ -160,6 +162,8 @@ static lr_status open_device(int index, const lr_context_options *options, devic
                                                      : create_queue(d, index);
     if (status == LR_OK)
         status = read_properties(d);
+    if (status == LR_OK)
+        status = open_faults(d);
     if (status == LR_OK)
         *opened = &d->base;
     else
@@ -199,6 +203,31 @@ static lr_status transfer(device *d, void *queue, const lr_tensor *to, const lr_
                                              view_start(from), 0, NULL, NULL),
                        "write a buffer"));
     return synchronize(d, queue);
+}
+
+static void CL_CALLBACK free_uploaded(cl_event event, cl_int outcome, void *bytes) {
+    (void)event;
+    (void)outcome;
+    free(bytes);
+}
+
+static lr_status upload(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
+    const size_t size = (size_t)view_bytes(to);
+    void *bytes = malloc(size);
+    if (!bytes)
+        return FAIL(LR_ERROR_MEMORY, "no memory for a copy of %zu bytes", size);
+    cl_event written;
+    cl_int error = cl.EnqueueWriteBuffer(queue, to->data, CL_FALSE, to->offset, size,
+                                         memcpy(bytes, view_start(from), size), 0, NULL, &written);
+    if (error == CL_SUCCESS) {
+        error = cl.SetEventCallback(written, CL_COMPLETE, free_uploaded, bytes);
+        cl.ReleaseEvent(written);
+    }
+    if (error != CL_SUCCESS) {
+        synchronize(d, queue); /* the write may have been enqueued */
+        free(bytes);
+    }
+    return opencl_checked(error, "write a buffer");
 }
 
 static lr_status accept_queue(device *base, void *queue) {
@@ -252,6 +281,8 @@ const backend opencl_backend = {
     .release = release,
     .copy = opencl_copy,
     .transfer = transfer,
+    .upload = upload,
+    .take_fault = opencl_take_fault,
     .synchronize = synchronize,
     .accept_queue = accept_queue,
     .accept_view = accept_view,

@@ -21,6 +21,9 @@ typedef struct {
     bool log;
     uint64_t identity; /* a hash of the device and its driver, for the program cache */
     built_kernel *kernels;
+    cl_mem faults; /* see faults.c */
+    struct fault_words *fault_words;
+    uint64_t calls;
 } opencl_device;
 
 #define OPENCL_KERNEL(name)                                                                        \
@@ -30,13 +33,23 @@ typedef struct {
 KERNEL_OPS(OPENCL_KERNEL)
 BACKWARD_OPS(OPENCL_BACKWARD)
 
+/* ---- faults.c ---- */
+
+lr_status open_faults(opencl_device *d);
+lr_status opencl_take_fault(device *base, void *queue, bool waited, uint64_t *fault);
+
+/* What a kernel's SLOT_PARAMETERS take. */
+#define SLOT_BUFFERS(j)                                                                            \
+    (j)->sequences.slots_in->data, (j)->sequences.slots_out->data,                                 \
+        ((const opencl_device *)(j)->device)->faults
+
 /* ---- program.c ---- */
 
 /* The files of kernels/, embedded by the build. */
-extern const char opencl_layout_h[], opencl_prelude_cl[], opencl_functions_cl[], opencl_copy_cl[],
-    opencl_schedule_cl[], opencl_sequences_cl[], opencl_segments_cl[], opencl_strips_cl[],
-    opencl_sums_cl[], opencl_quads_cl[], opencl_heads_cl[], opencl_chunks_cl[], opencl_legs_cl[],
-    opencl_roster_cl[], opencl_seams_cl[];
+extern const char opencl_layout_h[], opencl_index_fault_h[], opencl_prelude_cl[],
+    opencl_functions_cl[], opencl_copy_cl[], opencl_schedule_cl[], opencl_sequences_cl[],
+    opencl_segments_cl[], opencl_strips_cl[], opencl_sums_cl[], opencl_quads_cl[],
+    opencl_heads_cl[], opencl_chunks_cl[], opencl_legs_cl[], opencl_roster_cl[], opencl_seams_cl[];
 extern const char opencl_gated_delta_cl[], opencl_gated_delta_recurrent_cl[],
     opencl_gated_delta_chunked_cl[], opencl_selective_scan_cl[], opencl_selective_scan_forward_cl[],
     opencl_selective_scan_backward_cl[], opencl_wkv4_cl[], opencl_token_shift_cl[], opencl_ssd_cl[],

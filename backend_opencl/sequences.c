@@ -49,7 +49,8 @@ static lr_status schedule_one(const job *j, const sequences_layout *s, const lr_
     const int64_t clearing =
         least(divide_up(lr_tensor_elements(out), CLEARED_BY_A_GROUP), MAX_CLEARING_GROUPS);
     const schedule_call call = {*s, make_layout(out), out->shape[2], greatest(out->shape[3], 1)};
-    void *const buffers[] = {j->sequences.offsets->data, out->data, j->workspace.data};
+    void *const buffers[] = {j->sequences.offsets->data, out->data,
+                             ((const opencl_device *)j->device)->faults, j->workspace.data};
     const arguments a = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
     return opencl_launch(j->queue, function, &a, greatest(clearing, 1), PLAIN_ITEMS);
 }

@@ -22,8 +22,8 @@ INLINE table parameter_table(global void *data, layout l, int channel) {
     return t;
 }
 
-INLINE table state_table(global void *data, layout pool, const global void *slots,
-                         layout slots_layout, segment run, int channel) {
+INLINE table state_table(global void *data, layout pool, slot_list slots, layout slots_layout,
+                         segment run, int channel) {
     const state_view s = in_pool(data, pool, slots, slots_layout, run.sequence, channel);
     const table t = {data, s.at, pool.strides[1], s.key_stride, s.dtype};
     return t;

@@ -7,8 +7,8 @@
 
 #define CONV_PARAMETERS                                                                            \
     const conv_call c, global void *x, global void *weight, global void *bias, global void *out,   \
-        global void *state_in, global void *state_out, const global void *slots_in,                \
-        const global void *slots_out, const global void *workspace, long first_group
+        global void *state_in, global void *state_out, SLOT_PARAMETERS,                            \
+        const global void *workspace, long first_group
 
 #define IS_WIDE (TAPS > 4)
 
@@ -50,7 +50,7 @@ CONV_KERNEL void conv_by_channel(CONV_PARAMETERS) {
     load_filter(filter, parameter_table(weight, c.weight, channel));
     table before = inputs_before(x, c.x, run, 0, channel);
     if (run.first)
-        before = state_table(state_in, c.state_in, slots_in, s.slots_in, run, channel);
+        before = state_table(state_in, c.state_in, SLOTS_IN, s.slots_in, run, channel);
     load_table(window, before, HISTORY, SIDE);
 
     long from = position(c.x, run.tokens.row, run.tokens.begin, channel);
@@ -83,7 +83,7 @@ CONV_KERNEL void conv_by_channel(CONV_PARAMETERS) {
             window[j] = window[j + 1];
     }
 
-    const table after = state_table(state_out, c.state_out, slots_out, s.slots_out, run, channel);
+    const table after = state_table(state_out, c.state_out, SLOTS_OUT, s.slots_out, run, channel);
     if (!run.first || !after.dtype)
         return;
     if (!run.last)
@@ -165,7 +165,7 @@ CONV_KERNEL void conv_by_time(CONV_PARAMETERS) {
     // The lanes share out the loads of the filter, and of the inputs at both ends.
     local float *taps = shared[get_local_id(0) / LANES];
     local float *ends = taps + LANES;
-    const table before = state_table(state_in, c.state_in, slots_in, s.slots_in, run, channel);
+    const table before = state_table(state_in, c.state_in, SLOTS_IN, s.slots_in, run, channel);
     cell offset;
     load_table(&offset, parameter_table(bias, c.bias, channel), 1, 1);
     taps[lane] = entry_or_zero(parameter_table(weight, c.weight, channel), min(lane, HISTORY));
@@ -204,7 +204,7 @@ CONV_KERNEL void conv_by_time(CONV_PARAMETERS) {
         store_cell(out, OUT, to.at + (odd < first ? odd : odd + end - first) * to.step,
                    convolve(c, filter, offset, window));
     }
-    const table after = state_table(state_out, c.state_out, slots_out, s.slots_out, run, channel);
+    const table after = state_table(state_out, c.state_out, SLOTS_OUT, s.slots_out, run, channel);
     if (run.first && tokens && after.dtype && lane < HISTORY) // the sequence is longer than that
         store_float(state_out, after.dtype, entry_at(after, 0, lane),
                     load_float(x, ACT, line.at + length - HISTORY + lane));

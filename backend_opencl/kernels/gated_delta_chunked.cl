@@ -145,7 +145,7 @@ TEAM_KERNEL(KEYS) void delta_walk(DELTA_PARAMETERS) {
     const task t = own.t;
     if (!own.is_due)
         return;
-    sixteen state = open_leg(c.walk, own, 0, state_in, slots_in, workspace, scratch);
+    sixteen state = open_leg(c.walk, own, 0, state_in, SLOTS_IN, workspace, scratch);
     fetched x;
     fetch(&x, c.walk, find_chunk(c.walk, t, own.first), true, q, k, v, workspace);
 
@@ -161,5 +161,5 @@ TEAM_KERNEL(KEYS) void delta_walk(DELTA_PARAMETERS) {
         meet();
         state = update(state, shared);
     } while (++chunk < own.end);
-    close_leg(state, c.walk, own, 0, state_out, slots_out, workspace, scratch);
+    close_leg(state, c.walk, own, 0, state_out, SLOTS_OUT, workspace, scratch);
 }

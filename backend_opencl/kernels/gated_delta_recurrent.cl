@@ -70,7 +70,7 @@ TEAM_KERNEL(KEYS) void delta_recurrent(DELTA_PARAMETERS) {
         return;
     token next = load_token(c, t, work.first < t.tokens.length, find_token(c, t, work.first), q, k,
                             v, log_decay, beta);
-    sixteen state = open_state(c.walk, t, 0, work, state_in, slots_in, workspace, scratch);
+    sixteen state = open_state(c.walk, t, 0, work, state_in, SLOTS_IN, workspace, scratch);
     // The factor of 1 keeps the first cursor from taking registers while the state loads.
     cursor at = find_token(c, t, work.first * get_work_dim() + 1);
 
@@ -109,5 +109,5 @@ TEAM_KERNEL(KEYS) void delta_recurrent(DELTA_PARAMETERS) {
             store_output(out, c.walk, t, i, t.first_column + LANE, q_norm * read);
         }
     }
-    close_state(state, c.walk, t, 0, work, state_out, slots_out, workspace, scratch);
+    close_state(state, c.walk, t, 0, work, state_out, SLOTS_OUT, workspace, scratch);
 }

@@ -11,8 +11,7 @@
 // The buffers that every kernel of these ops has, before its op's own.
 #define WALK_BUFFERS                                                                               \
     const global void *q, const global void *k, const global void *v, global void *out,            \
-        global void *state_in, global void *state_out, const global void *slots_in,                \
-        const global void *slots_out, global float *workspace
+        global void *state_in, global void *state_out, SLOT_PARAMETERS, global float *workspace
 
 typedef struct {
     long sequence;
@@ -36,8 +35,8 @@ INLINE task find_task(walk_layout c, const global void *workspace, long first_gr
     return t;
 }
 
-INLINE state_view stint_start(walk_layout c, task t, stint work, global void *pool,
-                              const global void *slots, global void *workspace) {
+INLINE state_view stint_start(walk_layout c, task t, stint work, global void *pool, slot_list slots,
+                              global void *workspace) {
     state_view from = in_pool(pool, c.state_in, slots, c.sequences.slots_in, t.sequence, t.head);
     if (!work.opens)
         from = in_carry(c.sequences, workspace, c.sequences.window - 1, t.head, c.key_dim,
@@ -45,8 +44,8 @@ INLINE state_view stint_start(walk_layout c, task t, stint work, global void *po
     return from;
 }
 
-INLINE state_view stint_end(walk_layout c, task t, stint work, global void *pool,
-                            const global void *slots, global void *workspace) {
+INLINE state_view stint_end(walk_layout c, task t, stint work, global void *pool, slot_list slots,
+                            global void *workspace) {
     state_view to = in_pool(pool, c.state_out, slots, c.sequences.slots_out, t.sequence, t.head);
     if (!work.closes)
         to = in_carry(c.sequences, workspace, c.sequences.window, t.head, c.key_dim, c.value_dim);
@@ -54,13 +53,13 @@ INLINE state_view stint_end(walk_layout c, task t, stint work, global void *pool
 }
 
 INLINE sixteen open_state(walk_layout c, task t, int strip, stint work, global void *pool,
-                          const global void *slots, global void *workspace, local float *scratch) {
+                          slot_list slots, global void *workspace, local float *scratch) {
     return load_square(stint_start(c, t, work, pool, slots, workspace), c.key_dim,
                        t.first_column + strip * LANES, c.value_dim, scratch);
 }
 
 INLINE void close_state(sixteen state, walk_layout c, task t, int strip, stint work,
-                        global void *pool, const global void *slots, global void *workspace,
+                        global void *pool, slot_list slots, global void *workspace,
                         local float *scratch) {
     store_square(state, stint_end(c, t, work, pool, slots, workspace), c.key_dim,
                  t.first_column + strip * LANES, c.value_dim, scratch);

@@ -56,8 +56,8 @@ INLINE state_view in_seam(walk_layout c, task t, long chunk, global void *worksp
     return seam;
 }
 
-INLINE sixteen open_leg(walk_layout c, leg own, int strip, global void *pool,
-                        const global void *slots, global void *workspace, local float *scratch) {
+INLINE sixteen open_leg(walk_layout c, leg own, int strip, global void *pool, slot_list slots,
+                        global void *workspace, local float *scratch) {
     const int column = own.t.first_column + strip * LANES;
     state_view from = stint_start(c, own.t, own.whole, pool, slots, workspace);
     if (own.first > own.whole.first) {
@@ -71,7 +71,7 @@ INLINE sixteen open_leg(walk_layout c, leg own, int strip, global void *pool,
 }
 
 INLINE void close_leg(sixteen state, walk_layout c, leg own, int strip, global void *pool,
-                      const global void *slots, global void *workspace, local float *scratch) {
+                      slot_list slots, global void *workspace, local float *scratch) {
     state_view to = stint_end(c, own.t, own.whole, pool, slots, workspace);
     const bool trails = own.end == own.whole.end;
     if (!trails)

@@ -211,7 +211,7 @@ TEAM_KERNEL(KEYS) void recurrence_walk(RECURRENCE_PARAMETERS) {
         const int column = min(t.first_column + strip * LANES + LANE, call.walk.value_dim - 1);
         skip[strip] = bits_to_float(parameter_bits(D, call.D, t.head, column), (int)call.D.dtype);
         state[strip] =
-            open_state(call.walk, t, strip, work, state_in, slots_in, workspace, scratch);
+            open_state(call.walk, t, strip, work, state_in, SLOTS_IN, workspace, scratch);
         meet();
     }
     const int step = c.backwards ? -1 : 1;
@@ -248,6 +248,6 @@ TEAM_KERNEL(KEYS) void recurrence_walk(RECURRENCE_PARAMETERS) {
         chunk += step;
     } while (--left > 0);
     UNROLLED (strip, STRIPS)
-        close_state(state[strip], call.walk, t, strip, work, state_out, slots_out, workspace,
+        close_state(state[strip], call.walk, t, strip, work, state_out, SLOTS_OUT, workspace,
                     scratch);
 }

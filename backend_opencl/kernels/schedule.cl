@@ -4,7 +4,7 @@
 // its share of the tokens, and the first also writes the running maximum to the workspace.
 
 PLAIN_KERNEL void schedule(const schedule_call c, const global void *offsets, global void *out,
-                           global long *workspace, long first_group) {
+                           global long *faults, global long *workspace, long first_group) {
     local long largest[PLAIN_ITEMS];
     const sequences_layout s = c.sequences;
     const int item = (int)get_local_id(0);
@@ -25,8 +25,11 @@ PLAIN_KERNEL void schedule(const schedule_call c, const global void *offsets, gl
         all = max(all, largest[other]);
     }
     for (long i = first; i < end && get_group_id(0) == 0; i++) {
-        before = max(before, index_at(offsets, s.offsets, i));
+        const long given = index_at(offsets, s.offsets, i);
+        before = max(before, given);
         workspace[s.bounds + i] = min(before, s.time);
+        if (given != min(before, s.time))
+            *faults = i * INDEX_FAULT_KINDS + BAD_OFFSET;
     }
 
     const long begin = clamp(index_at(offsets, s.offsets, 0), 0L, s.time);

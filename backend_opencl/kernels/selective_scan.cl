@@ -9,8 +9,8 @@
         global void *A, const global void *B, const global void *C, const global void *D,          \
         const global void *dt_bias, global void *state_in, global void *out,                       \
         global void *state_out, global void *d_x, global void *d_dt, global void *d_z,             \
-        global void *d_state_in, const global void *slots_in, const global void *slots_out,        \
-        global float *workspace, global float *saved, long first_group
+        global void *d_state_in, SLOT_PARAMETERS, global float *workspace, global float *saved,    \
+        long first_group
 
 #define COLUMN_FLOATS (SCAN_SLAB * STRIP_ITEMS)
 #define CELL(n) ((n) * STRIP_ITEMS + OWN)
@@ -45,8 +45,8 @@ typedef struct {
     int dtype; // 0: they load as zeros, and are not stored
 } states_view;
 
-INLINE states_view in_state(global void *data, layout pool, const global void *slots,
-                            layout slots_layout, track t) {
+INLINE states_view in_state(global void *data, layout pool, slot_list slots, layout slots_layout,
+                            track t) {
     const state_view row =
         in_pool(data, pool, slots, slots_layout, t.segment.sequence, t.channel + OWN);
     const states_view view = {data, row.at, pool.strides[2], OWN < t.channels ? row.dtype : 0};

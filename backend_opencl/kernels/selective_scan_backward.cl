@@ -49,7 +49,7 @@ STRIP_KERNEL void scan_summarise(SCAN_PARAMETERS) {
         return;
     const float bias = load_parameter(dt_bias, c.dt_bias, t);
     states_view start =
-        in_state(state_out, c.state_out, slots_out, c.segments.sequences.slots_out, t);
+        in_state(state_out, c.state_out, SLOTS_OUT, c.segments.sequences.slots_out, t);
     start.dtype = t.segment.last ? start.dtype : 0;
     load_column(gradient, start, c.states);
     load_rates(rates, A, c, t);
@@ -169,7 +169,7 @@ STRIP_KERNEL void scan_backward(SCAN_PARAMETERS) {
     states_view start =
         in_array(workspace, c.seams, 2 * seam_after(c.segments, t.segment) * c.states, c, t);
     if (t.segment.last)
-        start = in_state(state_out, c.state_out, slots_out, c.segments.sequences.slots_out, t);
+        start = in_state(state_out, c.state_out, SLOTS_OUT, c.segments.sequences.slots_out, t);
     start.dtype = t.segment.exists ? start.dtype : 0;
     load_column(gradient, start, c.states);
     load_rates(rates, A, c, t);
@@ -190,7 +190,7 @@ STRIP_KERNEL void scan_backward(SCAN_PARAMETERS) {
         states_view first =
             in_array(saved, c.checkpoints, checkpoint_of(t, index) * c.states, c, t);
         if (!index && t.segment.first)
-            first = in_state(state_in, c.state_in, slots_in, c.segments.sequences.slots_in, t);
+            first = in_state(state_in, c.state_in, SLOTS_IN, c.segments.sequences.slots_in, t);
         load_column(state, first, c.states);
         meet();
 
@@ -246,7 +246,7 @@ STRIP_KERNEL void scan_backward(SCAN_PARAMETERS) {
     }
 
     if (t.segment.exists && t.segment.first)
-        store_column(in_state(d_state_in, c.d_state_in, slots_in, c.segments.sequences.slots_in, t),
+        store_column(in_state(d_state_in, c.d_state_in, SLOTS_IN, c.segments.sequences.slots_in, t),
                      gradient, c.states);
     const states_view partial = in_array(workspace, c.parameters, t.id * SCAN_PARTIAL_ROWS, c, t);
     store_column(partial, d_rates, c.states);

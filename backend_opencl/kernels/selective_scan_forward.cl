@@ -56,7 +56,7 @@ STRIP_KERNEL void scan_forward(SCAN_PARAMETERS) {
     const float bias = load_parameter(dt_bias, c.dt_bias, t);
     states_view start = in_array(workspace, c.seams, 2 * (seam - 1) * c.states, c, t);
     if (t.segment.first)
-        start = in_state(state_in, c.state_in, slots_in, c.segments.sequences.slots_in, t);
+        start = in_state(state_in, c.state_in, SLOTS_IN, c.segments.sequences.slots_in, t);
     else if (!walks)
         start.dtype = 0;
     load_column(state, start, c.states);
@@ -102,7 +102,7 @@ STRIP_KERNEL void scan_forward(SCAN_PARAMETERS) {
     }
 
     if (t.segment.last)
-        store_column(in_state(state_out, c.state_out, slots_out, c.segments.sequences.slots_out, t),
+        store_column(in_state(state_out, c.state_out, SLOTS_OUT, c.segments.sequences.slots_out, t),
                      state, c.states);
     else if (!c.second_pass)
         store_summary(workspace, seam, c, t, state, rates, total_step);

@@ -74,9 +74,23 @@ typedef struct {
     int dtype; // 0: it loads as zeros, and is not stored
 } state_view;
 
-INLINE state_view in_pool(global void *data, layout pool, const global void *slots,
-                          layout slots_layout, long sequence, int head) {
-    const long row = slots_layout.dtype ? index_at(slots, slots_layout, sequence) : sequence;
+// Slots, and where to report one that is past its pool.
+typedef struct {
+    const global void *data;
+    global long *fault;
+    int fault_kind;
+} slot_list;
+
+#define SLOT_PARAMETERS                                                                            \
+    const global void *slots_in, const global void *slots_out, global long *faults
+#define SLOTS_IN ((slot_list){slots_in, faults, BAD_SLOT_IN})
+#define SLOTS_OUT ((slot_list){slots_out, faults, BAD_SLOT_OUT})
+
+INLINE state_view in_pool(global void *data, layout pool, slot_list slots, layout slots_layout,
+                          long sequence, int head) {
+    const long row = slots_layout.dtype ? index_at(slots.data, slots_layout, sequence) : sequence;
+    if (row >= pool.rows && pool.dtype && slots_layout.dtype)
+        *slots.fault = sequence * INDEX_FAULT_KINDS + slots.fault_kind;
     const bool exists = row >= 0 && row < pool.rows;
     const state_view view = {data, position(pool, exists ? row : 0, head, 0), pool.strides[2],
                              pool.strides[3], exists ? (int)pool.dtype : 0};

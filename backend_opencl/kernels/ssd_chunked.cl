@@ -124,19 +124,21 @@ INLINE void write_outputs(ssd_call c, task t, long first, const local shared_chu
     }
 }
 
-// Returns the decay over the whole leg. `writes` is a constant, so that a summary's loop has no
-// trace of C or the outputs.
-INLINE float walk_leg(sixteen state[STRIPS], bool writes, ssd_call c, leg own,
-                      local shared_chunk *s, const float *skip, const global void *q,
-                      const global void *k, const global void *v, const global void *z,
-                      global void *out, const global float *workspace) {
+// Returns the decay over the whole leg. A summary skips the products with C, but shares this loop:
+// PoCL hangs or goes wrong if each branch of a condition has barriers of its own, and cannot build
+// a loop that ends in the same condition as follows it.
+INLINE float walk_leg(sixteen state[STRIPS], ssd_call c, leg own, local shared_chunk *s,
+                      const float *skip, const global void *q, const global void *k,
+                      const global void *v, const global void *z, global void *out,
+                      const global float *workspace) {
     float whole_decay = 1;
     long chunk = own.first;
     fetched x;
-    fetch(&x, c.walk, find_chunk(c.walk, own.t, chunk), writes, q, k, v, workspace);
+    fetch(&x, c.walk, find_chunk(c.walk, own.t, chunk), true, q, k, v, workspace);
     do {
-        next_chunk(&x, &s->in, c.walk, own.t, chunk, min(chunk + 1, own.end - 1), writes, q, k, v,
+        next_chunk(&x, &s->in, c.walk, own.t, chunk, min(chunk + 1, own.end - 1), true, q, k, v,
                    workspace);
+        const bool writes = chunk * CHUNK < shown_task(own).tokens.length;
         if (writes)
             recall_strips(state, s->in.q, s->recalled);
         const float decay = s->in.record[QUERY_ROW * LANES + CHUNK - 1];
@@ -144,10 +146,9 @@ INLINE float walk_leg(sixteen state[STRIPS], bool writes, ssd_call c, leg own,
         UNROLLED (strip, STRIPS)
             state[strip] = scale16(state[strip], decay);
         add_tokens(state, s->in.k, s->in.record + CARRY_ROW * LANES, s->in.v);
-        if (writes) {
-            meet();
+        meet();
+        if (writes)
             write_outputs(c, own.t, chunk * CHUNK, s, skip, z, out);
-        }
     } while (++chunk < own.end);
     return whole_decay;
 }
@@ -165,15 +166,13 @@ TEAM_KERNEL(KEYS) void ssd_walk(SSD_PARAMETERS) {
     UNROLLED (strip, STRIPS) {
         const int column = min(t.first_column + strip * LANES + LANE, call.walk.value_dim - 1);
         skip[strip] = bits_to_float(parameter_bits(D, call.D, t.head, column), (int)call.D.dtype);
-        state[strip] = open_leg(call.walk, own, strip, state_in, slots_in, workspace, scratch);
+        state[strip] = open_leg(call.walk, own, strip, state_in, SLOTS_IN, workspace, scratch);
         meet();
     }
 
+    const float decay = walk_leg(state, call, own, shared, skip, q, k, v, z, out, workspace);
     if (own.summarises)
-        store_transfer(walk_leg(state, false, call, own, shared, skip, q, k, v, z, out, workspace),
-                       call.walk, own, workspace);
-    else
-        walk_leg(state, true, call, own, shared, skip, q, k, v, z, out, workspace);
+        store_transfer(decay, call.walk, own, workspace);
     UNROLLED (strip, STRIPS)
-        close_leg(state[strip], call.walk, own, strip, state_out, slots_out, workspace, scratch);
+        close_leg(state[strip], call.walk, own, strip, state_out, SLOTS_OUT, workspace, scratch);
 }

@@ -41,7 +41,7 @@ TEAM_KERNEL(KEYS) void ssd_recurrent(SSD_PARAMETERS) {
     const uint rate = parameter_bits(A, c.A, t.head, 0);
     const uint bias = parameter_bits(dt_bias, c.dt_bias, t.head, 0);
     const uint skip = parameter_bits(D, c.D, t.head, min(column, c.walk.value_dim - 1));
-    sixteen state = open_state(c.walk, t, 0, work, state_in, slots_in, workspace, scratch);
+    sixteen state = open_state(c.walk, t, 0, work, state_in, SLOTS_IN, workspace, scratch);
 
     for (long i = work.first; i < work.end; i++) {
         const token now = next;
@@ -62,5 +62,5 @@ TEAM_KERNEL(KEYS) void ssd_recurrent(SSD_PARAMETERS) {
             store_output(out, c.walk, t, i, column, y * gate_factor(z, c, t, i, column));
         }
     }
-    close_state(state, c.walk, t, 0, work, state_out, slots_out, workspace, scratch);
+    close_state(state, c.walk, t, 0, work, state_out, SLOTS_OUT, workspace, scratch);
 }

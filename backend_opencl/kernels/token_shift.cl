@@ -10,12 +10,12 @@
     const shift_call c, global void *x, const global void *prev_weight,                            \
         const global void *curr_weight, global void *state_in, global void *out,                   \
         global void *state_out, global void *d_x, global void *d_prev_weight,                      \
-        global void *d_curr_weight, global void *d_state_in, const global void *slots_in,          \
-        const global void *slots_out, const global void *workspace, long first_group
+        global void *d_curr_weight, global void *d_state_in, SLOT_PARAMETERS,                      \
+        const global void *workspace, long first_group
 
 #define SHIFT_ARGUMENTS(call)                                                                      \
     call, x, prev_weight, curr_weight, state_in, out, state_out, d_x, d_prev_weight,               \
-        d_curr_weight, d_state_in, slots_in, slots_out, workspace, first_group
+        d_curr_weight, d_state_in, slots_in, slots_out, faults, workspace, first_group
 
 #define GROUP_ITEMS (SHIFT_TOKENS * LANES)
 #define PARTS_PITCH (GROUP_ITEMS + 1) // spreads the rows over the banks
@@ -64,7 +64,7 @@ INLINE row token_row(global void *data, layout l, shift_call c, task t, long tok
     return r;
 }
 
-INLINE row state_row(global void *data, layout pool, const global void *slots, layout slots_layout,
+INLINE row state_row(global void *data, layout pool, slot_list slots, layout slots_layout,
                      shift_call c, task t) {
     const state_view view = in_pool(data, pool, slots, slots_layout, t.segment.sequence, t.head);
     const row r = {data, view.at, view.key_stride, view.dtype, view.dtype ? c.head_dim : 0};
@@ -111,9 +111,9 @@ INLINE void forward_head(task t, SHIFT_PARAMETERS) {
     }
     if (t.opens) {
         const long last = t.token + sequence_span(s, workspace, t.segment.sequence).length - 1;
-        open_sequence(c, t, now, to, state_row(state_in, c.state_in, slots_in, s.slots_in, c, t),
+        open_sequence(c, t, now, to, state_row(state_in, c.state_in, SLOTS_IN, s.slots_in, c, t),
                       token_row(x, c.x, c, t, last, t.exists),
-                      state_row(state_out, c.state_out, slots_out, s.slots_out, c, t), curr, prev);
+                      state_row(state_out, c.state_out, SLOTS_OUT, s.slots_out, c, t), curr, prev);
     }
 }
 
@@ -150,7 +150,7 @@ INLINE void backward_head(task t, local float (*parts)[PARTS_PITCH], SHIFT_PARAM
         const quad zero = {{0, 0, 0, 0}};
         const quad d_out = load_quad(d_now, OUT, column);
         const quad d_state =
-            load_quad(state_row(state_out, c.state_out, slots_out, s.slots_out, c, t), 0, column);
+            load_quad(state_row(state_out, c.state_out, SLOTS_OUT, s.slots_out, c, t), 0, column);
         if (t.closes)
             store_quad(to, ACT, column, mix_quads(curr, d_out, 1, d_state));
         if (!t.opens)
@@ -159,11 +159,11 @@ INLINE void backward_head(task t, local float (*parts)[PARTS_PITCH], SHIFT_PARAM
         quad d_before = d_state;
         if (t.exists)
             d_before = mix_quads(prev, d_out, 0, zero);
-        store_quad(state_row(d_state_in, c.d_state_in, slots_in, s.slots_in, c, t), 0, column,
+        store_quad(state_row(d_state_in, c.d_state_in, SLOTS_IN, s.slots_in, c, t), 0, column,
                    d_before);
         d_prev = add_dot(
             d_prev, d_out,
-            load_quad(state_row(state_in, c.state_in, slots_in, s.slots_in, c, t), 0, column));
+            load_quad(state_row(state_in, c.state_in, SLOTS_IN, s.slots_in, c, t), 0, column));
     }
 
     parts[0][ITEM] = d_curr;

@@ -11,8 +11,8 @@
     const wkv_call given, const global void *k, const global void *v,                              \
         const global void *log_decay, const global void *bonus, global void *state_in,             \
         global void *out, global void *state_out, global void *d_k, global void *d_v,              \
-        global void *d_state_in, const global void *slots_in, const global void *slots_out,        \
-        global float *workspace, global float *saved, long first_group
+        global void *d_state_in, SLOT_PARAMETERS, global float *workspace, global float *saved,    \
+        long first_group
 
 typedef struct {
     float num;
@@ -101,8 +101,8 @@ INLINE void store_sums(global float *array, long index, wkv_call c, track t, sum
 }
 
 // A sequence's row of a pool [slots, 3, channels], at this item's channel.
-INLINE state_view own_rows(global void *data, layout pool, const global void *slots,
-                           layout slots_layout, track t) {
+INLINE state_view own_rows(global void *data, layout pool, slot_list slots, layout slots_layout,
+                           track t) {
     state_view view = in_pool(data, pool, slots, slots_layout, t.segment.sequence, 0);
     view.at += (t.channel + OWN) * pool.strides[2];
     view.key_stride = pool.strides[1];
@@ -122,7 +122,7 @@ INLINE void store_rows(state_view view, float num, float den, float max) {
                                : max);
 }
 
-INLINE sums load_state(wkv_call c, track t, global void *pool, const global void *slots) {
+INLINE sums load_state(wkv_call c, track t, global void *pool, slot_list slots) {
     const state_view view = own_rows(pool, c.state_in, slots, c.segments.sequences.slots_in, t);
     sums s = {load_row(view, 0), load_row(view, 1), load_row(view, 2), 0};
     s.num = s.den == 0 ? 0.0f : s.num;
@@ -164,7 +164,7 @@ STRIP_KERNEL void wkv_forward(WKV_PARAMETERS) {
     const float own_bonus = load_parameter(bonus, c.bonus, t);
     sums s = empty_sums();
     if (t.segment.first)
-        s = load_state(c, t, state_in, slots_in);
+        s = load_state(c, t, state_in, SLOTS_IN);
     else if (walks)
         s = merge_earlier(c, t, workspace, decay);
 
@@ -195,7 +195,7 @@ STRIP_KERNEL void wkv_forward(WKV_PARAMETERS) {
     if (t.segment.last) {
         float max;
         const float factor = round_max(s, decay, &max);
-        store_rows(own_rows(state_out, c.state_out, slots_out, c.segments.sequences.slots_out, t),
+        store_rows(own_rows(state_out, c.state_out, SLOTS_OUT, c.segments.sequences.slots_out, t),
                    factor * s.num, factor * s.den, max);
     } else if (!c.second_pass) {
         store_sums(workspace + c.seams, seam_after(c.segments, t.segment), c, t, s);
@@ -241,7 +241,7 @@ STRIP_KERNEL void wkv_backward(WKV_PARAMETERS) {
     float factor = 1;      // how much of them has crossed the segment
     if (works && t.segment.last) {
         const state_view from =
-            own_rows(state_out, c.state_out, slots_out, c.segments.sequences.slots_out, t);
+            own_rows(state_out, c.state_out, SLOTS_OUT, c.segments.sequences.slots_out, t);
         d.num = load_row(from, 0);
         d.den = load_row(from, 1);
     } else if (works && c.second_pass) {
@@ -258,7 +258,7 @@ STRIP_KERNEL void wkv_backward(WKV_PARAMETERS) {
         if (index || !t.segment.first)
             s = load_sums(saved + c.checkpoints, checkpoint_of(t, index), c, t);
         else
-            s = load_state(c, t, state_in, slots_in);
+            s = load_state(c, t, state_in, SLOTS_IN);
         fetch_gradient(tiles[2], out, c.out, t, index);
         park(tiles[0], k_strip, ACT);
         park(tiles[1], v_strip, ACT);
@@ -307,8 +307,8 @@ STRIP_KERNEL void wkv_backward(WKV_PARAMETERS) {
     if (works && !c.second_pass)
         store_sums(workspace + c.seams, seam_after(c.segments, t.segment) - 1, c, t, summary);
     if (works && t.segment.first) {
-        const sums s = load_state(c, t, state_in, slots_in);
-        store_rows(own_rows(d_state_in, c.d_state_in, slots_in, c.segments.sequences.slots_in, t),
+        const sums s = load_state(c, t, state_in, SLOTS_IN);
+        store_rows(own_rows(d_state_in, c.d_state_in, SLOTS_IN, c.segments.sequences.slots_in, t),
                    d.num, d.den, fma(s.num, d.num, s.den * d.den));
     }
     if (OWN < t.channels) {

@@ -73,9 +73,9 @@ lr_status opencl_causal_conv_forward(const job *j, const plan *p) {
 
     conv_call call = describe_call(j, p, CONV_RUN_BY_TIME);
     call.shortest_by_time = by_time ? SHORTEST_BY_TIME : INT64_MAX;
-    void *const buffers[] = {a->x.data,        a->weight.data,    a->bias.data,
-                             a->out.data,      a->state_in.data,  a->state_out.data,
-                             a->slots_in.data, a->slots_out.data, j->workspace.data};
+    void *const buffers[] = {a->x.data,       a->weight.data,   a->bias.data,
+                             a->out.data,     a->state_in.data, a->state_out.data,
+                             SLOT_BUFFERS(j), j->workspace.data};
     const arguments list = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
     TRY(run_schedule(j, &call.segments.sequences));
     if (by_time)

@@ -60,7 +60,17 @@ static head_op describe_walk(const job *j, const recurrence *r, bool backwards) 
     };
 }
 
-lr_status opencl_recurrence_plan(const job *j, plan *p) {
+/* The gradient that the walk takes has the activation type. If it comes through ssd's gate or from
+ * a wider type, f16 may not hold it, so then all activations are staged as f32. */
+static job with_enough_range(const job *j) {
+    const recurrence r = describe_recurrence(j);
+    job wide = *j;
+    if (j->act == LR_F16 && (r.args.z.dtype || (r.grads.out.dtype && r.grads.out.dtype != LR_F16)))
+        wide.act = LR_F32;
+    return wide;
+}
+
+static lr_status plan_backward(const job *j, plan *p) {
     const recurrence r = describe_recurrence(j);
     const head_op walk = describe_walk(j, &r, true);
     const int64_t ids = long_chunk_ids(j);
@@ -264,7 +274,7 @@ static lr_status run_chunks(const job *j, const plan *p, recurrence *r, const lr
     return r->wants_gates ? finish_gates(j, p, r, &c) : LR_OK;
 }
 
-lr_status opencl_recurrence_backward(const job *j, const plan *p) {
+static lr_status run_backward(const job *j, const plan *p) {
     recurrence r = describe_recurrence(j);
     const int64_t ids = long_chunk_ids(j);
     const lr_tensor ungated =
@@ -279,4 +289,14 @@ lr_status opencl_recurrence_backward(const job *j, const plan *p) {
     TRY(fold_parameter_parts(j, &r.grads.A, sums, ids, (int64_t)2 * r.heads));
     TRY(fold_parameter_parts(j, &r.grads.dt_bias, sums + r.heads, ids, (int64_t)2 * r.heads));
     return fold_matrix_parts(j, &r.grads.D, r.value_dim, region_floats(j, p, SKIP_SUMS), ids);
+}
+
+lr_status opencl_recurrence_plan(const job *j, plan *p) {
+    const job wide = with_enough_range(j);
+    return plan_backward(&wide, p);
+}
+
+lr_status opencl_recurrence_backward(const job *j, const plan *p) {
+    const job wide = with_enough_range(j);
+    return run_backward(&wide, p);
 }

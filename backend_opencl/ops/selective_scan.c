@@ -101,8 +101,7 @@ static lr_status run_passes(const job *j, scan_call call, int64_t first, bool ba
                              g->dt.data,
                              g->z.data,
                              g->state_in.data,
-                             a->slots_in.data,
-                             a->slots_out.data,
+                             SLOT_BUFFERS(j),
                              j->workspace.data,
                              j->saved.data};
     const arguments list = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};

@@ -42,8 +42,7 @@ static lr_status run_pass(const job *j, const plan *p, const lr_token_shift_args
     void *const buffers[] = {a->x.data,        a->prev_weight.data, a->curr_weight.data,
                              a->state_in.data, outputs->out.data,   outputs->state_out.data,
                              g->x.data,        g->prev_weight.data, g->curr_weight.data,
-                             g->state_in.data, a->slots_in.data,    a->slots_out.data,
-                             j->workspace.data};
+                             g->state_in.data, SLOT_BUFFERS(j),     j->workspace.data};
     const arguments list = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
     TRY(run_schedule(j, &call.segments.sequences));
     return opencl_launch(j->queue, function, &list,

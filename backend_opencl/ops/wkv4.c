@@ -50,10 +50,10 @@ static lr_status run_passes(const job *j, wkv_call call, bool backward) {
     call.out = make_layout(&outputs->out);
     call.state_out = make_layout(&outputs->state_out);
     void *const buffers[] = {
-        a->k.data,         a->v.data,         a->log_decay.data,       a->bonus.data,
-        a->state_in.data,  outputs->out.data, outputs->state_out.data, g->k.data,
-        g->v.data,         g->state_in.data,  a->slots_in.data,        a->slots_out.data,
-        j->workspace.data, j->saved.data};
+        a->k.data,        a->v.data,         a->log_decay.data,       a->bonus.data,
+        a->state_in.data, outputs->out.data, outputs->state_out.data, g->k.data,
+        g->v.data,        g->state_in.data,  SLOT_BUFFERS(j),         j->workspace.data,
+        j->saved.data};
     const arguments list = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
     cl_kernel function;
     TRY(strip_kernel(j, opencl_wkv4_cl, NULL, backward ? "wkv_backward" : "wkv_forward",
