@@ -8,6 +8,8 @@
 #include <cuda_fp16.h>
 
 #define DEVICE __device__ __forceinline__
+#define INLINED __attribute__((always_inline)) // for a lambda
+#define RARELY(condition) __builtin_expect(bool(condition), false)
 #define UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
 
 using f16 = __half;
@@ -34,6 +36,10 @@ DEVICE int uniform(int value) {
 
 DEVICE int warp_index() {
     return uniform(int(threadIdx.x / WARP));
+}
+
+DEVICE bool holds(const condition &c) {
+    return !c.flag || bool(*c.flag) == c.wanted;
 }
 
 // Calls `action` with a value of the float type that `dtype` names.
@@ -127,12 +133,6 @@ DEVICE void store_float(char *at, int32_t dtype, float value) {
     });
 }
 
-DEVICE int64_t load_index(const view &v, int64_t at) {
-    if (v.dtype == LR_I32)
-        return reinterpret_cast<const int32_t *>(v.data)[at * v.strides[0]];
-    return reinterpret_cast<const int64_t *>(v.data)[at * v.strides[0]];
-}
-
 // Four adjacent elements, which move in one instruction.
 template <class T>
 struct alignas(4 * sizeof(T)) Quad {
@@ -200,6 +200,12 @@ DEVICE int64_t block_index() {
     return int64_t(blockIdx.y) * gridDim.x + blockIdx.x;
 }
 
+// For a kernel whose blocks come back for more items. One that runs under a condition seldom has
+// work, and then its time is that of starting its blocks, so it gets few.
+inline int64_t blocks_for(int64_t items, const condition &c, int64_t at_once) {
+    return c.flag ? least(items, at_once) : items;
+}
+
 // Allows a kernel all the shared memory that there is: the setting is shared with other threads,
 // which may need more. A failure is left as the last error.
 template <class Kernel>
@@ -250,6 +256,18 @@ DEVICE void follow_predecessor() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// Launches early if there is a condition, as then a kernel of the library's comes before it, and
+// often one that does nothing. The kernel must call `follow_predecessor`.
+template <class... Parameters, class... Arguments>
+cudaError_t launch_under(const condition &c, void (*kernel)(Parameters...), dim3 grid, int threads,
+                         int shared_bytes, cudaStream_t stream, const Arguments &...arguments) {
+    if (!c.flag)
+        return launch(kernel, grid, threads, shared_bytes, stream, arguments...);
+    allow_shared_memory(kernel);
+    CUDA_TRY(cudaGetLastError());
+    return launch_early(kernel, grid, threads, shared_bytes, stream, arguments...);
 }
 
 #endif

@@ -13,6 +13,8 @@ template <int WAYS>
 __global__ void __launch_bounds__(THREADS) fold_kernel(const __grid_constant__ fold f) {
     constexpr int WIDTH = THREADS / WAYS;
     __shared__ float sums[WAYS][WIDTH];
+    if (!holds(f.condition))
+        return;
     const int way = int(threadIdx.x / WIDTH);
     const int column = int(threadIdx.x % WIDTH);
     const int64_t rest = block_index() / f.rows;

@@ -4,6 +4,7 @@
 
 #include "backend_cuda/pacing.h"
 #include "core/arithmetic.h"
+#include "core/index_fault.h"
 #include "core/segments.h"
 
 #include <cuda_runtime_api.h>
@@ -30,12 +31,21 @@ typedef struct {
     int32_t alignment; /* bytes, up to 16, of each run of adjacent elements; 0 if it has no runs */
 } view;
 
+/* Offsets or slots, and how a kernel reports one that is out of range (core/index_fault.h). */
+typedef struct {
+    const void *data; /* null if absent */
+    int64_t stride;
+    uint64_t *fault;
+    int32_t dtype;
+    int32_t fault_kind;
+} index_view;
+
 typedef struct {
     int64_t count;
     int64_t time;
-    view offsets;
-    view slots_in;
-    view slots_out;
+    index_view offsets;
+    index_view slots_in;
+    index_view slots_out;
     int64_t *bounds; /* with offsets: [count + 1], their bounded values, written by the schedule */
 } sequences;
 
@@ -71,6 +81,12 @@ typedef struct {
     unsigned taken; /* walks handed out so far */
 } schedule_counts;
 
+/* Kernels under a condition do nothing unless an earlier one has left its flag as wanted. */
+typedef struct {
+    const int32_t *flag; /* null: they always run */
+    bool wanted;
+} condition;
+
 /* The work of a chunked kernel, which with offsets only the device can lay out.
  *
  * A split sequence takes three launches. One summarises each segment but the last, a chain turns
@@ -80,6 +96,7 @@ typedef struct {
     int64_t shortest;     /* shorter sequences are left out */
     int64_t chunk_bound;
     pacing pacing;
+    condition condition; /* if it fails, there are no chunks and no segments */
 
     /* Without offsets: */
     schedule_counts known;
@@ -173,11 +190,13 @@ typedef struct {
     int32_t rows;
     const int64_t *first; /* if set, only i in [*first, *end) are summed */
     const int64_t *end;
+    condition condition;
 } fold;
 
 /* Does nothing if the gradient is absent. */
 cudaError_t launch_fold(const fold *f, cudaStream_t stream);
 
+cudaError_t launch_upload(int64_t *to, const int64_t *from, int64_t count, cudaStream_t stream);
 cudaError_t launch_copy(const lr_tensor *to, const lr_tensor *from, cudaStream_t stream);
 
 #ifdef __cplusplus

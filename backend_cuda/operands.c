@@ -130,6 +130,11 @@ static void pace_rows(const job *j, schedule *work) {
         work->pacing.most_summaries = 0;
 }
 
+static index_view make_index_view(const job *j, const lr_tensor *tensor, int32_t fault_kind) {
+    return (index_view){view_start(tensor), tensor->strides[0],
+                        ((const cuda_device *)j->device)->fault, tensor->dtype, fault_kind};
+}
+
 sequences place_schedule(const job *j, const plan *p, schedule *work) {
     if (work->chunk_tokens) {
         pace_rows(j, work);
@@ -143,9 +148,9 @@ sequences place_schedule(const job *j, const plan *p, schedule *work) {
     return (sequences){
         .count = j->size.of[SEQUENCES],
         .time = j->size.of[TIME],
-        .offsets = make_view(j->sequences.offsets),
-        .slots_in = make_view(j->sequences.slots_in),
-        .slots_out = make_view(j->sequences.slots_out),
+        .offsets = make_index_view(j, j->sequences.offsets, BAD_OFFSET),
+        .slots_in = make_index_view(j, j->sequences.slots_in, BAD_SLOT_IN),
+        .slots_out = make_index_view(j, j->sequences.slots_out, BAD_SLOT_OUT),
         .bounds = j->sequences.offsets->dtype ? job_region(j, p, BOUNDS) : NULL,
     };
 }

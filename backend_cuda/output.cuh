@@ -1,4 +1,5 @@
 // Writes accumulators whose rows are tokens to one head of an output, which is of type T or f32.
+// If T is f32 it may also be f16.
 #ifndef BACKEND_CUDA_OUTPUT_CUH
 #define BACKEND_CUDA_OUTPUT_CUH
 
@@ -10,6 +11,7 @@ template <class T, int DOWN, int ACROSS>
 class BlockWriter {
     using Blocks = Accumulator[DOWN][ACROSS];
     static constexpr bool NARROW = sizeof(T) == 2;
+    using Narrow = std::conditional_t<NARROW, T, f16>;
 
     const view &out;
     char *row; // this lane's next, at the first block's first column
@@ -47,7 +49,7 @@ class BlockWriter {
                     const float x = blocks[eighth / 2][m].x[e + eighth % 2 * 2];
                     store_bits_if((8 * eighth < rows) & (column < columns_left),
                                   row + column * bytes, out.dtype,
-                                  NARROW && bytes == 2 ? pack_pair<T>(x, 0) : __float_as_uint(x));
+                                  bytes == 2 ? pack_pair<Narrow>(x, 0) : __float_as_uint(x));
                 }
             row += eight_rows;
         }

@@ -89,6 +89,26 @@ DEVICE void fill_rows(T (&to)[ROWS][PITCH], const Rows &rows, int thread = int(t
         });
 }
 
+// The same for a head of an activation. Rows of f32 may also come from f16, more slowly.
+template <int THREADS, class T, int ROWS, int PITCH>
+DEVICE void fill_rows(T (&to)[ROWS][PITCH], const view &from, const span &tokens, int head,
+                      int column, int columns, int thread = int(threadIdx.x)) {
+    if (sizeof(T) == 2 || from.dtype == LR_F32) {
+        fill_rows<THREADS>(to, token_rows<T>(from, tokens, head, column, columns), thread);
+        return;
+    }
+    constexpr int QUADS = (PITCH - PADDING) / 4;
+#pragma unroll 1
+    for (int i = thread; i < ROWS * QUADS; i += THREADS) {
+        const int64_t t = tokens.begin + i / QUADS;
+        const int first = column + i % QUADS * 4;
+        const Quad<f16> quad = load_quad(element_at<f16>(from, tokens.row, t, head) + first,
+                                         t < tokens.end ? columns - first : 0, from.alignment);
+        UNROLLED (e, 4)
+            to[i / QUADS][i % QUADS * 4 + e] = T(float(quad.x[e]));
+    }
+}
+
 // An accumulator in shared memory, in the order of its lanes.
 struct ParkedSum {
     float4 of_lane[2][WARP];

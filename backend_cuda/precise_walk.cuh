@@ -126,8 +126,9 @@ struct PreciseWalk {
     template <class Call>
     static cudaError_t start(void (*kernel)(Call), const Call &c, int64_t sequences, int value_dim,
                              cudaStream_t stream) {
-        return launch(kernel, grid_of(sequences * c.heads * divide_up(value_dim, COLUMNS)), THREADS,
-                      sizeof(Shared), stream, c);
+        return launch_under(c.work.condition, kernel,
+                            grid_of(sequences * c.heads * divide_up(value_dim, COLUMNS)), THREADS,
+                            sizeof(Shared), stream, c);
     }
 
     // False if the block has no work.
@@ -188,7 +189,7 @@ struct PreciseWalk {
     // One warp of each 16 columns passes `write` the chunk's outputs.
     template <class Call, class Step>
     DEVICE void run(const Call &c, const PreciseOperands &in, Step step) {
-        const auto in_pool = [&](const view &pool, const view &slots) {
+        const auto in_pool = [&](const view &pool, const index_view &slots) {
             return state_view(pool, pool_row(pool, slots, piece.sequence), head, in.key_dim, column,
                               in.value_dim);
         };
@@ -213,23 +214,26 @@ struct PreciseWalk {
     template <class Call>
     DEVICE void start_loading(const Call &c, const PreciseOperands &in, const span &tokens,
                               int64_t record, Stage &to) const {
-        fill_rows<THREADS>(to.q, token_rows<T>(in.q, tokens, head / c.group, 0, in.key_dim));
-        fill_rows<THREADS>(to.k, token_rows<T>(in.k, tokens, head / c.group, 0, in.key_dim));
-        fill_rows<THREADS>(to.v, token_rows<T>(in.v, tokens, head, column, in.value_dim));
+        fill_rows<THREADS>(to.q, in.q, tokens, head / c.group, 0, in.key_dim);
+        fill_rows<THREADS>(to.k, in.k, tokens, head / c.group, 0, in.key_dim);
+        fill_rows<THREADS>(to.v, in.v, tokens, head, column, in.value_dim);
         copy_bytes<sizeof(Record), THREADS>(
             &to.record, static_cast<Record *>(c.records) + record * c.heads + head, threadIdx.x);
     }
 };
 
-// Calls `action` with a value of the activation type, and the padded keys as a constant.
+// Calls `action` with a value of the activation type, and the padded keys as a constant. bf16 comes
+// here only with the most keys.
 template <class Action>
 cudaError_t with_precise_instance(int32_t dtype, int keys, Action action) {
     constexpr std::integral_constant<int, 2 * MAX_TILE_KEYS> MOST;
-    if (dtype != LR_F32)
-        return dtype == LR_F16 ? action(f16(), MOST) : action(bf16(), MOST);
-    if (keys == MOST)
-        return action(float(), MOST);
-    return with_keys(keys, [&](auto padded) { return action(float(), padded); });
+    if (dtype == LR_BF16)
+        return action(bf16(), MOST);
+    const auto with_any_keys = [&](auto type) {
+        return keys == MOST ? action(type, MOST)
+                            : with_keys(keys, [&](auto padded) { return action(type, padded); });
+    };
+    return dtype == LR_F16 ? with_any_keys(f16()) : with_any_keys(float());
 }
 
 #endif

@@ -118,6 +118,19 @@ static lr_status read_limits(cuda_device *d) {
     return LR_OK;
 }
 
+static cudaError_t create_resources(const lr_context_options *options, owned_device *d) {
+    void *fault;
+    CUDA_TRY(cudaHostAlloc(&fault, sizeof *d->cuda.fault, cudaHostAllocMapped));
+    d->cuda.fault = fault;
+    *d->cuda.fault = 0;
+    if (options->flags & LR_USE_QUEUE)
+        return cudaSuccess;
+    /* A blocking stream, so that it keeps order with a caller's plain cudaMemcpy. */
+    CUDA_TRY(cudaStreamCreate((cudaStream_t *)&d->cuda.base.queue));
+    d->owns_stream = true;
+    return cudaSuccess;
+}
+
 static lr_status configure(int index, const lr_context_options *options, owned_device *d) {
     device *base = &d->cuda.base;
     base->index = index;
@@ -126,14 +139,9 @@ static lr_status configure(int index, const lr_context_options *options, owned_d
     TRY(read_limits(&d->cuda));
     TRY(choose_isa(&d->cuda));
     base->queue = options->queue;
-    if (options->flags & LR_USE_QUEUE)
-        return LR_OK;
-    /* A blocking stream, so that it keeps order with a caller's plain cudaMemcpy. */
     visit v;
     TRY(enter(base, &v));
-    const cudaError_t error = cudaStreamCreate((cudaStream_t *)&base->queue);
-    d->owns_stream = error == cudaSuccess;
-    return leave(base, &v, error, "create a stream");
+    return leave(base, &v, create_resources(options, d), "create a stream or pin host memory");
 }
 
 /* What is freed knows its device, so it is freed even if that cannot be made current. */
@@ -144,6 +152,7 @@ static void close_device(device *d) {
     cublas_close(owned->cuda.cublas);
     if (owned->owns_stream)
         checked(cudaStreamDestroy(d->queue), "destroy a stream");
+    checked(cudaFreeHost(owned->cuda.fault), "free host memory");
     if (entered)
         leave(d, &v, cudaSuccess, NULL);
     free(d);
@@ -156,7 +165,7 @@ static lr_status open_device(int index, const lr_context_options *options, devic
     const lr_status status = configure(index, options, d);
     if (status == LR_OK)
         *opened = &d->cuda.base;
-    else if (d->owns_stream)
+    else if (d->cuda.fault)
         close_device(&d->cuda.base);
     else
         free(d);
@@ -216,6 +225,23 @@ static lr_status transfer(device *d, void *queue, const lr_tensor *to, const lr_
     return synchronize(d, queue);
 }
 
+static lr_status upload(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
+    visit v;
+    TRY(enter(d, &v));
+    return leave(d, &v, launch_upload(view_start(to), view_start(from), to->shape[0], queue),
+                 "launch a copy");
+}
+
+static lr_status take_fault(device *d, void *queue, bool waited, uint64_t *fault) {
+    (void)queue;
+    (void)waited;
+    volatile uint64_t *stored = ((cuda_device *)d)->fault;
+    *fault = *stored;
+    if (*fault)
+        *stored = 0;
+    return LR_OK;
+}
+
 static lr_status run(cudaError_t (*enqueue)(const job *, const plan *), const job *j,
                      const plan *p) {
     visit v;
@@ -251,6 +277,8 @@ const backend cuda_backend = {
     .release = release,
     .copy = copy,
     .transfer = transfer,
+    .upload = upload,
+    .take_fault = take_fault,
     .synchronize = synchronize,
     .capturing = capturing,
 };

@@ -3,14 +3,16 @@
 #define BACKEND_CUDA_RUNTIME_H
 
 #include "backend_cuda/launch.h"
-#include "core/backend.h"
+#include "backend_cuda/ops/recurrence.h"
+#include "core/recurrence.h"
 
 typedef struct {
     device base;
     int multiprocessors;
     int block_shared_bytes; /* the most that a block may have */
     bool sm90a;             /* the kernels of that folder may run */
-    struct cublas *cublas;  /* NULL until an op needs it */
+    uint64_t *fault; /* the word of core/index_fault.h, in host memory that kernels can write */
+    struct cublas *cublas; /* NULL until an op needs it */
 } cuda_device;
 
 /* From a pass that has set the message itself. */
@@ -68,6 +70,27 @@ cudaError_t enqueue_schedule(const job *j, const sequences *s, const schedule *w
 void plan_bounds(const job *j, plan *p);
 cudaError_t enqueue_sequences(const job *j, const plan *p, sequences *s);
 
+/* ---- ops/range.c: the passes of gated_delta and ssd, as ops/range.h describes them ---- */
+
+/* All zeros for a pass that is not checked. */
+typedef struct {
+    void *summaries;
+    int32_t *exceeded;
+    bool is_fallback;
+} range_check;
+
+/* Launches nothing for a fallback, or for a pass that is not checked. */
+cudaError_t enqueue_range_check(const job *j, range_check check, const recurrence_call *c);
+
+/* The same going forward, where it also puts the schedule's work under the check's condition. */
+cudaError_t guard_forward(const job *j, range_check check, const sequences *s, schedule *work);
+
+/* What range.c plans and enqueues, once or twice. */
+void plan_delta_pass(const job *j, plan *p);
+void plan_ssd_pass(const job *j, plan *p);
+cudaError_t enqueue_delta_forms(const job *j, const plan *p, range_check check);
+cudaError_t enqueue_ssd_forms(const job *j, const plan *p, range_check check);
+
 /* ---- ops/recurrence.c: the backward pass of gated_delta and ssd ---- */
 
 /* How a job's chunks are walked backwards, as far as its sizes say. */
@@ -78,7 +101,12 @@ schedule ssd_schedule(const job *j);
 int64_t saved_history_bytes(const job *j, const schedule *work);
 history saved_history(const job *j);
 
-lr_status cuda_recurrence_plan(const job *j, plan *p);
-cudaError_t enqueue_recurrence_backward(const job *j, const plan *p);
+bool is_precise_backward(const job *j, const recurrence *r);
+
+/* All but what lies in the workspace. */
+recurrence_call describe_recurrence_call(const job *j, const recurrence *r);
+
+void plan_recurrence_backward(const job *j, plan *p);
+cudaError_t enqueue_recurrence_backward(const job *j, const plan *p, range_check check);
 
 #endif

@@ -76,6 +76,8 @@ DEVICE void bound_offsets(const sequences &s) {
         const int64_t bound = reached.add(clamped_offset(s, i));
         if (i <= s.count)
             s.bounds[i] = bound;
+        if (i <= s.count && bound != load_index(s.offsets, i))
+            report_index(s.offsets, i);
     }
     __syncthreads();
 }

@@ -19,15 +19,32 @@ DEVICE segment make_segment(const span &tokens, int64_t sequence, int64_t first_
 }
 
 // For any index below the bound on chunks. Past the last real one it has no tokens.
-DEVICE span chunk_at(const sequences &s, const schedule &work, unsigned index) {
+DEVICE span listed_chunk(const sequences &s, const schedule &work, unsigned index) {
     if (s.bounds)
         return work.chunks[index];
     const auto in_row = unsigned(work.row_chunks);
     return cut({index / in_row, 0, s.time}, index % in_row, work.chunk_tokens);
 }
 
-DEVICE const schedule_counts &counts_of(const sequences &s, const schedule &work) {
-    return s.bounds ? *work.counts : work.known;
+// The same, under the schedule's condition.
+DEVICE span chunk_at(const sequences &s, const schedule &work, unsigned index) {
+    return holds(work.condition) ? listed_chunk(s, work, index) : span{};
+}
+
+// For a kernel that writes only to the workspace, and so can run beside the range check without
+// waiting for its condition. One block waits, so that the kernel ends after the check.
+DEVICE void end_after_predecessor() {
+    if (blockIdx.x + 1 == gridDim.x)
+        follow_predecessor();
+}
+
+DEVICE schedule_counts counts_of(const sequences &s, const schedule &work) {
+    return !holds(work.condition) ? schedule_counts{} : s.bounds ? *work.counts : work.known;
+}
+
+// It does not depend on the condition, so it can be read before that is known.
+DEVICE int shape_of(const sequences &s, const schedule &work) {
+    return s.bounds ? work.counts->shape : work.known.shape;
 }
 
 // Among all segments, or among those that are summarised.

@@ -16,20 +16,32 @@ DEVICE span cut(const span &tokens, int64_t index, int64_t length) {
     return {tokens.row, begin, least(begin + length, tokens.end)};
 }
 
+DEVICE int64_t load_index(const index_view &v, int64_t at) {
+    if (v.dtype == LR_I32)
+        return static_cast<const int32_t *>(v.data)[at * v.stride];
+    return static_cast<const int64_t *>(v.data)[at * v.stride];
+}
+
+DEVICE void report_index(const index_view &v, int64_t at) {
+    *v.fault = uint64_t(at) * INDEX_FAULT_KINDS + v.fault_kind;
+}
+
 // The row that a sequence uses, or -1 if it has none.
-DEVICE int64_t pool_row(const view &pool, const view &slots, int64_t sequence) {
+DEVICE int64_t pool_row(const view &pool, const index_view &slots, int64_t sequence) {
     const int64_t row = slots.data ? load_index(slots, sequence) : sequence;
+    if (RARELY(row >= pool.rows && pool.dtype && slots.data))
+        report_index(slots, sequence);
     return row >= 0 && row < pool.rows ? row : -1;
 }
 
 // The same before follow_predecessor, when the slots may still change: good only for a prefetch.
 // The load passes the first-level cache by, so that the true one cannot find a stale value there.
-DEVICE int64_t likely_pool_row(const view &pool, const view &slots, int64_t sequence) {
-    const int64_t at = sequence * slots.strides[0];
+DEVICE int64_t likely_pool_row(const view &pool, const index_view &slots, int64_t sequence) {
+    const int64_t at = sequence * slots.stride;
     const int64_t row = !slots.data ? sequence
                         : slots.dtype == LR_I32
-                            ? reinterpret_cast<const volatile int32_t *>(slots.data)[at]
-                            : reinterpret_cast<const volatile int64_t *>(slots.data)[at];
+                            ? static_cast<const volatile int32_t *>(slots.data)[at]
+                            : static_cast<const volatile int64_t *>(slots.data)[at];
     return row >= 0 && row < pool.rows ? row : -1;
 }
 

@@ -131,15 +131,10 @@ DEVICE Stored<T> *stored_strip(const Call &c, void *array, int64_t chunk, int he
            ((chunk * c.heads + head) * c.history.strips + strip) * blocks;
 }
 
-// A Tile's verbs, for f32.
+// A Tile's loads, for f32.
 template <int ROWS, int COLUMNS>
 struct alignas(PIECE) WideTile {
     float x[ROWS][COLUMNS + PADDING];
-
-    template <int THREADS>
-    DEVICE void fill(const Rows &rows, int thread) {
-        fill_rows<THREADS>(x, rows, thread);
-    }
 
     template <Side>
     DEVICE Split load(int i, int j) const {
@@ -154,5 +149,15 @@ struct alignas(PIECE) WideTile {
 
 template <class T, int ROWS, int COLUMNS>
 using TileOf = std::conditional_t<IS_F32<T>, WideTile<ROWS, COLUMNS>, Tile<ROWS, COLUMNS>>;
+
+// Starts THREADS threads filling one with a head of an activation, from `column` on.
+template <class T, int THREADS, class Filled>
+DEVICE void fill_tile(Filled &to, const view &from, const span &tokens, int head, int column,
+                      int columns, int thread) {
+    if constexpr (IS_F32<T>)
+        fill_rows<THREADS>(to.x, from, tokens, head, column, columns, thread);
+    else
+        to.template fill<THREADS>(token_rows<T>(from, tokens, head, column, columns), thread);
+}
 
 #endif

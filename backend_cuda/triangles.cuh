@@ -4,6 +4,8 @@
 
 #include "backend_cuda/functions.cuh"
 #include "backend_cuda/stored.cuh"
+#include "backend_cuda/two_terms.cuh"
+#include "core/conditioning.h"
 
 constexpr int CHUNK = TILE_CHUNK;
 constexpr int CHUNK_BLOCKS = CHUNK / BLOCK;
@@ -111,25 +113,80 @@ DEVICE void weigh(Accumulator (&product)[TRIANGLE], RowFactor row_factor, const 
     }
 }
 
+// The sums of core/conditioning.h, over some blocks of L.
+struct Conditioning {
+    float below;
+    float diagonal;
+    float reflection;
+
+    // A block that `weigh_block` has made.
+    DEVICE void add(const Accumulator &l, bool on_diagonal) {
+        UNROLLED (e, 8)
+            if (!on_diagonal || row_of(e) > column_of(e))
+                below = fmaf(l.x[e], l.x[e], below);
+        if (on_diagonal)
+            for_own_diagonal(diagonal_of(l), [&](int, float entry) {
+                diagonal = fmaf(entry, entry, diagonal);
+                reflection += reflection_of(entry);
+            });
+    }
+
+    DEVICE void add(const Conditioning &other) {
+        below += other.below;
+        diagonal += other.diagonal;
+        reflection += other.reflection;
+    }
+
+    // A warp adds integers in one instruction. A lane's part that has to be cut off is ill alone.
+    DEVICE Conditioning over_warp() const {
+        constexpr float UNIT = 1 << 16;
+        const auto sum = [](float own) {
+            return float(__reduce_add_sync(ALL_LANES, int(fminf(own, 512) * UNIT))) / UNIT;
+        };
+        return {sum(below), sum(diagonal), sum(reflection)};
+    }
+
+    DEVICE bool is_ill() const {
+        return is_ill_conditioned(below, diagonal, reflection, CHUNK);
+    }
+};
+
+DEVICE bool is_ill_conditioned(const Accumulator (&l)[TRIANGLE]) {
+    Conditioning sums = {};
+    UNROLLED (i, CHUNK_BLOCKS)
+        UNROLLED (j, i + 1)
+            sums.add(l[lower(i, j)], i == j);
+    return sums.over_warp().is_ill();
+}
+
+// The entries of a block that join neighbouring squares of 2 << level on its diagonal.
+DEVICE Fragment bridge_of(const Fragment &l, int level) {
+    Fragment bridge;
+    UNROLLED (i, 4)
+        bridge.pair[i] = (row_of(2 * i) ^ column_of(2 * i)) >> level >> 1 == 1 ? l.pair[i] : 0;
+    return bridge;
+}
+
+DEVICE TwoTerms bridge_of(const TwoTerms &l, int level) {
+    return {bridge_of(l.high, level), bridge_of(l.low, level)};
+}
+
 // (I + strict_lower(l))^-1 for one block. It starts from the inverses of the 2x2 squares on the
 // diagonal, and doubles them three times by X <- X - X B X, where B joins neighbouring squares.
 // This is substitution by halves; squaring L instead would explode on similar keys.
+template <bool TWO_TERMS>
 DEVICE Accumulator invert_block(const Accumulator &l) {
     Accumulator x;
     UNROLLED (e, 8) {
         const int apart = row_of(e) ^ column_of(e);
         x.x[e] = apart == 0 ? 1 : apart == 1 ? -l.x[e] : 0;
     }
-    const Fragment whole = pack<f16>(l);
+    const auto whole = pack_terms<f16, TWO_TERMS>(l);
     UNROLLED (level, 3) {
-        Fragment bridge;
-        UNROLLED (i, 4)
-            bridge.pair[i] =
-                (row_of(2 * i) ^ column_of(2 * i)) >> level >> 1 == 1 ? whole.pair[i] : 0;
-        const Fragment so_far = pack<f16>(x);
+        const auto so_far = pack_terms<f16, TWO_TERMS>(x);
         Accumulator bridged = {}; // (B X)^T
-        multiply<f16>(bridged, transpose(so_far), bridge);
-        multiply<f16>(x, so_far, pack<f16>(bridged, -1));
+        multiply<f16>(bridged, transpose(so_far), bridge_of(whole, level));
+        multiply<f16>(x, so_far, pack_terms<f16, TWO_TERMS>(bridged, -1));
     }
     return x;
 }
@@ -137,18 +194,18 @@ DEVICE Accumulator invert_block(const Accumulator &l) {
 // X = (I + strict_lower(L))^-1 by block substitution: X_ij = -X_ii sum_{j<=m<i} L_im X_mj. Its
 // entries stay near 1 or below, so it is in f16 for either activation type, for the precision.
 // It calls `write(i, j, block)` for each block.
-template <class Write>
+template <bool TWO_TERMS, class Write>
 DEVICE void invert(const Accumulator (&l)[TRIANGLE], Write write) {
-    Fragment below[TRIANGLE];
+    Terms<TWO_TERMS> below[TRIANGLE];
     UNROLLED (block, TRIANGLE)
-        below[block] = pack<f16>(l[block]);
+        below[block] = pack_terms<f16, TWO_TERMS>(l[block]);
 
-    Fragment diagonal[CHUNK_BLOCKS];
-    Fragment transposed[TRIANGLE]; // of each X_ij
+    Terms<TWO_TERMS> diagonal[CHUNK_BLOCKS];
+    Terms<TWO_TERMS> transposed[TRIANGLE]; // of each X_ij
     UNROLLED (i, CHUNK_BLOCKS) {
-        const Accumulator x = invert_block(l[lower(i, i)]);
+        const Accumulator x = invert_block<TWO_TERMS>(l[lower(i, i)]);
         write(i, i, x);
-        diagonal[i] = pack<f16>(x);
+        diagonal[i] = pack_terms<f16, TWO_TERMS>(x);
         transposed[lower(i, i)] = transpose(diagonal[i]);
     }
     UNROLLED (i, CHUNK_BLOCKS)
@@ -157,14 +214,14 @@ DEVICE void invert(const Accumulator (&l)[TRIANGLE], Write write) {
             UNROLLED (m, i)
                 if (m >= j)
                     multiply<f16>(sum, transposed[lower(m, j)], below[lower(i, m)]);
-            const Fragment negated = pack<f16>(sum, -1);
+            const auto negated = pack_terms<f16, TWO_TERMS>(sum, -1);
             Accumulator x = {};
             multiply<f16>(x, diagonal[i], negated);
             write(i, j, x);
             if (i + 1 < CHUNK_BLOCKS) {
                 Accumulator x_t = {};
                 multiply<f16>(x_t, negated, diagonal[i]);
-                transposed[lower(i, j)] = pack<f16>(x_t);
+                transposed[lower(i, j)] = pack_terms<f16, TWO_TERMS>(x_t);
             }
         }
 }

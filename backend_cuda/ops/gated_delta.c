@@ -138,18 +138,20 @@ schedule delta_schedule(const job *j) {
     return lay_out_unfused(j).call.work;
 }
 
-lr_status cuda_gated_delta_plan(const job *j, plan *p) {
+void plan_delta_pass(const job *j, plan *p) {
     /* A fused walk uses less, but the workspace has to serve smaller calls too. */
     const layout l = lay_out_unfused(j);
     const schedule *work = &l.call.work;
     p->saved_bytes = saved_history_bytes(j, work);
-    if (j->backward)
-        return cuda_recurrence_plan(j, p);
+    if (j->backward) {
+        plan_recurrence_backward(j, p);
+        return;
+    }
     plan_dense_rows(j, j->act, p);
     plan_schedule(j, work, p);
     p->name = "recurrent";
     if (!work->chunk_tokens)
-        return LR_OK;
+        return;
     if (!takes_only_steps(j, j->args.gated_delta.algorithm))
         p->name = lay_out(j).kind == FUSED ? "chunked, fused on sm_90a"
                                            : chunked_name(l.precise, l.call.sm90a);
@@ -158,7 +160,6 @@ lr_status cuda_gated_delta_plan(const job *j, plan *p) {
     p->region[RECORDS] = plan_reserve(p, work->chunk_bound, l.call.heads * record_bytes);
     p->region[SUMMARIES] =
         plan_reserve(p, summaries.rows, summaries.strides[0] * (int64_t)sizeof(float));
-    return LR_OK;
 }
 
 static cudaError_t enqueue_chunked(const job *j, const layout *l, cudaStream_t stream) {
@@ -177,7 +178,7 @@ static cudaError_t enqueue_chunked(const job *j, const layout *l, cudaStream_t s
                     : launch_delta_walk(c, l->walk_shared_bytes, stream);
 }
 
-cudaError_t enqueue_gated_delta_forward(const job *j, const plan *p) {
+cudaError_t enqueue_delta_forms(const job *j, const plan *p, range_check check) {
     const lr_gated_delta_args *a = &j->args.gated_delta;
     layout l = lay_out(j);
     delta_call *c = &l.call;
@@ -194,17 +195,14 @@ cudaError_t enqueue_gated_delta_forward(const job *j, const plan *p) {
     c->sequences = place_schedule(j, p, &c->work);
 
     CUDA_TRY(enqueue_schedule(j, &c->sequences, &c->work));
-    if (c->sequences.count && (a->seq_offsets.dtype || !c->work.chunk_tokens))
+    if (!check.is_fallback && c->sequences.count && (a->seq_offsets.dtype || !c->work.chunk_tokens))
         CUDA_TRY(launch_delta_recurrent(c, j->queue));
     if (!c->work.chunk_tokens)
         return cudaSuccess;
+    CUDA_TRY(guard_forward(j, check, &c->sequences, &c->work));
     c->history = saved_history(j);
     c->records = job_region(j, p, RECORDS);
     c->summaries = summaries_view(c);
     c->summaries.data = job_region(j, p, SUMMARIES);
     return enqueue_chunked(j, &l, j->queue);
-}
-
-cudaError_t enqueue_gated_delta_backward(const job *j, const plan *p) {
-    return enqueue_recurrence_backward(j, p);
 }

@@ -42,7 +42,7 @@ typedef struct {
 } delta_call;
 
 enum {
-    DELTA_RECORD_BYTES = 11040,
+    DELTA_RECORD_BYTES = 16160,
     DELTA_MAX_STAGES = 3,
     DELTA_SUMMARY_STAGES = 2,
     DELTA_PRECISE_RECORD_BYTES = 2272,

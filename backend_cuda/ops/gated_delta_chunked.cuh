@@ -11,6 +11,9 @@
 // T and P do not depend on S, so `prepare` makes them for all chunks at once, and `walk` runs the
 // last three lines chunk after chunk. Q and K stay as the caller has them: `scale` and the l2 norm
 // are folded into T, P and the three diagonals.
+//
+// In an ill-conditioned chunk (core/conditioning.h), T is exact to f32. It, the S of K S, the
+// residual that T multiplies and the U of the update are then each held as two terms.
 #ifndef BACKEND_CUDA_OPS_GATED_DELTA_CHUNKED_CUH
 #define BACKEND_CUDA_OPS_GATED_DELTA_CHUNKED_CUH
 
@@ -19,10 +22,11 @@
 #include "backend_cuda/triangles.cuh"
 
 struct Diagonals {
-    float recall[CHUNK]; // -exp(G), on K S
-    float query[CHUNK];  // exp(G), on Q S
-    float carry[CHUNK];  // exp(G_last - G), on U
-    float decay[8];      // exp(G_last), over a whole sector
+    float recall[CHUNK];        // -exp(G), on K S
+    float query[CHUNK];         // exp(G), on Q S
+    float carry[CHUNK];         // exp(G_last - G), on U
+    alignas(32) float decay;    // exp(G_last)
+    const Parked<RIGHT> *t_low; // the low terms of T; null if the chunk is well conditioned
 };
 
 // The part of a record that every walk keeps in shared memory.
@@ -35,6 +39,7 @@ struct Coefficients {
 struct Record {
     Coefficients coefficients;
     Parked<LEFT> p[TRIANGLE];
+    Parked<RIGHT> t_low[TRIANGLE];
 };
 static_assert(sizeof(Record) == DELTA_RECORD_BYTES);
 
@@ -44,18 +49,18 @@ DEVICE Record &record_of(const delta_call &c, int64_t chunk, int head) {
 
 // A block of (V - diag(exp G) K S)^T, from those of V^T and (K S)^T.
 template <class T>
-DEVICE Fragment subtract(const Fragment &v, const ColumnFactors &factor,
-                         const Accumulator &recalled) {
+DEVICE Accumulator subtract(const Fragment &v, const ColumnFactors &factor,
+                            const Accumulator &recalled) {
     Accumulator x = unpack<T>(v);
     UNROLLED (e, 8)
         x.x[e] = fmaf(factor[e], recalled.x[e], x.x[e]);
-    return pack<T>(x);
+    return x;
 }
 
 // ---- Where a leg's state lies ----
 
-DEVICE StateView in_pool(const delta_call &c, const Leg &leg, const view &pool, const view &slots,
-                         int64_t sequence) {
+DEVICE StateView in_pool(const delta_call &c, const Leg &leg, const view &pool,
+                         const index_view &slots, int64_t sequence) {
     return state_view(pool, pool_row(pool, slots, sequence), leg.head, c.key_dim, leg.first_column,
                       c.value_dim);
 }

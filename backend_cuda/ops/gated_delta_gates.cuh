@@ -35,8 +35,16 @@ DEVICE void write_diagonals(Diagonals &to, const float *log2_decay, const float 
         to.query[i] = from_start * q_norm[i];
         to.carry[i] = power_of_two(whole - log2_decay[i]) * k_norm[i];
     }
-    if (lane_index() < COUNT_OF(to.decay))
-        to.decay[lane_index()] = power_of_two(whole);
+}
+
+// The rest of the diagonals, once the chunk's conditioning is known. It is a whole sector, so that
+// the write reads nothing.
+DEVICE void write_decay(Diagonals &to, const float *log2_decay, const Parked<RIGHT> *t_low) {
+    const auto address = reinterpret_cast<uint64_t>(t_low);
+    static_assert(offsetof(Diagonals, t_low) - offsetof(Diagonals, decay) == sizeof address);
+    if (lane_index() < 4)
+        reinterpret_cast<uint64_t *>(&to.decay)[lane_index()] =
+            lane_index() ? address : __float_as_uint(power_of_two(log2_decay[CHUNK - 1]));
 }
 
 #endif

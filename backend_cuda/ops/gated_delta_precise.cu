@@ -70,6 +70,7 @@ DEVICE void write_record(const delta_call &c, const span &tokens, int head, Over
 template <class T>
 __global__ void __launch_bounds__(PREPARING_WARPS *WARP)
     precise_prepare_kernel(const __grid_constant__ delta_call c) {
+    follow_predecessor();
     __shared__ __align__(16) Overlaps overlaps[PREPARING_WARPS];
     const int warp = warp_index();
     const int key_heads = c.heads / c.group;
@@ -94,6 +95,7 @@ enum { BY_K, BY_Q };
 template <class T, int KEYS>
 __global__ void __launch_bounds__(PreciseWalk<T, KEYS, Record>::THREADS, 1)
     precise_walk_kernel(const __grid_constant__ delta_call c) {
+    follow_predecessor();
     PreciseWalk<T, KEYS, Record> walk;
     if (!walk.find_work(c, c.value_dim))
         return;
@@ -129,8 +131,8 @@ cudaError_t launch_delta_precise(const delta_call *c, int64_t sequence_bound, cu
         unsigned(divide_up(c->work.chunk_bound * (c->heads / c->group), PREPARING_WARPS));
     return with_precise_instance(c->q.dtype, c->keys, [&](auto type, auto keys) {
         using T = decltype(type);
-        CUDA_TRY(
-            launch(precise_prepare_kernel<T>, preparing, PREPARING_WARPS * WARP, 0, stream, *c));
+        CUDA_TRY(launch_under(c->work.condition, precise_prepare_kernel<T>, preparing,
+                              PREPARING_WARPS * WARP, 0, stream, *c));
         return PreciseWalk<T, keys, Record>::start(precise_walk_kernel<T, keys>, *c, sequence_bound,
                                                    c->value_dim, stream);
     });

@@ -27,9 +27,10 @@ __global__ void __launch_bounds__(THREADS, 4)
     extern __shared__ __align__(128) char memory[];
     auto &shared = *reinterpret_cast<Shared<KEYS> *>(memory);
     admit_successor();
+    end_after_predecessor();
     const unsigned chunk_blocks = c.heads / c.group * group_blocks;
     const unsigned chunk = blockIdx.x / chunk_blocks;
-    const span tokens = chunk_at(c.sequences, c.work, chunk);
+    const span tokens = listed_chunk(c.sequences, c.work, chunk);
     if (tokens.begin == tokens.end)
         return;
     const int key_head = int(blockIdx.x % chunk_blocks) / group_blocks;
@@ -70,21 +71,31 @@ __global__ void __launch_bounds__(THREADS, 4)
     weigh(product, row_factor, shared.k_norm, log2_decay);
 
     Record &record = record_of(c, chunk, head);
-    const auto store = [&](auto *to, int i, int j, const Accumulator &block) {
+    const auto store = [&](auto *to, int i, int j, const Fragment &block) {
         if (c.sm90a)
-            TriangleRuns<true>::store(to, i, j, pack<T>(block));
+            TriangleRuns<true>::store(to, i, j, block);
         else
-            to[lower(i, j)].store(pack<T>(block));
+            to[lower(i, j)].store(block);
     };
     if (makes_t) {
-        invert(product, [&](int i, int j, const Accumulator &x) {
-            store(record.coefficients.t, i, j, scaled(x, ColumnFactors(beta + j * BLOCK)));
-        });
+        const bool ill = is_ill_conditioned(product);
+        write_decay(record.coefficients.diagonals, log2_decay, ill ? record.t_low : nullptr);
+        if (RARELY(ill))
+            invert<true>(product, [&](int i, int j, const Accumulator &x) {
+                const TwoTerms t = pack_two_terms<T>(scaled(x, ColumnFactors(beta + j * BLOCK)));
+                store(record.coefficients.t, i, j, t.high);
+                record.t_low[lower(i, j)].store(t.low);
+            });
+        else
+            invert<false>(product, [&](int i, int j, const Accumulator &x) {
+                store(record.coefficients.t, i, j,
+                      pack<T>(scaled(x, ColumnFactors(beta + j * BLOCK))));
+            });
         return;
     }
     UNROLLED (i, CHUNK_BLOCKS)
         UNROLLED (j, i + 1)
-            store(record.p, i, j, product[lower(i, j)]);
+            store(record.p, i, j, pack<T>(product[lower(i, j)]));
     write_diagonals(record.coefficients.diagonals, log2_decay, shared.q_norm, shared.k_norm);
 }
 
@@ -96,7 +107,7 @@ cudaError_t launch_delta_prepare(const delta_call *call, cudaStream_t stream) {
     const auto blocks =
         unsigned(call->work.chunk_bound * (call->heads / call->group) * group_blocks);
     return with_instance(*call, [&](auto type, auto keys) {
-        return launch(prepare_kernel<decltype(type), keys>, blocks, THREADS, sizeof(Shared<keys>),
-                      stream, *call, group_blocks);
+        return launch_under(call->work.condition, prepare_kernel<decltype(type), keys>, blocks,
+                            THREADS, sizeof(Shared<keys>), stream, *call, group_blocks);
     });
 }

@@ -95,10 +95,11 @@ struct StateWarp {
     Accumulator state[STRIPS][KEY_BLOCKS];
 
     // recalled = (K S)^T, with `share(m, d, fragment)` for each block of S^T. The state also decays
-    // here, where the products leave issue slots free.
+    // here, where the products leave issue slots free, unless its low terms are still needed.
     template <class Stage, class Share>
     DEVICE void recall(const Stage &stage, ByToken &recalled, Share share) {
-        const float decay = stage.coefficients.diagonals.decay[0];
+        const Diagonals &diagonals = stage.coefficients.diagonals;
+        const float decay = diagonals.t_low ? 1 : diagonals.decay;
         UNROLLED (d, KEY_BLOCKS) {
             Fragment packed[STRIPS];
             UNROLLED (m, STRIPS) {
@@ -117,14 +118,17 @@ struct StateWarp {
 
     // The rest of the chunk, with `share(m, i, u)` for each block of U^T.
     template <class Stage, class Share>
-    DEVICE void advance(const Stage &stage, int first_strip, const ByToken &recalled, Share share) {
+    DEVICE void advance(const Stage &stage, int first_strip, ByToken &recalled, Share share) {
+        if (RARELY(stage.coefficients.diagonals.t_low)) {
+            UNROLLED (m, STRIPS)
+                advance_in_two_terms((&stage)[uniform(0)], first_strip, m, recalled, share);
+            return;
+        }
         PackedByToken residual;
         PackedByToken carried;
         UNROLLED (i, CHUNK_BLOCKS)
             UNROLLED (m, STRIPS)
-                residual[m][i] = subtract<T>(
-                    stage.v.template load_transposed<LEFT>(i, first_strip + m),
-                    ColumnFactors(stage.coefficients.diagonals.recall + i * BLOCK), recalled[m][i]);
+                residual[m][i] = pack<T>(residual_of(stage, first_strip + m, i, recalled[m][i]));
         solve(stage.coefficients, residual, carried, share);
         UNROLLED (i, CHUNK_BLOCKS)
             UNROLLED (d, KEY_BLOCKS) {
@@ -135,6 +139,44 @@ struct StateWarp {
     }
 
   private:
+    template <class Stage>
+    static DEVICE Accumulator residual_of(const Stage &stage, int strip, int i,
+                                          const Accumulator &recalled) {
+        return subtract<T>(stage.v.template load_transposed<LEFT>(i, strip),
+                           ColumnFactors(stage.coefficients.diagonals.recall + i * BLOCK),
+                           recalled);
+    }
+
+    // Strip m of an ill-conditioned chunk. One strip at a time leaves registers for the low terms,
+    // provided that each loads T again: its stage is a new value to the compiler.
+    template <class Stage, class Share>
+    DEVICE void advance_in_two_terms(const Stage &stage, int first_strip, int m, ByToken &recalled,
+                                     Share share) {
+        const Coefficients &coefficients = stage.coefficients;
+        UNROLLED (d, KEY_BLOCKS) {
+            const Fragment low = pack_two_terms<T>(state[m][d]).low;
+            UNROLLED (e, 8)
+                state[m][d].x[e] *= coefficients.diagonals.decay;
+            UNROLLED (i, CHUNK_BLOCKS)
+                multiply<T>(recalled[m][i], low, stage.k.template load<RIGHT>(i, d));
+        }
+        const Parked<RIGHT> *t_low = coefficients.diagonals.t_low;
+        TwoTerms residual[CHUNK_BLOCKS];
+        UNROLLED (i, CHUNK_BLOCKS) {
+            residual[i] = pack_two_terms<T>(residual_of(stage, first_strip + m, i, recalled[m][i]));
+            Accumulator u = {};
+            UNROLLED (j, i + 1)
+                multiply<T>(
+                    u, residual[j],
+                    TwoTerms{coefficients.t[lower(i, j)].load(), t_low[lower(i, j)].load()});
+            share(m, i, u);
+            const TwoTerms carried = pack_two_terms<T>(
+                scaled(u, ColumnFactors(coefficients.diagonals.carry + i * BLOCK)));
+            UNROLLED (d, KEY_BLOCKS)
+                multiply<T>(state[m][d], carried, stage.k.template load_transposed<RIGHT>(i, d));
+        }
+    }
+
     // U = T residual, and carried = (diag(exp(G_last - G)) U)^T
     template <class Share>
     static DEVICE void solve(const Coefficients &coefficients, const PackedByToken &residual,

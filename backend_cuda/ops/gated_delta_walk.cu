@@ -247,7 +247,7 @@ DEVICE void take_roles(const delta_call &c, Errand &errand) {
 template <class T, int KEYS>
 __global__ void __launch_bounds__(THREADS, 1) walk_kernel(const __grid_constant__ delta_call c) {
     __shared__ Errand errand;
-    if (counts_of(c.sequences, c.work).shape == WIDE)
+    if (shape_of(c.sequences, c.work) == WIDE)
         take_roles<Shape<T, KEYS, WIDE>>(c, errand);
     else
         take_roles<Shape<T, KEYS, NARROW>>(c, errand);

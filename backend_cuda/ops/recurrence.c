@@ -4,11 +4,11 @@
 #include "backend_cuda/ops/gated_delta.h"
 #include "backend_cuda/ops/ssd.h"
 #include "backend_cuda/runtime.h"
-#include "core/recurrence.h"
 
 enum {
     GATES = SCHEDULE_REGIONS,
     RECORDS,
+    LOW_TERMS,
     D_STATES,
     W,
     SUMMARIES,
@@ -19,6 +19,7 @@ enum {
     KEY_PARTS,
     HISTORY,
     UNGATED,
+    NARROWED,
 };
 
 enum {
@@ -28,7 +29,7 @@ enum {
 
 /* The 16-bit kernels have limits of range and accuracy that the recurrent algorithm has not. Where
  * they do not serve, the activations are staged as f32. */
-static bool is_precise(const job *j, const recurrence *r) {
+bool is_precise_backward(const job *j, const recurrence *r) {
     return j->act == LR_F32 || r->key_dim > MAX_TILE_KEYS || r->algorithm == LR_ALGORITHM_RECURRENT;
 }
 
@@ -40,7 +41,7 @@ typedef struct {
 } history_size;
 
 static history_size measure_history(const job *j, const recurrence *r) {
-    const bool precise = is_precise(j, r);
+    const bool precise = is_precise_backward(j, r);
     const int64_t columns =
         round_up(r->value_dim, precise ? RECURRENCE_PRECISE_SLICE : RECURRENCE_SLICE);
     const int64_t rows =
@@ -79,22 +80,25 @@ static job chunked_forward(const job *j, const recurrence *r) {
     job forward = forward_of(j);
     *(r->corrects ? &forward.args.gated_delta.algorithm : &forward.args.ssd.algorithm) =
         LR_ALGORITHM_CHUNKED;
-    forward.act = is_precise(j, r) ? LR_F32 : j->act;
+    forward.act = is_precise_backward(j, r) ? LR_F32 : j->act;
     return forward;
 }
 
 static plan plan_forward(const job *forward) {
     plan p = {0};
-    (forward->op->id == OP_ssd ? cuda_ssd_plan : cuda_gated_delta_plan)(forward, &p);
+    (forward->op->id == OP_ssd ? plan_ssd_pass : plan_delta_pass)(forward, &p);
     return p;
 }
 
 static schedule find_schedule(const job *j, const recurrence *r) {
     const job forward = chunked_forward(j, r);
     const int64_t chunks = job_chunk_bound(j, TILE_CHUNK, 1);
-    if (is_precise(j, r))
-        return (schedule){
-            .chunk_tokens = chunks ? TILE_CHUNK : 0, .shortest = 1, .chunk_bound = chunks};
+    if (is_precise_backward(j, r))
+        return (schedule){.chunk_tokens = chunks ? TILE_CHUNK : 0,
+                          .shortest = 1,
+                          .chunk_bound = chunks,
+                          .pacing.multiprocessors =
+                              ((const cuda_device *)j->device)->multiprocessors};
     return r->corrects ? delta_schedule(&forward) : ssd_schedule(&forward);
 }
 
@@ -131,8 +135,7 @@ static bool needs_history(const recurrence *r) {
     return r->wants_keys || r->wants_gates;
 }
 
-/* All but what lies in the workspace. */
-static recurrence_call describe_call(const job *j, const recurrence *r) {
+recurrence_call describe_recurrence_call(const job *j, const recurrence *r) {
     const cuda_device *d = (const cuda_device *)j->device;
     recurrence_call c = {
         .args = make_views(&r->args),
@@ -145,17 +148,18 @@ static recurrence_call describe_call(const job *j, const recurrence *r) {
         .value_dim = r->value_dim,
         .keys = (int32_t)double_up(r->key_dim, MIN_TILE_KEYS),
         .summary_columns = (int32_t)round_up(r->value_dim, RECURRENCE_WALK_COLUMNS),
-        .slabs = (int32_t)divide_up(r->key_dim,
-                                    is_precise(j, r) ? RECURRENCE_PRECISE_SLAB : RECURRENCE_SLAB),
+        .slabs = (int32_t)divide_up(r->key_dim, is_precise_backward(j, r) ? RECURRENCE_PRECISE_SLAB
+                                                                          : RECURRENCE_SLAB),
         .shared_bytes = d->block_shared_bytes,
         .scale = r->scale,
         .dt_min = r->dt_min,
         .dt_max = r->dt_max,
+        .precise = is_precise_backward(j, r),
         .corrects = r->corrects,
         .l2norm = r->l2norm,
         .softplus = r->softplus,
         .sums_skips = r->grads.D.dtype && !r->args.z.dtype && needs_history(r),
-        .sm90a_gradients = d->sm90a && !is_precise(j, r),
+        .sm90a_gradients = d->sm90a && !is_precise_backward(j, r),
     };
     c.sm90a_walk = c.sm90a_gradients && c.keys == SM90A_KEYS;
     const int64_t blocks = capped_product(c.work.chunk_bound, (int64_t)c.heads / c.group * c.slabs);
@@ -178,21 +182,30 @@ static int64_t key_part_floats(const job *j, const recurrence_call *c) {
                                  c->group > 1 ? least(rows * c->group, most_shared) : 0);
 }
 
-lr_status cuda_recurrence_plan(const job *j, plan *p) {
+/* A gradient of the output that f16 may not hold stays f32, for the range check and the fallback.
+ */
+static bool narrows_gradient(const job *j, const recurrence *r) {
+    return !is_precise_backward(j, r) && j->act == LR_F16 && r->grads.out.dtype &&
+           r->grads.out.dtype != LR_F16;
+}
+
+void plan_recurrence_backward(const job *j, plan *p) {
     const recurrence r = describe_recurrence(j);
-    const recurrence_call c = describe_call(j, &r);
+    const recurrence_call c = describe_recurrence_call(j, &r);
     const job forward = chunked_forward(j, &r);
     const history_size size = measure_history(j, &r);
     const int64_t heads = capped_product(c.work.chunk_bound, c.heads);
-    p->name = chunked_name(is_precise(j, &r), c.sm90a_gradients);
+    p->name = chunked_name(is_precise_backward(j, &r), c.sm90a_gradients);
     p->skips_empty = true;
     plan_dense_rows(j, forward.act, p);
     plan_schedule(j, &c.work, p);
     p->region[GATES] = plan_reserve(p, heads, RECURRENCE_GATES_BYTES);
-    p->region[RECORDS] = plan_reserve(p, heads,
-                                      is_precise(j, &r) ? TILE_CHUNK / PRECISE_CHUNK *
-                                                              RECURRENCE_PRECISE_RECORD_BYTES
-                                                        : RECURRENCE_RECORD_BYTES);
+    p->region[RECORDS] = plan_reserve(
+        p, heads,
+        is_precise_backward(j, &r) ? TILE_CHUNK / PRECISE_CHUNK * RECURRENCE_PRECISE_RECORD_BYTES
+                                   : RECURRENCE_RECORD_BYTES);
+    p->region[LOW_TERMS] = plan_reserve(p, r.corrects && !is_precise_backward(j, &r) ? heads : 0,
+                                        RECURRENCE_LOW_TERMS_BYTES);
     p->region[D_STATES] = plan_reserve(p, needs_history(&r), size.states);
     p->region[W] = plan_reserve(p, needs_history(&r) && r.corrects, size.tokens);
     p->region[SUMMARIES] =
@@ -210,7 +223,8 @@ lr_status cuda_recurrence_plan(const job *j, plan *p) {
     p->region[HISTORY] =
         plan_reserve(p, needs_history(&r) && !p->saved_bytes, history_bytes(j, &r));
     p->region[UNGATED] = plan_reserve(p, lr_tensor_elements(&r.args.z), float_size(forward.act));
-    return LR_OK;
+    p->region[NARROWED] = plan_reserve(
+        p, narrows_gradient(j, &r) ? lr_tensor_elements(&r.args.v) : 0, float_size(LR_F16));
 }
 
 static lr_tensor dense_at(void *data, int32_t dtype, const int64_t *shape) {
@@ -219,7 +233,8 @@ static lr_tensor dense_at(void *data, int32_t dtype, const int64_t *shape) {
     return tensor;
 }
 
-static cudaError_t recompute(const job *j, const plan *p, const recurrence *r, recurrence_call *c) {
+static cudaError_t recompute(const job *j, const plan *p, const recurrence *r, range_check check,
+                             recurrence_call *c) {
     job forward = chunked_forward(j, r);
     const lr_tensor ungated = dense_at(job_region(j, p, UNGATED), forward.act, r->args.v.shape);
     c->history =
@@ -228,18 +243,19 @@ static cudaError_t recompute(const job *j, const plan *p, const recurrence *r, r
         c->args.out = make_view(&ungated);
     if (r->grads.z.dtype)
         forward.args.ssd.out = ungated;
-    if (needs_history(r) && !is_precise(j, r) && (j->recomputes || !p->saved_bytes))
+    if (needs_history(r) && !is_precise_backward(j, r) && (j->recomputes || !p->saved_bytes))
         forward.saved.data = c->history.states;
     if (!forward.saved.data && !r->grads.z.dtype)
         return cudaSuccess;
     const plan own = plan_forward(&forward);
-    return r->corrects ? enqueue_gated_delta_forward(&forward, &own)
-                       : enqueue_ssd_forward(&forward, &own);
+    return (r->corrects ? enqueue_delta_forms : enqueue_ssd_forms)(
+        &forward, &own, check.is_fallback ? check : (range_check){0});
 }
 
 static void place_arrays(const job *j, const plan *p, const recurrence *r, recurrence_call *c) {
     c->gates = job_region(j, p, GATES);
     c->records = job_region(j, p, RECORDS);
+    c->low_terms = job_region(j, p, LOW_TERMS);
     c->d_states = needs_history(r) ? job_region(j, p, D_STATES) : NULL;
     c->w = needs_history(r) && r->corrects ? job_region(j, p, W) : NULL;
     c->summaries.data = job_region(j, p, SUMMARIES);
@@ -279,7 +295,7 @@ static cudaError_t enqueue_chain(const recurrence_call *c, cudaStream_t stream) 
 }
 
 static cudaError_t enqueue_walk(const recurrence_call *c, cudaStream_t stream) {
-    if (c->args.q.dtype == LR_F32)
+    if (c->precise)
         return launch_recurrence_precise(c, stream);
     cudaError_t (*const walk)(const recurrence_call *, bool, cudaStream_t) =
         c->sm90a_walk ? launch_recurrence_walk_sm90a : launch_recurrence_walk;
@@ -313,27 +329,43 @@ static cudaError_t fold_parameters(const recurrence *r, const recurrence_call *c
     const int64_t columns = (int64_t)c->heads * c->value_dim;
     float *by_column = c->skip_sums + chunks * columns;
     const bool shared = r->grads.D.rank == 1;
-    const fold folds[] = {
+    fold folds[] = {
         parameter_fold(&r->grads.A, c->head_sums, chunks, c->heads),
         parameter_fold(&r->grads.dt_bias, c->head_sums + chunks * c->heads, chunks, c->heads),
         matrix_fold(shared ? (view){(char *)by_column, {1, c->heads}, .dtype = LR_F32} : c->grads.D,
                     c->heads, c->value_dim, c->skip_sums, chunks),
         parameter_fold(&r->grads.D, by_column, c->value_dim, c->heads),
     };
-    for (int i = 0; i < COUNT_OF(folds) - !shared; i++)
+    for (int i = 0; i < COUNT_OF(folds) - !shared; i++) {
+        folds[i].condition = c->work.condition;
         CUDA_TRY(launch_fold(&folds[i], stream));
+    }
     return cudaSuccess;
 }
 
-cudaError_t enqueue_recurrence_backward(const job *j, const plan *p) {
+static cudaError_t narrow_gradient(const job *j, const plan *p, const recurrence *r,
+                                   recurrence_call *c) {
+    const lr_tensor narrowed = dense_at(job_region(j, p, NARROWED), LR_F16, r->args.v.shape);
+    c->grads.out = make_view(&narrowed);
+    return launch_copy(&narrowed, &r->grads.out, j->queue);
+}
+
+cudaError_t enqueue_recurrence_backward(const job *j, const plan *p, range_check check) {
     const recurrence r = describe_recurrence(j);
-    recurrence_call c = describe_call(j, &r);
+    recurrence_call c = describe_recurrence_call(j, &r);
+    if (check.is_fallback)
+        c.work.condition = (condition){check.exceeded, true};
     if (c.work.chunk_bound)
-        CUDA_TRY(recompute(j, p, &r, &c));
+        CUDA_TRY(recompute(j, p, &r, check, &c));
     place_arrays(j, p, &r, &c);
     c.sequences = place_schedule(j, p, &c.work);
     CUDA_TRY(enqueue_schedule(j, &c.sequences, &c.work));
-    if (c.work.chunk_bound)
-        CUDA_TRY(enqueue_chunks(&r, &c, j->queue));
+    if (c.work.chunk_bound) {
+        recurrence_call changed = c;
+        if (narrows_gradient(j, &r))
+            CUDA_TRY(narrow_gradient(j, p, &r, &changed));
+        CUDA_TRY(enqueue_chunks(&r, &changed, j->queue));
+        CUDA_TRY(enqueue_range_check(j, check, &c));
+    }
     return fold_parameters(&r, &c, j->queue);
 }

@@ -40,11 +40,12 @@ typedef struct {
     sequences sequences;
     schedule work;
     history history;
-    void *d_states; /* like history.states, after each chunk; null if only the walk runs */
-    void *w;        /* like history.u; null for ssd, or without d_states */
-    void *gates;    /* [chunks, heads] */
-    void *records;  /* [chunks, heads], or four times the chunks at f32 accuracy */
-    view summaries; /* as the forward pass has them */
+    void *d_states;  /* like history.states, after each chunk; null if only the walk runs */
+    void *w;         /* like history.u; null for ssd, or without d_states */
+    void *gates;     /* [chunks, heads] */
+    void *records;   /* [chunks, heads], or four times the chunks at f32 accuracy */
+    void *low_terms; /* [chunks, heads], for gated_delta in 16 bits */
+    view summaries;  /* as the forward pass has them */
     float *summary_decays;
     float *gate_terms; /* [chunks, heads, slabs] */
     float *head_sums;  /* [2, chunks, heads]: the gradients of A and dt_bias */
@@ -64,6 +65,7 @@ typedef struct {
     float scale;
     float dt_min;
     float dt_max;
+    bool precise; /* at f32 accuracy, on activations of f32 or f16 */
     bool corrects;
     bool l2norm;
     bool softplus;
@@ -76,6 +78,7 @@ typedef struct {
 enum {
     RECURRENCE_GATES_BYTES = 1024,
     RECURRENCE_RECORD_BYTES = 11296,
+    RECURRENCE_LOW_TERMS_BYTES = 5120,
     RECURRENCE_PRECISE_RECORD_BYTES = 2336,
     RECURRENCE_TERMS_BYTES = 768,
     RECURRENCE_WALK_COLUMNS = 64,

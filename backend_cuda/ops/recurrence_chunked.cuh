@@ -6,7 +6,8 @@
 //
 // For ssd X is the identity, and the last term is missing. The first token's decay is a factor of
 // all of dS. It is applied last and in f32, so that however strong it is, no operand underflows for
-// it.
+// it. An ill-conditioned chunk holds X, and the other sides of the products with K and X, as two
+// terms.
 #ifndef BACKEND_CUDA_OPS_RECURRENCE_CHUNKED_CUH
 #define BACKEND_CUDA_OPS_RECURRENCE_CHUNKED_CUH
 
@@ -20,7 +21,8 @@ struct Diagonals {
     float beta[CHUNK];   // on W, for dv
     float first_decay;
     float later_decay;
-    float unused[6];
+    const Parked<RIGHT> *x_low; // the low terms of X; null if the chunk is well conditioned
+    float unused[4];
 };
 
 // One chunk of one head. Its blocks are transposed, except for the sm_90a path.
@@ -30,6 +32,12 @@ struct Record {
     Parked<RIGHT> x[TRIANGLE];
 };
 static_assert(sizeof(Record) == RECURRENCE_RECORD_BYTES);
+
+// Those of one chunk of one head, always transposed.
+DEVICE Parked<RIGHT> *low_terms_of(const recurrence_call &c, int64_t chunk, int head) {
+    static_assert(sizeof(Record::x) == RECURRENCE_LOW_TERMS_BYTES);
+    return static_cast<Parked<RIGHT> *>(c.low_terms) + (chunk * c.heads + head) * TRIANGLE;
+}
 
 DEVICE Record &record_of(const recurrence_call &c, int64_t chunk, int head) {
     return static_cast<Record *>(c.records)[chunk * c.heads + head];

@@ -108,19 +108,26 @@ DEVICE void finish_row(const recurrence_call &c, const view &parts, const view &
                         gradient[n] - along * x[n]);
 }
 
+// Of q and of k.
+__host__ DEVICE int64_t count_rows(const recurrence_call &c) {
+    return 2 * c.batch * c.sequences.time * (c.heads / c.group);
+}
+
 __global__ void __launch_bounds__(WARPS *WARP)
     finish_keys_kernel(const __grid_constant__ recurrence_call c) {
     const sequences &s = c.sequences;
     const int key_heads = c.heads / c.group;
-    const int64_t item = block_index() * WARPS + warp_index();
-    const int64_t number = item / 2 / key_heads;
-    const bool is_k = item % 2;
-    const view &to = is_k ? c.grads.k : c.grads.q;
-    const bool inside =
-        s.bounds ? number >= s.bounds[0] && number < s.bounds[s.count] : number < c.batch * s.time;
-    if (inside && to.data)
-        finish_row(c, c.key_parts[is_k], is_k ? c.args.k : c.args.q, to, number / s.time,
-                   number % s.time, int(item / 2 % key_heads));
+    const int64_t rows = holds(c.work.condition) ? count_rows(c) : 0;
+#pragma unroll 1
+    for (int64_t item = block_index() * WARPS + warp_index(); item < rows;
+         item += int64_t(gridDim.x) * gridDim.y * WARPS) {
+        const int64_t number = item / 2 / key_heads;
+        const bool is_k = item % 2;
+        const view &to = is_k ? c.grads.k : c.grads.q;
+        if (to.data && (!s.bounds || (number >= s.bounds[0] && number < s.bounds[s.count])))
+            finish_row(c, c.key_parts[is_k], is_k ? c.args.k : c.args.q, to, number / s.time,
+                       number % s.time, int(item / 2 % key_heads));
+    }
 }
 
 } // namespace
@@ -131,6 +138,7 @@ cudaError_t launch_finish_gates(const recurrence_call *c, cudaStream_t stream) {
 }
 
 cudaError_t launch_finish_keys(const recurrence_call *c, cudaStream_t stream) {
-    const int64_t rows = 2 * c->batch * c->sequences.time * (c->heads / c->group);
-    return launch(finish_keys_kernel, grid_of(divide_up(rows, WARPS)), WARPS * WARP, 0, stream, *c);
+    const int64_t blocks = blocks_for(divide_up(count_rows(*c), WARPS), c->work.condition,
+                                      4 * c->work.pacing.multiprocessors);
+    return launch(finish_keys_kernel, grid_of(blocks), WARPS * WARP, 0, stream, *c);
 }

@@ -5,12 +5,10 @@
 namespace {
 
 template <class S>
-__global__ void __launch_bounds__(SUMMING_THREADS, 1)
-    gradients_kernel(const __grid_constant__ recurrence_call c, int stages) {
+DEVICE void run_task(const recurrence_call &c, const Task &task, int stages) {
     extern __shared__ __align__(128) char memory[];
     auto &shared = *reinterpret_cast<typename S::Shared *>(memory);
     auto *stage_at = reinterpret_cast<typename S::Stage *>(&shared + 1);
-    const Task task = find_task(c, blockIdx.x);
     if (task.tokens.begin == task.tokens.end) {
         clear_skips(c, task);
         return;
@@ -33,6 +31,20 @@ __global__ void __launch_bounds__(SUMMING_THREADS, 1)
     warp.finish(stage_at[(steps - 1) % stages]);
 }
 
+template <class S>
+__global__ void __launch_bounds__(SUMMING_THREADS, 1)
+    gradients_kernel(const __grid_constant__ recurrence_call c, int stages) {
+    if constexpr (!IS_F32<typename S::T>) {
+        run_task<S>(c, find_task(c, blockIdx.x), stages);
+    } else if (holds(c.work.condition)) {
+#pragma unroll 1
+        for (unsigned item = blockIdx.x; item < count_tasks(c); item += gridDim.x) {
+            run_task<S>(c, find_task(c, item), stages);
+            __syncthreads();
+        }
+    }
+}
+
 } // namespace
 
 cudaError_t launch_recurrence_gradients(const recurrence_call *c, cudaStream_t stream) {
@@ -42,10 +54,12 @@ cudaError_t launch_recurrence_gradients(const recurrence_call *c, cudaStream_t s
         constexpr int EACH = sizeof(typename S::Stage);
         static_assert(FIXED + EACH <= 99 * 1024);
         const int stages = int(least((c->shared_bytes - FIXED) / EACH, MOST_STAGES));
-        return launch(gradients_kernel<S>, count_tasks(*c), SUMMING_THREADS, FIXED + stages * EACH,
-                      stream, *c, stages);
+        return launch(gradients_kernel<S>,
+                      unsigned(blocks_for(count_tasks(*c), c->work.condition,
+                                          c->work.pacing.multiprocessors)),
+                      SUMMING_THREADS, FIXED + stages * EACH, stream, *c, stages);
     };
-    if (c->args.q.dtype != LR_F32)
+    if (!c->precise)
         return with_narrow_slices(*c, start);
     return c->corrects ? start(SliceShape<float, RECURRENCE_PRECISE_SLAB, true>())
                        : start(SliceShape<float, RECURRENCE_PRECISE_SLAB, false>());

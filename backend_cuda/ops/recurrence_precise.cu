@@ -54,8 +54,10 @@ DEVICE void write_record(const recurrence_call &c, TokenGates own, float q_norm,
     __syncwarp(LANES);
 }
 
+template <class T>
 __global__ void __launch_bounds__(STEPS *WARP)
     precise_prepare_kernel(const __grid_constant__ recurrence_call c) {
+    follow_predecessor();
     __shared__ __align__(16) Overlaps overlaps[STEPS];
     __shared__ float q_norm[TILE_CHUNK];
     __shared__ float k_norm[TILE_CHUNK];
@@ -69,8 +71,8 @@ __global__ void __launch_bounds__(STEPS *WARP)
     const int j = lane_index();
     const int token = step * CHUNK + j;
     Overlaps &own = overlaps[step];
-    find_overlaps<float>({c.args.q, c.args.k, c.args.v, c.key_dim, c.value_dim},
-                         cut(tokens, step, CHUNK), key_head, own);
+    find_overlaps<T>({c.args.q, c.args.k, c.args.v, c.key_dim, c.value_dim},
+                     cut(tokens, step, CHUNK), key_head, own);
     if (j < CHUNK) {
         q_norm[token] = c.l2norm ? c.scale * rsqrtf(own.q_squares[j] + L2_EPSILON) : c.scale;
         k_norm[token] = normalises_keys(c) ? rsqrtf(own.kk[j][j] + key_epsilon(c)) : 1;
@@ -173,6 +175,7 @@ struct Walk : PreciseWalk<float, KEYS, Record> {
 template <int KEYS>
 __global__ void __launch_bounds__(Walk<KEYS>::THREADS, 1)
     precise_walk_kernel(const __grid_constant__ recurrence_call c) {
+    follow_predecessor();
     Walk<KEYS> walk;
     if (!walk.find_work(c, c.value_dim))
         return;
@@ -217,15 +220,17 @@ cudaError_t launch_walk(const recurrence_call &c, cudaStream_t stream) {
     using W = Walk<KEYS>;
     dim3 grid = grid_of(c.sequences.count * c.heads * divide_up(c.value_dim, W::COLUMNS));
     grid.z = c.d_states ? 2 : 1;
-    return launch(precise_walk_kernel<KEYS>, grid, W::THREADS, sizeof(typename W::Shared), stream,
-                  c);
+    return launch_under(c.work.condition, precise_walk_kernel<KEYS>, grid, W::THREADS,
+                        sizeof(typename W::Shared), stream, c);
 }
 
 } // namespace
 
 cudaError_t launch_recurrence_precise(const recurrence_call *c, cudaStream_t stream) {
-    CUDA_TRY(launch(precise_prepare_kernel, unsigned(c->work.chunk_bound * (c->heads / c->group)),
-                    STEPS * WARP, 0, stream, *c));
+    const bool narrow = c->args.q.dtype == LR_F16;
+    CUDA_TRY(launch_under(
+        c->work.condition, narrow ? precise_prepare_kernel<f16> : precise_prepare_kernel<float>,
+        unsigned(c->work.chunk_bound * (c->heads / c->group)), STEPS * WARP, 0, stream, *c));
     if (c->keys > MAX_TILE_KEYS)
         return launch_walk<2 * MAX_TILE_KEYS>(*c, stream);
     return with_keys(c->keys, [&](auto keys) { return launch_walk<keys>(*c, stream); });

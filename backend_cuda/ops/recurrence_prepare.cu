@@ -90,19 +90,31 @@ __global__ void __launch_bounds__(THREADS, 4)
         return makes_x ? shared.beta[warp][i] * shared.k_norm[i] : shared.q_norm[i];
     };
     weigh(product, row_factor, shared.k_norm, shared.log2_decay[warp]);
-    const auto store = [&](Parked<RIGHT> *to, int i, int j, const Accumulator &block) {
+    const auto store = [&](Parked<RIGHT> *to, int i, int j, const Fragment &block) {
         if (KEYS == SM90A_KEYS && c.sm90a_walk)
-            TriangleRuns<false>::store(to, i, j, pack<T>(block));
+            TriangleRuns<false>::store(to, i, j, block);
         else
-            to[lower(i, j)].store(transpose(pack<T>(block)));
+            to[lower(i, j)].store(transpose(block));
     };
-    if (makes_x) {
-        invert(product, [&](int i, int j, const Accumulator &x) { store(record.x, i, j, x); });
+    if (!makes_x) {
+        UNROLLED (i, CHUNK_BLOCKS)
+            UNROLLED (j, i + 1)
+                store(record.p, i, j, pack<T>(product[lower(i, j)]));
         return;
     }
-    UNROLLED (i, CHUNK_BLOCKS)
-        UNROLLED (j, i + 1)
-            store(record.p, i, j, product[lower(i, j)]);
+    Parked<RIGHT> *x_low = is_ill_conditioned(product) ? low_terms_of(c, chunk, head) : nullptr;
+    if (lane_index() == 0)
+        record.diagonals.x_low = x_low;
+    if (RARELY(x_low))
+        invert<true>(product, [&](int i, int j, const Accumulator &block) {
+            const TwoTerms x = pack_two_terms<T>(block);
+            store(record.x, i, j, x.high);
+            x_low[lower(i, j)].store(transpose(x.low));
+        });
+    else
+        invert<false>(product, [&](int i, int j, const Accumulator &x) {
+            store(record.x, i, j, pack<T>(x));
+        });
 }
 
 } // namespace

@@ -102,12 +102,10 @@ DEVICE Task find_task(const recurrence_call &c, unsigned item) {
 template <class S, int THREADS>
 DEVICE void start_keys(const recurrence_call &c, const Task &task, typename S::Shared &to,
                        int thread) {
-    const auto rows = [&](const view &tensor) {
-        return token_rows<typename S::T>(tensor, task.tokens, task.key_head, task.slab * S::SLAB,
-                                         c.key_dim);
-    };
-    to.q.template fill<THREADS>(rows(c.args.q), thread);
-    to.k.template fill<THREADS>(rows(c.args.k), thread);
+    using T = typename S::T;
+    const int key = task.slab * S::SLAB;
+    fill_tile<T, THREADS>(to.q, c.args.q, task.tokens, task.key_head, key, c.key_dim, thread);
+    fill_tile<T, THREADS>(to.k, c.args.k, task.tokens, task.key_head, key, c.key_dim, thread);
 }
 
 // A warp starts one of a slice's SUMMING_WARPS parts. Finding an array takes longer than copying
@@ -130,10 +128,8 @@ DEVICE void start_part(const recurrence_call &c, const Task &task, int head, int
                 task.slab * (S::SLAB / BLOCK),
             lane);
     if (kind == D_OUT)
-        (later ? to.v : to.d_out)
-            .template fill<WARP>(token_rows<T>(later ? c.args.v : c.grads.out, task.tokens, head,
-                                               slice * S::SLICE, c.value_dim),
-                                 lane);
+        fill_tile<T, WARP>(later ? to.v : to.d_out, later ? c.args.v : c.grads.out, task.tokens,
+                           head, slice * S::SLICE, c.value_dim, lane);
     if constexpr (S::CORRECTS)
         if (kind == U)
             copy_bytes<sizeof to.u, WARP>(later ? to.w : to.u,

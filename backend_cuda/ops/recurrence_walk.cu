@@ -29,23 +29,23 @@ struct Stage {
     Record record;
 };
 
-// Which terms a block has.
-struct Terms {
-    bool values; // those with dO
+// Which parts of the equations a block has.
+struct Parts {
+    bool values; // the terms with dO
     bool w;
 };
 
 template <class T, int KEYS>
-DEVICE void start_loading(const recurrence_call &c, const Leg &leg, Terms terms, int chunk,
+DEVICE void start_loading(const recurrence_call &c, const Leg &leg, Parts parts, int chunk,
                           Stage<KEYS> &to) {
     const int thread = int(threadIdx.x % THREADS);
     const span tokens = cut(leg.tokens, chunk, CHUNK);
     const int key_head = leg.head / c.group;
     const Record &record = record_of(c, leg.first_chunk + chunk, leg.head);
-    if (terms.w)
+    if (parts.w)
         to.k.template fill<THREADS>(token_rows<T>(c.args.k, tokens, key_head, 0, c.key_dim),
                                     thread);
-    if (terms.values) {
+    if (parts.values) {
         to.q.template fill<THREADS>(token_rows<T>(c.args.q, tokens, key_head, 0, c.key_dim),
                                     thread);
         to.d_out.template fill<THREADS>(
@@ -69,23 +69,34 @@ struct Strip {
         convert_state(state, [=](float x) { return x * factor; });
     }
 
+    static DEVICE void add_recalled(const Stage<KEYS> &stage, int d, const Fragment &s,
+                                    ByToken &w) {
+        UNROLLED (i, CHUNK_BLOCKS)
+            multiply<T>(w[i], s, stage.k.template load<RIGHT>(i, d));
+    }
+
     // w = (diag(carry) K dS)^T, with a copy of dS in `kept` unless that is null.
-    DEVICE void recall(const Stage<KEYS> &stage, ByToken &w, Stored<T> *kept) const {
+    DEVICE void recall(const Stage<KEYS> &stage, ByToken &w, Stored<T> *kept,
+                       bool two_terms) const {
+        if (RARELY(two_terms))
+            UNROLLED (d, KEY_BLOCKS)
+                add_recalled(stage, d, pack_two_terms<T>(state[0][d]).low, w);
         UNROLLED (d, KEY_BLOCKS) {
             const Fragment packed = pack<T>(state[0][d]);
             if (kept)
                 kept[d].store(packed);
-            UNROLLED (i, CHUNK_BLOCKS)
-                multiply<T>(w[i], packed, stage.k.template load<RIGHT>(i, d));
+            add_recalled(stage, d, packed, w);
         }
         UNROLLED (i, CHUNK_BLOCKS)
             w[i] = scaled(w[i], ColumnFactors(stage.record.diagonals.carry + i * BLOCK));
     }
 
     // dS += keys^T diag(factors) rows, given a block row of rows^T
+    template <bool TWO_TERMS>
     DEVICE void add_row(const Tile<CHUNK, KEYS> &keys, const float *factors, int i,
                         const Accumulator &rows) {
-        const Fragment left = pack<T>(scaled(rows, ColumnFactors(factors + i * BLOCK)));
+        const auto left =
+            pack_terms<T, TWO_TERMS>(scaled(rows, ColumnFactors(factors + i * BLOCK)));
         UNROLLED (d, KEY_BLOCKS)
             multiply<T>(state[0][d], left, keys.template load_transposed<RIGHT>(i, d));
     }
@@ -96,21 +107,25 @@ struct Strip {
             const Fragment d_out = stage.d_out.template load_transposed<LEFT>(i, strip);
             UNROLLED (j, i + 1)
                 multiply<T>(w[j], d_out, stage.record.p[lower(i, j)].load());
-            add_row(stage.q, stage.record.diagonals.query, i, unpack<T>(d_out));
+            add_row<false>(stage.q, stage.record.diagonals.query, i, unpack<T>(d_out));
         }
     }
 
     // Multiplies w by X, and takes it from dS.
+    template <bool TWO_TERMS>
     DEVICE void correct(const Stage<KEYS> &stage, ByToken &w) {
-        Fragment packed[CHUNK_BLOCKS];
+        const Record &record = stage.record;
         UNROLLED (i, CHUNK_BLOCKS) {
-            packed[i] = pack<T>(w[i]);
+            const auto packed = pack_terms<T, TWO_TERMS>(w[i]);
             w[i] = {};
-            UNROLLED (j, i + 1)
-                multiply<T>(w[j], packed[i], stage.record.x[lower(i, j)].load());
+            UNROLLED (j, i + 1) {
+                if constexpr (TWO_TERMS)
+                    multiply<T>(w[j], packed.high, record.diagonals.x_low[lower(i, j)].load());
+                multiply<T>(w[j], packed, record.x[lower(i, j)].load());
+            }
         }
         UNROLLED (i, CHUNK_BLOCKS)
-            add_row(stage.k, stage.record.diagonals.recall, i, w[i]);
+            add_row<TWO_TERMS>(stage.k, record.diagonals.recall, i, w[i]);
     }
 };
 
@@ -154,8 +169,8 @@ __global__ void __launch_bounds__(2 * THREADS, 1)
     const segment piece = segment_at(c.sequences, c.work, false, unsigned(index));
     const Leg leg = Leg::of<CHUNK>(piece, int(block_index() / slices % c.heads),
                                    int(block_index() % slices) * COLUMNS);
-    const Terms terms = {leg.first_column < c.summary_columns, c.corrects || !summarises};
-    if (summarises && (piece.first || (piece.last && !terms.values)))
+    const Parts parts = {leg.first_column < c.summary_columns, c.corrects || !summarises};
+    if (summarises && (piece.first || (piece.last && !parts.values)))
         return;
     if (const int column = leg.first_column + int(threadIdx.x); threadIdx.x < COLUMNS)
         D[threadIdx.x] = request_if(column < c.value_dim, element_at(c.args.D, leg.head, column, 0),
@@ -163,7 +178,7 @@ __global__ void __launch_bounds__(2 * THREADS, 1)
                              .value(c.args.D.dtype);
 
     const auto load = [&](int step, int at) {
-        start_loading<T>(c, leg, terms, leg.chunks - 1 - step, stage_at[at]);
+        start_loading<T>(c, leg, parts, leg.chunks - 1 - step, stage_at[at]);
     };
     if (threadIdx.x >= THREADS) {
         run_stages(leg.chunks, stages, load, [](int, int) {});
@@ -197,13 +212,16 @@ __global__ void __launch_bounds__(2 * THREADS, 1)
                                       : nullptr;
             };
             Accumulator w[CHUNK_BLOCKS] = {};
-            if (terms.w)
-                warp.recall(stage, w, kept(c.d_states, KEYS / BLOCK));
+            const bool ill = c.corrects && stage.record.diagonals.x_low;
+            if (parts.w)
+                warp.recall(stage, w, kept(c.d_states, KEYS / BLOCK), ill);
             warp.decay(stage.record.diagonals.later_decay);
-            if (terms.values)
+            if (parts.values)
                 warp.add_values(stage, own, w);
-            if (c.corrects)
-                warp.correct(stage, w);
+            if (RARELY(ill))
+                warp.template correct<true>(stage, w);
+            else if (c.corrects)
+                warp.template correct<false>(stage, w);
             warp.decay(stage.record.diagonals.first_decay);
             if (!summarises)
                 write_values<T>(c, leg, chunk, stage, D, own, w, kept(c.w, CHUNK_BLOCKS));

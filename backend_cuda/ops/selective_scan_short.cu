@@ -83,7 +83,7 @@ struct Turns {
                 min(task.channels - first, at_a_turn(c))};
     }
 
-    DEVICE char *in_pool(const view &pool, const view &slots, int channel) const {
+    DEVICE char *in_pool(const view &pool, const index_view &slots, int channel) const {
         const int64_t row = pool_row(pool, slots, task.id);
         return row >= 0 && channel < task.channels
                    ? element_at(pool, row, task.channel + channel, 0)

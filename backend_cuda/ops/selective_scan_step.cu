@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(THREADS) scan_step_kernel(const __grid_constan
     const auto four = [&](const view &v, char *at, int axis) {
         return Four{at, v.strides[axis] * float_bytes(v.dtype), 0, v.dtype, count};
     };
-    const auto in_pool = [&](const view &pool, const view &slots) {
+    const auto in_pool = [&](const view &pool, const index_view &slots) {
         const int64_t row = pool_row(pool, slots, sequence);
         return four(pool, element_at(pool, row, channel, first), 2).next(row >= 0);
     };

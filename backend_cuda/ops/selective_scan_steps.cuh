@@ -103,7 +103,7 @@ DEVICE void load_rates(const scan_call &c, const ScanTask &task, Row *rows) {
 }
 
 DEVICE Matrix state_matrix(const scan_call &c, const ScanTask &task, const view &pool,
-                           const view &slots) {
+                           const index_view &slots) {
     const int64_t row = pool_row(pool, slots, task.segment.sequence);
     return {c, task, row < 0 ? nullptr : element_at(pool, row, 0, 0), pool.strides + 1, pool.dtype};
 }

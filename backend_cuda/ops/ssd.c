@@ -85,11 +85,13 @@ schedule ssd_schedule(const job *j) {
     return describe_call(j).work;
 }
 
-lr_status cuda_ssd_plan(const job *j, plan *p) {
+void plan_ssd_pass(const job *j, plan *p) {
     const ssd_call c = describe_call(j);
     p->saved_bytes = saved_history_bytes(j, &c.work);
-    if (j->backward)
-        return cuda_recurrence_plan(j, p);
+    if (j->backward) {
+        plan_recurrence_backward(j, p);
+        return;
+    }
     const int64_t chunks = c.work.chunk_bound;
     const int64_t record_bytes = is_precise(j) ? SSD_PRECISE_RECORD_BYTES : SSD_RECORD_BYTES;
     p->name = !chunks || takes_only_steps(j, j->args.ssd.algorithm)
@@ -103,7 +105,6 @@ lr_status cuda_ssd_plan(const job *j, plan *p) {
     p->region[SUMMARIES] =
         plan_reserve(p, c.summaries.rows * c.summaries.strides[0], sizeof(float));
     p->region[SUMMARY_DECAYS] = plan_reserve(p, c.summaries.rows * c.heads, sizeof(float));
-    return LR_OK;
 }
 
 static cudaError_t enqueue_chunked(const job *j, const plan *p, ssd_call *c) {
@@ -122,17 +123,16 @@ static cudaError_t enqueue_chunked(const job *j, const plan *p, ssd_call *c) {
     return launch_ssd_walk(c, j->queue);
 }
 
-cudaError_t enqueue_ssd_forward(const job *j, const plan *p) {
+cudaError_t enqueue_ssd_forms(const job *j, const plan *p, range_check check) {
     ssd_call c = describe_call(j);
     if (takes_only_steps(j, j->args.ssd.algorithm))
         c.work = (schedule){.shortest = INT64_MAX, .pacing = c.work.pacing};
     c.sequences = place_schedule(j, p, &c.work);
     CUDA_TRY(enqueue_schedule(j, &c.sequences, &c.work));
-    if (c.sequences.count && (c.sequences.bounds || !c.work.chunk_tokens))
+    if (!check.is_fallback && c.sequences.count && (c.sequences.bounds || !c.work.chunk_tokens))
         CUDA_TRY(launch_ssd_recurrent(&c, j->queue));
-    return c.work.chunk_tokens ? enqueue_chunked(j, p, &c) : cudaSuccess;
-}
-
-cudaError_t enqueue_ssd_backward(const job *j, const plan *p) {
-    return enqueue_recurrence_backward(j, p);
+    if (!c.work.chunk_tokens)
+        return cudaSuccess;
+    CUDA_TRY(guard_forward(j, check, &c.sequences, &c.work));
+    return enqueue_chunked(j, p, &c);
 }

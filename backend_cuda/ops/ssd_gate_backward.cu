@@ -10,7 +10,8 @@ namespace {
 constexpr int THREADS = 128;
 constexpr int BATCH = 4; // tokens in flight
 
-// X is the type of the activations. It is Loose unless every tensor is made of aligned quads of it.
+// X is the type of the activations. It is Loose unless every tensor is made of aligned quads of it,
+// and Any where their types differ.
 template <class X>
 __global__ void __launch_bounds__(THREADS)
     gate_backward_kernel(const __grid_constant__ recurrence_call c) {
@@ -67,6 +68,9 @@ cudaError_t launch_ssd_gate_backward(const recurrence_call *c, cudaStream_t stre
     for (const view *v : {&c->grads.out, &c->args.v, &c->args.z, &c->grads.z})
         quads &= has_quads(*v, 3, act);
     const int64_t items = c->work.chunk_bound * c->heads * divide_up(c->value_dim, 4);
+    if (c->precise && act != LR_F32)
+        return launch(gate_backward_kernel<Any>, grid_of(divide_up(items, THREADS)), THREADS, 0,
+                      stream, *c);
     return with_float_type(act, [&](auto type) {
         using T = decltype(type);
         return launch(quads ? gate_backward_kernel<T> : gate_backward_kernel<Loose<T>>,

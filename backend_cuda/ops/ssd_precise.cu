@@ -57,6 +57,7 @@ DEVICE void multiply_projections(const ssd_call &c, const span &tokens, int grou
 template <class T>
 __global__ void __launch_bounds__(PREPARING_WARPS *WARP)
     precise_prepare_kernel(const __grid_constant__ ssd_call c) {
+    follow_predecessor();
     const int groups = c.heads / c.group;
     const int64_t item = block_index() * PREPARING_WARPS + warp_index();
     const int64_t chunk = item / groups;
@@ -95,6 +96,7 @@ DEVICE void request_gate(const ssd_call &c, const span &tokens, int head, int co
 template <class T, int KEYS>
 __global__ void __launch_bounds__(PreciseWalk<T, KEYS, Record>::THREADS, 1)
     precise_walk_kernel(const __grid_constant__ ssd_call c) {
+    follow_predecessor();
     PreciseWalk<T, KEYS, Record> walk;
     if (!walk.find_work(c, c.head_dim))
         return;
@@ -137,8 +139,8 @@ cudaError_t launch_ssd_precise(const ssd_call *c, int64_t sequence_bound, cudaSt
         grid_of(divide_up(c->work.chunk_bound * (c->heads / c->group), PREPARING_WARPS));
     return with_precise_instance(c->x.dtype, c->keys, [&](auto type, auto keys) {
         using T = decltype(type);
-        CUDA_TRY(
-            launch(precise_prepare_kernel<T>, preparing, PREPARING_WARPS * WARP, 0, stream, *c));
+        CUDA_TRY(launch_under(c->work.condition, precise_prepare_kernel<T>, preparing,
+                              PREPARING_WARPS * WARP, 0, stream, *c));
         return PreciseWalk<T, keys, Record>::start(precise_walk_kernel<T, keys>, *c, sequence_bound,
                                                    c->head_dim, stream);
     });

@@ -76,13 +76,14 @@ DEVICE void sum_steps(const ssd_call &c, const span &tokens, int64_t chunk, int 
 template <class T, int KEYS>
 __global__ void __launch_bounds__(THREADS)
     prepare_kernel(const __grid_constant__ ssd_call c, int groups, int head_blocks) {
+    end_after_predecessor();
     const int64_t of_gates = block_index() - c.work.chunk_bound * groups;
     const int64_t item = of_gates < 0 ? block_index() : of_gates;
     const int each = of_gates < 0 ? groups : head_blocks;
     const int64_t chunk = item / each;
     const int part = int(item - chunk * each);
     const span tokens =
-        chunk < c.work.chunk_bound ? chunk_at(c.sequences, c.work, unsigned(chunk)) : span{};
+        chunk < c.work.chunk_bound ? listed_chunk(c.sequences, c.work, unsigned(chunk)) : span{};
     if (tokens.begin == tokens.end)
         return;
     if (of_gates < 0)
@@ -97,8 +98,8 @@ cudaError_t launch_ssd_prepare(const ssd_call *c, cudaStream_t stream) {
     const int groups = c->heads / c->group;
     const int head_blocks = int(divide_up(c->heads, BLOCK_HEADS));
     return with_instance(*c, [&](auto type, auto keys) {
-        return launch(prepare_kernel<decltype(type), keys>,
-                      grid_of(c->work.chunk_bound * (groups + head_blocks)), THREADS,
-                      sizeof(Projections<keys>), stream, *c, groups, head_blocks);
+        return launch_under(c->work.condition, prepare_kernel<decltype(type), keys>,
+                            grid_of(c->work.chunk_bound * (groups + head_blocks)), THREADS,
+                            sizeof(Projections<keys>), stream, *c, groups, head_blocks);
     });
 }

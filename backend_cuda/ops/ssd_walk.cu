@@ -69,7 +69,7 @@ DEVICE void find_errand(const ssd_call &c, unsigned item, Errand &errand) {
     const segment piece = segment_at(c.sequences, c.work, false, index);
     const int head = int(item / slices % c.heads);
     const int column = int(item % slices) * c.columns;
-    const auto in_pool = [&](const view &pool, const view &slots) {
+    const auto in_pool = [&](const view &pool, const index_view &slots) {
         return state_view(pool, pool_row(pool, slots, piece.sequence), head, c.state_dim, column,
                           c.head_dim);
     };

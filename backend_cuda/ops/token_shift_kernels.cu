@@ -60,7 +60,7 @@ struct Task {
                 apart * v.strides[3] * size, v.strides[1] * size, v.dtype, v.data ? count : 0};
     }
 
-    DEVICE Four in_pool(const view &pool, const view &slots) const {
+    DEVICE Four in_pool(const view &pool, const index_view &slots) const {
         const int64_t row = pool_row(pool, slots, segment.sequence);
         return {element_at(pool, row, head, column),
                 apart * pool.strides[2] * float_bytes(pool.dtype), 0, pool.dtype,

@@ -69,12 +69,12 @@ struct WkvTask : Track {
     }
 
     // This lane's num in its sequence's row of a pool; null if there is none.
-    DEVICE char *in_pool(const view &pool, const view &slots) const {
+    DEVICE char *in_pool(const view &pool, const index_view &slots) const {
         const int64_t row = pool_row(pool, slots, segment.sequence);
         return row >= 0 && lane_exists() ? element_at(pool, row, 0, own) : nullptr;
     }
 
-    DEVICE float3 load_rows(const view &pool, const view &slots) const {
+    DEVICE float3 load_rows(const view &pool, const index_view &slots) const {
         const char *from = in_pool(pool, slots);
         const int64_t pitch = pool.strides[1] * float_bytes(pool.dtype);
         Arriving rows[3];
@@ -83,7 +83,8 @@ struct WkvTask : Track {
         return {rows[0].value(pool.dtype), rows[1].value(pool.dtype), rows[2].value(pool.dtype)};
     }
 
-    DEVICE void store_rows(const view &pool, const view &slots, const float (&rows)[3]) const {
+    DEVICE void store_rows(const view &pool, const index_view &slots,
+                           const float (&rows)[3]) const {
         char *to = in_pool(pool, slots);
         UNROLLED (row, 3)
             if (to)

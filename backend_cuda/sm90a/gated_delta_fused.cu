@@ -6,6 +6,9 @@
 // a row from right to left, out of its own earlier blocks:
 //
 //     X_ij = -(sum_{j<m<=i} X_im L_mj) X_jj
+//
+// Only when all rows are there is it known whether the chunk is ill-conditioned. If so, the warps
+// make L again, in two terms.
 #define FRESH_LANES // four warpgroups leave no registers to spare
 
 #include "backend_cuda/ops/gated_delta_gates.cuh"
@@ -19,9 +22,9 @@ struct PreparedStage : WalkStage<Diagonals, TRANSPOSED, KEYS> {
     float beta[CHUNK];
     float q_norm[CHUNK]; // with `scale`
     float k_norm[CHUNK];
-    Stored<f16> blocks[TRIANGLE]; // of X on the diagonal, and of L below it
-    Signal arrived;               // q, k and the gates have
-    Signal measured;              // and q's norms are there
+    alignas(PIECE) Parked<RIGHT> t_low[TRIANGLE];
+    Signal arrived;  // q, k and the gates have
+    Signal measured; // and q's norms are there
 
     DEVICE void open(int filling_threads, int helping_threads, int walking_threads) {
         PreparedStage::WalkStage::open(filling_threads, 0, walking_threads);
@@ -29,6 +32,42 @@ struct PreparedStage : WalkStage<Diagonals, TRANSPOSED, KEYS> {
         measured.expect(GROUP_THREADS);
     }
 };
+
+// What the preparing warps share about their current chunk: X on the diagonal, and L below it.
+struct Substitution {
+    Stored<f16> high[TRIANGLE];
+    Stored<f16> low[TRIANGLE];
+    Conditioning rows[CHUNK_BLOCKS];
+
+    template <bool TWO_TERMS>
+    DEVICE void store(int i, int j, const Accumulator &block) {
+        const TwoTerms terms = pack_two_terms<f16>(block);
+        high[lower(i, j)].store(terms.high);
+        if (TWO_TERMS)
+            low[lower(i, j)].store(terms.low);
+    }
+
+    template <bool TWO_TERMS>
+    DEVICE Terms<TWO_TERMS> load_transposed(int i, int j) const {
+        const Fragment first = high[lower(i, j)].load_transposed<RIGHT>();
+        if constexpr (TWO_TERMS)
+            return {first, low[lower(i, j)].load_transposed<RIGHT>()};
+        else
+            return first;
+    }
+
+    DEVICE bool is_ill_conditioned() const {
+        Conditioning sums = rows[0];
+        UNROLLED (i, CHUNK_BLOCKS - 1)
+            sums.add(rows[i + 1]);
+        return sums.is_ill();
+    }
+};
+
+DEVICE Substitution &substitution() {
+    __shared__ Substitution shared;
+    return shared;
+}
 
 // A Supplier, as walk.cuh has them.
 template <class Walker>
@@ -62,21 +101,27 @@ class Preparer {
     }
 
     // Shares the row of L, and returns its block on the diagonal.
-    DEVICE Accumulator share_row(Stage &stage, const Sums &row) const {
+    template <bool TWO_TERMS>
+    DEVICE Accumulator share_row(const Stage &stage, const Sums &row, Conditioning &sums) const {
         const RowFactors beta(stage.beta + i * BLOCK);
         const RowFactors norm(stage.k_norm + i * BLOCK);
         Accumulator diagonal = {};
         weigh_row(stage, row, {beta.of[0] * norm.of[0], beta.of[1] * norm.of[1]},
                   [&](int j, const Accumulator &block) {
-                      if (j < i)
-                          stage.blocks[lower(i, j)].store(block);
+                      if (j < i) {
+                          substitution().store<TWO_TERMS>(i, j, block);
+                          sums.add(block, false);
+                      }
                       diagonal = block;
                   });
+        sums.add(diagonal, true);
         return diagonal;
     }
 
     // `x` starts as X_ii.
+    template <bool TWO_TERMS>
     DEVICE void substitute(Stage &stage, Accumulator x) const {
+        const Substitution &shared = substitution();
         Accumulator sums[CHUNK_BLOCKS] = {};
         UNROLLED (back, CHUNK_BLOCKS) {
             const int m = CHUNK_BLOCKS - 1 - back;
@@ -84,14 +129,28 @@ class Preparer {
                 continue;
             if (m < i) {
                 x = {};
-                multiply<f16>(x, pack<f16>(sums[m], -1),
-                              stage.blocks[lower(m, m)].template load_transposed<RIGHT>());
+                multiply<f16>(x, pack_terms<f16, TWO_TERMS>(sums[m], -1),
+                              shared.load_transposed<TWO_TERMS>(m, m));
             }
             UNROLLED (j, m)
-                multiply<f16>(sums[j], pack<f16>(x),
-                              stage.blocks[lower(m, j)].template load_transposed<RIGHT>());
-            stage.solve.store(i, m, pack<T>(scaled(x, ColumnFactors(stage.beta + m * BLOCK))));
+                multiply<f16>(sums[j], pack_terms<f16, TWO_TERMS>(x),
+                              shared.load_transposed<TWO_TERMS>(m, j));
+            const TwoTerms t = pack_two_terms<T>(scaled(x, ColumnFactors(stage.beta + m * BLOCK)));
+            stage.solve.store(i, m, t.high);
+            if (TWO_TERMS)
+                stage.t_low[lower(i, m)].store(t.low);
         }
+    }
+
+    DEVICE void invert_in_two_terms(Stage &stage) const {
+        Sums row = {};
+        start_overlaps(row, stage.k, stage.k);
+        await_product<0>(row);
+        Conditioning known = {};
+        const Accumulator x = invert_block<true>(share_row<true>(stage, row, known));
+        substitution().store<true>(i, i, x);
+        meet_some<GROUP_THREADS, 2>();
+        substitute<true>(stage, x);
     }
 
   public:
@@ -133,10 +192,14 @@ class Preparer {
         write_norms(squares, i, c.l2norm, L2_EPSILON, 1, stage.k_norm);
         meet_some<GROUP_THREADS, 2>();
 
-        const Accumulator l = share_row(stage, row);
+        Conditioning sums = {};
+        const Accumulator l = share_row<false>(stage, row, sums);
         start_overlaps(row, stage.q, stage.k);
-        const Accumulator x = invert_block(l);
-        stage.blocks[lower(i, i)].store(x);
+        const Accumulator x = invert_block<false>(l);
+        substitution().store<false>(i, i, x);
+        sums = sums.over_warp();
+        if (lane_index() == 0)
+            substitution().rows[i] = sums;
         stage.measured.await(round);
         await_product<0>(row);
         weigh_row(stage, row, RowFactors(stage.q_norm + i * BLOCK),
@@ -145,7 +208,13 @@ class Preparer {
             write_diagonals(stage.diagonals, stage.log2_decay, stage.q_norm, stage.k_norm);
         meet_some<GROUP_THREADS, 2>();
 
-        substitute(stage, x);
+        const bool ill = substitution().is_ill_conditioned();
+        if (i == 0)
+            write_decay(stage.diagonals, stage.log2_decay, ill ? stage.t_low : nullptr);
+        if (RARELY(ill))
+            invert_in_two_terms(stage);
+        else
+            substitute<false>(stage, x);
         stage.filled.arrive();
     }
 };

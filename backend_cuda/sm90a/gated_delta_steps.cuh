@@ -23,10 +23,12 @@ struct Forward {
     Sums u = {}; // K S, and then U
     Sums out = {};
 
-    DEVICE Forward(const Call &, int, int) {}
+    const Call &call;
+
+    DEVICE Forward(const Call &c, int, int) : call(c) {}
 
     static DEVICE bool find(const Call &c, int shape, unsigned item, Errand &errand) {
-        const schedule_counts &counts = counts_of(c.sequences, c.work);
+        const schedule_counts counts = counts_of(c.sequences, c.work);
         const unsigned slices =
             (SUMMARISES ? c.work.pacing.summary : c.work.pacing.walks[shape]).slices;
         const unsigned index = item / slices / c.heads;
@@ -63,23 +65,36 @@ struct Forward {
 
     DEVICE void subtract_recalled(Packed &values, const Factors &recall) const {
         UNROLLED (i, PANEL_BLOCKS)
-            values.block[i] = subtract<T>(values.block[i], recall.block[i], u[i]);
+            values.block[i] = pack<T>(subtract<T>(values.block[i], recall.block[i], u[i]));
     }
 
-    // Everything is transposed. The products for the output are off the serial chain, and each is
-    // placed where the chain has to wait for arithmetic.
+    // Everything is transposed.
     template <class Outlet>
     DEVICE void step(Stage &stage, Sums (&state)[DEPTH], const Outlet &outlet) {
-        static_assert(DEPTH <= 2);
+        if constexpr (DEPTH > 2)
+            step_in_turn(stage, state, outlet);
+        else
+            step_overlapped(stage, state, outlet);
+    }
+
+    // The products for the output are off the serial chain, and each is placed where the chain has
+    // to wait for arithmetic. So is the branch for an ill-conditioned chunk.
+    template <class Outlet>
+    DEVICE void step_overlapped(Stage &stage, Sums (&state)[DEPTH], const Outlet &outlet) {
         constexpr int SECOND = DEPTH - 1; // whether there is such a panel
         const Diagonals &diagonals = stage.diagonals;
-        const float decay = diagonals.decay[0];
+        const float decay = diagonals.decay;
+        const Parked<RIGHT> *t_low = diagonals.t_low;
         Packed residual = outlet.load_values(stage);
         const Factors recall(diagonals.recall);
         Packed s[DEPTH];
         UNROLLED (h, DEPTH) {
             s[h] = pack<T>(state[h]);
             start_product<T, TRANSPOSED>(u, s[h], stage.k.panel[h], h ? FROM_SUMS : FROM_ZERO);
+        }
+        if (RARELY(t_low)) {
+            finish_in_two_terms(stage, state, s, outlet);
+            return;
         }
         outlet.keep_state(0, s[0]);
         scale(state[0], decay);
@@ -116,6 +131,157 @@ struct Forward {
         }
         await_product<0>(state[SECOND]);
         pin(state[0]);
+    }
+
+    // Ill-conditioned chunks come in runs, and a record's low terms are on the serial chain. A
+    // supplier that makes them itself leaves them in shared memory.
+    DEVICE void prefetch_next_low_terms(const Parked<RIGHT> *t_low) const {
+        constexpr int LINE = 128;
+        const int at = (warp_index() % GROUP_WARPS * WARP + lane_index()) * LINE;
+        if (!Supplier::OWN_REGISTERS && at < sizeof(Record::t_low))
+            prefetch_to_l2(reinterpret_cast<const char *>(t_low) + call.heads * sizeof(Record) +
+                           at);
+    }
+
+    // The rest of a step that has started u = K s, where s is the high term of the state.
+    template <class Outlet>
+    DEVICE void finish_in_two_terms(Stage &stage, Sums (&state)[DEPTH], Packed (&s)[DEPTH],
+                                    const Outlet &outlet) {
+        const Diagonals &diagonals = stage.diagonals;
+        prefetch_next_low_terms(diagonals.t_low);
+        UNROLLED (h, DEPTH) {
+            if (OUTPUTS)
+                start_product<T, TRANSPOSED>(out, s[h], stage.q.panel[h],
+                                             h ? FROM_SUMS : FROM_ZERO);
+            outlet.keep_state(h, s[h]);
+        }
+        await_product<0>(u);
+        pin(out);
+        UNROLLED (h, DEPTH) {
+            s[h] = pack_low_terms<T>(state[h]);
+            start_product<T, TRANSPOSED>(u, s[h], stage.k.panel[h]);
+            scale(state[h], diagonals.decay);
+        }
+        await_product<0>(u);
+        solve_in_turn(stage, outlet, true);
+
+        Packed carried;
+        Packed low;
+        pack_two_terms<T>(carried, low, [&](int i) {
+            return scaled(u[i], ColumnFactors(diagonals.carry + i * BLOCK));
+        });
+        Packed solved = pack<T>(u);
+        if (OUTPUTS) {
+            scale(out, Factors(diagonals.query));
+            start_product<T, TRANSPOSED>(out, solved, stage.p);
+        }
+        UNROLLED (h, DEPTH) {
+            start_product<T, PLAIN>(state[h], low, stage.k.panel[h]);
+            start_product<T, PLAIN>(state[h], carried, stage.k.panel[h]);
+        }
+        if constexpr (OUTPUTS) {
+            outlet.keep_tokens(solved);
+            await_product<2 * DEPTH>(out);
+            outlet.write(stage, out);
+        }
+        UNROLLED (h, DEPTH)
+            await_product<0>(state[h]);
+    }
+
+    // u = T (V - diag(exp G) u). The low terms of T are in no form that wgmma reads, so each warp
+    // multiplies by them alone.
+    template <class Outlet>
+    DEVICE void solve_in_turn(Stage &stage, const Outlet &outlet, bool two_terms) {
+        Packed residual = outlet.load_values(stage);
+        UNROLLED (i, PANEL_BLOCKS)
+            u[i] = subtract<T>(residual.block[i], ColumnFactors(stage.diagonals.recall + i * BLOCK),
+                               u[i]);
+        residual = pack<T>(u);
+        Packed low;
+        if (RARELY(two_terms)) {
+            low = pack_low_terms<T>(u);
+            const Parked<RIGHT> *t_low = stage.diagonals.t_low;
+            UNROLLED (i, CHUNK_BLOCKS) {
+                u[i] = {};
+                UNROLLED (j, i + 1)
+                    multiply<T>(u[i], residual.block[j], t_low[lower(i, j)].load());
+            }
+            start_product<T, TRANSPOSED>(u, low, stage.solve);
+            if (DEPTH > 2)
+                await_product<0>(u);
+        }
+        start_product<T, TRANSPOSED>(u, residual, stage.solve, two_terms ? FROM_SUMS : FROM_ZERO);
+        await_product<0>(u);
+    }
+
+    // ---- The most keys, whose state leaves registers for only one set of sums. So the products
+    // take turns, and the state is packed twice. ----
+
+    // u = K S
+    template <class Outlet>
+    DEVICE void recall_in_turn(Stage &stage, Sums (&state)[DEPTH], const Outlet &outlet,
+                               bool two_terms) {
+        UNROLLED (h, DEPTH) {
+            Packed s = pack<T>(state[h]);
+            start_product<T, TRANSPOSED>(u, s, stage.k.panel[h], h ? FROM_SUMS : FROM_ZERO);
+            outlet.keep_state(h, s);
+            await_product<0>(u);
+            if (RARELY(two_terms)) {
+                Packed low = pack_low_terms<T>(state[h]);
+                start_product<T, TRANSPOSED>(u, low, stage.k.panel[h]);
+                await_product<0>(u);
+            }
+        }
+    }
+
+    // Writes the outputs. Meanwhile U waits as two terms, the high one where the values were.
+    template <class Outlet>
+    DEVICE void output_in_turn(Stage &stage, Sums (&state)[DEPTH], const Outlet &outlet) {
+        Packed solved;
+        Packed low;
+        pack_two_terms<T>(solved, low, [&](int i) { return u[i]; });
+        outlet.keep_tokens(solved);
+        outlet.replace_values(stage, solved);
+        __syncwarp();
+        UNROLLED (h, DEPTH) {
+            Packed s = pack<T>(state[h], -1); // or ptxas would keep the first packing
+            start_product<T, TRANSPOSED>(u, s, stage.q.panel[h], h ? FROM_SUMS : FROM_ZERO);
+            await_product<0>(u);
+        }
+        solved = outlet.load_values(stage);
+        scale(u, Factors(stage.diagonals.query));
+        scale(u, -1);
+        start_product<T, TRANSPOSED>(u, solved, stage.p);
+        await_product<0>(u);
+        outlet.write(stage, u);
+        UNROLLED (i, PANEL_BLOCKS) {
+            u[i] = unpack<T>(solved.block[i]);
+            add(u[i], unpack<T>(low.block[i]));
+        }
+    }
+
+    DEVICE void add_to_state(Stage &stage, Sums (&state)[DEPTH], Packed carried, float decay) {
+        UNROLLED (h, DEPTH) {
+            scale(state[h], decay);
+            start_product<T, PLAIN>(state[h], carried, stage.k.panel[h]);
+        }
+        UNROLLED (h, DEPTH)
+            await_product<0>(state[h]);
+    }
+
+    template <class Outlet>
+    DEVICE void step_in_turn(Stage &stage, Sums (&state)[DEPTH], const Outlet &outlet) {
+        const bool two_terms = stage.diagonals.t_low;
+        if (RARELY(two_terms))
+            prefetch_next_low_terms(stage.diagonals.t_low);
+        recall_in_turn(stage, state, outlet, two_terms);
+        solve_in_turn(stage, outlet, two_terms);
+        if constexpr (OUTPUTS)
+            output_in_turn(stage, state, outlet);
+        scale(u, Factors(stage.diagonals.carry));
+        add_to_state(stage, state, pack<T>(u), stage.diagonals.decay);
+        if (RARELY(two_terms))
+            add_to_state(stage, state, pack_low_terms<T>(u), 1);
     }
 };
 

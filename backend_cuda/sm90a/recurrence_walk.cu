@@ -66,10 +66,48 @@ struct Backward {
         return {MODE == SSD ? nullptr : record.x, record.p, &record.diagonals};
     }
 
-    // Everything is transposed. The products of dO and Q are off the serial chain, and each is
-    // placed where the chain has to wait for arithmetic.
+    // Everything is transposed.
     template <class Outlet>
     DEVICE void step(Stage &stage, Sums (&state)[Stage::DEPTH], const Outlet &outlet) {
+        if (MODE != SSD && RARELY(stage.diagonals.x_low))
+            take_step<true>(stage, state, outlet);
+        else
+            take_step<false>(stage, state, outlet);
+    }
+
+    // w = K (the low terms of dS)
+    DEVICE void recall_low_terms(Stage &stage, Sums (&state)[Stage::DEPTH]) {
+        Packed low[Stage::DEPTH];
+        UNROLLED (h, Stage::DEPTH) {
+            low[h] = pack_low_terms<T>(state[h]);
+            start_product<T, TRANSPOSED>(w, low[h], stage.k.panel[h], h ? FROM_SUMS : FROM_ZERO);
+        }
+        await_product<0>(w);
+    }
+
+    // Starts w <- X^T w. The low terms of X are in no form that wgmma reads, so each warp
+    // multiplies by them alone.
+    template <bool TWO_TERMS>
+    DEVICE void start_solving(Stage &stage, Packed &high, Packed &low) {
+        pack_two_terms<T>(high, low, [&](int i) { return w[i]; });
+        if constexpr (TWO_TERMS) {
+            const Parked<RIGHT> *x_low = stage.diagonals.x_low;
+            UNROLLED (i, CHUNK_BLOCKS) {
+                w[i] = {};
+                UNROLLED (j, i + 1)
+                    multiply<T>(w[j], high.block[i], x_low[lower(i, j)].load());
+            }
+            start_product<T, PLAIN>(w, low, stage.solve);
+        }
+        start_product<T, PLAIN>(w, high, stage.solve, TWO_TERMS ? FROM_SUMS : FROM_ZERO);
+    }
+
+    // The products of dO and Q are off the serial chain, and each is placed where the chain has to
+    // wait for arithmetic.
+    template <bool TWO_TERMS, class Outlet>
+    DEVICE void take_step(Stage &stage, Sums (&state)[Stage::DEPTH], const Outlet &outlet) {
+        if (TWO_TERMS)
+            recall_low_terms(stage, state);
         const Diagonals &diagonals = stage.diagonals;
         const float later_decay = diagonals.later_decay;
         const float first_decay = diagonals.first_decay;
@@ -78,7 +116,8 @@ struct Backward {
         Packed s[Stage::DEPTH];
         UNROLLED (h, Stage::DEPTH) {
             s[h] = pack<T>(state[h]);
-            start_product<T, TRANSPOSED>(w, s[h], stage.k.panel[h], h ? FROM_SUMS : FROM_ZERO);
+            start_product<T, TRANSPOSED>(w, s[h], stage.k.panel[h],
+                                         h || TWO_TERMS ? FROM_SUMS : FROM_ZERO);
         }
         outlet.keep_state(0, s[0]);
         Packed queried;
@@ -105,15 +144,19 @@ struct Backward {
             outlet.write(stage, w);
         } else {
             await_product<0>(w);
-            Packed unsolved = pack<T>(w);
             const Factors recall(diagonals.recall);
-            start_product<T, PLAIN>(w, unsolved, stage.solve, FROM_ZERO);
+            Packed high;
+            Packed low;
+            start_solving<TWO_TERMS>(stage, high, low);
             start_product<T, PLAIN>(state[1], queried, stage.q.panel[1]);
 
             await_product<1>(w);
-            Packed recalled = pack_scaled<T>(w, recall);
+            pack_two_terms<T>(high, low, [&](int i) { return scaled(w[i], recall.block[i]); });
+            if (TWO_TERMS)
+                UNROLLED (h, Stage::DEPTH)
+                    start_product<T, PLAIN>(state[h], low, stage.k.panel[h]);
             UNROLLED (h, Stage::DEPTH)
-                start_product<T, PLAIN>(state[h], recalled, stage.k.panel[h]);
+                start_product<T, PLAIN>(state[h], high, stage.k.panel[h]);
         }
         if constexpr (MODE == DELTA) {
             const Factors beta(diagonals.beta);

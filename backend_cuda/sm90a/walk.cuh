@@ -219,7 +219,7 @@ class Walk {
 
     DEVICE Walk(const Call &call, const Maps &described)
         : c(call), maps(described), shared(shared_memory()),
-          shape(Walker::SUMMARISES ? WIDE : counts_of(c.sequences, c.work).shape) {}
+          shape(Walker::SUMMARISES ? WIDE : shape_of(c.sequences, c.work)) {}
 
     DEVICE void run() {
         for (Stage &stage : shared.stages) {
@@ -241,7 +241,7 @@ class Walk {
             constexpr int TAKEN = Supplier::LOADING_REGISTERS + Supplier::OWN_REGISTERS;
             grow_to<spare_registers(THREADS, TAKEN) / MOST_GROUPS>();
             if (strip < groups_of(shape) * GROUP_WARPS)
-                for_each_errand<false>([&] { carry(shared.errand, strip); });
+                for_each_errand<false>([&]() INLINED { carry(shared.errand, strip); });
             else
                 for_each_errand<false>([&] {
                     if (helped)

@@ -8,6 +8,7 @@
 
 #include "backend_cuda/sm90a/roles.cuh"
 #include "backend_cuda/stored.cuh"
+#include "backend_cuda/two_terms.cuh"
 
 constexpr int PANEL = GROUP_WARPS * BLOCK;
 constexpr int PANEL_BLOCKS = PANEL / BLOCK;
@@ -59,6 +60,24 @@ DEVICE Packed pack(const Sums &sums, float factor = 1) {
     UNROLLED (i, PANEL_BLOCKS)
         packed.block[i] = pack<T>(sums[i], factor);
     return packed;
+}
+
+// The two terms of each block of `block(i)`.
+template <class T, class Block>
+DEVICE void pack_two_terms(Packed &high, Packed &low, Block block) {
+    UNROLLED (i, PANEL_BLOCKS) {
+        const TwoTerms terms = pack_two_terms<T>(block(i));
+        high.block[i] = terms.high;
+        low.block[i] = terms.low;
+    }
+}
+
+template <class T>
+DEVICE Packed pack_low_terms(const Sums &sums) {
+    Packed low;
+    UNROLLED (i, PANEL_BLOCKS)
+        low.block[i] = pack_two_terms<T>(sums[i]).low;
+    return low;
 }
 
 // One for each column. Shared memory answers slowly while products read it, so load them early.
