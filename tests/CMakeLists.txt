@@ -3,7 +3,7 @@ find_library(LINREC_CMOCKA_LIBRARY cmocka REQUIRED)
 
 add_library(
   linrec_harness OBJECT
-  checks.c main.c
+  bad_indices.c checks.c main.c
   cases/causal_conv.c cases/gated_delta.c cases/linear.c cases/mamba2.c cases/rms_norm.c
   cases/selective_scan.c cases/ssd.c cases/token_shift.c cases/wkv4.c)
 target_include_directories(linrec_harness SYSTEM PUBLIC ${LINREC_CMOCKA_HEADERS})
@@ -11,7 +11,7 @@ target_link_libraries(linrec_harness PUBLIC linrec_problems ${LINREC_CMOCKA_LIBR
 
 add_executable(
   linrec_tests
-  all.c test_api.c test_cache.c test_golden.c test_gradients.c test_host.c test_indices.c
+  all.c test_accuracy.c test_api.c test_cache.c test_golden.c test_gradients.c test_host.c test_indices.c
   test_lanes.c test_ops.c test_properties.c test_refusals.c test_serving.c test_shard.c test_sizes.c
   test_tensor.c test_training.c test_wkv4.c)
 target_link_libraries(linrec_tests PRIVATE linrec_harness OpenMP::OpenMP_C Threads::Threads)
@@ -30,12 +30,31 @@ endif()
 
 add_subdirectory(fakes)
 
-foreach(backend reference cpu cuda opencl)
-  add_test(NAME ${backend} COMMAND tests/summary.sh $<TARGET_FILE:linrec_tests>
+function(linrec_add_tests name backend pattern)
+  add_test(NAME ${name} COMMAND tests/summary.sh $<TARGET_FILE:linrec_tests> ${pattern}
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(${backend} PROPERTIES ENVIRONMENT LINREC_TEST_BACKENDS=${backend}
-                                             SKIP_RETURN_CODE 77)
+  set_tests_properties(
+    ${name} PROPERTIES ENVIRONMENT "LINREC_TEST_BACKENDS=${backend};${ARGN}" SKIP_RETURN_CODE 77)
+endfunction()
+
+# Idle OpenMP threads must not spin while other tests want their cores. PoCL builds a kernel four
+# times as fast if it neither vectorises nor specialises it.
+set(sharing OMP_WAIT_POLICY=passive)
+set(quick ${sharing} POCL_WORK_GROUP_METHOD=loops POCL_WORK_GROUP_SPECIALIZATION=0)
+
+# One test for each op, so that they run side by side and ctest shows how far it has come.
+set(ops gated_delta ssd selective_scan causal_conv wkv4 token_shift rms_norm linear mamba2)
+list(JOIN ops | any_op)
+linrec_add_tests(reference reference * ${sharing})
+foreach(backend opencl cpu cuda)
+  foreach(op ${ops})
+    linrec_add_tests(${backend}/${op} ${backend} ${op}/* ${quick})
+  endforeach()
+  linrec_add_tests(${backend}/others ${backend} "!(@(${any_op})/*)" ${quick})
 endforeach()
+# PoCL's own settings put kernels through other passes, which have gone wrong on a split in time.
+linrec_add_tests(opencl/defaults opencl */case/long-one-head/* ${sharing})
+
 set(parts command examples)
 if(NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_C_FLAGS MATCHES -fsanitize) # these link with plain cc
   list(APPEND parts promises)
@@ -45,11 +64,6 @@ if(NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_C_FLAGS MATCHES -fsanitize) # these li
 endif()
 foreach(part ${parts})
   add_test(NAME ${part} COMMAND python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/python/test_${part}.py)
-  set_tests_properties(${part} PROPERTIES ENVIRONMENT LINREC_BUILD=${PROJECT_BINARY_DIR})
+  set_tests_properties(${part} PROPERTIES ENVIRONMENT LINREC_BUILD=${PROJECT_BINARY_DIR} TIMEOUT 600)
 endforeach()
-set_tests_properties(opencl PROPERTIES COST 100) # the longest, so start it first
-
-# PoCL builds a kernel four times as fast if it neither vectorises nor specialises it. Idle OpenMP
-# threads must not spin while other tests want their cores.
-set_property(TEST reference cpu cuda opencl command examples APPEND PROPERTY ENVIRONMENT
-             POCL_WORK_GROUP_METHOD=loops POCL_WORK_GROUP_SPECIALIZATION=0 OMP_WAIT_POLICY=passive)
+set_property(TEST command examples APPEND PROPERTY ENVIRONMENT ${quick})

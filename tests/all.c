@@ -1,6 +1,7 @@
 #include "harness.h"
 
 void add_all_tests(void) {
+    add_accuracy_tests();
     add_api_tests();
     add_tensor_tests();
     add_golden_tests();

@@ -107,7 +107,10 @@ void run_checked(lr_context *context, const problem *p, arrangement how, results
     if (!p->trains)
         call.saved.dtype = 0;
 
-    require_ok(run_passes(&placed, &call));
+    if (first_bad_index(p))
+        run_with_bad_indices(&placed, &call);
+    else
+        require_ok(run_passes(&placed, &call));
     require(fetch_results(&placed, r) && is_undisturbed(&placed));
     check_and_free(context, &workspace, "the workspace");
     check_and_free(context, &saved, "saved");
@@ -117,15 +120,30 @@ void run_checked(lr_context *context, const problem *p, arrangement how, results
 void check_against_reference(lr_context *context, const problem *p) {
     results got;
     results want;
+    if (first_bad_index(p) && is_on_host(context)) {
+        require_index_refusal(context, p);
+        return;
+    }
     /* Without margins, the memory checkers that run the tiny tier see every stray read. */
-    run_checked(context, p, (arrangement){.margin = largest_tier() == TINY ? 0 : 64}, &got);
-    require(solve_by_reference(p, &want) && within_bounds(p, &got, &want));
+    run_checked(context, p, (arrangement){.margin = largest_tier(NULL) == TINY ? 0 : 64}, &got);
+    solve_with_bounded_indices(p, &want);
+    require(within_bounds(p, &got, &want));
     results_free(&got);
     results_free(&want);
 }
 
 bool is_pool(const operand *x) {
     return x->dtype && x->info.rank && !strcmp(x->info.axes[0], "slots");
+}
+
+bool is_index(const operand *x) {
+    return x->dtype && x->info.type == LR_TYPE_INDEX;
+}
+
+bool is_on_host(const lr_context *context) {
+    lr_context_info info = {.size = sizeof info};
+    require_ok(lr_context_describe(context, &info));
+    return info.memory == LR_MEMORY_HOST;
 }
 
 bool has_sequences(const case_table *table) {

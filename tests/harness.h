@@ -2,7 +2,9 @@
  *
  *   LINREC_TEST_BACKENDS  only these: cpu,opencl
  *   LINREC_TEST_REQUIRE   these must be present, where a missing one is otherwise skipped
- *   LINREC_TEST_TIER      the largest cases to run: tiny, full, huge (the default) or vast
+ *   LINREC_TEST_TIER      the largest cases to run: tiny, paths, full, huge or vast. By default
+ *                         it is paths on OpenCL, and huge elsewhere
+ *   LINREC_TEST_SECONDS   the time limit of each test
  *   LINREC_TEST_DATA      a folder whose golden/model has more case files */
 #ifndef TESTS_HARNESS_H
 #define TESTS_HARNESS_H
@@ -22,10 +24,11 @@
 /* ---- Cases: sizes and value ranges only ---- */
 
 typedef enum {
-    TINY, /* heads to 32, two chunks and a tail: quick under sanitizers, qemu and Oclgrind */
-    FULL, /* natively */
-    HUGE, /* once a backend */
-    VAST  /* the same, but minutes on an OpenCL device that is not a GPU */
+    TINY,  /* heads to 32, two chunks and a tail: quick under sanitizers, qemu and Oclgrind */
+    PATHS, /* with the tiny ones, these take every path of every OpenCL kernel */
+    FULL,  /* natively */
+    HUGE,  /* once a backend */
+    VAST   /* the same, but minutes on an OpenCL device that is not a GPU */
 } tier;
 
 typedef struct {
@@ -84,11 +87,13 @@ void add_test(CMUnitTestFunction function, trial t, const char *format, ...)
 void add_cases(CMUnitTestFunction function, const char *what, const case_table *table,
                const test_case *list);
 
-tier largest_tier(void);
+/* The target may be NULL. */
+tier largest_tier(const target *t);
 
 /* Each test program defines this. */
 void add_all_tests(void);
 
+void add_accuracy_tests(void);
 void add_op_tests(void);
 void add_size_tests(void);
 void add_index_tests(void);
@@ -140,6 +145,8 @@ void check_benchmark_memory(lr_context *context);
 /* A pool, or its gradient. */
 bool is_pool(const operand *x);
 
+bool is_index(const operand *x);
+bool is_on_host(const lr_context *context);
 bool has_sequences(const case_table *table);
 
 /* Whether the inputs hold their values, and everything around the tensors is still NaN. */
@@ -147,5 +154,19 @@ bool is_undisturbed(const placement *placed);
 
 bool within_bounds(const problem *p, const results *got, const results *want);
 bool same_bits(const problem *p, const results *a, const results *b);
+
+/* ---- bad_indices.c ---- */
+
+/* The name of the first index tensor with a value out of range, or NULL. Conflicts do not count. */
+const char *first_bad_index(const problem *p);
+
+/* The reference's results for what a device's kernels make of the indices. */
+void solve_with_bounded_indices(const problem *p, results *r);
+
+/* A context that checks indices names the first bad one, and writes nothing. */
+void require_index_refusal(lr_context *context, const problem *p);
+
+/* Each pass runs, and the wait after it reports the bad index. */
+void run_with_bad_indices(const placement *placed, const lr_call *call);
 
 #endif

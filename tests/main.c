@@ -1,12 +1,15 @@
 /* linrec_tests [PATTERN [--list | --shard I N]]: runs or lists the tests, or those whose names
  * match a shell pattern, or every Nth of those from the Ith on. linrec_tests --words "OP WORD..."
  * checks one problem, in the words of shape.h. */
+#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier): for FNM_EXTMATCH */
 #include "harness.h"
 
 #include <fnmatch.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { MAX_TESTS = 16384, EXIT_SKIPPED = 77 };
 
@@ -37,10 +40,12 @@ static int64_t shards = 1;
 static int matched;
 static int test_count;
 static struct CMUnitTest tests[MAX_TESTS];
-static struct {
-    trial trial;
+typedef struct {
+    trial trial; /* first, as it is what cmocka hands a test */
     char name[128];
-} entries[MAX_TESTS];
+} entry;
+static entry entries[MAX_TESTS];
+static char overdue[256]; /* what to say if the running test does not end */
 
 static bool lists(const char *variable, const char *backend) {
     char list[256] = "";
@@ -63,13 +68,19 @@ const target *target_named(const char *name) {
     return t;
 }
 
-tier largest_tier(void) {
-    static const char *const names[] = {"tiny", "full", "huge", "vast"};
+tier largest_tier(const target *t) {
+    static const char *const names[] = {"tiny", "paths", "full", "huge", "vast"};
     const char *name = getenv("LINREC_TEST_TIER");
-    for (tier t = TINY; name && t <= VAST; t++)
-        if (is_word(name, names[t]))
-            return t;
-    return HUGE;
+    for (tier named = TINY; name && named <= VAST; named++)
+        if (is_word(name, names[named]))
+            return named;
+    if (name && *name) {
+        fprintf(stderr, "LINREC_TEST_TIER is \"%s\", but must be tiny, paths, full, huge or vast\n",
+                name);
+        exit(2);
+    }
+    /* PoCL takes seconds to build each program, and larger cases need many more of them. */
+    return t && !strcmp(t->backend, "opencl") ? PATHS : HUGE;
 }
 
 static bool open_target(const target *t, int threads, lr_context **context) {
@@ -112,6 +123,23 @@ static void is_present(void **state) {
     lr_context_destroy(context);
 }
 
+static void give_up_waiting(int signal) {
+    (void)signal;
+    _exit(write(STDERR_FILENO, overdue, strlen(overdue)) < 0 ? 2 : 1);
+}
+
+static int start_time_limit(void **state) {
+    const char *given = getenv("LINREC_TEST_SECONDS");
+    int64_t seconds = largest_tier(NULL) == VAST ? 3600 : 300;
+    if (given && !(parse_integer(given, &seconds) && seconds > 0 && seconds <= INT32_MAX))
+        fail_msg("LINREC_TEST_SECONDS is \"%s\", but must be a positive whole number", given);
+    snprintf(overdue, sizeof overdue, "[  FAILED  ] %s did not end within %ld s\n",
+             ((const entry *)*state)->name, (long)seconds);
+    signal(SIGALRM, give_up_waiting);
+    alarm((unsigned)seconds);
+    return 0;
+}
+
 void add_test(CMUnitTestFunction function, trial t, const char *format, ...) {
     if (t.target &&
         (!is_wanted(t.target) || (!contexts[t.target - targets] && function != is_present)))
@@ -127,10 +155,12 @@ void add_test(CMUnitTestFunction function, trial t, const char *format, ...) {
     va_end(arguments);
     if (t.target)
         append(name, sizeof entries->name, "/%s", t.target->name);
-    if (function != is_present && (fnmatch(pattern, name, 0) || matched++ % shards != shard))
+    if (function != is_present &&
+        (fnmatch(pattern, name, FNM_EXTMATCH) || matched++ % shards != shard))
         return;
     entries[test_count].trial = t;
-    tests[test_count] = (struct CMUnitTest){name, function, NULL, NULL, &entries[test_count].trial};
+    tests[test_count] =
+        (struct CMUnitTest){name, function, start_time_limit, NULL, &entries[test_count].trial};
     test_count++;
 }
 
@@ -143,10 +173,11 @@ static int32_t named_type(const char *words) {
 void add_cases(CMUnitTestFunction function, const char *what, const case_table *table,
                const test_case *list) {
     for (const test_case *c = list; c->name; c++)
-        for (int32_t act = LR_F32; act <= LR_BF16 && c->tier <= largest_tier(); act++)
+        for (int32_t act = LR_F32; act <= LR_BF16; act++)
             for (const target *t = targets; t->name; t++)
                 if ((!named_type(c->words) || named_type(c->words) == act) &&
-                    (c->tier < HUGE || t->takes_huge) && (c->tier == TINY || t != targets))
+                    c->tier <= largest_tier(t) && (c->tier < HUGE || t->takes_huge) &&
+                    (c->tier == TINY || t != targets))
                     add_test(function, (trial){t, table, c, act, "", false}, "%s/%s/%s/%s",
                              table->op, what, c->name, lr_dtype_name(act));
 }

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 #include <linrec/serving.h>
+#include <sched.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -180,6 +182,100 @@ static void decode_graph_serves_new_requests(void **state) {
     lr_context_destroy(context);
 }
 
+/* A filter whose output is the token before, on two rows of one token. */
+typedef struct {
+    lr_context *context;
+    cudaStream_t stream;
+    problem problem;
+    placement placed;
+    cudaGraph_t graph;
+    cudaGraphExec_t replay;
+} delay;
+
+static void set_up_delay(const trial *t, const char *more_words, delay *d) {
+    char words[128] = "causal_conv batch=2 time=1 channels=1 width=2 x=5:5 ";
+    lr_context_info info = {.size = sizeof info};
+    append(words, sizeof words, "%s", more_words);
+    d->context = new_context(t->target, 0);
+    require_ok(lr_context_describe(d->context, &info));
+    d->stream = info.queue;
+    require(problem_from_words(&d->problem, words, false));
+    memcpy(find_operand(&d->problem, "weight")->values, (float[]){1, 0}, 2 * sizeof(float));
+    require(place(d->context, &d->problem, (arrangement){0}, &d->placed));
+}
+
+static void capture_delay(delay *d) {
+    require_cuda(cudaStreamBeginCapture(d->stream, cudaStreamCaptureModeGlobal));
+    require_ok(run_passes(&d->placed, NULL));
+    require_cuda(cudaStreamEndCapture(d->stream, &d->graph));
+    require_cuda(cudaGraphInstantiate(&d->replay, d->graph, 0));
+}
+
+static void expect_replay(const delay *d, float first, float second) {
+    results got;
+    require_cuda(cudaGraphLaunch(d->replay, d->stream));
+    require(fetch_results(&d->placed, &got));
+    assert_memory_equal(got.of[find_operand(&d->problem, "out") - d->problem.operands],
+                        ((float[]){first, second}), 2 * sizeof(float));
+    results_free(&got);
+}
+
+static void tear_down_delay(delay *d) {
+    cudaGraphExecDestroy(d->replay);
+    cudaGraphDestroy(d->graph);
+    unplace(&d->placed);
+    problem_free(&d->problem);
+    lr_context_destroy(d->context);
+}
+
+/* The caller waits by its own means, so it is the next call that tells. */
+static void each_replay_reports_its_bad_index(void **state) {
+    delay d;
+    set_up_delay(*state, "in_place slots_in=0,2 slots_out=0,1", &d);
+    capture_delay(&d);
+    for (int round = 0; round < 2; round++) {
+        require_cuda(cudaGraphLaunch(d.replay, d.stream));
+        require_cuda(cudaStreamSynchronize(d.stream));
+        require_refusal(run_passes(&d.placed, NULL), LR_ERROR_INVALID, "slots_in[1] was past");
+        require_ok(lr_synchronize(d.context, NULL));
+    }
+    tear_down_delay(&d);
+}
+
+static void CUDART_CB await_release(void *released) {
+    while (!atomic_load((atomic_bool *)released))
+        sched_yield();
+}
+
+/* While the stream is held up, a call that waited for it would never return. */
+static void a_replay_reaches_no_newcomer_and_prepare_never_waits(void **state) {
+    delay d;
+    lr_cache *cache;
+    const lr_cache_options options = {.size = sizeof options, .slots = 2};
+    lr_batch batch = {.size = sizeof batch, .ids = (uint64_t[]){1, 2}, .count = 2};
+    set_up_delay(*state, "", &d);
+    require_ok(lr_cache_create(d.context, &options, &cache));
+    require_ok(lr_cache_add_layer(cache, d.problem.op, d.placed.args, NULL));
+    require_ok(lr_cache_prepare(cache, &batch, NULL));
+    require_ok(lr_cache_bind(cache, 0, d.placed.args));
+    capture_delay(&d);
+    expect_replay(&d, 0, 0);
+    require_ok(lr_cache_release(cache, 2));
+    require_ok(lr_cache_fork(cache, 1, 3, NULL));
+    expect_replay(&d, 5, 0);
+
+    atomic_bool released = false;
+    require_ok(lr_cache_release(cache, 1));
+    require_cuda(cudaLaunchHostFunc(d.stream, await_release, &released));
+    batch.ids = (uint64_t[]){4, 3};
+    const lr_status status = lr_cache_prepare(cache, &batch, NULL);
+    atomic_store(&released, true);
+    require_ok(status);
+    expect_replay(&d, 0, 5);
+    lr_cache_destroy(cache);
+    tear_down_delay(&d);
+}
+
 /* A backward pass over 2^36 repeats of one token needs terabytes of checkpoints. */
 static void a_failed_allocation_spoils_nothing(void **state) {
     const trial *t = *state;
@@ -223,6 +319,9 @@ static void only_products_need_cublas(void **state) {
 void add_cuda_tests(void) {
     const target *t = target_named("cuda");
     add_test(decode_graph_serves_new_requests, (trial){.target = t}, "cache/decode_graph");
+    add_test(a_replay_reaches_no_newcomer_and_prepare_never_waits, (trial){.target = t},
+             "cache/replay");
+    add_test(each_replay_reports_its_bad_index, (trial){.target = t}, "api/replay_with_bad_index");
     add_test(a_failed_allocation_spoils_nothing, (trial){.target = t}, "api/failed_allocation");
     add_test(only_products_need_cublas, (trial){.target = t}, "api/only_products_need_cublas");
     for (const case_table *const *table = case_tables; *table; table++)

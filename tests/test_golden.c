@@ -37,22 +37,23 @@ static void add_folder(const char *root, const char *folder, const char *op, boo
     trial t = {0};
     glob_t found = {0};
     append(t.path, sizeof t.path, "%s/golden/%s/%s-*.safetensors", root, folder, op);
-    if (glob(t.path, 0, NULL, &found) && needed)
+    if (glob(t.path, 0, NULL, &found) && needed && largest_tier(NULL) >= FULL)
         add_test(is_missing, t, "%s/golden/%s", op, folder);
     for (size_t i = 0; i < found.gl_pathc; i++) {
         t.path[0] = 0;
         append(t.path, sizeof t.path, "%s", found.gl_pathv[i]);
         const char *name = strrchr(t.path, '/') + strlen(op) + 2;
         for (t.target = targets; t.target->name; t.target++)
-            add_test(gives_its_answers, t, "%s/golden/%s/%.*s", op, folder, (int)strcspn(name, "."),
-                     name);
+            if (largest_tier(t.target) >= FULL)
+                add_test(gives_its_answers, t, "%s/golden/%s/%.*s", op, folder,
+                         (int)strcspn(name, "."), name);
     }
     globfree(&found);
 }
 
 void add_golden_tests(void) {
     const char *data = getenv("LINREC_TEST_DATA");
-    for (const case_table *const *table = case_tables; *table && largest_tier() > TINY; table++) {
+    for (const case_table *const *table = case_tables; *table; table++) {
         add_folder("tests", "small", (*table)->op, true);
         add_folder("tests", "hard", (*table)->op, false);
         if (data && *data)

@@ -246,7 +246,7 @@ void add_host_tests(void) {
         const bool is_cpu = !strcmp(t->backend, "cpu");
         if (!t->setting)
             ADD(contexts_run_at_once);
-        if (t->takes_huge && !t->setting && largest_tier() > TINY) {
+        if (t->takes_huge && !t->setting && largest_tier(t) > TINY) {
             if (is_cpu)
                 ADD(a_child_computes);
             else
@@ -256,7 +256,7 @@ void add_host_tests(void) {
             ADD(decayed_states_are_flushed);
         for (const case_table *const *table = case_tables; *table && is_cpu; table++) {
             ADD_FOR_OP(float_mode_is_left_as_found, (*table)->samples);
-            if (largest_tier() > TINY)
+            if (largest_tier(t) > TINY)
                 ADD_FOR_OP(one_head_on_many_threads, (*table)->samples + 1);
         }
     }

@@ -1,4 +1,4 @@
-/* Seeded random offsets and slots: negative, huge and decreasing. */
+/* Bad offsets and slots: the host refuses them, and a device bounds and reports them. */
 #include "harness.h"
 
 #include <inttypes.h>
@@ -38,30 +38,6 @@ static void draw_words(unsigned *seed, int time, bool slots, bool clashes, char 
     }
 }
 
-/* The first index tensor that the check should refuse, or NULL. Clashes aside. */
-static const char *first_fault(const problem *p, int time) {
-    EACH_OPERAND (x, p) {
-        const int64_t *values = x->values;
-        const bool offsets = !strcmp(x->name, "seq_offsets");
-        for (int64_t i = 0; x->dtype && x->info.type == LR_TYPE_INDEX && i < x->shape[0]; i++)
-            if (offsets ? values[i] < (i ? values[i - 1] : 0) || values[i] > time
-                        : values[i] >= SLOTS)
-                return x->name;
-    }
-    return NULL;
-}
-
-static void check_names_the_fault(lr_context *checking, const problem *p, int time) {
-    const char *fault = first_fault(p, time);
-    placement placed;
-    require(place(checking, p, (arrangement){0}, &placed));
-    if (fault)
-        require_refusal(run_passes(&placed, NULL), LR_ERROR_INVALID, fault);
-    else
-        require_ok(run_passes(&placed, NULL));
-    unplace(&placed);
-}
-
 static void random_indices(void **state) {
     const trial *t = *state;
     lr_context *context = target_context(t->target);
@@ -77,20 +53,74 @@ static void random_indices(void **state) {
         const bool clashes = round % 3 == 2;
         draw_words(&seed, time, round % 3, clashes, words);
         make_problem(t, words, &p);
-        if (clashes) {
+        if (!clashes) {
+            check_against_reference(context, &p);
+        } else if (!is_on_host(context)) {
             run_checked(context, &p, (arrangement){.margin = 64}, &got);
             results_free(&got);
-        } else {
-            check_against_reference(context, &p);
-            check_names_the_fault(checking, &p, time);
         }
+        if (first_bad_index(&p) && !clashes)
+            require_index_refusal(checking, &p);
         problem_free(&p);
     }
     lr_context_destroy(checking);
 }
 
+/* A device reports an index alone, whichever kernel takes its sequence, and only once. */
+static void one_bad_index_is_named(void **state) {
+    static const char *const faults[][2] = {
+        {"time=40 seq_offsets=30,9,1", "seq_offsets["},
+        {"time=40 seq_offsets=0,9,41", "seq_offsets[2]"},
+        {"time=40 seq_offsets=-1,9,40", "seq_offsets[0]"},
+        {"packed=1+30+0 slots=3 slots_in=3,1,2", "slots_in[0]"},
+        {"packed=1+30+0 slots=3 slots_in=0,3,2", "slots_in[1]"},
+        {"packed=1+30+0 slots=3 slots_out=0,3,2", "slots_out[1]"},
+        {"packed=1+30+0 slots=3 slots_out=0,1,3", "slots_out[2]"},
+        {"seq_offsets=none batch=2 time=1 slots=3 slots_in=0,7", "slots_in[1]"},
+        {"seq_offsets=none batch=2 time=1 slots=3 slots_out=7,0", "slots_out[0]"},
+    };
+    const trial *t = *state;
+    lr_context *context = target_context(t->target);
+    for (int i = 0; i < COUNT_OF(faults); i++) {
+        problem p;
+        placement placed;
+        make_problem(t, faults[i][0], &p);
+        require(place(context, &p, (arrangement){0}, &placed));
+        const lr_status status = lr_op_forward(context, p.op, placed.args, NULL);
+        require_refusal(is_on_host(context) || status ? status : lr_synchronize(context, NULL),
+                        LR_ERROR_INVALID, faults[i][1]);
+        require_ok(lr_synchronize(context, NULL));
+        unplace(&placed);
+        problem_free(&p);
+    }
+}
+
+static void conflicts_on_the_host_are_refused(void **state) {
+    static const char *const conflicts[][2] = {
+        {"slots_in=0,1,2 slots_out=2,1,2", "slots_out[0] and slots_out[2] are both 2"},
+        {"slots_in=0,0,2 slots_out=0,1,2", "slots_in[1] is 0, which slots_out[0] overwrites"},
+    };
+    const trial *t = *state;
+    for (int i = 0; i < COUNT_OF(conflicts); i++) {
+        char words[128] = "";
+        problem p;
+        results got;
+        append(words, sizeof words, "packed=1+3+2 in_place %s", conflicts[i][0]);
+        make_problem(t, words, &p);
+        assert_false(solve(target_context(t->target), &p, &got));
+        assert_non_null(strstr(complaint(), conflicts[i][1]));
+        problem_free(&p);
+    }
+}
+
 void add_index_tests(void) {
-    for (const case_table *const *table = case_tables; *table; table++)
-        if (has_sequences(*table))
-            add_cases(random_indices, "random_indices", *table, (*table)->samples);
+    for (const case_table *const *table = case_tables; *table; table++) {
+        if (!has_sequences(*table))
+            continue;
+        add_cases(random_indices, "random_indices", *table, (*table)->samples);
+        add_cases(one_bad_index_is_named, "one_bad_index_is_named", *table, (*table)->samples);
+        add_test(conflicts_on_the_host_are_refused,
+                 (trial){target_named("cpu"), *table, (*table)->samples, LR_F32, "", false},
+                 "%s/conflicts_on_the_host_are_refused", (*table)->op);
+    }
 }

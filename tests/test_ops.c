@@ -24,7 +24,7 @@ static void recall(const trial *t) {
         return;
     forget();
     make_problem(t, "", &last.problem);
-    require(solve_by_reference(&last.problem, &last.answer));
+    solve_with_bounded_indices(&last.problem, &last.answer);
     EACH_OPERAND (x, &last.problem) {
         const float *values = last.answer.of[x - last.problem.operands];
         for (int64_t i = 0, count = values ? operand_elements(x) : 0; i < count; i++)
@@ -63,8 +63,12 @@ static void matches_the_reference(void **state) {
     const trial *t = *state;
     lr_context *context = target_context(t->target);
     recall(t);
+    if (first_bad_index(&last.problem) && is_on_host(context)) {
+        require_index_refusal(context, &last.problem);
+        return;
+    }
     /* Without margins, the memory checkers that run the tiny tier see every stray read. */
-    const arrangement how = {.margin = largest_tier() == TINY ? 0 : 64};
+    const arrangement how = {.margin = largest_tier(NULL) == TINY ? 0 : 64};
     results got;
     run_checked(context, &last.problem, how, &got);
     require(within_bounds(&last.problem, &got, &last.answer));

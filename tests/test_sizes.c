@@ -198,9 +198,9 @@ void add_size_tests(void) {
             for (int32_t act = LR_F32; act <= LR_BF16; act += LR_BF16 - LR_F32) {
                 /* mamba2 has no tiles but its steps', whose rounding a few outputs magnify. */
                 const bool rounds_steps = act != LR_F32 && !strcmp((*table)->op, "mamba2");
-                if (largest_tier() >= FULL && t != targets && !rounds_steps)
+                if (largest_tier(t) >= FULL && t != targets && !rounds_steps)
                     ADD(lengths_beside_each_tile, samples, act);
-                if (largest_tier() < HUGE || !(t->takes_huge || t == targets))
+                if (largest_tier(t) < HUGE || !(t->takes_huge || t == targets))
                     continue;
                 ADD(offsets_past_31_bits, samples + (t != targets), act);
                 ADD(offsets_past_32_bits, samples + (t != targets), act);

@@ -44,7 +44,7 @@ static void floats_round_to_nearest_even(void **state) {
 
 static void narrow_floats_survive_a_round_trip(void **state) {
     lr_context *context = target_context(((const trial *)*state)->target);
-    const int step = largest_tier() == TINY ? 251 : 1;
+    const int step = largest_tier(NULL) == TINY ? 251 : 1;
     const int count = 65536 / step;
     uint16_t *narrow = allocate(count, sizeof *narrow);
     uint16_t *back = allocate(count, sizeof *back);

@@ -9,6 +9,9 @@
 #define BROAD STATES "packed=1+40+0+3 key_heads=7 heads=21 key_dim=24 value_dim=136 qk_l2norm "
 
 /* clang-format off */
+/* Keys that are alike, or beta above 1, in the two types whose chunks can be ill-conditioned. */
+#define ALIKE(name, words) {name, FULL, "bf16 " STATES words, 0}, {name, FULL, "f16 " STATES words, 0}
+
 static const test_case cases[] = {
     {"plain",           TINY, SMALL "batch=2 time=35", 0},
     {"two-chunks",      TINY, NARROW STATES "time=133 qk_l2norm k=2:5", 0},
@@ -19,8 +22,7 @@ static const test_case cases[] = {
     {"chunked",         TINY, NARROW STATES "packed=1+0+18 algorithm=chunked transposed", 0},
     {"sizes-of-one",    TINY, "f32 " STATES "time=21 key_heads=1 heads=1 key_dim=1 value_dim=1", 0},
     {"one-value",       TINY, STATES "time=21 key_heads=1 heads=1 key_dim=16 value_dim=1", 0},
-    /* Keys of one element are all parallel, for which the contract gives ten times the bound. */
-    {"one-key",         TINY, "bf16 " STATES "time=21 key_heads=1 heads=1 key_dim=1 value_dim=16", 10},
+    {"one-key",         TINY, "bf16 " STATES "time=21 key_heads=1 heads=1 key_dim=1 value_dim=16", 0},
     {"one-key-l2norm",  TINY, "f32 " STATES "time=21 key_heads=1 heads=1 key_dim=1 value_dim=5 qk_l2norm", 0},
     {"odd-sizes",       TINY, STATES "packed=21+2 key_heads=1 heads=3 key_dim=7 value_dim=19", 0},
     {"many-keys",       TINY, "f32 " STATES "time=21 key_heads=1 heads=1 key_dim=130 value_dim=3", 0},
@@ -39,28 +41,50 @@ static const test_case cases[] = {
     {"qwen-bf16-pool",  FULL, QWEN RAGGED "shuffled state=bf16", 0},
     {"qwen-f16-pool",   FULL, QWEN RAGGED "shuffled state=f16 transposed out=f32", 0},
     {"qwen-recurrent",  FULL, QWEN RAGGED "shuffled algorithm=recurrent", 0},
-    {"every-length",    FULL, SMALL STATES "packed=7+8+11+12+15+16+17+31+33+63+64+65+127+128+129", 0},
+    {"every-length",    PATHS, SMALL STATES "packed=7+8+11+12+15+16+17+31+33+63+64+65+127+128+129", 0},
     {"head-60",         FULL, STATES RAGGED "key_heads=4 heads=4 key_dim=60 value_dim=100", 0},
     {"head-100",        FULL, STATES RAGGED "key_heads=2 heads=6 key_dim=100 value_dim=60 transposed", 0},
     {"head-odd",        FULL, STATES RAGGED "key_heads=1 heads=5 key_dim=67 value_dim=131", 0},
     {"head-256",        FULL, STATES RAGGED "key_heads=1 heads=4 key_dim=256 value_dim=80 qk_l2norm", 0},
     {"head-512",        FULL, STATES "packed=2+70 key_heads=1 heads=2 key_dim=512 value_dim=40", 0},
     {"value-512",       FULL, STATES "packed=2+70 key_heads=1 heads=2 key_dim=64 value_dim=512", 0},
-    {"other-gradients", FULL, SMALL STATES "packed=70+2 grad.out=f32 grad.q=f16 grad.k=bf16 grad.v=f32 "
+    {"other-gradients", PATHS, SMALL STATES "packed=70+2 grad.out=f32 grad.q=f16 grad.k=bf16 grad.v=f32 "
                               "grad.beta=bf16", 0},
-    {"beta-to-two",     FULL, "f32 " SMALL STATES "time=200 beta=0:2", 0},
-    {"beta-to-two",     FULL, "bf16 " SMALL STATES "time=200 beta=0:2", 3},
+    {"beta-to-two",     FULL, SMALL STATES "time=200 beta=0:2", 0},
+    {"alike",           PATHS, NARROW STATES "packed=150+3 qk_l2norm k=cosine:0.99 beta=0:2 log_decay=-0.1:0", 0},
+    ALIKE("alike-0.5",      QWEN "time=300 k=cosine:0.5 beta=0.9:1"),
+    ALIKE("alike-0.9",      QWEN "time=300 k=cosine:0.9 beta=0.99:0.99"),
+    ALIKE("alike-0.99",     QWEN "time=700 heads=2 k=cosine:0.99 beta=0.99:0.99 log_decay=-0.01:-0.01"),
+    ALIKE("alike-0.999",    QWEN "packed=600+3+90 heads=2 k=cosine:0.999 beta=0.99:0.99 log_decay=0:0"),
+    ALIKE("alike-1",        QWEN "batch=2 time=300 k=cosine:1 beta=0:1 key_dim=64 value_dim=64"),
+    ALIKE("reflect-0",      QWEN "time=1100 heads=2 beta=1.9:2 key_dim=64 value_dim=40"),
+    ALIKE("reflect-0.9",    QWEN "time=700 heads=2 k=cosine:0.9 beta=1.95:1.95 log_decay=0:0"),
+    ALIKE("reflect-0.999",  QWEN "time=2048 key_heads=1 heads=1 k=cosine:0.999 beta=1.99:1.99 log_decay=0:0"),
+    ALIKE("reflect-1",      QWEN "packed=2048+70 key_heads=1 heads=1 k=cosine:1 beta=1.97:1.97 log_decay=0:0"),
+    ALIKE("reflect-256",    QWEN "time=1400 key_heads=1 heads=2 key_dim=256 value_dim=72 k=cosine:0.99 beta=0:2"),
+    /* Inputs and results fit f16, but what lies between them does not. */
+    {"large-keys",      FULL, "f16 " QWEN STATES "time=200 k=9000:12000 v=-0.01:0.01 state_in=none "
+                              "grad.k=f32", 0},
+    {"small-keys",      FULL, "f16 " QWEN STATES "time=200 k=0.002:0.003 v=-900:900 grad.k=f32", 0},
+    {"large-state",     FULL, "f16 " QWEN "packed=130+2+70 shuffled state_in=-2e5:2e5 scale=0.001", 0},
+    {"small-beta",      FULL, "f16 " QWEN "time=200 state_out beta=0:1e-6 scale=1000 out=f32 grad.q=f32 "
+                              "grad.k=f32 grad.v=f32", 0},
+    {"small-gradients", FULL, "f16 " QWEN "packed=130+2+70 state_in grad.out=-2e-6:2e-6 grad.q=f32 "
+                              "grad.k=f32 grad.v=f32", 0},
+    {"large-gradients", FULL, "f16 " QWEN "time=200 grad.out=-6e4:6e4 v=-30:30 scale=1 grad.q=f32 "
+                              "grad.k=f32 grad.v=f32", 0},
+    {"wide-gradients",  PATHS, "f16 " QWEN "time=200 out=f32 grad.out=-1e6:1e6 scale=1e-4 q=50:60 k=50:60", 0},
     {"sudden-decay",    FULL, QWEN STATES "time=200 log_decay=-8:0", 0},
     {"long",            FULL, QWEN "packed=1500+5+700 shuffled beta=0:0.1 value_dim=72", 0},
     {"long-narrow",     FULL, "f16 " STATES "batch=2 time=900 key_heads=1 heads=1 key_dim=72 value_dim=40 "
                               "beta=0:0.1", 0},
-    {"long-unaligned",  FULL, "bf16 " STATES "packed=900+330 key_heads=1 heads=2 key_dim=100 "
+    {"long-unaligned",  PATHS, "bf16 " STATES "packed=900+330 key_heads=1 heads=2 key_dim=100 "
                               "value_dim=100 beta=0:0.1", 0},
     {"long-odd",        FULL, "f16 " STATES "time=700 key_heads=2 heads=2 key_dim=67 value_dim=36 "
                               "beta=0:0.1", 0},
     {"long-broad",      FULL, "bf16 " STATES "packed=1100+30 key_heads=1 heads=1 key_dim=128 "
                               "value_dim=190 beta=0:0.1 out=f32 grad.v=f32", 0},
-    {"long-one-head",   FULL, "f32 " STATES "packed=3+700+1+290 key_heads=1 heads=1 key_dim=20 value_dim=12 "
+    {"long-one-head",   PATHS, "f32 " STATES "packed=3+700+1+290 key_heads=1 heads=1 key_dim=20 value_dim=12 "
                               "beta=0:0.1 transposed", 0},
     {"long-split-back", FULL, "f16 " QWEN STATES "time=2000 key_heads=1 heads=1 beta=0:0.1", 0},
     {"long-64",         FULL, STATES "batch=2 time=1100 key_heads=2 heads=2 key_dim=64 value_dim=48 "
@@ -71,7 +95,9 @@ static const test_case cases[] = {
                               "beta=0:0.1", 0},
     {"long-132",        FULL, "f16 " STATES "packed=700+200 key_heads=1 heads=1 key_dim=132 value_dim=68 "
                               "beta=0:0.1", 0},
-    {"few-prompts",     FULL, NARROW FEW_PROMPTS(40, 8, 70), 0},
+    {"few-prompts",     PATHS, NARROW FEW_PROMPTS(40, 8, 70), 0},
+    /* More tokens than OpenCL takes in one launch. */
+    {"two-windows",     PATHS, "f32 " NARROW STATES "heads=1 packed=65500+70+3", 0},
     {"many-sequences",  FULL, NARROW "packed=300x1+200x13+100x0+70 shuffled", 0},
 
     /* Enough heads that a GPU takes its widest blocks, and each block several of them. */
@@ -91,6 +117,9 @@ static const test_case cases[] = {
                               "value_dim=124", 0},
     {"wide-64-packed",  HUGE, "bf16 " QWEN STATES "packed=30x70+1+0+200 key_dim=64", 0},
     {"wide-split",      HUGE, "bf16 " QWEN STATES "time=6000 key_heads=2 heads=8 beta=0:0.1", 0},
+    {"wide-alike",      HUGE, "bf16 " QWEN STATES "batch=17 time=200 heads=8 k=cosine:0.99 beta=0:2", 0},
+    {"wide-alike-64",   HUGE, "f16 " QWEN STATES "batch=40 time=130 key_dim=64 value_dim=64 k=cosine:1", 0},
+    {"wide-alike-ragged", HUGE, "bf16 " QWEN STATES "packed=35x70+1+200 k=cosine:0.999 beta=1:2", 0},
     {"broad",           HUGE, BROAD, 0},
     /* More tokens than OpenCL takes in one launch, and more sequences than a CUDA grid's axis. */
     {"windows",         HUGE, "f32 " NARROW "packed=65530+20+65522+0+3+70000 shuffled", 0},

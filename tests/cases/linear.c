@@ -16,9 +16,9 @@ static const test_case cases[] = {
     {"no-tokens",       TINY, "f32 " SMALL "batch=2 time=0", 0},
     {"no-batch",        TINY, "f32 " SMALL "batch=0 time=3", 0},
 
-    {"prompt",          FULL, "bias batch=2 time=75 inputs=600 outputs=404", 0},
-    {"step",            FULL, "bias time=1 inputs=2052 outputs=404", 0},
-    {"steps-24",        FULL, "batch=24 time=1 inputs=1100 outputs=70 out=f32", 0},
+    {"prompt",          PATHS, "bias batch=2 time=75 inputs=600 outputs=404", 0},
+    {"step",            PATHS, "bias time=1 inputs=2052 outputs=404", 0},
+    {"steps-24",        PATHS, "batch=24 time=1 inputs=1100 outputs=70 out=f32", 0},
     {"steps-25",        FULL, "bias batch=25 time=1 inputs=1100 outputs=70", 0},
     {"steps-17",        FULL, "bias batch=17 time=1 inputs=257 outputs=193 out=f32", 0},
     {"many-tokens",     FULL, SMALL "time=1061", 0},

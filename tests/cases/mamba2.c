@@ -20,6 +20,8 @@ static const test_case cases[] = {
     {"nemotron",        FULL, NEMOTRON STATES "batch=2 time=100", 0},
     {"nemotron-pool",   FULL, NEMOTRON RAGGED "shuffled A=-16:-1 dt_bias=-7:-2", 0},
     {"nemotron-decode", FULL, NEMOTRON "batch=9 time=1 shuffled state=bf16", 0},
+    /* The scan's output passes f16's range, and the norm brings it back. */
+    {"large-scan",      FULL, "f16 " NEMOTRON "time=100 conv_bias=20:30 ssm_state_out", 0},
     {"one-norm",        FULL, NEMOTRON STATES RAGGED "norm_groups=1 time-fastest", 0},
     {NULL, TINY, NULL, 0},
 };

@@ -21,11 +21,11 @@ static const test_case cases[] = {
     {"no-tokens",       TINY, "f32 " SMALL "time=0", 0},
     {"no-batch",        TINY, "f32 " SMALL "batch=0", 0},
 
-    {"qwen",            FULL, ALL "batch=2 time=33 groups=4 width=128 weight=shared eps=1e-6", 0},
+    {"qwen",            PATHS, ALL "batch=2 time=33 groups=4 width=128 weight=shared eps=1e-6", 0},
     {"nemotron",        FULL, ALL "time=33 groups=8 width=1024 gate_first", 0},
     {"width-515",       FULL, ALL "time=9 groups=2 width=515", 0},
-    {"width-5120",      FULL, ALL "time=9 groups=1 width=5120 gate_first", 0},
-    {"width-8196",      FULL, ALL "time=3 groups=2 width=8196", 0},
+    {"width-5120",      PATHS, ALL "time=9 groups=1 width=5120 gate_first", 0},
+    {"width-8196",      PATHS, ALL "time=3 groups=2 width=8196", 0},
     {"width-70001",     FULL, ALL "time=2 groups=1 width=70001 gate_first", 0},
 
     /* More rows than a CUDA grid's second axis. */

@@ -39,23 +39,39 @@ static const test_case cases[] = {
     {"long-recurrent",  FULL, NEMOTRON RAGGED "shuffled algorithm=recurrent", 0},
     /* C . B passes f16's range, though no step or state does. */
     {"large-overlaps",  FULL, "f16 " NEMOTRON "time=70 B=20:30 C=20:30 dt=-8:-7 D=none state_out", 0},
-    {"every-length",    FULL, SMALL STATES "packed=7+8+11+12+15+16+17+31+33+47+49+63+64+65+127+128+129", 0},
-    {"no-gate",         FULL, SMALL STATES "packed=70+0+130 z=none head_dim=40", 0},
-    {"one-group",       FULL, ALL STATES RAGGED "heads=21 groups=1 head_dim=40 state_dim=64", 0},
+    /* Inputs and results fit f16, but what lies between them does not. */
+    {"large-state",     FULL, "f16 " NEMOTRON "packed=900+3 shuffled heads=2 x=0:30 B=0:30 C=-0.002:0.002 "
+                              "A=-0.002:-0.001", 0},
+    {"large-weights",   FULL, "f16 " NEMOTRON STATES "time=70 B=20:30 C=20:30 x=-0.001:0.001 grad.x=f32 "
+                              "grad.out=-0.01:0.01", 0},
+    {"small-steps",     FULL, "f16 " NEMOTRON "time=200 dt=-16:-14 C=-900:900 D=none state_out grad.x=f32 "
+                              "grad.B=f32 grad.C=f32", 0},
+    {"small-gradients", FULL, "f16 " NEMOTRON "packed=130+2+70 state_in z grad.out=-2e-6:2e-6 grad.x=f32 "
+                              "grad.B=f32 grad.C=f32 grad.z=f32", 0},
+    {"large-gradients", FULL, "f16 " NEMOTRON "time=200 grad.out=-6e4:6e4 grad.x=f32 grad.B=f32 grad.C=f32", 0},
+    {"closed-gate",     PATHS, "f16 " NEMOTRON "time=200 x=0:300 B=0:3 C=0:3 z=-17:-15 grad.x=f32 grad.B=f32 "
+                              "grad.C=f32", 0},
+    {"wide-gradients",  FULL, "f16 " NEMOTRON "time=200 out=f32 grad.out=-1e6:1e6 x=-0.01:0.01 "
+                              "B=-0.003:0.003 C=-0.003:0.003 D=none", 0},
+    {"every-length",    PATHS, SMALL STATES "packed=7+8+11+12+15+16+17+31+33+47+49+63+64+65+127+128+129", 0},
+    {"no-gate",         PATHS, SMALL STATES "packed=70+0+130 z=none head_dim=40", 0},
+    {"one-group",       PATHS, ALL STATES RAGGED "heads=21 groups=1 head_dim=40 state_dim=64", 0},
     {"own-groups",      FULL, ALL STATES RAGGED "heads=5 groups=5 head_dim=100 state_dim=100 transposed", 0},
     {"head-odd",        FULL, ALL STATES RAGGED "heads=3 groups=1 head_dim=131 state_dim=67", 0},
     {"head-512",        FULL, ALL STATES "packed=2+70 heads=2 groups=1 head_dim=512 state_dim=16", 0},
     {"state-256",       FULL, ALL STATES RAGGED "heads=4 groups=2 head_dim=80 state_dim=256", 0},
     {"state-512",       FULL, ALL STATES "packed=2+70 heads=2 groups=1 head_dim=40 state_dim=512", 0},
     {"long",            FULL, NEMOTRON "packed=1500+5+700 shuffled z head_dim=72 A=-0.01:-0.004", 0},
-    {"long-one-head",   FULL, "f32 " NARROW "packed=3+700+1+290 heads=1 A=-0.01:-0.004 shuffled", 0},
-    {"long-no-gate",    FULL, "bf16 " NEMOTRON STATES "packed=1900+0+70 heads=2 groups=1 head_dim=100 D "
+    {"long-one-head",   PATHS, "f32 " NARROW "packed=3+700+1+290 heads=1 A=-0.01:-0.004 shuffled", 0},
+    {"long-no-gate",    PATHS, "bf16 " NEMOTRON STATES "packed=1900+0+70 heads=2 groups=1 head_dim=100 D "
                               "A=-0.01:-0.004", 0},
     {"long-64",         FULL, SMALL STATES "batch=2 time=1100 heads=2 A=-0.01:-0.004 transposed", 0},
     {"long-256",        FULL, SMALL "time=1400 heads=1 groups=1 state_dim=200 A=-0.01:-0.004 state_out", 0},
     /* A memory of 1024 steps, for which the contract gives four times the bound. */
     {"slow",            FULL, "f32 " SMALL STATES "time=1024 A=-0.0001:0", 4},
-    {"few-prompts",     FULL, NARROW FEW_PROMPTS(40, 8, 70), 0},
+    {"few-prompts",     PATHS, NARROW FEW_PROMPTS(40, 8, 70), 0},
+    /* More tokens than OpenCL takes in one launch. */
+    {"two-windows",     PATHS, "f32 " NARROW STATES "heads=1 packed=65500+70+3 A=-0.1:-0.01", 0},
     {"many-sequences",  FULL, NARROW "packed=300x1+200x13+100x0+70 shuffled", 0},
 
     /* Enough heads that each of a GPU's blocks takes several. */

@@ -17,10 +17,10 @@ static const test_case cases[] = {
 
     {"fox",             FULL, FOX STATES "batch=2 time=200", 0},
     {"fox-pool",        FULL, FOX RAGGED "shuffled state=bf16", 0},
-    {"every-length",    FULL, SMALL STATES "packed=7+8+9+15+16+17+31+32+33+63+64+65+127+128+129", 0},
+    {"every-length",    PATHS, SMALL STATES "packed=7+8+9+15+16+17+31+32+33+63+64+65+127+128+129", 0},
     {"head-60",         FULL, STATES RAGGED "heads=7 head_dim=60", 0},
     {"head-64",         FULL, STATES RAGGED "heads=3 head_dim=64", 0},
-    {"head-512",        FULL, STATES RAGGED "heads=2 head_dim=512", 0},
+    {"head-512",        PATHS, STATES RAGGED "heads=2 head_dim=512", 0},
     {"head-5003",       FULL, STATES "packed=2+11 heads=2 head_dim=5003", 0},
     {"long-pool",       FULL, FOX "packed=1500+5+700 shuffled", 0},
     {"many-sequences",  FULL, SMALL STATES "packed=300x1+200x13+100x0+70", 0},

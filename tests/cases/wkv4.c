@@ -20,9 +20,9 @@ static const test_case cases[] = {
 
     {"rwkv",            FULL, WIDE STATES "batch=2 time=300 log_decay=-0.5:0 k=-6:6", 0},
     {"rwkv-pool",       FULL, WIDE RAGGED "shuffled", 0},
-    {"every-length",    FULL, SMALL STATES "packed=7+8+9+15+16+17+31+32+33+63+64+65+127+128+129", 0},
-    {"long",            FULL, WIDE STATES "packed=5000+5+0+700", 0},
-    {"long-pool",       FULL, WIDE "packed=1500+5+700 shuffled", 0},
+    {"every-length",    PATHS, SMALL STATES "packed=7+8+9+15+16+17+31+32+33+63+64+65+127+128+129", 0},
+    {"long",            PATHS, WIDE STATES "packed=5000+5+0+700", 0},
+    {"long-pool",       PATHS, WIDE "packed=1500+5+700 shuffled", 0},
     {"long-wide-keys",  FULL, "f32 " WIDE STATES "batch=2 time=2000 k=-90:90 log_decay=-0.2:0", 0},
     {"long-growth",     FULL, "f32 " WIDE STATES "time=1000 log_decay=0:0.01", 0},
     {"many-sequences",  FULL, SMALL STATES "packed=300x1+200x13+100x0+70", 0},

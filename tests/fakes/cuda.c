@@ -105,6 +105,18 @@ cudaError_t cudaFree(void *data) {
     return outcome(FAILS, cudaErrorUnknown);
 }
 
+cudaError_t cudaHostAlloc(void **data, size_t bytes, unsigned flags) {
+    if (FAILS)
+        return outcome(true, cudaErrorMemoryAllocation);
+    *data = new_object(bytes);
+    return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void *data) {
+    delete_object(data);
+    return outcome(FAILS, cudaErrorUnknown);
+}
+
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
     USUALLY_WORKS;

@@ -18,6 +18,8 @@ typedef struct {
     size_t bytes; /* of a buffer, or of a kernel's parameters */
     const char *sources[MAX_SOURCES];
     int64_t launches;
+    void (*destructor)(cl_mem, void *);
+    void *destructor_data;
 } object;
 
 static char the_device;
@@ -35,6 +37,14 @@ static void *create(const char *call, cl_context context, size_t bytes, cl_int *
     return o;
 }
 
+static void release(object *o) {
+    if (--o->references)
+        return;
+    if (o->destructor)
+        o->destructor((cl_mem)o, o->destructor_data);
+    delete_object(o);
+}
+
 #define RETAIN(Kind, type)                                                                         \
     cl_int clRetain##Kind(type handle) {                                                           \
         USUALLY_WORKS;                                                                             \
@@ -43,8 +53,7 @@ static void *create(const char *call, cl_context context, size_t bytes, cl_int *
     }
 #define RELEASE(Kind, type)                                                                        \
     cl_int clRelease##Kind(type handle) {                                                          \
-        if (!--((object *)handle)->references)                                                     \
-            delete_object(handle);                                                                 \
+        release((object *)handle);                                                                 \
         return FAILS ? CL_OUT_OF_RESOURCES : CL_SUCCESS;                                           \
     }
 RETAIN(Context, cl_context)
@@ -55,6 +64,7 @@ RELEASE(CommandQueue, cl_command_queue)
 RELEASE(Program, cl_program)
 RELEASE(Kernel, cl_kernel)
 RELEASE(MemObject, cl_mem)
+RELEASE(Event, cl_event)
 
 static cl_int answer(const void *value, size_t bytes, size_t room, void *to, size_t *needed) {
     if (needed)
@@ -156,12 +166,31 @@ cl_int clGetMemObjectInfo(cl_mem buffer, QUERY_PARAMETERS) {
     ANSWER(void *, ((object *)buffer)->context);
 }
 
+cl_int clSetMemObjectDestructorCallback(cl_mem buffer, void (*callback)(cl_mem, void *),
+                                        void *data) {
+    USUALLY_WORKS;
+    ((object *)buffer)->destructor = callback;
+    ((object *)buffer)->destructor_data = data;
+    return CL_SUCCESS;
+}
+
+/* All work is complete as soon as it is enqueued. */
+cl_int clSetEventCallback(cl_event event, cl_int when, void (*callback)(cl_event, cl_int, void *),
+                          void *data) {
+    USUALLY_WORKS;
+    callback(event, CL_COMPLETE, data);
+    return CL_SUCCESS;
+}
+
 #define EVENTS cl_uint waits, const cl_event *awaited, cl_event *event
 
 cl_int clEnqueueWriteBuffer(cl_command_queue queue, cl_mem buffer, cl_bool blocks, size_t offset,
                             size_t bytes, const void *from, EVENTS) {
     obeys(offset + bytes <= ((object *)buffer)->bytes, "a transfer lies within its buffer");
-    return FAILS ? CL_MEM_OBJECT_ALLOCATION_FAILURE : CL_SUCCESS;
+    cl_int error = FAILS ? CL_MEM_OBJECT_ALLOCATION_FAILURE : CL_SUCCESS;
+    if (event && error == CL_SUCCESS)
+        *event = create(__func__, NULL, 0, &error);
+    return error;
 }
 
 cl_int clEnqueueReadBuffer(cl_command_queue queue, cl_mem buffer, cl_bool blocks, size_t offset,

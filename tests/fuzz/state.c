@@ -1,5 +1,5 @@
-/* Any bytes as an exported state: they are refused and change nothing, or else export as they came.
- * The cache is that of tests/promises/program.c, whose state is the seed. */
+/* Any bytes as an exported state: they are refused and change nothing, or else export the same
+ * pools. The cache is that of tests/promises/program.c, whose state is the seed. */
 #include "tools/cli/placement.h"
 #include "tools/cli/shape.h"
 
@@ -30,11 +30,17 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     static lr_cache *cache;
     cache = cache ? cache : new_cache();
     const bool imported = lr_cache_import(cache, 1, bytes, size, NULL) == LR_OK;
-    char *again = allocate(1, size + 1);
-    if (imported != lr_cache_has(cache, 1) ||
-        (imported && (lr_cache_export(cache, 1, again, size, NULL) ||
-                      memcmp(again, bytes, size) != 0 || lr_cache_release(cache, 1))))
+    if (imported != lr_cache_has(cache, 1))
         abort();
-    free(again);
+    if (!imported)
+        return 0;
+    enum { POOLS_BYTES = 2 * 72 + 4 * 4 + 2 * 2 }; /* with which every version ends */
+    char again[512];
+    lr_cache_info info = {.size = sizeof info};
+    if (lr_cache_describe(cache, &info) || lr_cache_export(cache, 1, again, sizeof again, NULL) ||
+        memcmp(again + info.state_bytes - POOLS_BYTES, bytes + size - POOLS_BYTES, POOLS_BYTES) !=
+            0 ||
+        lr_cache_release(cache, 1))
+        abort();
     return 0;
 }

@@ -142,6 +142,15 @@ class Run(InFolder):
             self.succeeds("run", f"--output={self.out}", self.save(padding))
             self.assertEqual(self.out.read_bytes(), clean)
 
+    def test_options_and_types_as_people_spell_them(self):
+        self.tensors = {n: t for n, t in self.tensors.items() if "expect" not in n}
+        self.succeeds("run", self.save(), "-o", self.out, "--dtype", "bf16")
+        clean = self.out.read_bytes()
+        for key, dtype in (("qk_l2_norm", "bfloat16"), ("QK-L2Norm", "torch.bfloat16")):
+            self.metadata = {"op": "gated-delta", key: "1", "dtypes": "float32, FP16, BFloat16"}
+            self.succeeds("run", self.save(), "-o", self.out, "--dtype", dtype)
+            self.assertEqual(self.out.read_bytes(), clean)
+
     def test_fails_past_a_bound(self):
         self.tensors["expect.out"][2][0] += 1
         result = linrec("run", self.save(), "-o", self.out)
@@ -180,6 +189,7 @@ class Run(InFolder):
             ('no op "attention"', {"op": "attention"}, {}),
             ('scale is "0,5"', {"scale": "0,5"}, {}),
             ('algorithm is "fast"', {"algorithm": "fast"}, {}),
+            ("gives scale two values", {"scale": "1", "Scale": "2"}, {}),
             ('slack is "nan"', {"slack": "nan"}, {}),
             ("hold for bf16, not for f32", {"dtypes": "bf16"}, {}),
             ("beta is required", {}, {"beta": None}),
@@ -200,10 +210,16 @@ class Run(InFolder):
                 )
                 self.refuses(cause, "run", self.save(), "-o", self.out)
 
-    def test_check_mode_names_a_bad_slot(self):
+    def test_bad_slot_is_named(self):
         self.tensors["slots_in"][2][1] = 6
-        cause = "slots_in[1] is 6"
-        self.refuses(cause, "run", self.save(), "-o", self.out, LINREC_CHECK=" On")
+        for check in ("0", " On"):
+            self.refuses("slots_in[1] is 6", "run", self.save(), "-o", self.out, LINREC_CHECK=check)
+
+    def test_large_file_of_another_format_is_not_read(self):
+        with self.case.open("wb") as file:
+            file.write(b"GGUF\3\0\0\0")
+            file.truncate(1 << 36)
+        self.assertIn("not a safetensors file", linrec("run", self.case, "-o", self.out).stderr)
 
 
 class Others(InFolder):

@@ -10,7 +10,9 @@ import linrec
 ROOT = Path(__file__).parents[3]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/compat.md", "docs/transformers.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/compat.md", "docs/transformers.md"]
+)
 def test_examples(page, capsys):
     code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
     try:

@@ -139,6 +139,8 @@ def test_continued_prompt_trains(family, device):
 )
 def test_bfloat16_and_autocast(family, device, ran):
     model, ids = build(family, device), tokens(1, 19, device=device)
+    if family == "inkling":  # the mask of its default attention overflows under CUDA's autocast
+        model.set_attn_implementation("eager")
     want = model(ids).logits
     with patched():
         with torch.autocast(device, torch.bfloat16):
@@ -160,7 +162,6 @@ def test_bfloat16_and_autocast(family, device, ran):
         ("olmo_hybrid", dict(linear_allow_neg_eigval=False), None),
         ("qwen4_exp", dict(output_gate_type="sigmoid"), {"causal_conv", "gated_delta"}),
     ],
-    ids=str,
 )
 def test_other_options(family, changes, kept, ran):
     model, ids = build(family, **changes), tokens(2, 19)

@@ -209,6 +209,13 @@ REFUSED = {
     "slots_out.shape": lambda x, p: dict(state_out=p, slots_out=slots(0)),
     "slots_in is f32": lambda x, p: dict(state_in=p, slots_in=slots(0.0, 1.0)),
     "slots_out has rank 2": lambda x, p: dict(state_out=p, slots_out=slots([0], [1])),
+    r"causal_conv: slots_in\[1\] is 3, but state_in has 3": lambda x, p: dict(
+        state_in=p, slots_in=slots(0, 3)
+    ),
+    r"slots_out\[0\] is 7, but state_out has 3": lambda x, p: dict(
+        state_out=p, slots_out=slots(7, 0)
+    ),
+    "are both 1": lambda x, p: dict(state_out=p, slots_out=slots(1, 1)),
     "needs a row for each": lambda x, p: dict(state_out=p[:1]),
     "state_out is i32": lambda x, p: dict(state_out=p.int()),
     "state_out.shape": lambda x, p: dict(state_out=p[..., :1], slots_out=slots(0, 1)),
@@ -233,6 +240,26 @@ def test_every_route_refuses_the_same_calls(words, way, differentiated):
     with pytest.raises(RuntimeError, match=words):
         WAYS[way](call, x)(x, pool)
     assert x.eq(1).all() and pool.eq(1).all()
+
+
+@pytest.mark.parametrize("differentiated", [False, True])
+@pytest.mark.parametrize("side", ["in", "out"])
+def test_slot_past_the_pool_raises_now_or_at_the_next_call(side, differentiated, device):
+    x, pool = torch.ones(2, 11, 6, device=device), torch.ones(3, 6, 3, device=device)
+    weight = torch.ones(6, 4, device=device, requires_grad=differentiated)
+    bad = {f"state_{side}": pool, f"slots_{side}": slots(0, 3).to(device)}
+    with pytest.raises(linrec.ArgumentError, match=rf"slots_{side}\[1\]"):
+        linrec.causal_conv(x=x, weight=weight, **bad).cpu()
+        linrec.causal_conv(x=x, weight=weight)
+    assert linrec.causal_conv(x=x, weight=weight)[0, -1, 0] == 4
+
+
+def test_mapped_slots_are_checked():
+    x, weight, pool = torch.zeros(2, 1, 1), torch.ones(1, 2), torch.arange(3.0).view(3, 1, 1)
+    read = torch.vmap(lambda s: linrec.causal_conv(x=x, weight=weight, state_in=pool, slots_in=s))
+    assert read(slots([2, 1], [-1, 2])).flatten().tolist() == [2, 1, 0, 2]
+    with pytest.raises(linrec.ArgumentError, match=r"slots_in\[0\] is 3"):
+        read(slots([2, 1], [3, 2]))
 
 
 def test_compiled_graph_refuses_too_many_slots_at_a_later_size():
