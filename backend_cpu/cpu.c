@@ -63,9 +63,9 @@ static lr_status configure(int thread_cap, cpu_device *d) {
     int cap = COUNT_OF(isas);
     TRY(setting_choice("LINREC_CPU_ISA", names, &cap));
 
-    d->isa = &isas[least(cap, widest_isa())];
+    d->isa = &isas[min64(cap, widest_isa())];
     d->base.vector_bits = d->isa->vector_bits;
-    d->base.threads = (int)least(default_threads(), thread_cap ? thread_cap : INT32_MAX);
+    d->base.threads = (int)min64(default_threads(), thread_cap ? thread_cap : INT32_MAX);
     append_text(d->base.description, sizeof d->base.description, "%s, %d thread%s", d->isa->name,
                 d->base.threads, d->base.threads == 1 ? "" : "s");
     return LR_OK;

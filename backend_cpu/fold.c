@@ -23,7 +23,7 @@ static void fold_block(const void *shared, int64_t index, int thread) {
     const int64_t row = index % shape[3];
     const int64_t group = index / shape[3] % shape[2];
     const int64_t first = f->first + index / shape[3] / shape[2] * BLOCK;
-    const int64_t width = least(f->end - first, BLOCK);
+    const int64_t width = min64(f->end - first, BLOCK);
     const float *parts = f->parts + group * f->count * f->pitch + row * shape[0] * shape[1] + first;
     float sums[BLOCK] = {0};
     for (int64_t part = 0; part < f->count; part++)
@@ -43,7 +43,7 @@ static void fold_block(const void *shared, int64_t index, int thread) {
 }
 
 static void run_fold(const job *j, const fold *f) {
-    const int64_t blocks = divide_up(f->end - f->first, BLOCK) * f->to->shape[2] * f->to->shape[3];
+    const int64_t blocks = ceil_div(f->end - f->first, BLOCK) * f->to->shape[2] * f->to->shape[3];
     parallel_for(j->device->threads, f->to->dtype ? blocks : 0, true, fold_block, f);
 }
 
@@ -52,7 +52,7 @@ void fold_parameter(const job *j, const lr_tensor *to, const float *parts, int64
     const lr_tensor as_tokens = {
         .data = view_start(to),
         .dtype = to->dtype,
-        .shape = {1, to->shape[0], 1, greatest(to->shape[1], 1)},
+        .shape = {1, to->shape[0], 1, max64(to->shape[1], 1)},
         .strides = {0, to->strides[0], 0, to->strides[1]},
     };
     run_fold(j, &(fold){&as_tokens, parts, count, pitch, 0, to->shape[0]});

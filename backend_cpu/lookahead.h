@@ -46,7 +46,7 @@ static inline void add_stream(lookahead *ahead, const lr_tensor *view, int64_t h
     const int64_t size = float_size(view->dtype);
     const stream own = {(char *)element_at(view, ahead->tokens.row, 0, head) + first * size,
                         view->strides[1] * size, count * size};
-    stream *last = &ahead->streams[greatest(ahead->count - 1, 0)];
+    stream *last = &ahead->streams[max64(ahead->count - 1, 0)];
     if (ahead->count && last->pitch == own.pitch && last->first + last->bytes == own.first)
         last->bytes += own.bytes;
     else if (ahead->count < MOST_STREAMS)
@@ -54,7 +54,7 @@ static inline void add_stream(lookahead *ahead, const lr_tensor *view, int64_t h
 }
 
 INLINE int64_t count_lines(const char *first, int64_t bytes) {
-    return divide_up((int64_t)((uintptr_t)first % CACHE_LINE) + bytes, CACHE_LINE);
+    return ceil_div((int64_t)((uintptr_t)first % CACHE_LINE) + bytes, CACHE_LINE);
 }
 
 /* Starts a chunk, during which to fetch those of `count` tokens from `begin` that the task has. */
@@ -62,14 +62,14 @@ static inline void look_ahead(lookahead *ahead, int64_t begin, int64_t count) {
     int64_t lines = 0;
     for (const stream *s = ahead->streams; s < ahead->streams + ahead->count; s++)
         lines += count_lines(s->first, s->bytes) + (s->pitch % CACHE_LINE != 0);
-    ahead->most_stops = greatest(ahead->most_stops, ahead->stops);
+    ahead->most_stops = max64(ahead->most_stops, ahead->stops);
     ahead->stops = 0;
-    ahead->share = ahead->most_stops ? divide_up(lines * count, ahead->most_stops) : FIRST_SHARE;
+    ahead->share = ahead->most_stops ? ceil_div(lines * count, ahead->most_stops) : FIRST_SHARE;
     ahead->at = (const char *)ahead;
     ahead->lines = 0;
-    ahead->token = greatest(begin, ahead->tokens.begin);
+    ahead->token = max64(begin, ahead->tokens.begin);
     ahead->stream = 0;
-    ahead->end_token = ahead->count ? least(begin + count, ahead->tokens.end) : 0;
+    ahead->end_token = ahead->count ? min64(begin + count, ahead->tokens.end) : 0;
 }
 
 INLINE void fetch_lines(lookahead *ahead, int64_t count) {

@@ -23,7 +23,7 @@ void resolve_offsets(const job *j, int64_t *bounds) {
         return;
     int64_t reached = 0;
     for (int64_t i = 0; i < offsets->shape[0]; i++) {
-        reached = least(greatest(reached, host_index(offsets, i)), j->size.of[TIME]);
+        reached = min64(max64(reached, host_index(offsets, i)), j->size.of[TIME]);
         bounds[i] = reached;
     }
     const lr_tensor *outputs[MAX_TOKEN_OUTPUTS];
@@ -43,7 +43,7 @@ const char *name_forms(const job *j, int64_t shortest) {
 int64_t count_tasks(const job *j, int64_t groups, int64_t units, int64_t most) {
     enum { UNIT_COST = 16 }; /* and a task itself costs `most` */
     const int64_t threads = j->device->threads;
-    const int64_t fewest = divide_up(units, most);
+    const int64_t fewest = ceil_div(units, most);
     /* A packed call's tokens may all be in one sequence. */
     if (!j->sequences.offsets->dtype || is_decode_step(j))
         groups *= j->size.of[SEQUENCES];
@@ -51,7 +51,7 @@ int64_t count_tasks(const job *j, int64_t groups, int64_t units, int64_t most) {
     int64_t shortest = INT64_MAX;
     for (int64_t tasks = fewest; tasks < fewest + threads && tasks <= units; tasks++) {
         const int64_t time =
-            divide_up(groups * tasks, threads) * (divide_up(units, tasks) * UNIT_COST + most);
+            ceil_div(groups * tasks, threads) * (ceil_div(units, tasks) * UNIT_COST + most);
         if (time < shortest) {
             shortest = time;
             best = tasks;

@@ -30,7 +30,7 @@ INLINE vec update(int32_t dtype, strip s, int64_t line, int64_t at, int64_t coun
 
 INLINE vec find_u(const step *x, int64_t column, vec recalled) {
     const vec v = vec_load(x->v + column);
-    return (x->corrects ? vec_fma(vec_splat(-x->decay), recalled, v) : v) * x->gain;
+    return (x->delta_rule ? vec_fma(vec_splat(-x->decay), recalled, v) : v) * x->gain;
 }
 
 /* ---- Where the columns of one key are adjacent: up to STRIP of them ---- */
@@ -44,7 +44,7 @@ INLINE void step_by_rows(int32_t dtype, step x, strip s, int vectors, int64_t co
         at[v] = v + 1 < vectors ? v * LANES : columns - count;
 
     vec u[STRIP_VECTORS] = {{0}};
-    for (int64_t lane = 0; lane < LANES && x.corrects; lane++) {
+    for (int64_t lane = 0; lane < LANES && x.delta_rule; lane++) {
         vec sum[STRIP_VECTORS] = {{0}};
         for (int64_t key = lane; key < s.keys; key += LANES)
             UNROLLED (v, vectors)
@@ -141,7 +141,7 @@ INLINE vec pass_strip(int32_t dtype, step x, strip s, int64_t columns, const vec
 }
 
 INLINE void step_by_columns(int32_t dtype, step x, strip s, int64_t columns) {
-    const vec recalled = x.corrects ? pass_strip(dtype, x, s, columns, NULL) : (vec){0};
+    const vec recalled = x.delta_rule ? pass_strip(dtype, x, s, columns, NULL) : (vec){0};
     const vec u = find_u(&x, s.first, recalled);
     vec_store(x.out + s.first, pass_strip(dtype, x, s, columns, &u));
 }
@@ -164,7 +164,7 @@ INLINE void step_in_pool(int32_t dtype, step x, const matrix *from, const matrix
             .keys = to->rows,
             .first = first,
         };
-        const int64_t columns = least(to->columns - first, widest);
+        const int64_t columns = min64(to->columns - first, widest);
         if (by_rows)
             step_by_any_rows(dtype, x, s, columns);
         else

@@ -15,7 +15,7 @@ typedef struct {
     float *out;
     float decay;
     float gain;
-    bool corrects; /* u has the term with S */
+    bool delta_rule; /* u has the term with S */
 } step;
 
 /* A state on its way from one pool to another, or to the same. */

@@ -37,7 +37,7 @@ typedef struct {
 } slice;
 
 INLINE int slice_vectors(slice channels) {
-    return (int)divide_up(channels.count, LANES);
+    return (int)ceil_div(channels.count, LANES);
 }
 
 /* Channels do not depend on each other, so a pass that sums nothing over them narrows its slices to
@@ -45,8 +45,8 @@ INLINE int slice_vectors(slice channels) {
  * are best. */
 static inline int64_t slice_width(const job *j, const lr_tensor *input, int64_t channels,
                                   int64_t side_by_side) {
-    const int64_t share = divide_up(channels, divide_up(j->device->threads, side_by_side));
-    return least(round_up(share, LANES),
+    const int64_t share = ceil_div(channels, ceil_div(j->device->threads, side_by_side));
+    return min64(round_up(share, LANES),
                  view_has_dense_rows(input) ? STRIP_CHANNELS : STRIP_CHANNELS / 2);
 }
 
@@ -55,20 +55,20 @@ static inline strip make_strip(void *origin, int32_t dtype, int64_t rows, int64_
     char *data = origin && rows > 0
                      ? (char *)origin + channels.first * channel_step * float_size(dtype)
                      : NULL;
-    return (strip){data, dtype, greatest(rows, 0), channels.count, row_step, channel_step};
+    return (strip){data, dtype, max64(rows, 0), channels.count, row_step, channel_step};
 }
 
 /* Run `run` of some tokens of a tensor [batch, time, channels]. Outside them it has no rows. */
 static inline strip run_strip(const lr_tensor *view, span tokens, int64_t run, slice channels) {
     const int64_t begin = tokens.begin + run * RUN;
-    const int64_t rows = run < 0 ? 0 : least(tokens.end - begin, RUN);
+    const int64_t rows = run < 0 ? 0 : min64(tokens.end - begin, RUN);
     return make_strip(view->dtype && rows > 0 ? element_at(view, tokens.row, begin, 0) : NULL,
                       view->dtype, rows, view->strides[1], channels, view->strides[2]);
 }
 
 /* A parameter [channels] or [channels, rows]. */
 static inline strip parameter_strip(const lr_tensor *view, slice channels) {
-    return make_strip(view_start(view), view->dtype, greatest(view->shape[1], 1), view->strides[1],
+    return make_strip(view_start(view), view->dtype, max64(view->shape[1], 1), view->strides[1],
                       channels, view->strides[0]);
 }
 

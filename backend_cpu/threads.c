@@ -74,7 +74,7 @@ static void share_out(const void *argument) {
 }
 
 void parallel_for(int threads, int64_t count, bool even, task_function *task, const void *shared) {
-    const loop l = {(int)least(threads, count), count, even, task, shared};
+    const loop l = {(int)min64(threads, count), count, even, task, shared};
     if (l.threads > 1 && lead_team(share_out, &l))
         return;
     const uint64_t mode = float_mode();

@@ -1,27 +1,8 @@
-linrec_add_part(
-  linrec_cuda
-  chain.cu copy.cu cublas.c fold.cu operands.c runtime.c schedule.cu upload.cu
-  ops/causal_conv.c ops/causal_conv_backward_by_channel.cu ops/causal_conv_backward_by_time.cu
-  ops/causal_conv_by_channel.cu ops/causal_conv_by_time.cu ops/causal_conv_wide.cu
-  ops/gated_delta.c ops/gated_delta_chain.cu ops/gated_delta_precise.cu
-  ops/gated_delta_prepare.cu ops/gated_delta_recurrent.cu
-  ops/gated_delta_summarise.cu ops/gated_delta_walk.cu
-  ops/linear.c
-  ops/range.c ops/range_judge.cu ops/range_summarise.cu
-  ops/recurrence.c ops/recurrence_finish.cu ops/recurrence_gradients.cu ops/recurrence_precise.cu
-  ops/recurrence_prepare.cu ops/recurrence_walk.cu
-  ops/rms_norm.c ops/rms_norm_backward.cu ops/rms_norm_forward.cu
-  ops/selective_scan.c ops/selective_scan_backward.cu ops/selective_scan_forward.cu
-  ops/selective_scan_short.cu ops/selective_scan_step.cu
-  ops/ssd.c ops/ssd_chain.cu ops/ssd_gate_backward.cu ops/ssd_precise.cu ops/ssd_prepare.cu ops/ssd_recurrent.cu
-  ops/ssd_summarise.cu ops/ssd_walk.cu
-  ops/token_shift.c ops/token_shift_kernels.cu
-  ops/wkv4.c ops/wkv4_backward.cu ops/wkv4_forward.cu)
+linrec_add_part(linrec_cuda common/copy.cu common/partial_sums.cu common/schedule.c common/schedule.cu common/upload.cu linear_attention/backward.c linear_attention/backward_epilogue.cu linear_attention/backward_finish.cu linear_attention/backward_gradients.cu linear_attention/backward_intra.cu linear_attention/backward_state.cu linear_attention/decode.cu linear_attention/decode_ssd.cu linear_attention/gated_delta.c linear_attention/intra_delta.cu linear_attention/intra_ssd.cu linear_attention/passes.c linear_attention/range_judge.cu linear_attention/range_measure.cu linear_attention/split_carry_delta.cu linear_attention/split_carry_ssd.cu linear_attention/split_reduce_delta.cu linear_attention/split_reduce_ssd.cu linear_attention/ssd.c linear_attention/state_delta.cu linear_attention/state_ssd.cu linear_attention/tf32x3_backward.cu linear_attention/tf32x3_delta.cu linear_attention/tf32x3_ssd.cu ops/causal_conv.c ops/causal_conv_backward_by_channel.cu ops/causal_conv_backward_by_time.cu ops/causal_conv_by_channel.cu ops/causal_conv_by_time.cu ops/causal_conv_wide.cu ops/linear.c ops/rms_norm.c ops/rms_norm_backward.cu ops/rms_norm_forward.cu ops/token_shift.c ops/token_shift_kernels.cu runtime/cublas.c runtime/device.c scan/carry.cu scan/selective_scan.c scan/selective_scan_backward.cu scan/selective_scan_decode.cu scan/selective_scan_forward.cu scan/selective_scan_short.cu scan/wkv4.c scan/wkv4_backward.cu scan/wkv4_forward.cu)
 # The range check only compares sizes.
-set_source_files_properties(ops/range_judge.cu ops/range_summarise.cu PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(linear_attention/range_judge.cu linear_attention/range_measure.cu PROPERTIES COMPILE_OPTIONS
                             "-prec-div=false;-prec-sqrt=false")
-linrec_add_part(linrec_sm90a sm90a/gated_delta_deep.cu sm90a/gated_delta_fused.cu
-                sm90a/gated_delta_walk.cu sm90a/recurrence_gradients.cu sm90a/recurrence_walk.cu)
+linrec_add_part(linrec_sm90a linear_attention/sm90a/backward_gradients.cu linear_attention/sm90a/backward_state.cu linear_attention/sm90a/state_delta.cu linear_attention/sm90a/state_delta_256.cu linear_attention/sm90a/state_delta_fused.cu)
 set_target_properties(linrec_sm90a PROPERTIES CUDA_ARCHITECTURES 90a-real)
 foreach(part linrec_cuda linrec_sm90a)
   target_link_libraries(${part} PRIVATE CUDA::cudart_static)

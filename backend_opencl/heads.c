@@ -34,13 +34,12 @@ static int64_t most_unsplit(const geometry *g) {
 }
 
 static bool splits(const job *j, const geometry *g) {
-    return g->side_by_side &&
-           g->side_by_side / greatest(j->size.of[SEQUENCES], 1) > most_unsplit(g);
+    return g->side_by_side && g->side_by_side / max64(j->size.of[SEQUENCES], 1) > most_unsplit(g);
 }
 
 static void choose_strips(const head_op *op, int64_t strips, geometry *g) {
     g->strips = strips;
-    g->slices = divide_up(op->v->shape[3], strips * LANES);
+    g->slices = ceil_div(op->v->shape[3], strips * LANES);
 }
 
 /* Walks that leave most of the device idle are split in time if that pays, and otherwise take fewer
@@ -49,7 +48,7 @@ static void fill_device(const job *j, const head_op *op, geometry *g) {
     const opencl_device *d = (const opencl_device *)j->device;
     const int64_t items = d->compute_units * (d->sub_groups ? 128 : 512);
     choose_strips(op, op->strips, g);
-    const int64_t walks = items / greatest(j->size.of[HEADS] * g->slices * g->keys, 1);
+    const int64_t walks = items / max64(j->size.of[HEADS] * g->slices * g->keys, 1);
     g->transfer_at = g->slices * op->strips * LANES;
     g->transfer = op->transfer == BY_MATRIX ? op->k->shape[3] : 0;
     if (op->transfer != UNSPLIT && d->local_bytes >= JOIN_LOCAL_BYTES && walks > most_unsplit(g)) {
@@ -71,7 +70,7 @@ static geometry measure(const job *j, const head_op *op) {
         .state_floats = size[HEADS] * op->k->shape[3] * op->v->shape[3],
     };
     fill_device(j, op, &g);
-    g.chunk = least(TILE_FLOATS / g.keys, LANES);
+    g.chunk = min64(TILE_FLOATS / g.keys, LANES);
     g.record_floats = (op->record_matrices * g.chunk + op->record_vectors) * LANES;
     if (job_sequence_bound(j, g.shortest))
         g.chunk_ids = size[BATCH] * size[TIME] / g.chunk + size[SEQUENCES];
@@ -83,21 +82,20 @@ static int64_t local_bytes(const geometry *g) {
     const int64_t recurrent = (LANES + 5) * g->keys + 3 * g->keys / LANES;
     const int64_t walk =
         4 * g->chunk * g->keys + g->record_floats + (int64_t)6 * (LANES + 4) * LANES;
-    return greatest(recurrent, walk) * (int64_t)sizeof(float);
+    return max64(recurrent, walk) * (int64_t)sizeof(float);
 }
 
 lr_status plan_heads(const job *j, const head_op *op, plan *p) {
     const geometry g = measure(j, op);
-    TRY(opencl_fits((const opencl_device *)j->device, greatest(g.keys, PLAIN_ITEMS),
-                    local_bytes(&g)));
+    TRY(opencl_fits((const opencl_device *)j->device, max64(g.keys, PLAIN_ITEMS), local_bytes(&g)));
     p->name = g.chunk_ids ? "chunked" : "recurrent";
     plan_dense_rows(j, j->act, p);
     plan_sequences(j, g.state_floats, p);
     p->region[RECORDS] =
         plan_reserve(p, g.chunk_ids, j->size.of[HEADS] * g.record_floats * (int64_t)sizeof(float));
     const int64_t seams =
-        least(g.side_by_side, j->size.of[BATCH] * j->size.of[TIME] / SHORTEST_PART);
-    const int64_t seam_columns = j->size.of[HEADS] * (g.transfer_at + greatest(g.transfer, 1));
+        min64(g.side_by_side, j->size.of[BATCH] * j->size.of[TIME] / SHORTEST_PART);
+    const int64_t seam_columns = j->size.of[HEADS] * (g.transfer_at + max64(g.transfer, 1));
     p->region[HEAD_SEAMS] =
         plan_reserve(p, seams, seam_columns * op->k->shape[3] * (int64_t)sizeof(float));
     p->region[ROSTER] = plan_reserve(p, j->sequences.offsets->shape[0], 2 * sizeof(int64_t));
@@ -154,7 +152,7 @@ static lr_status prepare_chunks(const job *j, const geometry *g, walk_layout *ca
                                 cl_kernel prepare, const arguments *a) {
     const int64_t at_once = call->sequences.window_tokens / g->chunk;
     for (call->first_chunk = 0; call->first_chunk < g->chunk_ids; call->first_chunk += at_once) {
-        const int64_t chunks = least(at_once, g->chunk_ids - call->first_chunk);
+        const int64_t chunks = min64(at_once, g->chunk_ids - call->first_chunk);
         TRY(opencl_launch(j->queue, prepare, a, chunks * (call->heads / call->group), PLAIN_ITEMS));
     }
     return LR_OK;
@@ -170,12 +168,12 @@ static lr_status fill_roster(const job *j, const arguments *a) {
 /* Two passes over halves would take as long as one over the whole. */
 static void cut_stints(const job *j, const geometry *g, walk_layout *call) {
     const sequences_layout *s = &call->sequences;
-    const int64_t chunks = divide_up(least(s->time, s->window_tokens), g->chunk);
+    const int64_t chunks = ceil_div(min64(s->time, s->window_tokens), g->chunk);
     const int64_t length =
-        greatest(divide_up(chunks, splits(j, g) ? g->side_by_side / j->size.of[BATCH] : 1),
-                 SHORTEST_PART / g->chunk);
+        max64(ceil_div(chunks, splits(j, g) ? g->side_by_side / j->size.of[BATCH] : 1),
+              SHORTEST_PART / g->chunk);
     call->part_chunks = (int32_t)(2 * length < chunks ? length : chunks);
-    call->parts = (int32_t)divide_up(chunks, call->part_chunks);
+    call->parts = (int32_t)ceil_div(chunks, call->part_chunks);
 }
 
 static lr_status walk_in_parts(const job *j, const geometry *g, walk_layout *call, cl_kernel walk,
@@ -192,7 +190,7 @@ static lr_status walk_in_parts(const job *j, const geometry *g, walk_layout *cal
     for (int64_t window = 0; window < count_windows(j, &call->sequences); window++) {
         const int64_t heads = enter_window(j, &call->sequences, window) * call->heads;
         call->second_pass = false;
-        call->slices = (int32_t)(g->slices + (join ? divide_up(g->transfer, LANES) : 0));
+        call->slices = (int32_t)(g->slices + (join ? ceil_div(g->transfer, LANES) : 0));
         TRY(opencl_launch(j->queue, walk, a, g->few * call->heads * call->slices, g->keys));
         call->sequences.first += g->few;
         TRY(opencl_launch(j->queue, walk, a, heads * call->slices * call->parts, g->keys));
@@ -200,7 +198,7 @@ static lr_status walk_in_parts(const job *j, const geometry *g, walk_layout *cal
             call->slices =
                 (int32_t)(g->transfer
                               ? g->slices
-                              : divide_up((int64_t)call->key_dim * call->value_dim, PLAIN_ITEMS));
+                              : ceil_div((int64_t)call->key_dim * call->value_dim, PLAIN_ITEMS));
             TRY(opencl_launch(j->queue, join, &of_helper, heads * call->slices, PLAIN_ITEMS));
             call->second_pass = true;
             call->slices = (int32_t)g->slices;
@@ -231,7 +229,7 @@ lr_status run_heads(const job *j, const head_op *op, const plan *p, walk_layout 
     for (int i = 0; i < own.buffer_count; i++)
         buffers[WALK_BUFFERS + i] = own.buffers[i];
     const arguments a = {call, own.call_bytes, buffers, WALK_BUFFERS + own.buffer_count, 0};
-    const int64_t strips = divide_up(call->value_dim, LANES);
+    const int64_t strips = ceil_div(call->value_dim, LANES);
     if (op->recurrent) /* the backward pass has done this, once for its two walks */
         TRY(run_schedule(j, &call->sequences));
     if (recurrent)

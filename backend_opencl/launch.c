@@ -28,10 +28,10 @@ lr_status opencl_launch(void *queue, cl_kernel function, const arguments *a, int
     for (int i = 0; i < a->buffer_count && error == CL_SUCCESS; i++)
         error = cl.SetKernelArg(function, 1 + i, sizeof(cl_mem), &a->buffers[i]);
     const int64_t most =
-        least(MAX_LAUNCH_ITEMS / group_items, a->most_groups ? a->most_groups : INT64_MAX);
+        min64(MAX_LAUNCH_ITEMS / group_items, a->most_groups ? a->most_groups : INT64_MAX);
     for (int64_t first = 0; first < groups && error == CL_SUCCESS; first += most) {
         const size_t local = (size_t)group_items;
-        const size_t global = local * (size_t)least(most, groups - first);
+        const size_t global = local * (size_t)min64(most, groups - first);
         error = cl.SetKernelArg(function, 1 + a->buffer_count, sizeof first, &first);
         if (error == CL_SUCCESS)
             error =
@@ -66,5 +66,5 @@ lr_status opencl_copy(device *d, void *queue, const lr_tensor *to, const lr_tens
     TRY(opencl_kernel((opencl_device *)d, &r, "copy", &function));
     void *const buffers[] = {to->data, from->data};
     const arguments a = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
-    return opencl_launch(queue, function, &a, divide_up(call.elements, PLAIN_ITEMS), PLAIN_ITEMS);
+    return opencl_launch(queue, function, &a, ceil_div(call.elements, PLAIN_ITEMS), PLAIN_ITEMS);
 }

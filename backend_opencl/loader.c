@@ -32,7 +32,7 @@ static void add_devices(cl_platform_id platform, bool gpus) {
     cl_uint count = 0;
     if (cl.GetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, MAX_DEVICES, ids, &count) != CL_SUCCESS)
         return;
-    for (int i = 0; i < least(count, MAX_DEVICES) && found_count < MAX_DEVICES; i++) {
+    for (int i = 0; i < min64(count, MAX_DEVICES) && found_count < MAX_DEVICES; i++) {
         cl_device_type type = 0;
         cl.GetDeviceInfo(ids[i], CL_DEVICE_TYPE, sizeof type, &type, NULL);
         if (((type & CL_DEVICE_TYPE_GPU) != 0) == gpus)
@@ -52,7 +52,7 @@ static void discover(void) {
     if (cl.GetPlatformIDs(MAX_PLATFORMS, platforms, &count) != CL_SUCCESS)
         return;
     for (int gpus = 1; gpus >= 0; gpus--)
-        for (int i = 0; i < least(count, MAX_PLATFORMS); i++)
+        for (int i = 0; i < min64(count, MAX_PLATFORMS); i++)
             add_devices(platforms[i], gpus);
 }
 

@@ -38,8 +38,8 @@ lr_status strip_kernel(const job *j, const char *source, const char *more, const
 
 lr_status launch_segments(const job *j, const segments_layout *s, cl_kernel function, arguments a,
                           int64_t slices, int64_t states) {
-    const int64_t tokens = greatest(least(s->whole, s->sequences.time), 1);
-    a.most_groups = greatest(LAUNCH_UPDATES / (UPDATE_COST * tokens * states * STRIP_ITEMS), 1);
+    const int64_t tokens = max64(min64(s->whole, s->sequences.time), 1);
+    a.most_groups = max64(LAUNCH_UPDATES / (UPDATE_COST * tokens * states * STRIP_ITEMS), 1);
     return opencl_launch(j->queue, function, &a, s->ids * slices, STRIP_ITEMS);
 }
 
@@ -54,20 +54,20 @@ lr_status run_chain(const job *j, const segments_layout *s, int64_t seams, int64
                     bool backward) {
     const chain_call call = {*s, seams, width, backward};
     const arguments a = {&call, sizeof call, &j->workspace.data, 1, 0};
-    return run_sum(j, "chain", &a, divide_up(s->sequences.count * width, PLAIN_ITEMS));
+    return run_sum(j, "chain", &a, ceil_div(s->sequences.count * width, PLAIN_ITEMS));
 }
 
 static lr_status run_fold(const job *j, const lr_tensor *to, const fold_call *call) {
     void *const buffers[] = {to->data, j->workspace.data};
     const arguments a = {call, sizeof *call, buffers, COUNT_OF(buffers), 0};
-    const int64_t groups = divide_up(call->length, PLAIN_ITEMS) * call->groups * call->rows;
+    const int64_t groups = ceil_div(call->length, PLAIN_ITEMS) * call->groups * call->rows;
     return to->dtype ? run_sum(j, "fold", &a, groups) : LR_OK;
 }
 
 lr_status fold_parameter_parts(const job *j, const lr_tensor *to, int64_t parts, int64_t count,
                                int64_t pitch) {
-    fold_call call = {make_layout(to),           parts, count, pitch, to->shape[0], to->shape[0], 1,
-                      greatest(to->shape[1], 1), -1,    -1};
+    fold_call call = {make_layout(to),        parts, count, pitch, to->shape[0], to->shape[0], 1,
+                      max64(to->shape[1], 1), -1,    -1};
     call.to.strides[1] = to->strides[0];
     call.to.strides[3] = to->strides[1];
     return run_fold(j, to, &call);

@@ -6,8 +6,8 @@ enum { MIN_WINDOW_TOKENS = 64, MAX_WINDOW_TOKENS = 1 << 16 }; /* the second is f
 enum { MAX_CLEARING_GROUPS = 128, CLEARED_BY_A_GROUP = 16384 };
 
 static int64_t window_tokens(int64_t state_floats) {
-    return greatest(least(LAUNCH_UPDATES / greatest(state_floats, 1), MAX_WINDOW_TOKENS),
-                    MIN_WINDOW_TOKENS);
+    return max64(min64(LAUNCH_UPDATES / max64(state_floats, 1), MAX_WINDOW_TOKENS),
+                 MIN_WINDOW_TOKENS);
 }
 
 void plan_sequences(const job *j, int64_t state_floats, plan *p) {
@@ -47,25 +47,25 @@ static lr_status schedule_one(const job *j, const sequences_layout *s, const lr_
     cl_kernel function;
     TRY(opencl_kernel((opencl_device *)j->device, &r, "schedule", &function));
     const int64_t clearing =
-        least(divide_up(lr_tensor_elements(out), CLEARED_BY_A_GROUP), MAX_CLEARING_GROUPS);
-    const schedule_call call = {*s, make_layout(out), out->shape[2], greatest(out->shape[3], 1)};
+        min64(ceil_div(lr_tensor_elements(out), CLEARED_BY_A_GROUP), MAX_CLEARING_GROUPS);
+    const schedule_call call = {*s, make_layout(out), out->shape[2], max64(out->shape[3], 1)};
     void *const buffers[] = {j->sequences.offsets->data, out->data,
                              ((const opencl_device *)j->device)->faults, j->workspace.data};
     const arguments a = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
-    return opencl_launch(j->queue, function, &a, greatest(clearing, 1), PLAIN_ITEMS);
+    return opencl_launch(j->queue, function, &a, max64(clearing, 1), PLAIN_ITEMS);
 }
 
 lr_status run_schedule(const job *j, const sequences_layout *s) {
     static const lr_tensor none;
     const lr_tensor *outputs[MAX_TOKEN_OUTPUTS] = {&none};
-    const int64_t count = greatest(job_token_outputs(j, outputs), 1);
+    const int64_t count = max64(job_token_outputs(j, outputs), 1);
     for (int i = 0; i < count && j->sequences.offsets->dtype; i++)
         TRY(schedule_one(j, s, outputs[i]));
     return LR_OK;
 }
 
 int64_t count_windows(const job *j, const sequences_layout *s) {
-    return greatest(divide_up(j->size.of[BATCH] * s->time, s->window_tokens), 1);
+    return max64(ceil_div(j->size.of[BATCH] * s->time, s->window_tokens), 1);
 }
 
 int64_t enter_window(const job *j, sequences_layout *s, int64_t window) {
@@ -75,7 +75,7 @@ int64_t enter_window(const job *j, sequences_layout *s, int64_t window) {
     if (s->offsets.dtype || !s->time)
         return s->count;
     s->first = window * s->window_tokens / s->time; /* the host knows which rows it meets */
-    return least(s->count, divide_up((window + 1) * s->window_tokens, s->time)) - s->first;
+    return min64(s->count, ceil_div((window + 1) * s->window_tokens, s->time)) - s->first;
 }
 
 lr_status leave_window(const job *j, const sequences_layout *s) {

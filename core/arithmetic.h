@@ -15,20 +15,20 @@
 /* No tensor or workspace may reach this many bytes, which leaves room to add a few of them. */
 #define MAX_BYTES ((int64_t)1 << 56)
 
-ANYWHERE int64_t least(int64_t a, int64_t b) {
+ANYWHERE int64_t min64(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
 
-ANYWHERE int64_t greatest(int64_t a, int64_t b) {
+ANYWHERE int64_t max64(int64_t a, int64_t b) {
     return a > b ? a : b;
 }
 
-ANYWHERE int64_t divide_up(int64_t a, int64_t b) {
+ANYWHERE int64_t ceil_div(int64_t a, int64_t b) {
     return (a + b - 1) / b;
 }
 
 ANYWHERE int64_t round_up(int64_t a, int64_t multiple) {
-    return divide_up(a, multiple) * multiple;
+    return ceil_div(a, multiple) * multiple;
 }
 
 /* The first of `from`, 2 `from`, 4 `from`, ... that holds `size`. */
@@ -41,7 +41,7 @@ ANYWHERE int64_t double_up(int64_t size, int64_t from) {
 /* a * b, which sticks at MAX_BYTES where it would pass it. */
 static inline int64_t capped_product(int64_t a, int64_t b) {
     int64_t product;
-    return __builtin_mul_overflow(a, b, &product) ? MAX_BYTES : least(product, MAX_BYTES);
+    return __builtin_mul_overflow(a, b, &product) ? MAX_BYTES : min64(product, MAX_BYTES);
 }
 
 #endif

@@ -70,7 +70,7 @@ static lr_status check_batch(const lr_cache *cache, lr_batch *batch) {
  * leave it another's state if its first batch never ran. Rows past the requests are padding, as far
  * as any descriptor has been bound. */
 static lr_status write_indices(lr_cache *cache, const lr_batch *batch, void *queue) {
-    const int64_t rows = greatest(batch->rows, cache->most_bound_rows);
+    const int64_t rows = max64(batch->rows, cache->most_bound_rows);
     int64_t *offsets = cache->staged;
     int64_t *slots = offsets + first_slot(cache);
     int32_t vacant = cache->table.first_free;
@@ -139,7 +139,7 @@ static lr_status bind_layer(lr_cache *cache, int32_t layer, char *args) {
         else if (f->type == LR_TYPE_INDEX)
             *view = f->axes[0] == BOUNDARIES ? offsets : slots;
     }
-    cache->most_bound_rows = greatest(cache->most_bound_rows, batch->rows);
+    cache->most_bound_rows = max64(cache->most_bound_rows, batch->rows);
     cache->has_bound_offsets |= batch->packed;
     return LR_OK;
 }

@@ -77,8 +77,7 @@ static lr_status check_conflicts(const indices *x, bool in_place) {
         if (a->slot == b->slot)
             return FAIL(LR_ERROR_INVALID,
                         "slots_out[%" PRId64 "] and slots_out[%" PRId64 "] are both %" PRId64,
-                        least(a->sequence, b->sequence), greatest(a->sequence, b->sequence),
-                        a->slot);
+                        min64(a->sequence, b->sequence), max64(a->sequence, b->sequence), a->slot);
     }
     for (int64_t i = 0; in_place && i < x->sequences; i++) {
         const store key = {x->slots_in[i], i};

@@ -17,7 +17,7 @@ struct stepper {
 lr_status take_step(stepper *s, const lr_op *op, const void *args) {
     request r = {.job = {.op = op, .queue = s->whole->queue, .workspace = s->workspace}};
     TRY(prepare_request(s->context, args, NULL, true, &r));
-    s->most_bytes = greatest(s->most_bytes, r.plan.workspace_bytes);
+    s->most_bytes = max64(s->most_bytes, r.plan.workspace_bytes);
     return s->runs ? run_request(s->context, &r) : LR_OK;
 }
 

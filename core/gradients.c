@@ -37,9 +37,8 @@ static lr_status check_shape(const job *j, int index, const char *name) {
     for (int axis = 0; axis < gradient->rank; axis++) {
         int64_t extent = j->size.of[f.axes[axis]];
         if (f.axes[axis] == SLOTS)
-            extent = job_tensor(j, index)->dtype
-                         ? job_tensor(j, index)->shape[0]
-                         : greatest(j->size.of[SEQUENCES], gradient->shape[0]);
+            extent = job_tensor(j, index)->dtype ? job_tensor(j, index)->shape[0]
+                                                 : max64(j->size.of[SEQUENCES], gradient->shape[0]);
         if (gradient->shape[axis] != extent)
             return FAIL(LR_ERROR_INVALID, "%s.shape[%d] is %" PRId64 ", but %s is %" PRId64, name,
                         axis, gradient->shape[axis], size_name(f.axes[axis]), extent);

@@ -39,8 +39,8 @@ static void copy_run(char *to, int32_t to_type, int64_t to_step, const char *fro
             store_float(to, to_type, i * to_step, load_float(from, from_type, i * from_step));
     } else if (to_type == LR_I32) {
         for (int64_t i = 0; i < count; i++) /* saturating, so that a bad slot stays bad */
-            ((int32_t *)to)[i * to_step] = (int32_t)greatest(
-                least(load_index(from, from_type, i * from_step), INT32_MAX), INT32_MIN);
+            ((int32_t *)to)[i * to_step] = (int32_t)max64(
+                min64(load_index(from, from_type, i * from_step), INT32_MAX), INT32_MIN);
     } else if (to_type == LR_I64) {
         for (int64_t i = 0; i < count; i++)
             ((int64_t *)to)[i * to_step] = load_index(from, from_type, i * from_step);
@@ -51,8 +51,8 @@ static void copy_run(char *to, int32_t to_type, int64_t to_step, const char *fro
 }
 
 static void copy_view(const lr_tensor *to, const lr_tensor *from) {
-    const int last = (int)greatest(to->rank - 1, 0);
-    const int64_t count = greatest(to->shape[last], 1);
+    const int last = (int)max64(to->rank - 1, 0);
+    const int64_t count = max64(to->shape[last], 1);
     const int64_t runs = lr_tensor_elements(to) / count;
     for (int64_t run = 0; run < runs; run++) {
         int64_t to_at = 0;

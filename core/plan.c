@@ -4,7 +4,7 @@
 int64_t plan_reserve(plan *p, int64_t count, int64_t bytes) {
     const int64_t offset = p->workspace_bytes;
     const int64_t added = round_up(capped_product(count, bytes), WORKSPACE_ALIGNMENT);
-    p->workspace_bytes = least(offset + added, MAX_BYTES);
+    p->workspace_bytes = min64(offset + added, MAX_BYTES);
     return offset;
 }
 
@@ -45,14 +45,14 @@ int job_token_outputs(const job *j, const lr_tensor *outputs[MAX_TOKEN_OUTPUTS])
 }
 
 int64_t job_sequence_bound(const job *j, int64_t shortest) {
-    return least(j->size.of[SEQUENCES], j->size.of[BATCH] * (j->size.of[TIME] / shortest));
+    return min64(j->size.of[SEQUENCES], j->size.of[BATCH] * (j->size.of[TIME] / shortest));
 }
 
 int64_t job_chunk_bound(const job *j, int64_t chunk_tokens, int64_t shortest) {
     const int64_t sequences = job_sequence_bound(j, shortest);
     if (j->sequences.offsets->dtype && sequences)
         return j->size.of[TIME] / chunk_tokens + sequences;
-    return sequences * divide_up(j->size.of[TIME], chunk_tokens);
+    return sequences * ceil_div(j->size.of[TIME], chunk_tokens);
 }
 
 int64_t shortest_chunked(int32_t algorithm, int64_t break_even) {

@@ -38,7 +38,7 @@ recurrence describe_recurrence(const job *j) {
                          delta_tensors(&j->grads.gated_delta),
                          .algorithm = delta->algorithm,
                          .scale = delta->scale,
-                         .corrects = true,
+                         .delta_rule = true,
                          .l2norm = delta->qk_l2norm};
     else
         r = (recurrence){ssd_tensors(ssd),

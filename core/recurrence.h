@@ -56,7 +56,7 @@ typedef struct {
     float scale;
     float dt_min;
     float dt_max;
-    bool corrects; /* it is gated_delta */
+    bool delta_rule; /* it is gated_delta */
     bool l2norm;
     bool softplus;
     bool wants_keys;  /* the gradient of q or k */

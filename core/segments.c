@@ -7,25 +7,25 @@ static segmentation count_ids(const job *j, segmentation s) {
     s.ids = sequences * s.row_parts;
     if (j->sequences.offsets->dtype && s.row_parts > 1 && sequences)
         s.ids = time / s.length + sequences;
-    s.most_ids = sequences + s.most_seams;
+    s.most_ids = sequences + s.most_boundaries;
     return s;
 }
 
 /* Packed sequences are paced as if they were one, since the host cannot see their lengths. Each
  * further one adds a short segment, and up to a sixth of the device is left for those. */
 static int64_t count_parts(const job *j, split_rule rule) {
-    const int64_t parts = rule.side_by_side / greatest(j->size.of[BATCH], 1);
-    const int64_t further = greatest(j->size.of[SEQUENCES] - j->size.of[BATCH], 0);
-    return parts > rule.most_unsplit ? parts - least(further, parts / 6) : 1;
+    const int64_t parts = rule.side_by_side / max64(j->size.of[BATCH], 1);
+    const int64_t further = max64(j->size.of[SEQUENCES] - j->size.of[BATCH], 0);
+    return parts > rule.most_unsplit ? parts - min64(further, parts / 6) : 1;
 }
 
 segmentation job_segments(const job *j, split_rule rule) {
     const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
     const int64_t longest = rule.longest ? rule.longest : MAX_BYTES;
-    const int64_t share = divide_up(j->size.of[TIME], count_parts(j, rule));
+    const int64_t share = ceil_div(j->size.of[TIME], count_parts(j, rule));
     segmentation s = {
-        .length = least(round_up(greatest(share, rule.shortest), SEGMENT_MULTIPLE), longest),
-        .most_seams = least(tokens / rule.shortest, rule.side_by_side + tokens / longest),
+        .length = min64(round_up(max64(share, rule.shortest), SEGMENT_MULTIPLE), longest),
+        .most_boundaries = min64(tokens / rule.shortest, rule.side_by_side + tokens / longest),
     };
     s.whole = 2 * s.length; /* two passes over halves take as long as one over the whole */
     return count_ids(j, s);

@@ -19,12 +19,12 @@ typedef struct {
     int64_t row_parts; /* the segments of a sequence of all `time` tokens; 1: none is split */
     int64_t ids;
     /* For the workspace. These do not shrink as a call grows. */
-    int64_t most_seams;
+    int64_t most_boundaries;
     int64_t most_ids;
 } segmentation;
 
 ANYWHERE int64_t parts_of(const segmentation *s, int64_t tokens) {
-    return tokens > s->whole ? divide_up(tokens, s->length) : 1;
+    return tokens > s->whole ? ceil_div(tokens, s->length) : 1;
 }
 
 /* Segments are whole runs, whatever a backend's run is. */

@@ -23,7 +23,7 @@ static int count_devices(const backend *b) {
 int32_t lr_device_count(void) {
     int32_t entries = 0;
     for (const backend *const *b = backends; *b; b++)
-        entries += (int32_t)greatest(count_devices(*b), 1);
+        entries += (int32_t)max64(count_devices(*b), 1);
     return entries;
 }
 
@@ -31,8 +31,8 @@ lr_status lr_device_describe(int32_t index, lr_device_info *info) {
     int rest = index;
     for (const backend *const *b = backends; *b && rest >= 0; b++) {
         const int count = count_devices(*b);
-        if (rest >= greatest(count, 1)) {
-            rest -= (int)greatest(count, 1);
+        if (rest >= max64(count, 1)) {
+            rest -= (int)max64(count, 1);
             continue;
         }
         device_summary summary = {0};

@@ -127,7 +127,7 @@ static lr_status make_shard(lr_context *context, const lr_mamba2_args *whole, in
         return FAIL(LR_ERROR_INVALID, "the context is null");
     TRY(read_layer(context, whole, &shard, &j));
     TRY(check_split(j.size.of, rank, ranks));
-    shard.groups = (int32_t)greatest(j.size.of[GROUPS] / ranks, 1);
+    shard.groups = (int32_t)max64(j.size.of[GROUPS] / ranks, 1);
     shard.norm_groups = (int32_t)(j.size.of[NORM_GROUPS] / ranks);
     lr_status status = gather_weights(context, &j, rank, ranks, &shard, call);
     if (status == LR_OK)

@@ -6,7 +6,7 @@
 
 typedef struct {
     const char *name;
-    int64_t least;
+    int64_t fewest;
     int64_t most; /* 0: no limit */
     const char *formula;
 } size_rule;
@@ -58,7 +58,7 @@ lr_status bind_size(sizes *s, const field *f, int axis, int64_t extent) {
         return FAIL(LR_ERROR_INVALID,
                     "%s.shape[%d] is %" PRId64 ", but %s is %" PRId64 " (from %s)", f->name, axis,
                     extent, size_name(size), s->of[size], s->source[size]);
-    if (extent < size_table[size].least)
+    if (extent < size_table[size].fewest)
         return FAIL(LR_ERROR_INVALID, "%s.shape[%d] is %" PRId64 ", but %s must be positive",
                     f->name, axis, extent, size_name(size));
     if (size_table[size].most && extent > size_table[size].most)

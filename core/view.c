@@ -51,9 +51,9 @@ static lr_status accept_axes(const char *name, lr_tensor *view) {
             continue;
         }
         elements = capped_product(elements, extent);
-        reach += capped_product(extent - 1, llabs(greatest(view->strides[axis], -MAX_BYTES)));
+        reach += capped_product(extent - 1, llabs(max64(view->strides[axis], -MAX_BYTES)));
     }
-    if (greatest(elements, reach) >= MAX_BYTES / lr_dtype_size(view->dtype) ||
+    if (max64(elements, reach) >= MAX_BYTES / lr_dtype_size(view->dtype) ||
         view->offset >= MAX_BYTES)
         return FAIL(LR_ERROR_UNSUPPORTED, "%s spans more than the limit of 2^56 bytes", name);
     return LR_OK;
@@ -84,7 +84,7 @@ lr_tensor view_dense(int32_t memory, int32_t dtype, int32_t rank, const int64_t 
     for (int axis = rank - 1; axis >= 0; axis--) {
         view.shape[axis] = shape[axis];
         view.strides[axis] = stride;
-        stride = capped_product(stride, greatest(shape[axis], 1));
+        stride = capped_product(stride, max64(shape[axis], 1));
     }
     return view;
 }
@@ -193,7 +193,7 @@ lr_tensor view_slab(const lr_tensor *view, int64_t first, int64_t count) {
     lr_tensor slab = *view;
     if (view->dtype) {
         const int last = view->rank - 1;
-        lr_tensor_slice(view, last, first, least(first + count, view->shape[last]), &slab);
+        lr_tensor_slice(view, last, first, min64(first + count, view->shape[last]), &slab);
     }
     return slab;
 }

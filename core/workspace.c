@@ -38,12 +38,12 @@ lr_status accept_saved(lr_context *context, const lr_call *call, const plan *p, 
 }
 
 static lr_status grow(lr_context *context, int64_t bytes) {
-    lr_tensor *last = &context->workspaces[greatest(context->workspace_count - 1, 0)];
+    lr_tensor *last = &context->workspaces[max64(context->workspace_count - 1, 0)];
     if (view_bytes(last) >= bytes)
         return LR_OK;
     /* Doubling keeps the sum of all that are kept below the size of the last. */
     const bool keep = context->backend->capturing && context->workspace_count;
-    const int64_t size = keep ? greatest(bytes, 2 * view_bytes(last)) : bytes;
+    const int64_t size = keep ? max64(bytes, 2 * view_bytes(last)) : bytes;
     lr_tensor grown;
     const lr_status status = lr_tensor_alloc(context, LR_BYTE, 1, &size, &grown);
     if (status != LR_OK)

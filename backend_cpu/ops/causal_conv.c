@@ -158,7 +158,7 @@ INLINE void finish_line(int32_t dense, row out, const float *sums, bool silu, up
 INLINE void convolve_tiles(int32_t dense, int taps, int tokens, slab s, rows r, tile_line *lines,
                            int64_t first, int64_t last) {
     for (; first < last; first += TILE_CHANNELS) {
-        const int64_t end = least(last, first + TILE_CHANNELS);
+        const int64_t end = min64(last, first + TILE_CHANNELS);
         upcoming x = next_tile(dense, r.x, r.x_pitch, tokens, end, last);
         upcoming out = next_tile(dense, r.out, r.out_pitch, tokens, end, last);
         for (int i = 0; i < taps - 1; i++)
@@ -198,7 +198,7 @@ static void run_across(const conv_task *task) {
             step_across(task, USUAL_TAPS, t, 1);
     }
     while (t + WIDE_AT_ONCE <= end) {
-        const int tokens = (int)least((end - t) / WIDE_AT_ONCE * WIDE_AT_ONCE, TILE_TOKENS);
+        const int tokens = (int)min64((end - t) / WIDE_AT_ONCE * WIDE_AT_ONCE, TILE_TOKENS);
         step_by_tiles(task, t, tokens);
         t += tokens;
     }

@@ -58,7 +58,7 @@ static inline int64_t count_lines(const job *j) {
 }
 
 static inline int64_t widest_slab(const job *j) {
-    return round_up(least(j->size.of[CHANNELS], SLAB_FLOATS / count_lines(j)), CACHE_LINE);
+    return round_up(min64(j->size.of[CHANNELS], SLAB_FLOATS / count_lines(j)), CACHE_LINE);
 }
 
 /* The padding keeps lines out of each other's sets. */
@@ -80,10 +80,10 @@ static inline conv_call start_call(const job *j, const plan *p) {
     conv_call call = {j, bounds, job_region(j, p, SCRATCH), job_region(j, p, FILTER_PARTS),
                       .split = job_runs(j, runs_by_time(j) ? RUN_ALONG : RUN_TOKENS)};
     const int64_t channels = j->size.of[CHANNELS];
-    const int64_t threads_each = divide_up(j->device->threads, greatest(call.split.ids, 1));
-    const int64_t slabs = round_up(divide_up(channels, widest_slab(j)), threads_each);
-    call.slab_channels = round_up(divide_up(channels, slabs), CACHE_LINE);
-    call.slabs = divide_up(channels, call.slab_channels);
+    const int64_t threads_each = ceil_div(j->device->threads, max64(call.split.ids, 1));
+    const int64_t slabs = round_up(ceil_div(channels, widest_slab(j)), threads_each);
+    call.slab_channels = round_up(ceil_div(channels, slabs), CACHE_LINE);
+    call.slabs = ceil_div(channels, call.slab_channels);
     resolve_offsets(j, bounds);
     return call;
 }
@@ -95,7 +95,7 @@ static inline conv_task find_task(const conv_call *call, int64_t index, int thre
         .args = &j->args.causal_conv,
         .run = find_segment(j, call->bounds, &call->split, index / call->slabs),
         .first = first,
-        .channels = least(call->slab_channels, j->size.of[CHANNELS] - first),
+        .channels = min64(call->slab_channels, j->size.of[CHANNELS] - first),
         .taps = (int)j->size.of[TAPS],
         .slab = slab_at(j, call->scratch + thread * scratch_floats(j)),
     };

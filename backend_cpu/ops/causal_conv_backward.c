@@ -223,7 +223,7 @@ static void run_along(const back_task *b, bool wants_filter) {
     const conv_task *task = &b->task;
     const int history = task->taps - 1;
     const int64_t tokens = task->run.tokens.end - task->run.tokens.begin;
-    const int64_t reach = least(tokens + history, b->rest);
+    const int64_t reach = min64(tokens + history, b->rest);
     channel own;
     memset(own.g, 0, (size_t)history * sizeof *own.g);
     for (int64_t c = 0; c < task->channels; c++) {
@@ -238,7 +238,7 @@ static void run_along(const back_task *b, bool wants_filter) {
         const row d_out = along(task, &b->grads->out, c);
         OVER_ROW(widen, x.dtype, is_dense(x, x.dtype), reach, own.x + history, x);
         OVER_ROW(widen, d_out.dtype, is_dense(d_out, d_out.dtype), reach, own.g + history, d_out);
-        const int64_t next = least(c + 1, task->channels - 1);
+        const int64_t next = min64(c + 1, task->channels - 1);
         prefetch_channel(task, &task->args->x, next, reach);
         if (task->args->silu)
             find_sum_gradients(&own, task->taps, reach);

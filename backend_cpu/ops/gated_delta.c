@@ -26,13 +26,13 @@ static int64_t padded_keys(const job *j) {
 }
 
 static int64_t widest_piece(const job *j) {
-    return least(round_up(j->size.of[VALUE_DIM], PANEL), MAX_COLUMNS);
+    return min64(round_up(j->size.of[VALUE_DIM], PANEL), MAX_COLUMNS);
 }
 
 static int64_t most_pieces(const job *j) {
-    const int64_t fitting = greatest(TASK_FLOATS / (padded_keys(j) * widest_piece(j)), 1);
-    return least(least(fitting, MAX_PIECES),
-                 j->size.of[HEADS] * divide_up(j->size.of[VALUE_DIM], MAX_COLUMNS));
+    const int64_t fitting = max64(TASK_FLOATS / (padded_keys(j) * widest_piece(j)), 1);
+    return min64(min64(fitting, MAX_PIECES),
+                 j->size.of[HEADS] * ceil_div(j->size.of[VALUE_DIM], MAX_COLUMNS));
 }
 
 static int64_t scratch_floats(const job *j) {
@@ -44,11 +44,11 @@ lr_status FOR_ISA(gated_delta_plan)(const job *j, plan *p) {
     if (j->backward)
         return FOR_ISA(recurrence_plan)(j, p);
     const int64_t most_tasks = capped_product(
-        j->size.of[SEQUENCES], j->size.of[HEADS] * divide_up(j->size.of[VALUE_DIM], PANEL));
+        j->size.of[SEQUENCES], j->size.of[HEADS] * ceil_div(j->size.of[VALUE_DIM], PANEL));
     p->name = name_forms(j, shortest_chunked(j->args.gated_delta.algorithm, BREAK_EVEN));
     plan_dense_rows(j, j->act, p);
     p->region[BOUNDS] = plan_offsets(j, p);
-    p->region[SCRATCH] = plan_reserve(p, least(j->device->threads, most_tasks),
+    p->region[SCRATCH] = plan_reserve(p, min64(j->device->threads, most_tasks),
                                       scratch_floats(j) * (int64_t)sizeof(float));
     return LR_OK;
 }
@@ -74,7 +74,7 @@ static piece find_piece(const delta_call *call, int64_t sequence, int64_t number
     piece p = {.head = number / call->slices,
                .first_column = number % call->slices * call->columns};
     p.key_head = p.head / (j->size.of[HEADS] / j->size.of[KEY_HEADS]);
-    p.columns = least(call->columns, j->size.of[VALUE_DIM] - p.first_column);
+    p.columns = min64(call->columns, j->size.of[VALUE_DIM] - p.first_column);
     p.state_in = piece_state(j, &p, &a->state_in, &a->slots_in, sequence);
     p.state_out = piece_state(j, &p, &a->state_out, &a->slots_out, sequence);
     return p;
@@ -115,9 +115,9 @@ lr_status FOR_ISA(gated_delta_forward)(const job *j, const plan *p) {
         return LR_OK;
 
     /* Narrower pieces repeat the work on q and k, so split a head only to use every thread. */
-    const int64_t share = divide_up(j->size.of[VALUE_DIM], divide_up(j->device->threads, heads));
-    const int64_t columns = least(round_up(share, PANEL), MAX_COLUMNS);
-    const int64_t slices = divide_up(j->size.of[VALUE_DIM], columns);
+    const int64_t share = ceil_div(j->size.of[VALUE_DIM], ceil_div(j->device->threads, heads));
+    const int64_t columns = min64(round_up(share, PANEL), MAX_COLUMNS);
+    const int64_t slices = ceil_div(j->size.of[VALUE_DIM], columns);
     const int64_t pieces = j->size.of[HEADS] * slices;
     const int64_t tasks = count_tasks(j, 1, pieces, most_pieces(j));
     const delta_call call = {j, bounds, job_region(j, p, SCRATCH), columns, slices, tasks};

@@ -154,7 +154,7 @@ static void solve(chunk *c) {
 static void run_panel(const delta_task *task, const piece *p, int64_t column, chunk *c) {
     const lr_tensor *v = &task->args->v;
     const lr_tensor *out = &task->args->out;
-    const int64_t width = least(PANEL, p->columns - column);
+    const int64_t width = min64(PANEL, p->columns - column);
     const char *v_row = (char *)columns_at(task, v, p, c->begin) + column * float_size(v->dtype);
     char *out_row = (char *)columns_at(task, out, p, c->begin) + column * float_size(out->dtype);
     const int64_t v_pitch = v->strides[1] * float_size(v->dtype);
@@ -162,7 +162,7 @@ static void run_panel(const delta_task *task, const piece *p, int64_t column, ch
     float *panel = p->panels + column * task->keys;
 
     for (int64_t i = 0; i < CHUNK; i++)
-        load_row(c->u[i], v_row + least(i, c->tokens - 1) * v_pitch, v->dtype,
+        load_row(c->u[i], v_row + min64(i, c->tokens - 1) * v_pitch, v->dtype,
                  i < c->tokens ? width : 0, PANEL);
     WITH_PAIRS(recall, c->paired, task, panel, c);
     solve(c);
@@ -179,7 +179,7 @@ void FOR_ISA(gated_delta_chunked)(const delta_task *task) {
     chunk c;
     list_streams(task, &c.next);
     for (c.begin = task->tokens.begin; c.begin < task->tokens.end; c.begin += CHUNK) {
-        c.tokens = least(CHUNK, task->tokens.end - c.begin);
+        c.tokens = min64(CHUNK, task->tokens.end - c.begin);
         look_ahead(&c.next, c.begin + CHUNK, CHUNK);
         for (const piece *p = task->pieces; p < end; p++) {
             start_piece(task, p, &c);

@@ -25,7 +25,7 @@ static void run_piece(const delta_task *task, const piece *p) {
                           out,
                           .decay = expf(load_gate(task, &a->log_decay, p, t)),
                           .gain = load_gate(task, &a->beta, p, t),
-                          .corrects = true};
+                          .delta_rule = true};
         FOR_ISA(take_step)(&state, &now);
         store_row(columns_at(task, &a->out, p, t), a->out.dtype, out, p->columns);
     }

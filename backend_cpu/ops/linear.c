@@ -45,7 +45,7 @@ lr_status FOR_ISA(linear_plan)(const job *j, plan *p) {
     p->name = tokens <= FEW_TOKENS ? "dots" : "blocks";
     plan_dense_rows(j, j->act, p);
     p->region[WIDENED] = plan_reserve(
-        p, least(tokens, FEW_TOKENS) * round_up(j->size.of[INPUTS], LANES), sizeof(float));
+        p, min64(tokens, FEW_TOKENS) * round_up(j->size.of[INPUTS], LANES), sizeof(float));
     p->region[SCRATCH] =
         plan_reserve(p, tokens <= FEW_TOKENS ? 0 : j->device->threads, sizeof(block_scratch));
     return LR_OK;
@@ -64,7 +64,7 @@ static vec load_bias(const lr_tensor *bias, int64_t first, int64_t count) {
 
 /* The floats or pairs that hold some inputs, in whole vectors. */
 INLINE int64_t depth_of(bool paired, int64_t inputs) {
-    return divide_up(inputs, LANES << paired) * LANES;
+    return ceil_div(inputs, LANES << paired) * LANES;
 }
 
 INLINE vec load_inputs(bool paired, const void *row, int32_t dtype, int64_t at, int64_t count) {
@@ -99,7 +99,7 @@ INLINE void find_dots(bool paired, const linear_call *c, int32_t dtype, int64_t 
     const float *x = c->widened + token * pitch;
     const void *weights[DOT_OUTPUTS];
     UNROLLED (o, DOT_OUTPUTS)
-        weights[o] = element_at(&a->weight, least(output + o, c->outputs - 1), 0, 0);
+        weights[o] = element_at(&a->weight, min64(output + o, c->outputs - 1), 0, 0);
     const int64_t next_rows = DOT_OUTPUTS * a->weight.strides[0];
     dot_sums sums = {{{0}}};
     int64_t at = 0;
@@ -112,7 +112,7 @@ INLINE void find_dots(bool paired, const linear_call *c, int32_t dtype, int64_t 
     if (at < c->inputs)
         add_products(paired, sums, tokens, x, pitch, weights, dtype, at, c->inputs - at);
 
-    const int64_t count = least(c->outputs - output, DOT_OUTPUTS);
+    const int64_t count = min64(c->outputs - output, DOT_OUTPUTS);
     UNROLLED (t, tokens) {
         vec y = load_bias(&a->bias, output, count);
         UNROLLED (o, DOT_OUTPUTS)
@@ -122,7 +122,7 @@ INLINE void find_dots(bool paired, const linear_call *c, int32_t dtype, int64_t 
 }
 
 INLINE void run_dots(bool paired, const linear_call *c, int32_t dtype, int64_t first) {
-    for (int64_t output = first; output < least(first + DOT_TASK_OUTPUTS, c->outputs);
+    for (int64_t output = first; output < min64(first + DOT_TASK_OUTPUTS, c->outputs);
          output += DOT_OUTPUTS) {
         int64_t token = 0;
         for (; token + DOT_TOKENS <= c->tokens; token += DOT_TOKENS)
@@ -161,7 +161,7 @@ typedef struct {
  */
 INLINE void prefetch_token(const block *b, int64_t t) {
     const lr_tensor *x = &b->call->args->x;
-    const char *row = token_at(x, b->token + least(t, b->tokens - 1), b->input);
+    const char *row = token_at(x, b->token + min64(t, b->tokens - 1), b->input);
     for (int64_t at = 0; at < b->inputs * float_size(x->dtype); at += CACHE_LINE)
         __builtin_prefetch(row + at, 0, 2);
 }
@@ -174,7 +174,7 @@ INLINE void multiply_tile(int64_t first, int rows, bool paired, const block *b) 
     block_scratch *s = b->scratch;
     for (int row = 0; row < rows; row++)
         load_token(paired, s->x[row],
-                   token_at(x, b->token + least(first + row, b->tokens - 1), b->input), x->dtype,
+                   token_at(x, b->token + min64(first + row, b->tokens - 1), b->input), x->dtype,
                    b->inputs);
     for (int64_t column = 0; column < b->outputs; column += PANEL) {
         if (column / PANEL < rows)
@@ -200,7 +200,7 @@ INLINE void load_weights(bool paired, const block *b) {
         const void *rows[LANES];
         for (int i = 0; i < LANES; i++)
             rows[i] =
-                element_at(weight, b->output + least(column + i, b->outputs - 1), b->input, 0);
+                element_at(weight, b->output + min64(column + i, b->outputs - 1), b->input, 0);
         for (int64_t at = 0; at < b->inputs; at += LANES << paired) {
             vec square[LANES];
             UNROLLED (i, LANES)
@@ -214,7 +214,7 @@ INLINE void load_weights(bool paired, const block *b) {
 
 INLINE void multiply_blocks(bool paired, block *b) {
     for (; b->input < b->call->inputs; b->input += DEPTH << paired) {
-        b->inputs = least(b->call->inputs - b->input, DEPTH << paired);
+        b->inputs = min64(b->call->inputs - b->input, DEPTH << paired);
         load_weights(paired, b);
         OVER_TILES(multiply_tile, round_up(b->tokens, TILE_ROWS), paired, b);
     }
@@ -235,13 +235,13 @@ static void store_sums(const block *b) {
 
 static void blocks_task(const void *shared, int64_t index, int thread) {
     const linear_call *c = shared;
-    const int64_t across = divide_up(c->outputs, c->task_outputs);
+    const int64_t across = ceil_div(c->outputs, c->task_outputs);
     block b = {.call = c,
                .scratch = c->scratch + thread,
                .token = index / across * TASK_TOKENS,
                .output = index % across * c->task_outputs};
-    b.tokens = least(c->tokens - b.token, TASK_TOKENS);
-    b.outputs = least(c->outputs - b.output, c->task_outputs);
+    b.tokens = min64(c->tokens - b.token, TASK_TOKENS);
+    b.outputs = min64(c->outputs - b.output, c->task_outputs);
     WITH_PAIRS(multiply_blocks, c->paired, &b);
     store_sums(&b);
 }
@@ -262,13 +262,13 @@ lr_status FOR_ISA(linear_forward)(const job *j, const plan *p) {
         for (int64_t t = 0; t < c.tokens; t++)
             load_token(c.paired, c.widened + t * pitch, token_at(&c.args->x, t, 0), j->act,
                        c.inputs);
-        parallel_for(threads, divide_up(c.outputs, DOT_TASK_OUTPUTS), true, dots_task, &c);
+        parallel_for(threads, ceil_div(c.outputs, DOT_TASK_OUTPUTS), true, dots_task, &c);
         return LR_OK;
     }
     /* As wide as they may be and still go round the threads evenly. */
-    const int64_t down = divide_up(c.tokens, TASK_TOKENS);
-    const int64_t across = round_up(divide_up(c.outputs, BLOCK_OUTPUTS), divide_up(threads, down));
-    c.task_outputs = round_up(divide_up(c.outputs, across), PANEL);
-    parallel_for(threads, down * divide_up(c.outputs, c.task_outputs), false, blocks_task, &c);
+    const int64_t down = ceil_div(c.tokens, TASK_TOKENS);
+    const int64_t across = round_up(ceil_div(c.outputs, BLOCK_OUTPUTS), ceil_div(threads, down));
+    c.task_outputs = round_up(ceil_div(c.outputs, across), PANEL);
+    parallel_for(threads, down * ceil_div(c.outputs, c.task_outputs), false, blocks_task, &c);
     return LR_OK;
 }

@@ -34,11 +34,11 @@ typedef struct {
 
 static back_call describe_call(const job *j) {
     back_call c = {.job = j, .r = describe_recurrence(j)};
-    const double chunks = (double)divide_up(j->size.of[TIME], BACK_CHUNK);
+    const double chunks = (double)ceil_div(j->size.of[TIME], BACK_CHUNK);
     c.keys = round_up(c.r.key_dim, KEY_MULTIPLE);
     c.columns = round_up(c.r.value_dim, PANEL);
-    c.task_heads = least(greatest(TASK_COLUMNS / c.columns, 1), c.r.group);
-    c.shares = divide_up(c.r.group, c.task_heads);
+    c.task_heads = min64(max64(TASK_COLUMNS / c.columns, 1), c.r.group);
+    c.shares = ceil_div(c.r.group, c.task_heads);
     c.stretch = (int64_t)fmax(ceil(sqrt(chunks)), fmin(chunks, SHORTEST_STRETCH));
     return c;
 }
@@ -56,7 +56,7 @@ static int64_t token_floats(const back_call *c) {
 }
 
 static int64_t spare_floats(const back_call *c) {
-    return multiplies_pairs(c->job) ? greatest(c->keys, BACK_CHUNK) * c->columns / 2 : 0;
+    return multiplies_pairs(c->job) ? max64(c->keys, BACK_CHUNK) * c->columns / 2 : 0;
 }
 
 static int64_t scratch_floats(const back_call *c) {
@@ -83,7 +83,7 @@ lr_status FOR_ISA(recurrence_plan)(const job *j, plan *p) {
     plan_dense_rows(j, j->act, p);
     p->region[BOUNDS] = plan_offsets(j, p);
     p->region[SCRATCH] =
-        plan_reserve(p, least(j->device->threads, capped_product(sequences, tasks_each)),
+        plan_reserve(p, min64(j->device->threads, capped_product(sequences, tasks_each)),
                      scratch_floats(&c) * (int64_t)sizeof(float));
     p->region[KEY_PARTS] =
         plan_reserve(p, has_key_parts(&c) ? j->size.of[BATCH] * j->size.of[TIME] : 0,
@@ -122,7 +122,7 @@ static float *parts_of_token(const back_call *c, int64_t number, int64_t key_hea
 static void store_keys(const back_call *c, const back_task *task, int64_t begin) {
     const int64_t share = task->first_head % c->r.group / c->task_heads;
     const int64_t row = task->tokens.row;
-    for (int64_t t = begin; t < least(begin + BACK_CHUNK, task->tokens.end); t++)
+    for (int64_t t = begin; t < min64(begin + BACK_CHUNK, task->tokens.end); t++)
         for (int is_k = 0; is_k < 2; is_k++) {
             float *gradient = (is_k ? task->k : task->q) + (t - begin) * c->keys;
             if (c->shares == 1)
@@ -156,7 +156,7 @@ static void keep_stretches(const back_call *c, const back_task *task, int64_t ch
     for (int64_t chunk = 0; chunk < (chunks - 1) / c->stretch * c->stretch; chunk++)
         FOR_ISA(recurrence_advance)
     (task, task->tokens.begin + chunk * BACK_CHUNK,
-     checkpoints + divide_up(chunk, c->stretch) * state_floats(c),
+     checkpoints + ceil_div(chunk, c->stretch) * state_floats(c),
      checkpoints + (chunk / c->stretch + 1) * state_floats(c), e);
 }
 
@@ -205,7 +205,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
         .r = &c->r,
         .tokens = sequence_span(c->job, c->bounds, sequence),
         .key_head = index / c->shares % key_heads(c),
-        .heads = least(c->task_heads, c->r.group - member),
+        .heads = min64(c->task_heads, c->r.group - member),
         .keys = c->keys,
         .columns = c->columns,
         .paired = multiplies_pairs(c->job),
@@ -229,7 +229,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
     float *e = take(&scratch, stretch * token_floats(c));
     task.sums = memset(scratch, 0, (size_t)(task.heads * (2 + c->columns)) * sizeof(float));
 
-    const int64_t chunks = divide_up(task.tokens.end - task.tokens.begin, BACK_CHUNK);
+    const int64_t chunks = ceil_div(task.tokens.end - task.tokens.begin, BACK_CHUNK);
     if (stretch && chunks) {
         move_states(&task, &c->r.args.state_in, sequence, checkpoints, false);
         keep_stretches(c, &task, chunks, checkpoints, e);
@@ -237,7 +237,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
     move_states(&task, &c->r.grads.state_out, sequence, d_states, false);
     for (int64_t i = chunks ? (chunks - 1) / c->stretch : -1; i >= 0; i--)
         run_stretch(c, &task, task.tokens.begin + i * c->stretch * BACK_CHUNK,
-                    least(c->stretch, chunks - i * c->stretch),
+                    min64(c->stretch, chunks - i * c->stretch),
                     checkpoints + (stretch ? i : 0) * state_floats(c), states, e, d_states);
     move_states(&task, &c->r.grads.state_in, sequence, d_states, true);
 
@@ -259,7 +259,7 @@ static void add_shares(const void *shared, int64_t index, int thread) {
     const back_call *c = shared;
     const int64_t time = c->job->size.of[TIME];
     const int64_t first = numbers_within(c).begin + index * FINISHED_TOKENS;
-    for (int64_t number = first; number < least(first + FINISHED_TOKENS, numbers_within(c).end);
+    for (int64_t number = first; number < min64(first + FINISHED_TOKENS, numbers_within(c).end);
          number++)
         for (int64_t key_head = 0; key_head < key_heads(c); key_head++) {
             const float *parts = parts_of_token(c, number, key_head);
@@ -302,7 +302,7 @@ lr_status FOR_ISA(recurrence_backward)(const job *j, const plan *p) {
                  run_task, &c);
     const span numbers = numbers_within(&c);
     if (has_key_parts(&c))
-        parallel_for(j->device->threads, divide_up(numbers.end - numbers.begin, FINISHED_TOKENS),
+        parallel_for(j->device->threads, ceil_div(numbers.end - numbers.begin, FINISHED_TOKENS),
                      true, add_shares, &c);
     if (has_head_sums(&c))
         fold_head_sums(&c);

@@ -19,7 +19,7 @@ static void advance_head(const chunk *c, const float *before, float *after, floa
     float carry[CHUNK];
     for (int j = 0; j < CHUNK; j++)
         carry[j] = c->g[CHUNK - 1][j] * c->beta[j];
-    for (int i = 0; i < CHUNK && task->r->corrects; i++)
+    for (int i = 0; i < CHUNK && task->r->delta_rule; i++)
         for (int j = 0; j < CHUNK; j += LANES)
             vec_store(&l[i][j],
                       vec_load(&c->kk[i][j]) * vec_load(&c->g[i][j]) * -vec_load(c->beta + j));
@@ -27,7 +27,7 @@ static void advance_head(const chunk *c, const float *before, float *after, floa
     for (int64_t column = 0; column < task->columns; column += PANEL, e += TOKEN_PANEL) {
         const int64_t at = column * task->keys;
         load_block(c, &task->r->args.v, column, e);
-        if (task->r->corrects)
+        if (task->r->delta_rule)
             subtract_recalled(c, l, before + at, e);
         if (!after)
             continue;

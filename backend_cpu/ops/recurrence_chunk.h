@@ -33,7 +33,7 @@ typedef struct {
 static inline void start_chunk(chunk *c, const back_task *task, int64_t begin, int direction) {
     c->task = task;
     c->begin = begin;
-    c->tokens = least(CHUNK, task->tokens.end - begin);
+    c->tokens = min64(CHUNK, task->tokens.end - begin);
     c->next = direction > 0 ? task->advancing : task->retreating;
     look_ahead(c->next, begin + (int64_t)direction * CHUNK, CHUNK);
 }
@@ -108,14 +108,14 @@ static inline bool has_ill_conditioned_head(chunk *c) {
 static inline void take_k_as_is(chunk *c) {
     const back_task *task = c->task;
     load_keys(c, &task->r->args.k, 1, task->k, task->k_t, task->k_left);
-    if (task->r->corrects)
+    if (task->r->delta_rule)
         find_overlaps(c, c->kk, task->k);
 }
 
 /* Loads k and finds K K^T. Returns the task as this chunk takes it. */
 static inline const back_task *take_k(chunk *c) {
     take_k_as_is(c);
-    if (c->task->paired && c->task->r->corrects && has_ill_conditioned_head(c)) {
+    if (c->task->paired && c->task->r->delta_rule && has_ill_conditioned_head(c)) {
         back_task *own = &c->without_pairs;
         *own = *c->task;
         own->paired = false;
@@ -147,7 +147,7 @@ static inline void load_gates(chunk *c, int64_t head) {
     for (int i = 0; i < CHUNK; i += LANES) {
         vec beta = row_load(gate_row(c, &r->args.beta), 0, i, c->tokens);
         vec log_decay = row_load(gate_row(c, &r->args.log_decay), 0, i, c->tokens);
-        if (!r->corrects) {
+        if (!r->delta_rule) {
             const vec raw = beta + head_parameter(c, &r->args.dt_bias);
             const vec free = r->softplus ? vec_softplus(raw) : raw;
             vec_store(c->slope + i, vec_select((free < r->dt_min) | (free > r->dt_max), (vec){0},
@@ -184,7 +184,7 @@ static inline block block_at(const chunk *c, const lr_tensor *view, int64_t colu
         {(char *)element_at(view, c->task->tokens.row, c->begin, c->head) + column * size,
          view->dtype, 1},
         view->strides[1],
-        least(c->task->r->value_dim - column, PANEL)};
+        min64(c->task->r->value_dim - column, PANEL)};
 }
 
 INLINE void move_rows(int32_t dense, bool store, block b, int64_t tokens, float *panel,

@@ -131,11 +131,11 @@ static void find_values(retreat *x) {
         for (int j = 0; j < CHUNK; j += LANES) {
             const vec g = vec_load(&c->g[i][j]);
             vec_store(&p[i][j], vec_load(&c->qk[i][j]) * g);
-            if (r->corrects)
+            if (r->delta_rule)
                 vec_store(&l[i][j], vec_load(&c->kk[i][j]) * g * -c->beta[i]);
         }
     transpose_rows(x->p_t[0], p[0], CHUNK, CHUNK);
-    if (r->corrects)
+    if (r->delta_rule)
         transpose_rows(l_t[0], l[0], CHUNK, CHUNK);
 
     for (int64_t column = 0; column < c->task->columns; column += PANEL) {
@@ -144,7 +144,7 @@ static void find_values(retreat *x) {
         if (r->args.z.dtype)
             undo_gate(x, column, x->d_y + at);
         WITH_PAIRS(find_w, c->task->paired, x, column);
-        if (r->corrects)
+        if (r->delta_rule)
             substitute(x->w + at, l_t, true);
         scale_rows(x->d_v + at, x->w + at, c->beta);
         store_values(x, column);
@@ -277,7 +277,7 @@ static void find_terms(retreat *x) {
     add_state_term(task, x->state, x->d_y_t, c->from_start, task->q_t, task->d_q_t, x->through);
     add_state_term(task, x->d_state, x->u_t, c->g[CHUNK - 1], task->k_t, task->d_k_t, x->after);
     add_couples(x, false);
-    if (!task->r->corrects)
+    if (!task->r->delta_rule)
         return;
     add_state_term(task, x->state, x->d_v_t, c->from_start, task->k_t, task->d_k_t, x->through);
     add_couples(x, true);
@@ -309,7 +309,7 @@ static void store_gates(retreat *x) {
         d_log_decay[t] = through + vec_sum(sum);
     }
     float sums[2] = {0};
-    for (int t = 0; t < c->tokens && !r->corrects; t++) {
+    for (int t = 0; t < c->tokens && !r->delta_rule; t++) {
         const float d_delta = x->d_beta[t] + (isinf(c->A) ? 0 : c->A * d_log_decay[t]);
         x->d_beta[t] = c->slope[t] == 0 ? 0 : d_delta * c->slope[t];
         sums[0] += c->beta[t] * d_log_decay[t];
@@ -356,10 +356,10 @@ static void retreat_state(const retreat *x) {
     for (int i = 0; i < CHUNK; i++)
         against[i] = -c->from_start[i];
     const over_tokens p = {
-        {task->q_left, task->r->corrects ? task->k_left : NULL}, {rows[0], rows[1]}, PANEL};
+        {task->q_left, task->r->delta_rule ? task->k_left : NULL}, {rows[0], rows[1]}, PANEL};
     for (int64_t column = 0; column < task->columns; column += PANEL) {
         scale_rows(rows[0], x->d_y + column * CHUNK, c->from_start);
-        if (task->r->corrects)
+        if (task->r->delta_rule)
             scale_rows(rows[1], x->d_v + column * CHUNK, against);
         WITH_PAIRS(add_tokens, task->paired, task, x->d_state + column * task->keys,
                    c->from_start[CHUNK - 1], p);
@@ -377,7 +377,7 @@ static void add_triangles(retreat *x) {
             vec_store(&both[i][j], vec_load(&both[i][j]) + vec_load(&x->n[i][j]));
     for (int token = 0; token < CHUNK; token += PANEL) {
         const over_tokens for_q = {{task->k_left}, {&m_t[0][token]}, CHUNK};
-        const over_tokens for_k = {{task->q_left, task->r->corrects ? task->k_left : NULL},
+        const over_tokens for_k = {{task->q_left, task->r->delta_rule ? task->k_left : NULL},
                                    {&x->m[0][token], &both[0][token]},
                                    CHUNK};
         WITH_PAIRS(add_tokens, task->paired, task, task->d_q_t + token, 1, for_q);

@@ -26,7 +26,7 @@ lr_status FOR_ISA(rms_norm_plan)(const job *j, plan *p) {
     p->name = "rows";
     if (j->backward)
         return FOR_ISA(rms_norm_plan_backward)(j, p);
-    p->region[SCRATCH] = plan_reserve(p, least(j->device->threads, count_rows(j)),
+    p->region[SCRATCH] = plan_reserve(p, min64(j->device->threads, count_rows(j)),
                                       scratch_floats(j) * (int64_t)sizeof(float));
     return LR_OK;
 }
@@ -63,12 +63,12 @@ static void run_task(const void *shared, int64_t index, int thread) {
     const norm_call *call = shared;
     const lr_rms_norm_args *a = &call->job->args.rms_norm;
     const int64_t width = a->x.shape[3];
-    const int64_t end = least((index + 1) * call->task_rows, call->rows);
+    const int64_t end = min64((index + 1) * call->task_rows, call->rows);
     float *y = call->scratch + thread * scratch_floats(call->job);
     operands next = find_operands(call->job, a, index * call->task_rows);
     for (int64_t at = index * call->task_rows; at < end; at++) {
         const operands r = next;
-        next = find_operands(call->job, a, least(at + 1, call->rows - 1));
+        next = find_operands(call->job, a, min64(at + 1, call->rows - 1));
         vec squares = {0};
         OVER_ROW(apply_gate, r.x.dtype, is_dense(r.x, r.x.dtype) && is_absent_or_dense(r.gate),
                  width, r, a->gate_first, y, &squares);
@@ -81,7 +81,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
 
 lr_status FOR_ISA(rms_norm_forward)(const job *j, const plan *p) {
     const norm_call call = {j, job_region(j, p, SCRATCH), count_rows(j),
-                            divide_up(TASK_ELEMENTS, j->size.of[WIDTH])};
-    parallel_for(j->device->threads, divide_up(call.rows, call.task_rows), true, run_task, &call);
+                            ceil_div(TASK_ELEMENTS, j->size.of[WIDTH])};
+    parallel_for(j->device->threads, ceil_div(call.rows, call.task_rows), true, run_task, &call);
     return LR_OK;
 }

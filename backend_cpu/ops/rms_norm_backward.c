@@ -28,17 +28,17 @@ typedef struct {
 } element;
 
 static int64_t count_runs(const job *j) {
-    return divide_up(j->size.of[BATCH] * j->size.of[TIME], RUN_TOKENS);
+    return ceil_div(j->size.of[BATCH] * j->size.of[TIME], RUN_TOKENS);
 }
 
 static int64_t scratch_bytes(const job *j) {
-    return round_up(divide_up(j->size.of[WIDTH], LANES) * (int64_t)sizeof(element),
+    return round_up(ceil_div(j->size.of[WIDTH], LANES) * (int64_t)sizeof(element),
                     WORKSPACE_ALIGNMENT);
 }
 
 lr_status FOR_ISA(rms_norm_plan_backward)(const job *j, plan *p) {
     p->region[SCRATCH] =
-        plan_reserve(p, least(j->device->threads, count_runs(j)), scratch_bytes(j));
+        plan_reserve(p, min64(j->device->threads, count_runs(j)), scratch_bytes(j));
     p->region[WEIGHT_PARTS] =
         plan_reserve(p, j->grads.rms_norm.weight.dtype ? count_runs(j) : 0,
                      j->size.of[GROUPS] * j->size.of[WIDTH] * (int64_t)sizeof(float));
@@ -138,7 +138,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
     const int64_t groups = j->size.of[GROUPS];
     const int64_t width = j->size.of[WIDTH];
     const int64_t end =
-        least((index + 1) * RUN_TOKENS, j->size.of[BATCH] * j->size.of[TIME]) * groups;
+        min64((index + 1) * RUN_TOKENS, j->size.of[BATCH] * j->size.of[TIME]) * groups;
     element *elements = (element *)((char *)call->scratch + thread * scratch_bytes(j));
     float *part = call->weight_parts ? call->weight_parts + index * groups * width : NULL;
     if (part)
@@ -147,7 +147,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
     const bool dense = is_pair_dense(&next);
     for (int64_t at = index * RUN_TOKENS * groups; at < end; at++) {
         const row_pair r = next;
-        next = find_pair(j, least(at + 1, end - 1), part);
+        next = find_pair(j, min64(at + 1, end - 1), part);
         vec sums[2] = {{0}};
         OVER_ROW(find_sums, j->act, dense, width, r, elements, sums);
         const factors f = find_factors(j, sums);

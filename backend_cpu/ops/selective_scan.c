@@ -5,12 +5,12 @@
 lr_status FOR_ISA(selective_scan_plan)(const job *j, plan *p) {
     const int64_t *size = j->size.of;
     const int64_t row = size[CHANNELS] * (int64_t)sizeof(float);
-    const int64_t slices = size[GROUPS] * divide_up(group_channels(j), STRIP_CHANNELS);
+    const int64_t slices = size[GROUPS] * ceil_div(group_channels(j), STRIP_CHANNELS);
     const int64_t most_tasks = capped_product(size[SEQUENCES], size[CHANNELS]);
     p->name = "runs";
     p->saved_bytes = capped_product(token_count(j) / RUN, size[STATE_DIM] * row);
     p->region[BOUNDS] = plan_offsets(j, p);
-    p->region[SCRATCH] = plan_reserve(p, least(j->device->threads, most_tasks), scratch_bytes(j));
+    p->region[SCRATCH] = plan_reserve(p, min64(j->device->threads, most_tasks), scratch_bytes(j));
     p->region[PARAMETERS] =
         plan_reserve(p, j->backward ? size[SEQUENCES] : 0, (size[STATE_DIM] + SCALARS) * row);
     p->region[PROJECTIONS] = plan_reserve(p, wants_projections(j) ? token_count(j) : 0,

@@ -72,8 +72,7 @@ static inline int64_t rows_per_slice(const job *j) {
 
 static inline int64_t most_slices(const job *j) {
     const int64_t fitting = TASK_BYTES / (rows_per_slice(j) * (int64_t)sizeof(strip_row));
-    return greatest(least(least(fitting, MAX_SLICES), divide_up(group_channels(j), STRIP_CHANNELS)),
-                    1);
+    return max64(min64(min64(fitting, MAX_SLICES), ceil_div(group_channels(j), STRIP_CHANNELS)), 1);
 }
 
 static inline int64_t scratch_bytes(const job *j) {
@@ -91,7 +90,7 @@ static inline bool wants_projections(const job *j) {
 static inline void turn_to_slice(task *t, int64_t i) {
     const int64_t within = (t->first_slice + i) * t->call->width;
     t->channels = (slice){t->group * group_channels(t->job) + within,
-                          least(group_channels(t->job) - within, t->call->width)};
+                          min64(group_channels(t->job) - within, t->call->width)};
     t->scalars = t->slice_rows + i * rows_per_slice(t->job);
     t->rate_bound = t->scalars[SCALARS];
     t->rate = t->scalars + SCALARS + 1;
@@ -150,7 +149,7 @@ static inline strip checkpoint_strip(const task *t, int64_t run) {
 }
 
 static inline int64_t runs_of(const task *t) {
-    return divide_up(t->tokens.end - t->tokens.begin, RUN);
+    return ceil_div(t->tokens.end - t->tokens.begin, RUN);
 }
 
 static inline strip projection_strip(const task *t, const lr_tensor *view, int64_t first,
@@ -171,7 +170,7 @@ static inline void list_streams(task *t, const lr_tensor *const *views, int coun
 static inline int64_t open_run(task *t, int64_t run, int64_t next) {
     look_ahead(&t->next, t->tokens.begin + next * RUN, RUN);
     const int64_t first = t->tokens.begin + run * RUN;
-    const int64_t tokens = least(t->tokens.end - first, RUN);
+    const int64_t tokens = min64(t->tokens.end - first, RUN);
     load_strip(projection_strip(t, &t->args->B, first, tokens), t->b);
     load_strip(projection_strip(t, &t->args->C, first, tokens), t->c);
     return tokens;
@@ -273,7 +272,7 @@ INLINE void advance(task *t, column *c, int64_t n, int count, bool traces) {
 
 static inline scan_call run_tasks(const job *j, const plan *p, int64_t width,
                                   task_function *function) {
-    const int64_t slices = divide_up(group_channels(j), width);
+    const int64_t slices = ceil_div(group_channels(j), width);
     const int64_t most = view_has_dense_rows(&j->args.selective_scan.x) ? most_slices(j) : 1;
     const scan_call call = {j, p, width, slices, count_tasks(j, j->size.of[GROUPS], slices, most)};
     parallel_for(j->device->threads, j->size.of[SEQUENCES] * j->size.of[GROUPS] * call.group_tasks,

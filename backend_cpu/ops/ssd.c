@@ -21,7 +21,7 @@ static int64_t padded_keys(const job *j) {
 }
 
 static int64_t head_panels(const job *j) {
-    return divide_up(j->size.of[HEAD_DIM], PANEL);
+    return ceil_div(j->size.of[HEAD_DIM], PANEL);
 }
 
 static int64_t group_panels(const job *j) {
@@ -29,7 +29,7 @@ static int64_t group_panels(const job *j) {
 }
 
 static int64_t scratch_floats(const job *j) {
-    const int64_t columns = least(group_panels(j) * PANEL, TASK_COLUMNS);
+    const int64_t columns = min64(group_panels(j) * PANEL, TASK_COLUMNS);
     return round_up(padded_keys(j) * (3 * CHUNK + PANEL / 2 + columns), WORKSPACE_ALIGNMENT);
 }
 
@@ -41,7 +41,7 @@ lr_status FOR_ISA(ssd_plan)(const job *j, plan *p) {
     p->name = name_forms(j, shortest_chunked(j->args.ssd.algorithm, BREAK_EVEN));
     plan_dense_rows(j, j->act, p);
     p->region[BOUNDS] = plan_offsets(j, p);
-    p->region[SCRATCH] = plan_reserve(p, least(j->device->threads, most_tasks),
+    p->region[SCRATCH] = plan_reserve(p, min64(j->device->threads, most_tasks),
                                       scratch_floats(j) * (int64_t)sizeof(float));
     return LR_OK;
 }
@@ -50,11 +50,11 @@ lr_status FOR_ISA(ssd_plan)(const job *j, plan *p) {
 static void list_pieces(const job *j, ssd_task *task, int64_t first, int64_t end, float *panels) {
     while (first < end) {
         const int64_t within = first % head_panels(j);
-        const int64_t count = least(end - first, head_panels(j) - within);
+        const int64_t count = min64(end - first, head_panels(j) - within);
         task->pieces[task->piece_count++] = (piece){
             .head = first / head_panels(j),
             .first_column = within * PANEL,
-            .columns = least(count * PANEL, j->size.of[HEAD_DIM] - within * PANEL),
+            .columns = min64(count * PANEL, j->size.of[HEAD_DIM] - within * PANEL),
             .panels = panels,
         };
         panels += count * PANEL * task->keys;

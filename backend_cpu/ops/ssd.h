@@ -87,7 +87,7 @@ INLINE steps load_steps(const ssd_task *task, int64_t head, int64_t t, int64_t c
     if (a->dt_softplus)
         delta = vec_softplus(delta);
     delta = vec_at_most(vec_at_least(delta, vec_splat(a->dt_min)), vec_splat(a->dt_max));
-    for (int64_t lane = greatest(count, 0); lane < LANES; lane++)
+    for (int64_t lane = max64(count, 0); lane < LANES; lane++)
         delta[lane] = 0;
     const vec A = vec_finite_decay(load_parameter(&a->A, head, count, by_head));
     return (steps){delta, vec_exp2(delta * A * LOG2_E)};

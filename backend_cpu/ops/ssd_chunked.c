@@ -63,7 +63,7 @@ static void apply_steps(const ssd_task *task, int64_t head, chunk *c) {
     float decay[CHUNK];
     vec delta[CHUNK_VECTORS];
     UNROLLED (v, CHUNK_VECTORS) {
-        const steps s = load_steps(task, head, c->begin + least(v * LANES, c->tokens - 1),
+        const steps s = load_steps(task, head, c->begin + min64(v * LANES, c->tokens - 1),
                                    c->tokens - v * LANES, false);
         vec_store(decay + v * LANES, s.decay);
         delta[v] = s.delta;
@@ -157,7 +157,7 @@ INLINE void store_outputs(int32_t dense, const chunk *c, block out, int64_t firs
 
 static void run_panel(const ssd_task *task, const piece *p, int64_t column, chunk *c) {
     const lr_ssd_args *a = task->args;
-    const int64_t width = least(p->columns - column, PANEL);
+    const int64_t width = min64(p->columns - column, PANEL);
     const block x = block_at(task, &a->x, p, column, c);
     const block out = block_at(task, &a->out, p, column, c);
     float *panel = p->panels + column * task->keys;
@@ -189,7 +189,7 @@ void FOR_ISA(ssd_chunked)(const ssd_task *task) {
     chunk c;
     list_streams(task, &c.next);
     for (c.begin = task->tokens.begin; c.begin < task->tokens.end; c.begin += CHUNK) {
-        c.tokens = least(CHUNK, task->tokens.end - c.begin);
+        c.tokens = min64(CHUNK, task->tokens.end - c.begin);
         look_ahead(&c.next, c.begin + CHUNK, CHUNK);
         load_projections(task, &c);
         WITH_PAIRS(multiply_projections, task->paired, task, &c);

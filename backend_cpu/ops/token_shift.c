@@ -129,8 +129,8 @@ static void backward_task(const void *shared, int64_t index, int thread) {
 
 static lr_status run_tasks(const job *j, const plan *p, task_function *function) {
     int64_t *bounds = job_region(j, p, BOUNDS);
-    const int64_t tokens = divide_up(TASK_ELEMENTS, j->size.of[HEADS] * j->size.of[HEAD_DIM]);
-    const shift_call call = {j, bounds, job_runs(j, greatest(tokens, SEGMENT_MULTIPLE))};
+    const int64_t tokens = ceil_div(TASK_ELEMENTS, j->size.of[HEADS] * j->size.of[HEAD_DIM]);
+    const shift_call call = {j, bounds, job_runs(j, max64(tokens, SEGMENT_MULTIPLE))};
     resolve_offsets(j, bounds);
     parallel_for(j->device->threads, call.split.ids, true, function, &call);
     return LR_OK;

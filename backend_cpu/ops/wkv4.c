@@ -8,7 +8,7 @@ lr_status FOR_ISA(wkv4_plan)(const job *j, plan *p) {
     p->name = split.row_parts > 1 ? "runs, split in time" : "runs";
     p->saved_bytes = capped_product(j->size.of[BATCH] * j->size.of[TIME] / RUN, SUM_ROWS * row);
     p->region[BOUNDS] = plan_offsets(j, p);
-    p->region[SEAMS] = plan_reserve(p, split.most_seams, SUM_ROWS * row);
+    p->region[SEAMS] = plan_reserve(p, split.most_boundaries, SUM_ROWS * row);
     p->region[PARAMETERS] = plan_reserve(p, j->backward ? split.most_ids : 0, 2 * row);
     return LR_OK;
 }

@@ -108,22 +108,22 @@ INLINE void put_sums(strip_row *rows, int v, sums s) {
 }
 
 static inline segmentation split_time(const job *j) {
-    const int64_t side_by_side = FILLING_TASKS / divide_up(j->size.of[CHANNELS], NARROWEST);
+    const int64_t side_by_side = FILLING_TASKS / ceil_div(j->size.of[CHANNELS], NARROWEST);
     return job_segments(j, (split_rule){side_by_side, 3, SHORTEST_SEGMENT, 0});
 }
 
 static inline void open_task(const wkv_call *call, int64_t index, task *t) {
     const job *j = call->job;
     int64_t first = index % call->bands * call->band_width;
-    const int64_t end = least(first + call->band_width, j->size.of[CHANNELS]);
+    const int64_t end = min64(first + call->band_width, j->size.of[CHANNELS]);
     t->call = call;
     t->args = &j->args.wkv4;
     t->id = index / call->bands;
     t->segment = find_segment(j, job_region(j, call->plan, BOUNDS), &call->split, t->id);
-    t->runs = divide_up(t->segment.tokens.end - t->segment.tokens.begin, RUN);
-    t->slices = (int)divide_up(end - first, call->width);
+    t->runs = ceil_div(t->segment.tokens.end - t->segment.tokens.begin, RUN);
+    t->slices = (int)ceil_div(end - first, call->width);
     EACH_SLICE (m, t) {
-        m->channels = (slice){first, least(end - first, call->width)};
+        m->channels = (slice){first, min64(end - first, call->width)};
         first += call->width;
         load_strip(parameter_strip(&t->args->log_decay, m->channels), &m->log_decay);
         load_strip(parameter_strip(&t->args->bonus, m->channels), &m->bonus);
@@ -190,7 +190,7 @@ static inline int64_t load_run(task *t, const memory *m, int64_t run, int64_t ne
             load_strip(run_strip(tensors[i], t->segment.tokens, run, m->channels), t->run[i]);
         t->upcoming[i] = run_strip(tensors[i], t->segment.tokens, next, m->channels);
     }
-    return least(t->segment.tokens.end - t->segment.tokens.begin - run * RUN, RUN);
+    return min64(t->segment.tokens.end - t->segment.tokens.begin - run * RUN, RUN);
 }
 
 /* How many seams the task has to chain: its sequence's, if it has the first segment. */
@@ -210,15 +210,15 @@ static inline void run_tasks(const wkv_call *call, task_function *function) {
 static inline wkv_call open_call(const job *j, const plan *p) {
     wkv_call call = {.job = j, .plan = p, .split = split_time(j)};
     const int64_t channels = j->size.of[CHANNELS];
-    const int64_t ids = greatest(call.split.ids, 1);
+    const int64_t ids = max64(call.split.ids, 1);
     call.width = slice_width(j, &j->args.wkv4.k, channels, ids);
-    const int64_t slices = divide_up(channels, call.width);
+    const int64_t slices = ceil_div(channels, call.width);
     const int64_t bands =
         view_has_dense_rows(&j->args.wkv4.k)
-            ? round_up(divide_up(slices, MOST_SLICES), divide_up(j->device->threads, ids))
+            ? round_up(ceil_div(slices, MOST_SLICES), ceil_div(j->device->threads, ids))
             : slices;
-    call.band_width = divide_up(slices, bands) * call.width;
-    call.bands = divide_up(channels, call.band_width);
+    call.band_width = ceil_div(slices, bands) * call.width;
+    call.bands = ceil_div(channels, call.band_width);
     resolve_offsets(j, job_region(j, p, BOUNDS));
     return call;
 }

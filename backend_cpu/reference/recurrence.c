@@ -82,7 +82,7 @@ static void put_keys(const tape *w, const lr_tensor *view, const lr_tensor *to, 
 static token get_token(const tape *w, int64_t t, int64_t h) {
     const recurrence *r = &w->r;
     const double given = get(&r->args.beta, w->s.row, w->s.begin + t, h, 0);
-    if (r->corrects)
+    if (r->delta_rule)
         return (token){
             exp(get(&r->args.log_decay, w->s.row, w->s.begin + t, h, 0)), given, 1, 0, 0, 0};
     const double raw = given + get(&r->args.dt_bias, h, 0, 0, 0);
@@ -114,7 +114,7 @@ static void step(const tape *w, int64_t t, int64_t h, int64_t c) {
     double *before = w->states + t * keys;
     token *x = &w->tokens[t];
     x->e = get(&w->r.args.v, w->s.row, w->s.begin + t, h, c) -
-           (w->r.corrects ? x->decay * dot(before, k, keys) : 0);
+           (w->r.delta_rule ? x->decay * dot(before, k, keys) : 0);
     for (int64_t i = 0; i < keys; i++)
         before[keys + i] = x->decay * before[i] + x->beta * x->e * k[i];
 }
@@ -147,7 +147,7 @@ static void step_back(const tape *w, int64_t t, int64_t h, int64_t c) {
         w->d_q[at + i] += d_y * before[keys + i];
     }
     const double d_u = dot(w->d_state, w->k + at, keys);
-    const double d_recalled = w->r.corrects ? -x->beta * d_u : 0;
+    const double d_recalled = w->r.delta_rule ? -x->beta * d_u : 0;
     for (int64_t i = 0; i < keys; i++) {
         w->d_k[at + i] += w->d_state[i] * x->beta * x->e + d_recalled * x->decay * before[i];
         w->d_state[i] = x->decay * (w->d_state[i] + d_recalled * w->k[at + i]);

@@ -40,8 +40,8 @@ bool next_sequence(const job *j, sequence *s) {
         *s = (sequence){index, index, 0, time};
         return true;
     }
-    const int64_t begin = least(greatest(s->end, host_index(offsets, index)), time);
-    const int64_t end = least(greatest(begin, host_index(offsets, index + 1)), time);
+    const int64_t begin = min64(max64(s->end, host_index(offsets, index)), time);
+    const int64_t end = min64(max64(begin, host_index(offsets, index + 1)), time);
     *s = (sequence){index, 0, begin, end};
     return true;
 }

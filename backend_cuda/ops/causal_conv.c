@@ -1,14 +1,16 @@
-/* The causal convolution on CUDA: chooses the kernels and the length of their runs. */
+/* The causal convolution's host code, which chooses the kernels and the length of their runs. */
 #include "backend_cuda/ops/causal_conv.h"
 
-#include "backend_cuda/runtime.h"
+#include "backend_cuda/runtime/device.h"
 #include "core/convolution.h"
 
 enum { FILTER_PARTS = SCHEDULE_REGIONS };
 
 enum {
-    BACKWARD_RUN = 128, /* by channel: its partial gradients add 5% to the traffic */
-    TOKENS_A_TAP = 8,   /* a run by channel is this much longer than what it reads twice */
+    /* Tokens in a backward run by channel. Its partial gradients then add 5% to the traffic. */
+    BACKWARD_RUN = 128,
+    /* A forward run by channel is this many times as long as the inputs that it reads twice. */
+    TOKENS_A_TAP = 8,
     RUN_BY_TIME = 2048, /* tokens */
 };
 
@@ -71,9 +73,10 @@ cudaError_t enqueue_causal_conv_backward(const job *j, const plan *p) {
                               : launch_conv_backward_by_channel)(&c, &grads, j->queue));
     if (!parts)
         return cudaSuccess;
-    const fold weight = parameter_fold(&g->weight, parts, c.split.ids, filter_floats(j));
-    const fold bias = parameter_fold(&g->bias, parts + (int64_t)c.width * c.channels, c.split.ids,
-                                     filter_floats(j));
-    CUDA_TRY(launch_fold(&weight, j->queue));
-    return launch_fold(&bias, j->queue);
+    const partial_sums weight =
+        parameter_partials(&g->weight, parts, c.split.ids, filter_floats(j));
+    const partial_sums bias = parameter_partials(&g->bias, parts + (int64_t)c.width * c.channels,
+                                                 c.split.ids, filter_floats(j));
+    CUDA_TRY(launch_partial_sums(&weight, j->queue));
+    return launch_partial_sums(&bias, j->queue);
 }

@@ -1,12 +1,13 @@
-/* What the convolution's host code passes to its kernels. One has lanes along the channels, and
- * takes any strides. The other has them along time, for long sequences that have it adjacent.
+/* What the convolution's host code passes to its kernels. The by-channel kernel has its lanes along
+ * the channels, and takes any strides. The by-time kernel has them along time, and takes long
+ * sequences whose tokens are adjacent in memory.
  *
  * Both add the taps to the bias oldest first, and so give the same bits. In both, the first run of
  * a sequence reads and writes its state, so an update in place needs no order between blocks. */
 #ifndef BACKEND_CUDA_OPS_CAUSAL_CONV_H
 #define BACKEND_CUDA_OPS_CAUSAL_CONV_H
 
-#include "backend_cuda/launch.h"
+#include "backend_cuda/runtime/launch.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -24,13 +25,15 @@ typedef struct {
     view state_out;
     sequences sequences;
     segmentation split;
-    int64_t shortest_by_time; /* of the sequences that take the second kernel */
+    /* Sequences of at least this many tokens take the by-time kernel. */
+    int64_t shortest_by_time;
     int32_t channels;
     int32_t width;
     bool silu;
 } conv_call;
 
-/* Backward takes the same two ways. Each run of tokens leaves a partial gradient of the filter. */
+/* The backward pass has the same two kernels. Each run of tokens leaves a partial gradient of the
+ * filter. */
 typedef struct {
     view x;
     view out;
@@ -39,7 +42,7 @@ typedef struct {
     float *filter_parts; /* [ids, width + 1, channels], with the bias last; or null */
 } conv_gradients;
 
-/* With `steps`, sequences are expected to have a token or so. */
+/* `steps` says that most sequences have about one token. */
 cudaError_t launch_conv_by_channel(const conv_call *c, bool steps, cudaStream_t stream);
 cudaError_t launch_conv_by_time(const conv_call *c, cudaStream_t stream);
 

@@ -1,29 +1,30 @@
-// The causal convolution backwards, with lanes along the channels. It is bound by memory.
+// The causal convolution's backward pass, with lanes along the channels.
 //
-// A lane goes forwards through a run of tokens. It finds each sum again, and from it that sum's
-// gradient g. The gradient of an input is complete once the last sum that has it is found, so it
-// follows width - 1 tokens behind, and the lane goes that far into the next run. x and dO are read
-// once but for those ends, and dx is written once.
-#include "backend_cuda/async.cuh"
-#include "backend_cuda/four.cuh"
-#include "backend_cuda/functions.cuh"
+// A lane goes forwards through a run of tokens. It recomputes each sum, and from it that sum's
+// gradient g. An input's gradient is complete once the last sum that contains it is known, so it
+// follows width - 1 tokens behind, and the lane continues that far into the next run. x and dO are
+// read once, except for those overlaps, and dx is written once. The limit is memory latency, as the
+// registers leave under three warps to a scheduler.
+#include "backend_cuda/common/segments.cuh"
 #include "backend_cuda/ops/causal_conv.h"
-#include "backend_cuda/segments.cuh"
+#include "backend_cuda/primitives/cp_async.cuh"
+#include "backend_cuda/primitives/functions.cuh"
+#include "backend_cuda/primitives/vec4.cuh"
 
 namespace {
 
 constexpr int THREADS = 128;
 constexpr int RESIDENT = 3; // blocks that a multiprocessor holds without spilling
 constexpr int BATCH = 4;    // tokens in flight
-constexpr int AHEAD = 8;    // and those beyond them that are asked into L2
+constexpr int AHEAD = 8;    // further tokens that are prefetched into L2
 
-// A lane's channels of a tensor, one token after another: an aligned quad of type X, or with Any
-// one channel of any type.
+// Steps through a lane's channels of a tensor, token by token. They are an aligned vec4 of type X,
+// or with Any one channel of any type.
 template <class X>
 struct Cursor {
     static constexpr bool IS_ANY = std::is_same_v<X, Any>;
     static constexpr int SIDE = IS_ANY ? 1 : 4;
-    using Arrival = std::conditional_t<IS_ANY, Arriving, Loaded<X>>;
+    using Pending = std::conditional_t<IS_ANY, PendingLoad, Loaded<X>>;
 
     const view &tensor;
     char *at;
@@ -32,32 +33,32 @@ struct Cursor {
         return tensor.strides[1] * (IS_ANY ? float_bytes(tensor.dtype) : int(sizeof(X)));
     }
 
-    DEVICE Arrival load_next(bool wanted) {
+    DEVICE Pending load_next(bool wanted) {
         const char *from = at;
         at += pitch();
         if constexpr (IS_ANY)
             return request_if(wanted, from, tensor.dtype);
         else
-            return Arrival::load_if(wanted && tensor.data, from);
+            return Pending::load_if(wanted && tensor.data, from);
     }
 
-    DEVICE float value(const Arrival &arrival, int i) const {
+    DEVICE float value(const Pending &pending, int i) const {
         if constexpr (IS_ANY)
-            return arrival.value(tensor.dtype);
+            return pending.value(tensor.dtype);
         else
-            return arrival[i];
+            return pending[i];
     }
 
-    DEVICE void store_next(bool wanted, const Quad<float> &values) {
+    DEVICE void store_next(bool wanted, const Vec4<float> &values) {
         if constexpr (!IS_ANY)
-            Four{at, 0, 0, 0, wanted && tensor.data}.store<X>(values);
+            Vec4Ref{at, 0, 0, 0, wanted && tensor.data}.store<X>(values);
         else if (wanted && tensor.data)
             store_float(at, tensor.dtype, values.x[0]);
         at += pitch();
     }
 };
 
-// One channel. Its filter has zeros for the oldest taps that it does not use.
+// One channel's registers. A narrower filter has zeros for the oldest taps.
 template <int TAPS>
 struct Channel {
     float weight[TAPS];
@@ -67,7 +68,7 @@ struct Channel {
     float x[TAPS];      // the last inputs, oldest first
     float g[TAPS] = {}; // the last sums' gradients
 
-    // Returns the gradient of the input that is TAPS - 1 tokens back.
+    // Takes one token, and returns the gradient of the input that lies TAPS - 1 tokens back.
     DEVICE float step(const conv_call &c, float input, float d_out, bool own) {
         float sum = bias;
         UNROLLED (j, TAPS) {
@@ -89,9 +90,9 @@ struct Channel {
     }
 };
 
-// An entry of a state or its gradient; 0 if there is none.
-DEVICE Arriving request_entry(const conv_call &c, const view &pool, int64_t sequence, int channel,
-                              int64_t entry) {
+// Starts loading an entry of a state or its gradient, which is 0 if there is no such entry.
+DEVICE PendingLoad request_entry(const conv_call &c, const view &pool, int64_t sequence,
+                                 int channel, int64_t entry) {
     return request_if(entry >= 0 && entry < c.width - 1, element_at(pool, sequence, channel, entry),
                       pool.dtype);
 }
@@ -100,23 +101,23 @@ template <class X, int TAPS>
 class Lane {
     static constexpr int SIDE = Cursor<X>::SIDE;
     static constexpr int LAG = TAPS - 1;
-    using Arrival = typename Cursor<X>::Arrival;
+    using Pending = typename Cursor<X>::Pending;
 
     const conv_call &c;
     const conv_gradients &grads;
     const Segment &run;
     const int channel;
     const int tokens = int(run.tokens.end - run.tokens.begin);
-    // The sequence's tokens from the run's first, as far as that matters.
+    // The tokens from the run's first to the sequence's end, capped at as many as can matter.
     const int rest = int(
-        least(sequence_span(c.sequences, run.sequence).end - run.tokens.begin, tokens + 2 * LAG));
+        min64(sequence_span(c.sequences, run.sequence).end - run.tokens.begin, tokens + 2 * LAG));
     Cursor<X> x = {c.x, element_at(c.x, run.tokens.row, run.tokens.begin - LAG, channel)};
     Cursor<X> d_out = {grads.out, element_at(grads.out, run.tokens.row, run.tokens.begin, channel)};
     Cursor<X> d_x = {grads.x, element_at(grads.x, run.tokens.row, run.tokens.begin - LAG, channel)};
     Channel<TAPS> channels[SIDE];
 
     DEVICE void open() {
-        Arrival before[LAG];
+        Pending before[LAG];
         UNROLLED (t, LAG)
             before[t] = x.load_next(!run.first && LAG - t < c.width);
         UNROLLED (i, SIDE) {
@@ -138,17 +139,18 @@ class Lane {
                             .value(c.state_in.dtype);
     }
 
-    DEVICE Quad<float> step(const Arrival &input, const Arrival &gradient, bool own) {
-        Quad<float> behind;
+    DEVICE Vec4<float> step(const Pending &input, const Pending &gradient, bool own) {
+        Vec4<float> behind;
         UNROLLED (i, SIDE)
             behind.x[i] = channels[i].step(c, x.value(input, i), d_out.value(gradient, i), own);
         return behind;
     }
 
-    // A step near an end, where the input behind may be in either state.
+    // Takes one step near either end of the sequence, where the input behind it may belong to a
+    // state.
     DEVICE void step_with_care(int t) {
-        const Arrival input = x.load_next(t < rest);
-        Quad<float> behind = step(input, d_out.load_next(t < rest), t < tokens);
+        const Pending input = x.load_next(t < rest);
+        Vec4<float> behind = step(input, d_out.load_next(t < rest), t < tokens);
         const int entry = t - LAG + c.width - 1;
         UNROLLED (i, SIDE) {
             behind.x[i] +=
@@ -161,10 +163,10 @@ class Lane {
         d_x.store_next(t >= LAG, behind);
     }
 
-    // Steps [t, end), in whole batches.
+    // Takes steps [t, end) in whole batches.
     DEVICE void stream(int t, int end) {
-        Arrival inputs[BATCH];
-        Arrival gradients[BATCH];
+        Pending inputs[BATCH];
+        Pending gradients[BATCH];
         UNROLLED (n, BATCH) {
             inputs[n] = x.load_next(t < end);
             gradients[n] = d_out.load_next(t < end);
@@ -172,8 +174,8 @@ class Lane {
 #pragma unroll 1
         for (; t < end; t += BATCH)
             UNROLLED (n, BATCH) {
-                const Arrival input = inputs[n];
-                const Arrival gradient = gradients[n];
+                const Pending input = inputs[n];
+                const Pending gradient = gradients[n];
                 if (t + 2 * BATCH + AHEAD <= end && grads.out.data) {
                     prefetch_to_l2(x.at + AHEAD * x.pitch());
                     prefetch_to_l2(d_out.at + AHEAD * d_out.pitch());
@@ -191,7 +193,7 @@ class Lane {
                 int first)
         : c(call), grads(gradients), run(own), channel(first) {}
 
-    DEVICE void walk() {
+    DEVICE void run_backward() {
         open();
         const int first = int(round_up(LAG, BATCH));
         const int end = first + max(tokens - first, 0) / BATCH * BATCH;
@@ -228,14 +230,14 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
     const Segment run = find_segment(c.sequences, c.split, id);
     Lane<X, TAPS> lane(c, grads, run, channel);
     if (run.exists)
-        lane.walk();
+        lane.run_backward();
     if (grads.filter_parts)
         lane.store_sums(grads.filter_parts + id * (c.width + 1) * c.channels);
 }
 
 template <class X, int TAPS>
 cudaError_t launch_as(const conv_call &c, const conv_gradients &grads, cudaStream_t stream) {
-    const int slabs = int(divide_up(c.channels, THREADS * Cursor<X>::SIDE));
+    const int slabs = int(ceil_div(c.channels, THREADS * Cursor<X>::SIDE));
     return launch(backward_by_channel_kernel<X, TAPS>, grid_of(c.split.ids * slabs), THREADS, 0,
                   stream, c, grads, slabs);
 }
@@ -246,10 +248,10 @@ cudaError_t launch_conv_backward_by_channel(const conv_call *c, const conv_gradi
                                             cudaStream_t stream) {
     if (c->width > USUAL_TAPS)
         return launch_as<Any, MOST_TAPS>(*c, *grads, stream);
-    bool quads = c->channels % 4 == 0;
+    bool vec4s = c->channels % 4 == 0;
     for (const view *v : {&c->x, &grads->x, &grads->out})
-        quads &= has_quads(*v, 2, c->x.dtype);
-    if (!quads)
+        vec4s &= has_vec4s(*v, 2, c->x.dtype);
+    if (!vec4s)
         return launch_as<Any, USUAL_TAPS>(*c, *grads, stream);
     return with_float_type(c->x.dtype, [&](auto type) {
         return launch_as<decltype(type), USUAL_TAPS>(*c, *grads, stream);

@@ -1,18 +1,18 @@
-// The causal convolution backwards, with lanes along time. It is bound by memory.
+// The causal convolution's backward pass, with lanes along time.
 //
-// In each pass a lane finds four sums again, and from them their gradients g. With its neighbours'
-// it then has the gradients of the inputs TAPS tokens back. The passes start before the run and end
-// after it. A quad that is cut by an end, or that dO or dx does not have aligned as x does, moves
-// an element at a time. x and dO are read once, and dx is written once.
-#include "backend_cuda/lanes.cuh"
+// In each pass a lane recomputes four sums, and from them their gradients g. Together with its
+// neighbours' it then has the gradients of the inputs TAPS tokens back. The passes start before the
+// run and end after it. A vec4 moves an element at a time if an end cuts it, or if dO or dx is not
+// aligned like x. x and dO are read once, and dx is written once. Instruction issue is the limit.
 #include "backend_cuda/ops/causal_conv_lines.cuh"
+#include "backend_cuda/primitives/lanes.cuh"
 
 namespace {
 
 constexpr int RESIDENT =
     6; // blocks of the usual filter that a multiprocessor holds without spilling
 
-// One channel of one run, with tokens numbered from its first.
+// One channel of one run, with tokens numbered from the run's first.
 template <class T>
 struct Run {
     const conv_call &c;
@@ -23,17 +23,17 @@ struct Run {
     const Line<T> line = {c, run, all, channel};
     const int history = c.width - 1;
     const int tokens = int(run.tokens.end - run.tokens.begin);
-    // The sequence's tokens from the run's first, as far as they matter.
-    const int rest = int(least(all.end - run.tokens.begin, tokens + history));
+    // The tokens from the run's first to the sequence's end, capped at as many as can matter.
+    const int rest = int(min64(all.end - run.tokens.begin, tokens + history));
     const char *d_out = element_at(grads.out, all.row, run.tokens.begin, channel);
     char *d_x = element_at(grads.x, all.row, run.tokens.begin, channel);
 
     DEVICE bool is_aligned(const view &v, const char *first) const {
         return v.dtype == c.x.dtype && v.strides[1] == 1 &&
-               (uintptr_t(first) - uintptr_t(line.x)) % sizeof(Quad<T>) == 0;
+               (uintptr_t(first) - uintptr_t(line.x)) % sizeof(Vec4<T>) == 0;
     }
 
-    // Quads that start in [0, limit) are whole.
+    // A vec4 that starts in [0, limit) is whole.
     const unsigned x_limit = max(rest - 3, 0);
     const unsigned d_out_limit = is_aligned(grads.out, d_out) ? x_limit : 0;
     const unsigned d_x_limit =
@@ -41,16 +41,16 @@ struct Run {
             ? max(min(tokens, grads.state_out.data ? rest - history : rest) - 3, 0)
             : 0;
 
-    DEVICE Quad<float> inputs(const Words<T> &loaded, int t) const {
-        Quad<float> x = widened(loaded);
+    DEVICE Vec4<float> inputs(const Words<T> &loaded, int t) const {
+        Vec4<float> x = widened(loaded);
         if (unsigned(t) >= x_limit && t < rest)
             UNROLLED (i, 4)
                 x.x[i] = line.value(line.request(t + i, t + i >= -history && t + i < rest));
         return x;
     }
 
-    DEVICE Quad<float> gradients(const Words<T> &loaded, int t) const {
-        Quad<float> d = widened(loaded);
+    DEVICE Vec4<float> gradients(const Words<T> &loaded, int t) const {
+        Vec4<float> d = widened(loaded);
         const int64_t step = grads.out.strides[1] * float_bytes(grads.out.dtype);
         if (unsigned(t) >= d_out_limit && t < rest && t > -4)
             UNROLLED (i, 4)
@@ -60,7 +60,8 @@ struct Run {
         return d;
     }
 
-    // Either state may have the token.
+    // Stores one input's gradient. The input may belong to the incoming state, and may also be part
+    // of the outgoing one.
     DEVICE void store_element(int t, float value) const {
         const int64_t outgoing = run.tokens.begin + t - (all.end - history);
         if (outgoing >= 0)
@@ -73,11 +74,11 @@ struct Run {
                         to.dtype, value);
     }
 
-    DEVICE void store_whole(const Quad<float> &values, int t) const {
-        Four{d_x + t * int(sizeof(T)), 0, 0, 0, 4}.store<T>(values);
+    DEVICE void store_whole(const Vec4<float> &values, int t) const {
+        Vec4Ref{d_x + t * int(sizeof(T)), 0, 0, 0, 4}.store<T>(values);
     }
 
-    DEVICE void store(Quad<float> values, int t) const {
+    DEVICE void store(Vec4<float> values, int t) const {
         if (unsigned(t) < d_x_limit) {
             store_whole(values, t);
             return;
@@ -93,13 +94,14 @@ struct Run {
 
 template <int TAPS>
 struct Lane {
-    Quad<float> x_before = {};
-    Quad<float> g_before = {};
+    Vec4<float> x_before = {};
+    Vec4<float> g_before = {};
     float sums[TAPS + 1] = {}; // the gradients of the taps, then that of the bias
 
-    // Of this lane's tokens the first `own` are in the run. Returns dx, TAPS tokens back.
-    DEVICE Quad<float> step(const conv_call &c, const Filter<TAPS> &filter, const Quad<float> &x,
-                            Quad<float> g, int own) {
+    // Takes this lane's four tokens, of which the first `own` are in the run. Returns dx for the
+    // tokens TAPS back.
+    DEVICE Vec4<float> step(const conv_call &c, const Filter<TAPS> &filter, const Vec4<float> &x,
+                            Vec4<float> g, int own) {
         float inputs[TAPS + 3];
         gather_window(x_before, x, inputs);
         if (c.silu) {
@@ -118,7 +120,7 @@ struct Lane {
         gather_window(g_before, g, later);
         x_before = x;
         g_before = g;
-        Quad<float> d_x = {};
+        Vec4<float> d_x = {};
         UNROLLED (j, TAPS)
             UNROLLED (i, 4)
                 d_x.x[i] = fmaf(filter.tap[TAPS - 1 - j], later[i + j], d_x.x[i]);
@@ -127,7 +129,7 @@ struct Lane {
 };
 
 template <class T, int TAPS>
-DEVICE void walk(const conv_call &c, const Run<T> &run, Lane<TAPS> &lane) {
+DEVICE void run_backward(const conv_call &c, const Run<T> &run, Lane<TAPS> &lane) {
     const auto *d_out = reinterpret_cast<const T *>(run.d_out);
     const int origin = -int(uintptr_t(run.line.x) / sizeof(T) % 4) - TAPS;
     Words<T> inputs;
@@ -141,20 +143,20 @@ DEVICE void walk(const conv_call &c, const Run<T> &run, Lane<TAPS> &lane) {
     prefetch_tokens(d_out, int(run.d_out_limit));
     const Filter<TAPS> filter(c, run.channel);
 
-    // A later pass that starts before this token has only whole quads of the run.
+    // Any later pass that starts before this token has only whole vec4s of the run.
     const int plain_end = int(min(run.d_out_limit, run.d_x_limit)) - PASS_TOKENS + 4;
 #pragma unroll 1
     for (int first = origin; first < run.tokens + TAPS;) {
         int t = first + 4 * lane_index();
-        const Quad<float> x = run.inputs(inputs, t);
-        const Quad<float> g = run.gradients(gradients, t);
+        const Vec4<float> x = run.inputs(inputs, t);
+        const Vec4<float> g = run.gradients(gradients, t);
         request(t + PASS_TOKENS);
         run.store(lane.step(c, filter, x, g, run.tokens - t), t - TAPS);
 #pragma unroll 1
         for (first += PASS_TOKENS; first < plain_end; first += PASS_TOKENS) {
             t += PASS_TOKENS;
-            const Quad<float> plain_x = widened(inputs);
-            const Quad<float> plain_g = widened(gradients);
+            const Vec4<float> plain_x = widened(inputs);
+            const Vec4<float> plain_g = widened(gradients);
             request(t + PASS_TOKENS);
             run.store_whole(lane.step(c, filter, plain_x, plain_g, 4), t - TAPS);
         }
@@ -173,7 +175,7 @@ __global__ void __launch_bounds__(WARPS *WARP, TAPS == USUAL_TAPS ? RESIDENT : 1
     const Segment run = find_segment(c.sequences, c.split, id);
     Lane<TAPS> lane;
     if (run.exists)
-        walk(c, Run<T>{c, grads, run, channel}, lane);
+        run_backward(c, Run<T>{c, grads, run, channel}, lane);
     if (!grads.filter_parts)
         return;
     float own = 0;
@@ -193,7 +195,7 @@ cudaError_t launch_conv_backward_by_time(const conv_call *c, const conv_gradient
         using T = decltype(type);
         return launch(c->width <= USUAL_TAPS ? backward_by_time_kernel<T, USUAL_TAPS>
                                              : backward_by_time_kernel<T, MOST_TAPS>,
-                      grid_of(divide_up(c->split.ids * c->channels, WARPS)), WARPS * WARP, 0,
-                      stream, *c, *grads);
+                      grid_of(ceil_div(c->split.ids * c->channels, WARPS)), WARPS * WARP, 0, stream,
+                      *c, *grads);
     });
 }

@@ -1,20 +1,21 @@
 // The causal convolution with lanes along the channels. It is bound by memory.
 //
-// A lane owns four channels over a run of tokens, with their filters and last inputs in registers.
-// It loads each batch of tokens while it works on the one before. x is read once, but for the
-// inputs before each run, which come from the cache, and out is written once.
-#include "backend_cuda/async.cuh"
-#include "backend_cuda/four.cuh"
-#include "backend_cuda/functions.cuh"
+// A lane owns four channels over a run of tokens, and keeps their filters and last inputs in
+// registers. It loads each batch of tokens while it works on the previous one. x is read once,
+// except for the inputs before each run, which come from the cache. out is written once.
+#include "backend_cuda/common/segments.cuh"
 #include "backend_cuda/ops/causal_conv.h"
-#include "backend_cuda/segments.cuh"
+#include "backend_cuda/primitives/cp_async.cuh"
+#include "backend_cuda/primitives/functions.cuh"
+#include "backend_cuda/primitives/vec4.cuh"
 
 namespace {
 
 constexpr int THREADS = 128;
 constexpr int BLOCK_CHANNELS = 4 * THREADS;
 constexpr int RUN_BATCH = 8; // tokens in flight
-constexpr int AHEAD = 16; // and those beyond them that are asked into L2, which takes no registers
+// Further tokens that are prefetched into L2, which takes no registers.
+constexpr int AHEAD = 16;
 
 // The blocks that a multiprocessor holds without spilling. f16 takes more registers to widen.
 template <class X, int TAPS, int BATCH>
@@ -29,19 +30,20 @@ struct Channels {
     int apart;
     int count;
 
-    // Where rows are not aligned, adjacent lanes take adjacent channels instead of quads.
-    DEVICE Channels(const conv_call &c, int slab, bool quads)
-        : first(slab * BLOCK_CHANNELS + int(threadIdx.x) * (quads ? 4 : 1)),
-          apart(quads ? 1 : THREADS), count((c.channels - first + apart - 1) / apart) {}
+    // Where rows are not aligned, adjacent lanes take adjacent channels instead of adjacent vec4s.
+    DEVICE Channels(const conv_call &c, int slab, bool vec4s)
+        : first(slab * BLOCK_CHANNELS + int(threadIdx.x) * (vec4s ? 4 : 1)),
+          apart(vec4s ? 1 : THREADS), count((c.channels - first + apart - 1) / apart) {}
 
-    DEVICE Four in_token(const view &v, int64_t row, int64_t t) const {
+    DEVICE Vec4Ref in_token(const view &v, int64_t row, int64_t t) const {
         const int size = float_bytes(v.dtype);
         return {element_at(v, row, t, first), apart * v.strides[2] * size, v.strides[1] * size,
                 v.dtype, count};
     }
 
-    // In a tensor whose axes from `axis` on are [channels, entries]. None if `row` is negative.
-    DEVICE Four in_table(const view &v, int axis, int64_t row = 0) const {
+    // Refers to these channels in a tensor whose axes from `axis` on are [channels, entries]. The
+    // reference is empty if `row` is negative.
+    DEVICE Vec4Ref in_table(const view &v, int axis, int64_t row = 0) const {
         const int size = float_bytes(v.dtype);
         return {v.data + (row * v.strides[0] + first * v.strides[axis]) * size,
                 apart * v.strides[axis] * size, v.strides[axis + 1] * size, v.dtype,
@@ -49,43 +51,43 @@ struct Channels {
     }
 };
 
-// Into the last `used` of the rows.
+// Starts loading the last `used` of the rows.
 template <class X, int ROWS>
-DEVICE void request_rows(Loaded<X> (&rows)[ROWS], Four from, int used) {
+DEVICE void request_rows(Loaded<X> (&rows)[ROWS], Vec4Ref from, int used) {
     from.at -= (ROWS - used) * from.pitch;
     UNROLLED (i, ROWS)
         rows[i] = from.next(i >= ROWS - used).load<X>();
 }
 
-// The last `used` of ENTRIES values of each channel: a filter, or a state. The usual ones move as
-// ENTRIES aligned quads, whichever of their axes is adjacent.
+// A filter or a state, as the last `used` of ENTRIES values of each channel. At the usual width it
+// moves as ENTRIES aligned vec4s, whichever of its axes is adjacent.
 template <int ENTRIES>
 struct Table {
-    Quad<float> entry[ENTRIES];
+    Vec4<float> entry[ENTRIES];
 
-    DEVICE void load(const Four &from, int used) {
+    DEVICE void load(const Vec4Ref &from, int used) {
         with_float_type(from.dtype ? from.dtype : LR_F32, [&](auto type) {
             using T = decltype(type);
-            if (has_quads<T>(from, used)) {
-                load_quads<T>(from);
+            if (has_vec4s<T>(from, used)) {
+                load_vec4s<T>(from);
                 return;
             }
-            Loose<T> rows[ENTRIES];
-            request_rows<Loose<T>>(rows, from, used);
+            Strided<T> rows[ENTRIES];
+            request_rows<Strided<T>>(rows, from, used);
             take(rows);
         });
     }
 
-    DEVICE void store(Four to, int used) const {
+    DEVICE void store(Vec4Ref to, int used) const {
         with_float_type(to.dtype, [&](auto type) {
             using T = decltype(type);
-            if (has_quads<T>(to, used)) {
-                store_quads<T>(to);
+            if (has_vec4s<T>(to, used)) {
+                store_vec4s<T>(to);
                 return;
             }
             to.at -= (ENTRIES - used) * to.pitch;
             UNROLLED (i, ENTRIES)
-                to.next(i >= ENTRIES - used).store<Loose<T>>(entry[i]);
+                to.next(i >= ENTRIES - used).store<Strided<T>>(entry[i]);
         });
     }
 
@@ -97,53 +99,53 @@ struct Table {
 
   private:
     template <class T>
-    static DEVICE bool is_by_channel(const Four &f) {
+    static DEVICE bool is_by_channel(const Vec4Ref &f) {
         return f.step == ENTRIES * sizeof(T) && f.pitch == sizeof(T);
     }
 
     template <class T>
-    static DEVICE bool has_quads(const Four &f, int used) {
-        const bool by_entry = f.step == sizeof(T) && f.pitch % sizeof(Quad<T>) == 0;
+    static DEVICE bool has_vec4s(const Vec4Ref &f, int used) {
+        const bool by_entry = f.step == sizeof(T) && f.pitch % sizeof(Vec4<T>) == 0;
         return ENTRIES <= USUAL_TAPS && used == ENTRIES && f.count >= 4 &&
-               uintptr_t(f.at) % sizeof(Quad<T>) == 0 && (by_entry || is_by_channel<T>(f));
+               uintptr_t(f.at) % sizeof(Vec4<T>) == 0 && (by_entry || is_by_channel<T>(f));
     }
 
     template <class T>
-    DEVICE void load_quads(const Four &from) {
+    DEVICE void load_vec4s(const Vec4Ref &from) {
         const bool by_channel = is_by_channel<T>(from);
-        Quad<T> quads[ENTRIES];
+        Vec4<T> vec4s[ENTRIES];
         UNROLLED (i, ENTRIES)
-            quads[i] = *reinterpret_cast<Quad<T> *>(
-                from.at + i * (by_channel ? sizeof(Quad<T>) : from.pitch));
+            vec4s[i] = *reinterpret_cast<Vec4<T> *>(
+                from.at + i * (by_channel ? sizeof(Vec4<T>) : from.pitch));
         UNROLLED (e, 4 * ENTRIES) {
             const int i = e % ENTRIES;
             const int channel = e / ENTRIES;
             entry[i].x[channel] =
-                by_channel ? float(quads[e / 4].x[e % 4]) : float(quads[i].x[channel]);
+                by_channel ? float(vec4s[e / 4].x[e % 4]) : float(vec4s[i].x[channel]);
         }
     }
 
     template <class T>
-    DEVICE void store_quads(const Four &to) const {
+    DEVICE void store_vec4s(const Vec4Ref &to) const {
         const bool by_channel = is_by_channel<T>(to);
         UNROLLED (i, ENTRIES) {
-            Quad<T> quad;
+            Vec4<T> vec4;
             UNROLLED (k, 4)
-                quad.x[k] = T(by_channel ? entry[(4 * i + k) % ENTRIES].x[(4 * i + k) / ENTRIES]
+                vec4.x[k] = T(by_channel ? entry[(4 * i + k) % ENTRIES].x[(4 * i + k) / ENTRIES]
                                          : entry[i].x[k]);
-            *reinterpret_cast<Quad<T> *>(to.at + i * (by_channel ? sizeof(Quad<T>) : to.pitch)) =
-                quad;
+            *reinterpret_cast<Vec4<T> *>(to.at + i * (by_channel ? sizeof(Vec4<T>) : to.pitch)) =
+                vec4;
         }
     }
 };
 
-// Gives a token's output, and shifts it into the history. An unused tap is skipped rather than
-// zero, or it would carry a NaN further than the filter reaches.
+// Returns a token's output, and shifts the token into the last inputs. An unused tap is skipped and
+// not multiplied by zero, which would spread a NaN further than the filter reaches.
 template <int TAPS>
-DEVICE Quad<float> convolve(const conv_call &c, const Table<TAPS> &filter, Quad<float> sum,
-                            Table<TAPS - 1> &history, const Quad<float> &now) {
+DEVICE Vec4<float> convolve(const conv_call &c, const Table<TAPS> &filter, Vec4<float> sum,
+                            Table<TAPS - 1> &history, const Vec4<float> &now) {
     UNROLLED (j, TAPS) {
-        const Quad<float> input = j + 1 < TAPS ? history.entry[j] : now;
+        const Vec4<float> input = j + 1 < TAPS ? history.entry[j] : now;
         UNROLLED (i, 4)
             if (j + c.width >= TAPS)
                 sum.x[i] = fmaf(filter.entry[j].x[i], input.x[i], sum.x[i]);
@@ -155,23 +157,23 @@ DEVICE Quad<float> convolve(const conv_call &c, const Table<TAPS> &filter, Quad<
     return sum;
 }
 
-// X is the type of x. Unless it is Loose, out has it too.
+// X is the type of x, and also of out unless it is Strided.
 template <class X, int TAPS, int BATCH>
 __global__ void __launch_bounds__(THREADS, (RESIDENT<X, TAPS, BATCH>))
     by_channel_kernel(const __grid_constant__ conv_call c, int slabs) {
-    // With the usual filter, f32 has enough in flight without.
+    // With the usual filter, f32 has enough loads in flight without prefetching.
     constexpr bool PREFETCHES = BATCH == RUN_BATCH || TAPS > USUAL_TAPS;
     const int64_t id = block_index() / slabs;
-    const Channels own(c, int(block_index() - id * slabs), !IS_LOOSE<X>);
-    admit_successor();
-    follow_predecessor();
+    const Channels own(c, int(block_index() - id * slabs), !IS_STRIDED<X>);
+    pdl_trigger();
+    pdl_wait();
     const Segment run = find_segment(c.sequences, c.split, id);
     int64_t left = run.tokens.end - run.tokens.begin;
     if (!run.exists || own.count <= 0 || left >= c.shortest_by_time)
         return;
 
-    // Every request that may go to memory comes before the first wait.
-    Four x = own.in_token(c.x, run.tokens.row, run.tokens.begin);
+    // Every load that may go to memory is issued before the first wait.
+    Vec4Ref x = own.in_token(c.x, run.tokens.row, run.tokens.begin);
     Loaded<X> batch[BATCH];
     UNROLLED (t, BATCH)
         batch[t] = x.next(t < left).load<X>();
@@ -184,7 +186,7 @@ __global__ void __launch_bounds__(THREADS, (RESIDENT<X, TAPS, BATCH>))
         run.first ? pool_row(c.state_in, c.sequences.slots_in, run.sequence) : -1;
     const int64_t row_out =
         run.first ? pool_row(c.state_out, c.sequences.slots_out, run.sequence) : -1;
-    const Four state = own.in_table(c.state_in, 1, row_in);
+    const Vec4Ref state = own.in_table(c.state_in, 1, row_in);
     if (row_in >= 0 && c.width > 1)
         prefetch_to_l2(state.at);
 
@@ -197,18 +199,18 @@ __global__ void __launch_bounds__(THREADS, (RESIDENT<X, TAPS, BATCH>))
     if (row_in >= 0)
         history.load(state, c.width - 1);
 
-    Four out = own.in_token(c.out, run.tokens.row, run.tokens.begin);
+    Vec4Ref out = own.in_token(c.out, run.tokens.row, run.tokens.begin);
     const auto step = [&](const Loaded<X> &token) {
-        const Quad<float> y = convolve(c, filter, bias.entry[0], history, widened(token));
-        const Four to = out.next(true);
-        if (IS_LOOSE<X> && c.out.dtype == LR_F32)
-            to.store<Loose<float>>(y);
+        const Vec4<float> y = convolve(c, filter, bias.entry[0], history, widened(token));
+        const Vec4Ref to = out.next(true);
+        if (IS_STRIDED<X> && c.out.dtype == LR_F32)
+            to.store<Strided<float>>(y);
         else
             to.store<X>(y);
     };
 #pragma unroll 1
     for (; left >= BATCH; left -= BATCH) {
-        const int more = int(least(left - BATCH, BATCH));
+        const int more = int(min64(left - BATCH, BATCH));
         Loaded<X> upcoming[BATCH];
         UNROLLED (t, BATCH)
             upcoming[t] = x.next(t < more).load<X>();
@@ -240,7 +242,7 @@ __global__ void __launch_bounds__(THREADS, (RESIDENT<X, TAPS, BATCH>))
 template <class X>
 auto kernel_for(const conv_call &c, bool steps) {
     constexpr int BATCH = sizeof(Loaded<X>) > 8 ? RUN_BATCH / 2 : RUN_BATCH;
-    if constexpr (IS_LOOSE<X>)
+    if constexpr (IS_STRIDED<X>)
         if (c.width > USUAL_TAPS)
             return by_channel_kernel<X, MOST_TAPS, BATCH / 2>;
     return steps ? by_channel_kernel<X, USUAL_TAPS, 1> : by_channel_kernel<X, USUAL_TAPS, BATCH>;
@@ -249,14 +251,15 @@ auto kernel_for(const conv_call &c, bool steps) {
 } // namespace
 
 cudaError_t launch_conv_by_channel(const conv_call *c, bool steps, cudaStream_t stream) {
-    const bool quads =
-        c->channels % 4 == 0 && has_quads(c->x, 2, c->x.dtype) && has_quads(c->out, 2, c->x.dtype);
-    if (quads && c->width > USUAL_TAPS)
+    const bool vec4s =
+        c->channels % 4 == 0 && has_vec4s(c->x, 2, c->x.dtype) && has_vec4s(c->out, 2, c->x.dtype);
+    if (vec4s && c->width > USUAL_TAPS)
         return launch_conv_wide(c, stream);
-    const int slabs = int(divide_up(c->channels, BLOCK_CHANNELS));
+    const int slabs = int(ceil_div(c->channels, BLOCK_CHANNELS));
     return with_float_type(c->x.dtype, [&](auto type) {
         using T = decltype(type);
-        return launch_early(quads ? kernel_for<T>(*c, steps) : kernel_for<Loose<T>>(*c, steps),
-                            grid_of(c->split.ids * slabs), THREADS, 0, stream, *c, slabs);
+        return launch_dependent(vec4s ? kernel_for<T>(*c, steps)
+                                      : kernel_for<Strided<T>>(*c, steps),
+                                grid_of(c->split.ids * slabs), THREADS, 0, stream, *c, slabs);
     });
 }

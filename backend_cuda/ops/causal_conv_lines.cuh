@@ -1,13 +1,13 @@
-// For the convolution's kernels that have lanes along time. A warp owns one channel over a run of
-// tokens, and in each pass a lane has an aligned quad of them.
+// What the convolution's two by-time kernels share. A warp owns one channel over a run of tokens,
+// and in each pass a lane has an aligned vec4 of them.
 #ifndef BACKEND_CUDA_OPS_CAUSAL_CONV_LINES_CUH
 #define BACKEND_CUDA_OPS_CAUSAL_CONV_LINES_CUH
 
-#include "backend_cuda/async.cuh"
-#include "backend_cuda/four.cuh"
-#include "backend_cuda/functions.cuh"
+#include "backend_cuda/common/segments.cuh"
 #include "backend_cuda/ops/causal_conv.h"
-#include "backend_cuda/segments.cuh"
+#include "backend_cuda/primitives/cp_async.cuh"
+#include "backend_cuda/primitives/functions.cuh"
+#include "backend_cuda/primitives/vec4.cuh"
 
 constexpr int WARPS = 4;
 constexpr int PASS_TOKENS = 4 * WARP;
@@ -17,7 +17,7 @@ template <class T>
 struct Line {
     const T *x;
     int64_t start;         // of the sequence
-    const char *state_end; // past its newest entry, or null
+    const char *state_end; // past the state's newest entry, or null
     int64_t state_step;
     int32_t state_dtype;
 
@@ -30,14 +30,14 @@ struct Line {
         state_end = row < 0 ? nullptr : element_at(c.state_in, row, channel, c.width - 1);
     }
 
-    // A token on its way, from x or from the state.
+    // A pending load of one token, from x or from the state.
     struct Input {
-        Arriving stored;
-        Loose<T> given;
+        PendingLoad stored;
+        Strided<T> given;
         bool is_stored;
     };
 
-    // Any token that the filter reaches; 0 if it is not wanted.
+    // Starts loading any token that the filter reaches. It is 0 if it is not wanted.
     DEVICE Input request(int64_t t, bool wanted) const {
         return {
             request_if(wanted & (t < start) & (state_end != nullptr),
@@ -58,15 +58,16 @@ struct Filter {
 
     DEVICE Filter(const conv_call &c, int channel) {
         const int j = lane_index() - (TAPS - c.width);
-        const Arriving own = request_if((j >= 0) & (j < c.width),
-                                        element_at(c.weight, channel, j, 0), c.weight.dtype);
+        const PendingLoad own = request_if((j >= 0) & (j < c.width),
+                                           element_at(c.weight, channel, j, 0), c.weight.dtype);
         bias = load_float(element_at(c.bias, channel, 0, 0), c.bias.dtype);
         UNROLLED (i, TAPS)
             tap[i] = __shfl_sync(ALL_LANES, own.value(c.weight.dtype), i);
     }
 
-    // An unused tap is skipped rather than zero, or it would carry a NaN too far. They are tested
-    // four at a time, as a predicate for each of many would cost as much as the sums.
+    // Adds the taps to the bias. An unused tap is skipped and not multiplied by zero, which would
+    // spread a NaN too far. Taps are tested four at a time, because a predicate for each would cost
+    // as much as the sums.
     template <int COUNT>
     DEVICE void add_up(const conv_call &c, const float *oldest, float (&y)[COUNT]) const {
         const auto add_taps = [&](int first, int unused) {
@@ -77,12 +78,12 @@ struct Filter {
         };
         UNROLLED (i, COUNT)
             y[i] = bias;
-        UNROLLED (four, TAPS / 4) {
-            const int unused = TAPS - c.width - 4 * four;
+        UNROLLED (group_of_four, TAPS / 4) {
+            const int unused = TAPS - c.width - 4 * group_of_four;
             if (TAPS > 4 && unused <= 0)
-                add_taps(4 * four, 0);
+                add_taps(4 * group_of_four, 0);
             else if (TAPS == 4 || unused < 4)
-                add_taps(4 * four, unused);
+                add_taps(4 * group_of_four, unused);
         }
     }
 
@@ -94,9 +95,9 @@ struct Filter {
     }
 };
 
-// The last COUNT tokens through this lane's quad, from the quads of this pass and the one before.
+// Gathers the COUNT tokens that end with this lane's vec4, from this pass and the previous one.
 template <int COUNT>
-DEVICE void gather_window(const Quad<float> &before, const Quad<float> &now,
+DEVICE void gather_window(const Vec4<float> &before, const Vec4<float> &now,
                           float (&window)[COUNT]) {
     UNROLLED (i, COUNT) {
         const int back = (COUNT - 1 - i) / 4; // lanes
@@ -106,7 +107,8 @@ DEVICE void gather_window(const Quad<float> &before, const Quad<float> &now,
     }
 }
 
-// Asks a whole run into L2, for kernels that have too few registers to keep enough of it in flight.
+// Prefetches a whole run into L2, for kernels that have too few registers to keep enough of it in
+// flight.
 template <class T>
 DEVICE void prefetch_tokens(const T *first, int tokens) {
     constexpr int LINE = 128 / sizeof(T);

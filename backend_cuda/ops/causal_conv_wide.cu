@@ -3,11 +3,11 @@
 // A lane owns only two channels over a run of tokens, so that enough warps fit beside their filters
 // and last inputs. It loads each batch of tokens while it works on the one before. x is read once,
 // but for the inputs before each run, which come from the cache, and out is written once.
-#include "backend_cuda/async.cuh"
-#include "backend_cuda/four.cuh"
-#include "backend_cuda/functions.cuh"
+#include "backend_cuda/common/segments.cuh"
 #include "backend_cuda/ops/causal_conv.h"
-#include "backend_cuda/segments.cuh"
+#include "backend_cuda/primitives/cp_async.cuh"
+#include "backend_cuda/primitives/functions.cuh"
+#include "backend_cuda/primitives/vec4.cuh"
 
 namespace {
 
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
     const auto bias_of = [&](int i) {
         return request_if(exists, element_at(c.bias, channel + i, 0, 0), c.bias.dtype);
     };
-    const Arriving biases[] = {bias_of(0), bias_of(1)};
+    const PendingLoad biases[] = {bias_of(0), bias_of(1)};
     float2 filter[TAPS];
     table.load(element_at(c.weight, first, 0, 0), c.weight.strides[0], c.weight.strides[1],
                c.weight.dtype, c.channels - first, c.width);
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
     T *out = element_at<T>(c.out, run.tokens.row, run.tokens.begin, channel);
 #pragma unroll 1
     for (; left > 0; left -= BATCH) {
-        const int count = int(least(left, 2 * BATCH));
+        const int count = int(min64(left, 2 * BATCH));
         if (3 * BATCH <= left && lane_index() < BATCH * int(sizeof(T) / 2))
             prefetch_to_l2(x + (BATCH + lane_index() % BATCH) * pitch);
         UNROLLED (t, BATCH) {
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
 } // namespace
 
 cudaError_t launch_conv_wide(const conv_call *c, cudaStream_t stream) {
-    const int slabs = int(divide_up(c->channels, BLOCK_CHANNELS));
+    const int slabs = int(ceil_div(c->channels, BLOCK_CHANNELS));
     return with_float_type(c->x.dtype, [&](auto type) {
         using T = decltype(type);
         return launch(c->width <= 8    ? wide_kernel<T, 8>

@@ -1,15 +1,16 @@
-/* The matrix product on CUDA, by cuBLAS. That counts in columns, so it is asked for out^T = weight
+/* The GEMM of `linear`, by cuBLAS. Its matrices are column-major, so it is asked for out^T = weight
  * x^T. */
-#include "backend_cuda/cublas.h"
-#include "backend_cuda/runtime.h"
+#include "backend_cuda/runtime/cublas.h"
+#include "backend_cuda/runtime/device.h"
 
 enum { SCRATCH, BIAS };
 
 enum {
-    SCRATCH_BYTES = 4 << 20,  /* for products that split their sums */
-    TOKENS_AT_ONCE = 1 << 19, /* some of its kernels put the tokens on a grid's short axis */
-    /* And some address rows in 32 bits. So wider gaps are closed by staging, and one product takes
-     * tokens within 2 GiB. */
+    SCRATCH_BYTES = 4 << 20, /* for GEMMs that use split-K */
+    /* Some of cuBLAS's kernels put the tokens on a short axis of their grid. */
+    TOKENS_AT_ONCE = 1 << 19,
+    /* Some also address rows in 32 bits. Rows that lie further apart than this are staged, and one
+     * GEMM takes only the tokens within 2 GiB. */
     WIDEST_PITCH = 1 << 20,
 };
 
@@ -17,10 +18,10 @@ enum {
 typedef struct {
     int64_t rows;
     int64_t columns;
-    int64_t pitch; /* 0: the tensor is no such matrix */
+    int64_t pitch; /* 0 if the tensor is no such matrix */
 } matrix;
 
-/* A tensor [batch, time, columns] or [rows, columns]. */
+/* Views a tensor [batch, time, columns] or [rows, columns] as a matrix. */
 static matrix as_matrix(const lr_tensor *tensor) {
     const int last = tensor->rank - 1;
     matrix m = {1, tensor->shape[last], tensor->shape[last]};
@@ -29,13 +30,13 @@ static matrix as_matrix(const lr_tensor *tensor) {
         if (tensor->shape[axis] > 1 && m.rows == 1)
             m.pitch = tensor->strides[axis];
         else if (tensor->shape[axis] > 1)
-            regular &= tensor->strides[axis] == capped_product(m.rows, greatest(m.pitch, 0));
-    if (!regular || m.pitch < m.columns || m.pitch > greatest(m.columns, WIDEST_PITCH))
+            regular &= tensor->strides[axis] == capped_product(m.rows, max64(m.pitch, 0));
+    if (!regular || m.pitch < m.columns || m.pitch > max64(m.columns, WIDEST_PITCH))
         m.pitch = 0;
     return m;
 }
 
-/* cuBLAS takes a bias of out's type. */
+/* cuBLAS needs an aligned, dense bias of out's type. */
 static bool converts_bias(const lr_linear_args *a) {
     return a->bias.dtype && (a->bias.dtype != a->out.dtype || !view_has_dense_rows(&a->bias) ||
                              view_alignment(&a->bias, 0) < 16);
@@ -109,7 +110,8 @@ static char *token_at(const lr_tensor *tensor, int64_t token) {
 
 static int64_t tokens_in_reach(const lr_tensor *tensor) {
     const int64_t row_bytes = as_matrix(tensor).pitch * float_size(tensor->dtype);
-    return least(INT32_MAX / greatest(row_bytes, 1), TOKENS_AT_ONCE); /* an empty view has none */
+    /* An empty view has no pitch. */
+    return min64(INT32_MAX / max64(row_bytes, 1), TOKENS_AT_ONCE);
 }
 
 static cublasStatus_t multiply(cublas *lt, const job *j, const plan *p, const void *bias,
@@ -152,10 +154,10 @@ cudaError_t enqueue_linear_forward(const job *j, const plan *p) {
         CUDA_TRY(launch_copy(&bias, &a->bias, j->queue));
     }
     const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
-    const int64_t at_once = least(tokens_in_reach(&a->x), tokens_in_reach(&a->out));
+    const int64_t at_once = min64(tokens_in_reach(&a->x), tokens_in_reach(&a->out));
     for (int64_t first = 0; first < tokens; first += at_once) {
         const cublasStatus_t status =
-            multiply(lt, j, p, view_start(&bias), first, least(tokens - first, at_once));
+            multiply(lt, j, p, view_start(&bias), first, min64(tokens - first, at_once));
         if (status != CUBLAS_STATUS_SUCCESS) {
             set_error("cuBLAS failed: %s", lt->GetStatusString(status));
             return CUDA_ERROR_REPORTED;

@@ -1,15 +1,16 @@
-/* The gated norm on CUDA. */
+/* The gated norm's host code. */
 #include "backend_cuda/ops/rms_norm.h"
 
-#include "backend_cuda/runtime.h"
+#include "backend_cuda/runtime/device.h"
 
 enum { WEIGHT_PARTS };
 
 static int64_t count_runs(const job *j) {
-    return divide_up(j->size.of[BATCH] * j->size.of[TIME], NORM_RUN);
+    return ceil_div(j->size.of[BATCH] * j->size.of[TIME], NORM_RUN);
 }
 
-/* The part after the last run's is their sum, on the way to a weight that the groups share. */
+/* The weight's partial gradients have one part for each run, and one more for their sum, which a
+ * weight that the groups share needs as an intermediate. */
 lr_status cuda_rms_norm_plan(const job *j, plan *p) {
     p->name = "rows";
     p->region[WEIGHT_PARTS] =
@@ -53,10 +54,10 @@ cudaError_t enqueue_rms_norm_backward(const job *j, const plan *p) {
 
     const bool shared = g->weight.rank == 1;
     float *sums = parts + count_runs(j) * c.groups * c.width;
-    const fold over_runs = matrix_fold(shared ? (view){(char *)sums, {c.width, 1}, .dtype = LR_F32}
-                                              : make_view(&g->weight),
-                                       c.groups, c.width, parts, count_runs(j));
-    const fold over_groups = parameter_fold(&g->weight, sums, c.groups, c.width);
-    CUDA_TRY(launch_fold(&over_runs, j->queue));
-    return shared ? launch_fold(&over_groups, j->queue) : cudaSuccess;
+    const partial_sums over_runs = matrix_partials(
+        shared ? (view){(char *)sums, {c.width, 1}, .dtype = LR_F32} : make_view(&g->weight),
+        c.groups, c.width, parts, count_runs(j));
+    const partial_sums over_groups = parameter_partials(&g->weight, sums, c.groups, c.width);
+    CUDA_TRY(launch_partial_sums(&over_runs, j->queue));
+    return shared ? launch_partial_sums(&over_groups, j->queue) : cudaSuccess;
 }

@@ -2,7 +2,7 @@
 #ifndef BACKEND_CUDA_OPS_RMS_NORM_H
 #define BACKEND_CUDA_OPS_RMS_NORM_H
 
-#include "backend_cuda/launch.h"
+#include "backend_cuda/runtime/launch.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -1,26 +1,27 @@
-// The gated norm. It is bound by memory.
+// The gated norm's forward pass. It is bound by memory.
 //
-// A team holds its row in registers between the sum and the scaling, so each tensor is read or
-// written once. Of a row in pieces, all but the last are read again.
-#include "backend_cuda/functions.cuh"
+// A row's lanes hold it in registers between the sum and the scaling, so each tensor is read or
+// written once. If a row takes several slices, all but the last are read twice.
 #include "backend_cuda/ops/rms_norm_rows.cuh"
+#include "backend_cuda/primitives/functions.cuh"
 
 namespace {
 
-constexpr int QUADS = 4; // of a lane, in each piece
-using Part = RowPart<QUADS>;
+constexpr int VEC4S = 4; // that a lane has in each slice
+using Part = RowPart<VEC4S>;
 
-// Gives y = x silu(gate), and the sum of squares of what is normalised.
+// Computes y = x silu(gate) for one slice, and returns this lane's sum of the squares that the norm
+// takes.
 template <class X>
-DEVICE float load_piece(const norm_call &c, const Part &part, int piece, Quad<float> (&y)[QUADS]) {
-    Loaded<X> x[QUADS];
-    Loaded<X> gate[QUADS];
-    part.load<X>(x, c.x, part.in_token(c.x), c.x.strides[3], piece);
-    part.load<X>(gate, c.gate, part.in_token(c.gate), c.gate.strides[3], piece);
+DEVICE float load_slice(const norm_call &c, const Part &part, int slice, Vec4<float> (&y)[VEC4S]) {
+    Loaded<X> x[VEC4S];
+    Loaded<X> gate[VEC4S];
+    part.load<X>(x, c.x, part.in_token(c.x), c.x.strides[3], slice);
+    part.load<X>(gate, c.gate, part.in_token(c.gate), c.gate.strides[3], slice);
     float squares = 0;
-    UNROLLED (q, QUADS) {
-        const Quad<float> plain = widened(x[q]);
-        const Quad<float> z = widened(gate[q]);
+    UNROLLED (q, VEC4S) {
+        const Vec4<float> plain = widened(x[q]);
+        const Vec4<float> z = widened(gate[q]);
         UNROLLED (i, 4) {
             y[q].x[i] = c.gate.data ? plain.x[i] * silu(z.x[i]) : plain.x[i];
             const float normalised = c.gate_first ? y[q].x[i] : plain.x[i];
@@ -32,58 +33,58 @@ DEVICE float load_piece(const norm_call &c, const Part &part, int piece, Quad<fl
 
 // W is the type of the weight.
 template <class W>
-DEVICE void apply_weight(const norm_call &c, const Part &part, int piece, Quad<float> (&y)[QUADS]) {
-    Loaded<W> loaded[QUADS];
-    part.load<W>(loaded, c.weight, part.group * c.weight.strides[0], c.weight.strides[1], piece);
-    UNROLLED (q, QUADS) {
-        const Quad<float> weight = widened(loaded[q]);
+DEVICE void apply_weight(const norm_call &c, const Part &part, int slice, Vec4<float> (&y)[VEC4S]) {
+    Loaded<W> loaded[VEC4S];
+    part.load<W>(loaded, c.weight, part.group * c.weight.strides[0], c.weight.strides[1], slice);
+    UNROLLED (q, VEC4S) {
+        const Vec4<float> weight = widened(loaded[q]);
         UNROLLED (i, 4)
             y[q].x[i] *= weight.x[i];
     }
 }
 
-// X is the type of x and gate. It is Loose unless every tensor is made of aligned quads.
+// X is the type of x and gate. It is Strided unless every tensor consists of aligned vec4s.
 template <class X>
-__global__ void __launch_bounds__(MOST_THREADS, IS_LOOSE<X> ? 1 : 2)
-    norm_kernel(const __grid_constant__ norm_call c, int team, int pieces) {
-    const Part part(c, team, !IS_LOOSE<X>, 1);
-    Quad<float> y[QUADS];
+__global__ void __launch_bounds__(MOST_THREADS, IS_STRIDED<X> ? 1 : 2)
+    norm_kernel(const __grid_constant__ norm_call c, int row_lanes, int slices) {
+    const Part part(c, row_lanes, !IS_STRIDED<X>, 1);
+    Vec4<float> y[VEC4S];
     float squares[1] = {};
-    int piece = 0;
+    int slice = 0;
 #pragma unroll 1
     do
-        squares[0] += load_piece<X>(c, part, piece, y);
-    while (++piece < pieces);
-    sum_over_team(squares, team, 0);
+        squares[0] += load_slice<X>(c, part, slice, y);
+    while (++slice < slices);
+    sum_over_row(squares, row_lanes, 0);
     const float scale = rsqrtf(squares[0] / float(c.width) + c.eps);
 
-    while (piece-- > 0) {
-        if (piece < pieces - 1)
-            load_piece<X>(c, part, piece, y);
-        UNROLLED (e, 4 * QUADS)
+    while (slice-- > 0) {
+        if (slice < slices - 1)
+            load_slice<X>(c, part, slice, y);
+        UNROLLED (e, 4 * VEC4S)
             y[e / 4].x[e % 4] *= scale;
         if (c.weight.data)
             with_float_type(c.weight.dtype, [&](auto type) {
-                apply_weight<Like<X, decltype(type)>>(c, part, piece, y);
+                apply_weight<Like<X, decltype(type)>>(c, part, slice, y);
             });
         if (c.out.dtype == LR_F32)
-            part.store<Like<X, float>>(y, c.out, piece);
+            part.store<Like<X, float>>(y, c.out, slice);
         else
-            part.store<X>(y, c.out, piece);
+            part.store<X>(y, c.out, slice);
     }
 }
 
 } // namespace
 
 cudaError_t launch_rms_norm(const norm_call *c, cudaStream_t stream) {
-    const Teams teams(*c, QUADS, 1);
+    const RowGrid rows(*c, VEC4S, 1);
     const int32_t act = c->x.dtype;
-    const bool quads = c->width % 4 == 0 && has_quads(c->x, 3, act) && has_quads(c->gate, 3, act) &&
-                       has_quads(c->weight, 1, c->weight.dtype) &&
-                       has_quads(c->out, 3, c->out.dtype);
+    const bool vec4s = c->width % 4 == 0 && has_vec4s(c->x, 3, act) && has_vec4s(c->gate, 3, act) &&
+                       has_vec4s(c->weight, 1, c->weight.dtype) &&
+                       has_vec4s(c->out, 3, c->out.dtype);
     return with_float_type(act, [&](auto type) {
         using T = decltype(type);
-        return launch(quads ? norm_kernel<T> : norm_kernel<Loose<T>>, teams.grid, teams.threads, 0,
-                      stream, *c, teams.lanes, teams.pieces);
+        return launch(vec4s ? norm_kernel<T> : norm_kernel<Strided<T>>, rows.grid, rows.threads, 0,
+                      stream, *c, rows.lanes, rows.slices);
     });
 }

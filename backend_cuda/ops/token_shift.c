@@ -1,20 +1,20 @@
-/* The token shift on CUDA. */
+/* The token shift's host code. */
 #include "backend_cuda/ops/token_shift.h"
 
-#include "backend_cuda/runtime.h"
+#include "backend_cuda/runtime/device.h"
 
 enum { PARTIALS = SCHEDULE_REGIONS };
 
 enum { WARP_LANES = 32, LANE_ELEMENTS = 4 };
 
-static int64_t pieces_of_head(const job *j) {
-    return divide_up(j->size.of[HEAD_DIM], (int64_t)WARP_LANES * LANE_ELEMENTS);
+static int64_t slices_of_head(const job *j) {
+    return ceil_div(j->size.of[HEAD_DIM], (int64_t)WARP_LANES * LANE_ELEMENTS);
 }
 
-/* Of the partial gradients of one weight, [pieces][heads][tokens]. */
+/* Returns the size of one weight's partial gradients, [slices][heads][tokens]. */
 static int64_t partial_floats(const job *j) {
     const int64_t weights = j->size.of[BATCH] * j->size.of[TIME] * j->size.of[HEADS];
-    return j->backward && pieces_of_head(j) > 1 ? pieces_of_head(j) * weights : 0;
+    return j->backward && slices_of_head(j) > 1 ? slices_of_head(j) * weights : 0;
 }
 
 lr_status cuda_token_shift_plan(const job *j, plan *p) {
@@ -36,10 +36,10 @@ static shift_call describe_call(const job *j) {
         .split = job_runs(j, SHIFT_TOKENS),
         .heads = (int32_t)j->size.of[HEADS],
         .head_dim = (int32_t)j->size.of[HEAD_DIM],
-        .pieces = (int32_t)pieces_of_head(j),
+        .slices = (int32_t)slices_of_head(j),
     };
-    c.team = (int32_t)least(double_up(divide_up(c.head_dim, LANE_ELEMENTS), 1), WARP_LANES);
-    c.warps = divide_up(c.heads, WARP_LANES / c.team) * c.pieces;
+    c.row_lanes = (int32_t)min64(double_up(ceil_div(c.head_dim, LANE_ELEMENTS), 1), WARP_LANES);
+    c.warps = ceil_div(c.heads, WARP_LANES / c.row_lanes) * c.slices;
     return c;
 }
 
@@ -49,10 +49,12 @@ cudaError_t enqueue_token_shift_forward(const job *j, const plan *p) {
     return c.sequences.count ? launch_token_shift(&c, false, j->queue) : cudaSuccess;
 }
 
-/* Points a weight's gradient at `parts`, and returns the fold that takes those to where it was. */
-static fold through_parts(const job *j, const shift_call *c, view *gradient, float *parts) {
+/* Redirects a weight's gradient to `parts`, and returns the sum that takes those to its real
+ * place. */
+static partial_sums through_parts(const job *j, const shift_call *c, view *gradient, float *parts) {
     const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
-    fold f = token_fold(&c->sequences, tokens, *gradient, parts, c->pieces, c->heads * tokens);
+    partial_sums f =
+        token_partials(&c->sequences, tokens, *gradient, parts, c->slices, c->heads * tokens);
     f.rows = c->heads;
     f.to.strides[3] = f.to.strides[2];
     if (gradient->dtype)
@@ -64,12 +66,12 @@ static fold through_parts(const job *j, const shift_call *c, view *gradient, flo
 cudaError_t enqueue_token_shift_backward(const job *j, const plan *p) {
     shift_call c = describe_call(j);
     CUDA_TRY(enqueue_sequences(j, p, &c.sequences));
-    if (c.pieces == 1)
+    if (c.slices == 1)
         return launch_token_shift(&c, true, j->queue);
     float *parts = job_region(j, p, PARTIALS);
-    const fold prev = through_parts(j, &c, &c.grads.prev_weight, parts);
-    const fold curr = through_parts(j, &c, &c.grads.curr_weight, parts + partial_floats(j));
+    const partial_sums prev = through_parts(j, &c, &c.grads.prev_weight, parts);
+    const partial_sums curr = through_parts(j, &c, &c.grads.curr_weight, parts + partial_floats(j));
     CUDA_TRY(launch_token_shift(&c, true, j->queue));
-    CUDA_TRY(launch_fold(&prev, j->queue));
-    return launch_fold(&curr, j->queue);
+    CUDA_TRY(launch_partial_sums(&prev, j->queue));
+    return launch_partial_sums(&curr, j->queue);
 }

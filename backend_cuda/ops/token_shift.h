@@ -2,13 +2,13 @@
 #ifndef BACKEND_CUDA_OPS_TOKEN_SHIFT_H
 #define BACKEND_CUDA_OPS_TOKEN_SHIFT_H
 
-#include "backend_cuda/launch.h"
+#include "backend_cuda/runtime/launch.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-/* Tokens that a thread takes. It reads one more, which comes from the cache. */
+/* The tokens that a thread takes. It reads one more, which comes from the cache. */
 enum { SHIFT_TOKENS = 8 };
 
 /* One descriptor: the tensors, or their gradients. */
@@ -28,9 +28,10 @@ typedef struct {
     segmentation split;
     int32_t heads;
     int32_t head_dim;
-    int32_t team;   /* the lanes that share a head: a power of two */
-    int32_t pieces; /* the warps that share one; the weights' gradients have an axis for them */
-    int64_t warps;  /* that a token's heads take */
+    int32_t row_lanes; /* the lanes that share a head: a power of two */
+    /* The warps that share a head. The weights' partial gradients have an axis for them. */
+    int32_t slices;
+    int64_t warps; /* for all heads of one token */
 } shift_call;
 
 cudaError_t launch_token_shift(const shift_call *c, bool backward, cudaStream_t stream);

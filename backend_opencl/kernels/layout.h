@@ -131,7 +131,7 @@ typedef struct {
     float scale;
     float dt_min;
     float dt_max;
-    int32_t corrects;
+    int32_t delta_rule;
     int32_t l2norm;
     int32_t softplus;
     int32_t backwards;
@@ -158,7 +158,7 @@ typedef struct {
     int32_t value_dim;
     int32_t shares;
     int32_t slabs;
-    int32_t corrects;
+    int32_t delta_rule;
     int32_t first_side; /* of q and k, those that are wanted */
     int32_t sides;
     int32_t unused;

@@ -67,11 +67,12 @@ PLAIN_KERNEL void finish_gates(const finish_gates_call given, const global void 
                        OWN % LANES, f.chunks.value_dim, LANES);
     if (OWN < tokens) {
         const global float *terms = workspace + terms_at(f.chunks, own, head, 0) + OWN;
-        float sum = terms[0] + (f.chunks.corrects ? terms[LONG_CHUNK] : 0.0f);
+        float sum = terms[0] + (f.chunks.delta_rule ? terms[LONG_CHUNK] : 0.0f);
         float later = 0;
         for (int slab = 0; slab < f.chunks.slabs; slab++) {
             const global float *rows = terms + (PAIR_ROWS + slab * SLAB_ROWS) * LONG_CHUNK;
-            sum += rows[BY_OUT * LONG_CHUNK] + (f.chunks.corrects ? rows[BY_W * LONG_CHUNK] : 0.0f);
+            sum +=
+                rows[BY_OUT * LONG_CHUNK] + (f.chunks.delta_rule ? rows[BY_W * LONG_CHUNK] : 0.0f);
             later += rows[BY_U * LONG_CHUNK];
         }
         through[OWN] = sum;
@@ -95,7 +96,7 @@ PLAIN_KERNEL void finish_gates(const finish_gates_call given, const global void 
         d_step = fma(exp(whole), add_row(sums[0]), d_step) *
                  exp(fmin(steps[OWN] - STRONGEST_DECAY, 0.0f));
         d_factor = add_row(by_token[OWN]);
-        if (!f.chunks.corrects)
+        if (!f.chunks.delta_rule)
             d_factor = through_step(
                 f,
                 load_float(dt, (int)f.dt.dtype, chunk_at(f.dt, own, head) + OWN * f.dt.strides[1]),

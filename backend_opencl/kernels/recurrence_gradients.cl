@@ -171,7 +171,7 @@ ROOMY_KERNEL(PLAIN_ITEMS) void recurrence_pairs(CHUNK_PARAMETERS) {
     SHARED_CHUNK(s);
     UNIFORM(chunk_call, c, given);
     long index = first_group + (long)get_group_id(0);
-    const int is_n = (int)take_digit(&index, 1 + c.corrects);
+    const int is_n = (int)take_digit(&index, 1 + c.delta_rule);
     const chunk_task t = find_chunk_task(c, workspace, index, s);
     if (!t.chunk.tokens.length)
         return;
@@ -281,7 +281,7 @@ ROOMY_KERNEL(PLAIN_ITEMS) void recurrence_keys(CHUNK_PARAMETERS) {
     const chunk_task t = find_chunk_task(c, workspace, index, s);
     if (!t.chunk.tokens.length)
         return;
-    const int products = is_k ? 1 + c.corrects : 1; // of each head, and then of the triangles
+    const int products = is_k ? 1 + c.delta_rule : 1; // of each head, and then of the triangles
     sixteen gradient = {{0}};
     int step = 0;
     do {

@@ -28,7 +28,7 @@ INLINE void load_gates(recurrence_call c, prepared own, int j, int head,
                                (int)c.log_decay.dtype);
     float factor = bits_to_float(gate_bits(beta, c.beta, own.tokens, t, head), (int)c.beta.dtype);
     const bool is_token = j < CHUNK && t < own.tokens.length;
-    if (!c.corrects && is_token) {
+    if (!c.delta_rule && is_token) {
         const float raw = factor + bits_to_float(parameter_bits(dt_bias, c.dt_bias, head, 0),
                                                  (int)c.dt_bias.dtype);
         factor = clamp_step(c.softplus ? softplus(raw) : raw, c.dt_min, c.dt_max);
@@ -74,7 +74,7 @@ PLAIN_KERNEL void recurrence_prepare(RECURRENCE_PARAMETERS) {
         workspace[at + 1] = k_norm[i];
     }
 
-    const bool recalls = c.corrects || c.backwards; // or the walk reads neither matrix
+    const bool recalls = c.delta_rule || c.backwards; // or the walk reads neither matrix
     for (int head = own.key_head * c.walk.group; head < (own.key_head + 1) * c.walk.group; head++) {
         if (i == 0)
             load_gates(c, own, j, head, log_decay, beta, A, dt_bias, workspace, steps, betas);
@@ -92,9 +92,9 @@ PLAIN_KERNEL void recurrence_prepare(RECURRENCE_PARAMETERS) {
         global float *record = workspace + record_at(c.walk, own.id, head);
         const bool has_rows = i == LANES - 1;
         const float from_start =
-            has_rows || (c.corrects && !c.backwards) ? decay_between(steps, -1, j) : 0.0f;
+            has_rows || (c.delta_rule && !c.backwards) ? decay_between(steps, -1, j) : 0.0f;
         const float to_end = has_rows || c.backwards ? decay_between(steps, j, CHUNK - 1) : 0.0f;
-        if (i == 0 && c.corrects)
+        if (i == 0 && c.delta_rule)
             solve_column(x, l, 1, j);
         if (has_rows) {
             record[CARRY_ROW * LANES + j] =
@@ -215,7 +215,7 @@ TEAM_KERNEL(KEYS) void recurrence_walk(RECURRENCE_PARAMETERS) {
         meet();
     }
     const int step = c.backwards ? -1 : 1;
-    const bool recalls = c.corrects || c.backwards;
+    const bool recalls = c.delta_rule || c.backwards;
     long chunk = c.backwards ? work.end - 1 : work.first;
     int left = (int)(work.end - work.first);
     fetched x;
@@ -240,9 +240,9 @@ TEAM_KERNEL(KEYS) void recurrence_walk(RECURRENCE_PARAMETERS) {
         const local float *record = shared->in.record;
         UNROLLED (strip, STRIPS)
             state[strip] = scale16(state[strip], record[DECAY_ROW * LANES + CHUNK - 1]);
-        if (c.corrects)
+        if (c.delta_rule)
             add_tokens(state, shared->in.k, record + CARRY_ROW * LANES, shared->carried);
-        if (c.backwards || !c.corrects)
+        if (c.backwards || !c.delta_rule)
             add_tokens(state, c.backwards ? shared->in.q : shared->in.k,
                        record + (c.backwards ? QUERY_ROW : CARRY_ROW) * LANES, shared->in.v);
         chunk += step;

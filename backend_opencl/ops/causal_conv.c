@@ -80,16 +80,16 @@ lr_status opencl_causal_conv_forward(const job *j, const plan *p) {
     TRY(run_schedule(j, &call.segments.sequences));
     if (by_time)
         TRY(opencl_launch(j->queue, by_time, &list,
-                          call.segments.ids * divide_up(call.channels, CONV_ITEMS / LANES),
+                          call.segments.ids * ceil_div(call.channels, CONV_ITEMS / LANES),
                           CONV_ITEMS));
     if (!by_channel)
         return LR_OK;
 
     /* Sequences that are not cut need no search for their runs. */
     const bool short_ones = by_time || is_decode_step(j);
-    const int64_t run = TOKENS_A_TAP * greatest(j->size.of[TAPS], MOST_QUAD_TAPS);
+    const int64_t run = TOKENS_A_TAP * max64(j->size.of[TAPS], MOST_QUAD_TAPS);
     call.segments = make_segments(j, p, job_runs(j, short_ones ? MAX_BYTES : run));
-    const int64_t slabs = divide_up(call.channels / item_channels(j), CONV_ITEMS);
+    const int64_t slabs = ceil_div(call.channels / item_channels(j), CONV_ITEMS);
     return opencl_launch(j->queue, by_channel, &list, call.segments.ids * slabs, CONV_ITEMS);
 }
 
@@ -111,7 +111,7 @@ lr_status opencl_causal_conv_backward(const job *j, const plan *p) {
     TRY(run_schedule(j, &call.conv.segments.sequences));
     TRY(opencl_launch(j->queue, function, &list,
                       ids *
-                          (by_time ? channels : divide_up(channels / item_channels(j), CONV_ITEMS)),
+                          (by_time ? channels : ceil_div(channels / item_channels(j), CONV_ITEMS)),
                       CONV_ITEMS));
     TRY(fold_parameter_parts(j, &g->weight, call.filter_parts, ids, filter_floats(j)));
     return fold_parameter_parts(j, &g->bias, call.filter_parts + j->size.of[TAPS] * channels, ids,

@@ -14,7 +14,7 @@ static int64_t count_tokens(const job *j) {
  */
 static int tile_quads(const job *j) {
     const opencl_device *d = (const opencl_device *)j->device;
-    const int64_t large_tiles = count_tokens(j) / 128 * divide_up(j->size.of[OUTPUTS], 128);
+    const int64_t large_tiles = count_tokens(j) / 128 * ceil_div(j->size.of[OUTPUTS], 128);
     return d->is_gpu && !d->sub_groups && large_tiles >= d->compute_units ? 2 : 1;
 }
 
@@ -51,8 +51,8 @@ lr_status opencl_linear_forward(const job *j, const plan *p) {
     const int64_t outputs = dots ? DOT_OUTPUTS : tokens;
     void *const buffers[] = {a->x.data, a->weight.data, a->bias.data, a->out.data};
     const arguments list = {&call, sizeof call, buffers, COUNT_OF(buffers),
-                            greatest(LAUNCH_UPDATES / (tokens * outputs * call.inputs), 1)};
+                            max64(LAUNCH_UPDATES / (tokens * outputs * call.inputs), 1)};
     return opencl_launch(j->queue, function, &list,
-                         divide_up(call.tokens, tokens) * divide_up(call.outputs, outputs),
+                         ceil_div(call.tokens, tokens) * ceil_div(call.outputs, outputs),
                          dots ? DOT_ITEMS : PLAIN_ITEMS);
 }

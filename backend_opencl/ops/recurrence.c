@@ -41,7 +41,7 @@ static int32_t kept_type(const job *j) {
 
 static head_op describe_walk(const job *j, const recurrence *r, bool backwards) {
     const bool one_strip =
-        ((const opencl_device *)j->device)->sub_groups || r->corrects || r->value_dim <= LANES;
+        ((const opencl_device *)j->device)->sub_groups || r->delta_rule || r->value_dim <= LANES;
     return (head_op){
         .q = &r->args.q,
         .k = &r->args.k,
@@ -78,7 +78,7 @@ static lr_status plan_backward(const job *j, plan *p) {
     const int64_t kept_tokens = needs_history(&r) ? count_tokens(j) : 0;
     const int64_t columns = (int64_t)r.heads * r.value_dim;
     const int64_t kept_bytes = columns * float_size(kept_type(j));
-    const int64_t shares = r.heads / r.group * divide_up(r.group, SHARE_HEADS);
+    const int64_t shares = r.heads / r.group * ceil_div(r.group, SHARE_HEADS);
     const int64_t size = sizeof(float);
     TRY(plan_heads(j, &walk, p));
     p->name = "chunked";
@@ -87,11 +87,11 @@ static lr_status plan_backward(const job *j, plan *p) {
     p->region[NORMS] = plan_reserve(p, count_tokens(j), 2 * size * r.heads / r.group);
     p->region[STATES] = plan_reserve(p, kept_ids, kept_bytes * r.key_dim);
     p->region[D_STATES] = plan_reserve(p, kept_ids, kept_bytes * r.key_dim);
-    p->region[E] = plan_reserve(p, r.corrects ? kept_tokens : 0, kept_bytes);
+    p->region[E] = plan_reserve(p, r.delta_rule ? kept_tokens : 0, kept_bytes);
     p->region[W] = plan_reserve(p, kept_tokens, kept_bytes);
     p->region[PAIRS] = plan_reserve(p, kept_ids, shares * LONG_CHUNK * LONG_CHUNK * size);
     p->region[TERMS] = plan_reserve(
-        p, kept_ids, r.heads * (2 + 3 * divide_up(r.key_dim, LONG_CHUNK)) * LONG_CHUNK * size);
+        p, kept_ids, r.heads * (2 + 3 * ceil_div(r.key_dim, LONG_CHUNK)) * LONG_CHUNK * size);
     p->region[KEY_PARTS] = plan_reserve(p, kept_tokens, 2 * shares * r.key_dim * size);
     p->region[HEAD_SUMS] = plan_reserve(p, kept_ids, 2 * size * r.heads);
     p->region[SKIP_SUMS] = plan_reserve(p, r.grads.D.dtype ? ids + 1 : 0, columns * size);
@@ -101,7 +101,7 @@ static lr_status plan_backward(const job *j, plan *p) {
     plan own = {0};
     if (r.grads.z.dtype)
         TRY(opencl_ssd_plan(&forward, &own));
-    p->workspace_bytes = greatest(p->workspace_bytes, own.workspace_bytes);
+    p->workspace_bytes = max64(p->workspace_bytes, own.workspace_bytes);
     p->region[UNGATED] = plan_reserve(p, lr_tensor_elements(&r.args.z), float_size(j->act));
     return LR_OK;
 }
@@ -143,13 +143,13 @@ static chunk_call describe_chunks(const job *j, const plan *p, const recurrence 
         .group = r->group,
         .key_dim = r->key_dim,
         .value_dim = r->value_dim,
-        .shares = (int32_t)divide_up(r->group, SHARE_HEADS),
-        .slabs = (int32_t)divide_up(r->key_dim, LONG_CHUNK),
-        .corrects = r->corrects,
+        .shares = (int32_t)ceil_div(r->group, SHARE_HEADS),
+        .slabs = (int32_t)ceil_div(r->key_dim, LONG_CHUNK),
+        .delta_rule = r->delta_rule,
         .first_side = !r->wants_gates && !r->grads.q.dtype,
         .sides = r->wants_gates || (r->grads.q.dtype && r->grads.k.dtype) ? 2 : 1,
     };
-    if (!r->corrects)
+    if (!r->delta_rule)
         c.forwards.tokens = make_layout(&r->args.v);
     return c;
 }
@@ -160,7 +160,7 @@ static lr_status launch(const job *j, const char *source, const char *name, argu
     const recipe r = {.sources = {opencl_sequences_cl, opencl_long_chunks_cl, source}};
     cl_kernel function;
     TRY(opencl_kernel((opencl_device *)j->device, &r, name, &function));
-    a.most_groups = greatest(LAUNCH_UPDATES / updates, 1);
+    a.most_groups = max64(LAUNCH_UPDATES / updates, 1);
     return opencl_launch(j->queue, function, &a, groups, PLAIN_ITEMS);
 }
 
@@ -176,7 +176,7 @@ static lr_status undo_gate(const job *j, const plan *p, const recurrence *r,
                              j->workspace.data};
     return launch(j, opencl_ssd_gate_backward_cl, "ssd_gate_backward",
                   (arguments){&call, sizeof call, buffers, COUNT_OF(buffers), 0},
-                  divide_up(call.ids * r->heads * r->value_dim, PLAIN_ITEMS),
+                  ceil_div(call.ids * r->heads * r->value_dim, PLAIN_ITEMS),
                   (int64_t)LONG_CHUNK * LONG_CHUNK * PLAIN_ITEMS);
 }
 
@@ -195,7 +195,7 @@ static lr_status walk(const job *j, const plan *p, const recurrence *r, bool bac
         .scale = r->scale,
         .dt_min = r->dt_min,
         .dt_max = r->dt_max,
-        .corrects = r->corrects,
+        .delta_rule = r->delta_rule,
         .l2norm = r->l2norm,
         .softplus = r->softplus,
         .backwards = backwards,
@@ -207,7 +207,7 @@ static lr_status walk(const job *j, const plan *p, const recurrence *r, bool bac
 }
 
 static void *buffer_of_e(const job *j, const recurrence *r) {
-    return r->corrects ? j->workspace.data : r->args.v.data;
+    return r->delta_rule ? j->workspace.data : r->args.v.data;
 }
 
 static int64_t chunk_updates(const recurrence *r) {
@@ -219,8 +219,8 @@ static lr_status multiply_chunks(const job *j, const recurrence *r, const chunk_
                              j->workspace.data};
     const arguments a = {c, sizeof *c, buffers, COUNT_OF(buffers), 0};
     const int64_t tasks = long_chunk_ids(j) * (c->heads / c->group) * c->shares;
-    TRY(launch(j, opencl_recurrence_gradients_cl, "recurrence_pairs", a, tasks * (1 + c->corrects),
-               chunk_updates(r)));
+    TRY(launch(j, opencl_recurrence_gradients_cl, "recurrence_pairs", a,
+               tasks * (1 + c->delta_rule), chunk_updates(r)));
     return launch(j, opencl_recurrence_gradients_cl, "recurrence_keys", a,
                   tasks * c->sides * c->slabs, chunk_updates(r));
 }
@@ -233,7 +233,7 @@ static lr_status finish_keys(const job *j, const recurrence *r, const chunk_call
         return LR_OK;
     return launch(j, opencl_recurrence_finish_cl, "finish_keys",
                   (arguments){&call, sizeof call, buffers, COUNT_OF(buffers), 0},
-                  divide_up(c->tokens * (c->heads / c->group), PLAIN_ITEMS / LANES),
+                  ceil_div(c->tokens * (c->heads / c->group), PLAIN_ITEMS / LANES),
                   chunk_updates(r));
 }
 

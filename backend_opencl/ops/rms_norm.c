@@ -4,7 +4,7 @@
 enum { WEIGHT_PARTS };
 
 static int64_t count_runs(const job *j) {
-    return divide_up(j->size.of[BATCH] * j->size.of[TIME], j->backward ? NORM_RUN : 1);
+    return ceil_div(j->size.of[BATCH] * j->size.of[TIME], j->backward ? NORM_RUN : 1);
 }
 
 lr_status opencl_rms_norm_plan(const job *j, plan *p) {
@@ -38,15 +38,15 @@ static lr_status launch(const job *j, const arguments *list, int log2_crew) {
     TRY(opencl_kernel((opencl_device *)j->device, &r,
                       j->backward ? "norm_backward" : "norm_forward", &function));
     return opencl_launch(j->queue, function, list,
-                         divide_up(count_runs(j) * j->size.of[GROUPS] << log2_crew, PLAIN_ITEMS),
+                         ceil_div(count_runs(j) * j->size.of[GROUPS] << log2_crew, PLAIN_ITEMS),
                          PLAIN_ITEMS);
 }
 
 static norm_call describe_call(const job *j) {
     const lr_rms_norm_args *a = &j->args.rms_norm;
     const int64_t *size = j->size.of;
-    const int64_t items = divide_up(size[WIDTH], (int64_t)4 * NORM_QUADS);
-    const int64_t crew = least(double_up(items, 1), PLAIN_ITEMS);
+    const int64_t items = ceil_div(size[WIDTH], (int64_t)4 * NORM_QUADS);
+    const int64_t crew = min64(double_up(items, 1), PLAIN_ITEMS);
     return (norm_call){
         .x = make_layout(&a->x),
         .gate = make_layout(&a->gate),
@@ -57,7 +57,7 @@ static norm_call describe_call(const job *j) {
         .groups = (int32_t)size[GROUPS],
         .width = (int32_t)size[WIDTH],
         .log2_crew = __builtin_ctzll(crew),
-        .pieces = (int32_t)divide_up(items, crew),
+        .pieces = (int32_t)ceil_div(items, crew),
         .gate_first = a->gate_first,
         .eps = a->eps,
     };

@@ -6,7 +6,7 @@ enum { SEAMS = SEQUENCE_REGIONS, CARRIED, PARAMETERS, PROJECTIONS };
 enum { LOCAL_BYTES = 25 << 10, TOKEN_GRADIENTS = 3 };
 
 static int64_t group_slices(const job *j) {
-    return divide_up(j->size.of[CHANNELS] / j->size.of[GROUPS], STRIP_ITEMS);
+    return ceil_div(j->size.of[CHANNELS] / j->size.of[GROUPS], STRIP_ITEMS);
 }
 
 static bool wants_projections(const job *j) {
@@ -18,13 +18,13 @@ lr_status opencl_selective_scan_plan(const job *j, plan *p) {
     const int64_t slices = size[GROUPS] * group_slices(j);
     const segmentation split = split_time(j, slices);
     const int64_t tokens = size[BATCH] * size[TIME];
-    const int64_t states = least(size[STATE_DIM], SCAN_SLAB);
+    const int64_t states = min64(size[STATE_DIM], SCAN_SLAB);
     const int64_t row = size[CHANNELS] * (int64_t)sizeof(float);
     const int64_t carried = size[STATE_DIM] <= SCAN_SLAB ? 0 : j->backward ? TOKEN_GRADIENTS : 1;
     p->name = split.row_parts > 1 ? "runs, split in time" : "runs";
     p->saved_bytes = capped_product(tokens / run_tokens(j), size[STATE_DIM] * row);
     plan_sequences(j, 0, p);
-    p->region[SEAMS] = plan_reserve(p, split.most_seams, 2 * states * row);
+    p->region[SEAMS] = plan_reserve(p, split.most_boundaries, 2 * states * row);
     p->region[CARRIED] = plan_reserve(p, tokens, carried * row);
     p->region[PARAMETERS] =
         plan_reserve(p, j->backward ? split.most_ids : 0, SCAN_PARTIAL_ROWS * row);
@@ -71,7 +71,7 @@ static scan_call slab_call(const job *j, const plan *p, int64_t first) {
         .group_channels = (int32_t)(size[CHANNELS] / size[GROUPS]),
         .group_slices = (int32_t)group_slices(j),
         .slices = (int32_t)(size[GROUPS] * group_slices(j)),
-        .states = (int32_t)least(size[STATE_DIM] - first, SCAN_SLAB),
+        .states = (int32_t)min64(size[STATE_DIM] - first, SCAN_SLAB),
         .first_slab = first == 0,
         .last_slab = first + SCAN_SLAB >= size[STATE_DIM],
         .softplus = a->dt_softplus,

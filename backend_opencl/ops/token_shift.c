@@ -46,7 +46,7 @@ static lr_status run_pass(const job *j, const plan *p, const lr_token_shift_args
     const arguments list = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
     TRY(run_schedule(j, &call.segments.sequences));
     return opencl_launch(j->queue, function, &list,
-                         call.segments.ids * divide_up(call.heads, SHIFT_HEADS), GROUP_ITEMS);
+                         call.segments.ids * ceil_div(call.heads, SHIFT_HEADS), GROUP_ITEMS);
 }
 
 lr_status opencl_token_shift_forward(const job *j, const plan *p) {

@@ -6,7 +6,7 @@ enum { SEAMS = SEQUENCE_REGIONS, PARAMETERS };
 enum { LOCAL_BYTES = 8 << 10 };
 
 static int64_t slices_of(const job *j) {
-    return divide_up(j->size.of[CHANNELS], STRIP_ITEMS);
+    return ceil_div(j->size.of[CHANNELS], STRIP_ITEMS);
 }
 
 lr_status opencl_wkv4_plan(const job *j, plan *p) {
@@ -16,7 +16,7 @@ lr_status opencl_wkv4_plan(const job *j, plan *p) {
     p->saved_bytes = capped_product(j->size.of[BATCH] * j->size.of[TIME] / run_tokens(j),
                                     WKV_STATE_FLOATS * row);
     plan_sequences(j, 0, p);
-    p->region[SEAMS] = plan_reserve(p, split.most_seams, WKV_STATE_FLOATS * row);
+    p->region[SEAMS] = plan_reserve(p, split.most_boundaries, WKV_STATE_FLOATS * row);
     p->region[PARAMETERS] = plan_reserve(p, j->backward ? split.most_ids : 0, 2 * row);
     return opencl_fits((const opencl_device *)j->device, PLAIN_ITEMS, LOCAL_BYTES);
 }

@@ -103,9 +103,9 @@ typedef struct lr_context lr_context;
 enum {
     /* `queue` is set. It takes a flag because handle 0 is a real CUDA stream. */
     LR_USE_QUEUE = 1,
-    /* Read a device's offsets and slots back and refuse bad ones, as LINREC_CHECK=1 does. This waits
-     * for the queue, and is skipped while a CUDA graph is being captured. Indices in host memory are
-     * always checked. */
+    /* Read a device's offsets and slots back and refuse bad ones, as LINREC_CHECK=1 does. This
+     * waits for the queue, and is skipped while a CUDA graph is being captured. Indices in host
+     * memory are always checked. */
     LR_CHECK_INDICES = 2,
     /* For an op's lr_call: make every check of the descriptor, overlap included, and stop there.
      * No tensor is read or written, so the addresses need not be real. */

@@ -1,0 +1,52 @@
+// The gates of the delta rule's forward pass: one warp turns a chunk's log_decay and beta into the
+// diagonals of intra_delta.cuh.
+#ifndef BACKEND_CUDA_LINEAR_ATTENTION_GATES_DELTA_CUH
+#define BACKEND_CUDA_LINEAR_ATTENTION_GATES_DELTA_CUH
+
+#include "backend_cuda/linear_attention/intra_delta.cuh"
+
+// Loads this lane's two tokens of a gate. Past the end of the chunk they are 0, which leaves the
+// state unchanged.
+DEVICE float2 load_gates(const view &gate, const span &tokens, int head) {
+    PendingLoad gates[2];
+    UNROLLED (i, 2) {
+        const int64_t t = tokens.begin + 2 * lane_index() + i;
+        gates[i] = request_if(t < tokens.end, element_at(gate, tokens.row, t, head), gate.dtype);
+    }
+    return {gates[0].value(gate.dtype), gates[1].value(gate.dtype)};
+}
+
+DEVICE float2 running_log2_decay(float2 steps) {
+    const float first = bounded_log2(steps.x);
+    const float second = bounded_log2(steps.y);
+    float sum = first + second;
+    UNROLLED (level, 5) {
+        const float below = __shfl_up_sync(ALL_LANES, sum, 1 << level);
+        sum += lane_index() >= 1 << level ? below : 0;
+    }
+    return {sum - second, sum};
+}
+
+DEVICE void write_diagonals(Diagonals &to, const float *log2_decay, const float *q_norm,
+                            const float *k_norm) {
+    const float whole = log2_decay[CHUNK - 1];
+    UNROLLED (pass, CHUNK / WARP) {
+        const int i = pass * WARP + lane_index();
+        const float from_start = power_of_two(log2_decay[i]);
+        to.recall[i] = -from_start * k_norm[i];
+        to.query[i] = from_start * q_norm[i];
+        to.key_write[i] = power_of_two(whole - log2_decay[i]) * k_norm[i];
+    }
+}
+
+// Writes the rest of the diagonals, once the chunk's conditioning is known. It writes a whole
+// sector, so that L2 need not read the sector first.
+DEVICE void write_decay(Diagonals &to, const float *log2_decay, const LaneOrdered<RIGHT> *t_low) {
+    const auto address = reinterpret_cast<uint64_t>(t_low);
+    static_assert(offsetof(Diagonals, t_low) - offsetof(Diagonals, decay) == sizeof address);
+    if (lane_index() < 4)
+        reinterpret_cast<uint64_t *>(&to.decay)[lane_index()] =
+            lane_index() ? address : __float_as_uint(power_of_two(log2_decay[CHUNK - 1]));
+}
+
+#endif

@@ -1,0 +1,163 @@
+// The gradient kernel on Hopper. ../backward_tasks.cuh describes the tasks, and
+// ../backward_gradients.cuh the arithmetic.
+//
+// A block takes one task, with two consumer warpgroups and one producer. The consumers fill the
+// register file, so two warps share a scheduler and cannot hide each other's stalls, which is the
+// limit. A persistent block would keep memory busier, but the compiler then spills.
+#include "backend_cuda/linear_attention/backward_gradients.cuh"
+#include "backend_cuda/primitives/wgmma.cuh"
+
+namespace {
+
+constexpr int THREADS = SUMMING_THREADS + GROUP_THREADS;
+constexpr int PRODUCER_REGISTERS = 40;
+
+// With a whole slab of 128 keys, each half's sums are the accumulators of one warpgroup's wgmma.
+template <class S>
+struct GroupSums : HeadSums<S> {
+    using Base = HeadSums<S>;
+    using T = typename S::T;
+    using Base::by_out, Base::by_u, Base::by_w, Base::first_block, Base::i, Base::row;
+    static constexpr bool SPILLS_DQ = S::DELTA_RULE;
+
+    DEVICE void pin_sums() {
+        pin(by_out[0]);
+        pin(by_u[0]);
+        pin(row);
+        if (S::DELTA_RULE)
+            pin(by_w[0]);
+    }
+
+    DEVICE void add_slice(const typename S::Stage &stage, bool first_slab) {
+        Fragment d_out[S::STRIPS];
+        Fragment u[S::STRIPS];
+        Fragment w[S::STRIPS];
+        Fragment left[S::STRIPS];
+        UNROLLED (m, S::STRIPS) {
+            d_out[m] = stage.d_out.template load<LEFT>(i, m);
+            u[m] = Base::template load_u<LEFT>(stage, i, m);
+            w[m] = Base::load_w(stage, m);
+        }
+        UNROLLED (m, S::STRIPS) {
+            left[m] = S::DELTA_RULE && Base::half ? w[m] : d_out[m];
+            pin(left[m]);
+        }
+        pin_sums();
+        wgmma_fence();
+        UNROLLED (m, S::STRIPS) {
+            issue_wgmma<T, PLAIN>(by_out[0], d_out[m], describe(stage.state[m][first_block]));
+            issue_wgmma<T, PLAIN>(by_u[0], u[m], describe(stage.d_state[m][first_block]));
+            if constexpr (S::DELTA_RULE) {
+                issue_wgmma<T, PLAIN>(by_w[0], w[m], describe(stage.state[m][first_block]));
+                issue_wgmma<T, PLAIN>(row, left[m], describe(stage.u[m][0]));
+            } else {
+                constexpr int EIGHT_ROWS = 8 * S::SLICE * sizeof(T);
+                issue_wgmma<T, TRANSPOSED>(row, left[m],
+                                           describe(stage.v.bytes + m * BLOCK * sizeof(T),
+                                                    IN_64_BYTES, EIGHT_ROWS, EIGHT_ROWS));
+            }
+        }
+        wgmma_commit();
+        UNROLLED (m, S::STRIPS)
+            Base::add_dots(stage, m, w[m], first_slab);
+        wait_gemm<0>(row);
+        pin_sums();
+    }
+};
+
+template <class S>
+struct Memory {
+    using Head = std::conditional_t<S::SLAB == 2 * PANEL, GroupSums<S>, HeadSums<S>>;
+    using SpillSpace = LaneOrderedSum[Head::SPILLS_DQ ? SUMMING_WARPS * PANEL_BLOCKS : 1];
+    static constexpr int FIXED_BYTES = sizeof(typename S::Shared) + sizeof(SpillSpace) + 512;
+    static constexpr int STAGES = (SM90A_SHARED_BYTES - FIXED_BYTES) / sizeof(typename S::Stage);
+
+    typename S::Stage stages[STAGES];
+    typename S::Shared shared;
+    SpillSpace spilled;
+    Task task; // kept here so that it takes no registers
+    Mbarrier full[STAGES];
+    Mbarrier empty[STAGES];
+};
+
+// Calls `work(head, slice, pipeline state)` for each of a task's slices, and returns the last one's
+// stage.
+template <class S, class Work>
+DEVICE int for_each_slice(const recurrence_call &c, const Task &task, Work work) {
+    PipelineState<Memory<S>::STAGES> position;
+#pragma unroll 1
+    for (int head = task.first_head, slice = 0;; position.advance()) {
+        work(head, slice, position);
+        slice = next_stage(slice, S::slices(c));
+        if (slice == 0 && ++head == task.first_head + task.heads)
+            return position.stage;
+    }
+}
+
+// The producer's loop. q and k are loaded with the first slice that needs them.
+template <class S>
+DEVICE void produce(const recurrence_call &c, const Task &task, Memory<S> &memory) {
+    const int own = warp_index() - SUMMING_WARPS;
+    for_each_slice<S>(c, task, [&](int head, int slice, auto position) {
+        if (position.phase)
+            producer_acquire(memory.empty[position.stage], position);
+#pragma unroll 1
+        for (int part = own; part < SUMMING_WARPS; part += GROUP_WARPS)
+            start_part<S>(c, task, head, slice, part, memory.stages[position.stage]);
+        if (head == task.first_head && slice + 1 == S::slices(c))
+            start_keys<S, GROUP_THREADS>(c, task, memory.shared,
+                                         int(threadIdx.x) - SUMMING_THREADS);
+        producer_commit(memory.full[position.stage]);
+    });
+    wait_all_copies();
+}
+
+template <class S>
+DEVICE void consume(const recurrence_call &c, const Task &task, Memory<S> &memory) {
+    using Head = typename Memory<S>::Head;
+    SummingWarp<S, Head> warp(c, task, memory.shared,
+                              memory.spilled + Head::SPILLS_DQ * warp_index() * PANEL_BLOCKS);
+    const int last = for_each_slice<S>(c, task, [&](int head, int slice, auto position) {
+        consumer_wait(memory.full[position.stage], position);
+        warp.take(head, slice, memory.stages[position.stage]);
+        consumer_release(memory.empty[position.stage]);
+    });
+    warp.finish(memory.stages[last]);
+}
+
+template <class S>
+__global__ void __launch_bounds__(THREADS, 1)
+    sm90a_gradients_kernel(const __grid_constant__ recurrence_call c) {
+    extern __shared__ __align__(alignof(Panel)) char bytes[];
+    auto &memory = *reinterpret_cast<Memory<S> *>(bytes);
+    const Task &task = memory.task;
+    if (threadIdx.x == WARP)
+        memory.task = find_task(c, blockIdx.x);
+    if (threadIdx.x < Memory<S>::STAGES) {
+        memory.full[threadIdx.x].init(GROUP_THREADS);
+        memory.empty[threadIdx.x].init(SUMMING_THREADS);
+    }
+    block_barrier();
+    if (task.tokens.begin == task.tokens.end) {
+        clear_skips(c, task);
+        return;
+    }
+    if (warp_index() < SUMMING_WARPS) {
+        grow_to<spare_registers(THREADS, PRODUCER_REGISTERS) / 2>();
+        consume(c, task, memory);
+    } else {
+        shrink_to<PRODUCER_REGISTERS>();
+        produce(c, task, memory);
+    }
+}
+
+} // namespace
+
+cudaError_t launch_recurrence_gradients_sm90a(const recurrence_call *c, cudaStream_t stream) {
+    return with_narrow_slices(*c, [&](auto shape) {
+        using S = decltype(shape);
+        static_assert(sizeof(Memory<S>) <= SM90A_SHARED_BYTES);
+        return launch(sm90a_gradients_kernel<S>, count_tasks(*c), THREADS, sizeof(Memory<S>),
+                      stream, *c);
+    });
+}

@@ -1,0 +1,286 @@
+// The warp-specialised block that runs a state pass on Hopper, in either direction.
+//
+// One or two consumer warpgroups each hold 64 columns of the state, transposed, and issue all their
+// own GEMMs. A producer warpgroup fills the pipeline stages, and writes out the results that the
+// consumers leave in them. The roles synchronise only on each stage's full and empty mbarriers.
+// Rows that TMA cannot address are too much work for one producer, so if there is only one
+// consumer, the spare warpgroup helps.
+//
+// The block is persistent, and loops over work tiles. A Consumer defines the pass:
+//
+//   T, Call, Stage, BACKWARD, REDUCES, USUAL_PATH
+//   find(c, shape, item, tile)     fills in a work tile, and returns whether the item exists
+//   tensors(c)                     says where the inputs and results are
+//   Consumer(c, head, column)      begins a work tile, in the warp whose first column that is
+//   step(stage, state, epilogue)   takes the state through one chunk
+//   IntraProducer                  gives the stages their triangles and diagonals, as IntraLoader
+//   does
+#ifndef BACKEND_CUDA_LINEAR_ATTENTION_SM90A_STATE_PASS_CUH
+#define BACKEND_CUDA_LINEAR_ATTENTION_SM90A_STATE_PASS_CUH
+
+#include "backend_cuda/linear_attention/sm90a/epilogue.cuh"
+#include "backend_cuda/linear_attention/sm90a/producer.cuh"
+
+// Returns the number of consumer warpgroups for a block shape.
+__host__ DEVICE int groups_of(int shape) {
+    return shape == WIDE ? MOST_GROUPS : 1;
+}
+
+struct TileWithStates {
+    WorkTile work_tile; // may have no chunks
+    StateView from;
+    StateView to;
+    StateView copy; // where to keep a copy of the start state
+    bool from_identity;
+    bool exists;
+};
+
+struct IntraParts {
+    const void *solve; // T or X, or null
+    const void *p;
+    const void *diagonals;
+};
+
+// The IntraProducer that loads the results of a separate intra-chunk pass, which
+// `Consumer::parts(c, chunk, head)` finds.
+template <class Consumer>
+struct IntraLoader {
+    using Stage = typename Consumer::Stage;
+    static constexpr int PRODUCER_REGISTERS = Stage::DEPTH > 2 ? 40 : 56;
+    static constexpr int OWN_REGISTERS = 0; // it needs no warpgroup of its own
+
+    // Returns the mbarrier on which q and k arrive.
+    static DEVICE Mbarrier &arrival(Stage &stage) {
+        return stage.full;
+    }
+
+    // The producer warpgroup calls this before it loads the rows. Its first warp is busy with
+    // those, so the others issue these copies.
+    static DEVICE void begin(const typename Consumer::Call &c, const WorkTile &work_tile, int chunk,
+                             Stage &stage) {
+        if (threadIdx.x % WARP || threadIdx.x == 0)
+            return;
+        const IntraParts parts = Consumer::parts(c, work_tile.first_chunk + chunk, work_tile.head);
+        if (threadIdx.x == WARP) {
+            stage.full.expect_bytes(sizeof stage.diagonals);
+            tma_load_bytes(&stage.diagonals, parts.diagonals, sizeof stage.diagonals, stage.full);
+        } else if (threadIdx.x == 2 * WARP) {
+            if (parts.solve)
+                stage.solve.load(parts.solve, stage.full);
+        } else if (Consumer::tensors(c).q) {
+            stage.p.load(parts.p, stage.full);
+        }
+    }
+
+    // The producer warpgroup calls this after it has started loading the rows.
+    static DEVICE void follow(const typename Consumer::Call &, Stage &, unsigned /* phase */,
+                              bool /*helped*/) {}
+};
+
+// A warp's 16 columns of a state, in the shapes that state_blocks.cuh and wgmma each want.
+template <int DEPTH>
+union ConsumerState {
+    Accumulator blocks[1][DEPTH * PANEL_BLOCKS];
+    Sums panel[DEPTH];
+};
+
+template <class Consumer>
+class StatePass {
+    using T = typename Consumer::T;
+    using Call = typename Consumer::Call;
+    using Stage = typename Consumer::Stage;
+    using IntraProducer = typename Consumer::IntraProducer;
+    using State = ConsumerState<Stage::DEPTH>;
+    static constexpr int STAGES = 3 * sizeof(Stage) < SM90A_SHARED_BYTES ? 3 : 2;
+
+    struct Shared {
+        Stage stages[STAGES];
+        TileWithStates current;
+        Mbarrier producer_barrier;
+    };
+
+    const Call &c;
+    const Maps &maps;
+    Shared &shared;
+    const int shape;
+    const bool helped = shape == NARROW && !maps.usable;
+    PipelineState<STAGES> position; // of the next chunk
+    SyncPoint sync_point = {shared.producer_barrier};
+
+    static DEVICE Shared &shared_memory() {
+        extern __shared__ __align__(alignof(Panel)) char panel_memory[];
+        return *reinterpret_cast<Shared *>(panel_memory);
+    }
+
+    static DEVICE int chunk_of(int chunks, int step) {
+        return step < 0 || step >= chunks ? -1 : Consumer::BACKWARD ? chunks - 1 - step : step;
+    }
+
+    DEVICE void produce(const WorkTile &work_tile) {
+        const Producer<T, Call> producer(c, Consumer::tensors(c), maps, work_tile,
+                                         groups_of(shape));
+        const int chunks = uniform(work_tile.chunks);
+        PipelineState<STAGES> next = position;
+#pragma unroll 1
+        for (int step = 0; step < chunks + STAGES; step++, next.advance()) {
+            Stage &stage = shared.stages[next.stage];
+            if (step == chunks)
+                position = next;
+            if (step >= STAGES)
+                producer_acquire(stage.empty, next);
+            if (step < chunks)
+                IntraProducer::begin(c, work_tile, chunk_of(chunks, step), stage);
+            producer.store_and_load(stage, chunk_of(chunks, step - STAGES), chunk_of(chunks, step),
+                                    IntraProducer::arrival(stage), sync_point, helped);
+            if (step < chunks) {
+                producer_commit(stage.full);
+                IntraProducer::follow(c, stage, next.phase, helped);
+            }
+        }
+    }
+
+    DEVICE void help(const WorkTile &work_tile) {
+        const Producer<T, Call> producer(c, Consumer::tensors(c), maps, work_tile,
+                                         groups_of(shape));
+        const int chunks = uniform(work_tile.chunks);
+#pragma unroll 1
+        for (int step = 0; step < chunks; step++, position.advance()) {
+            Stage &stage = shared.stages[position.stage];
+            if (step >= STAGES)
+                producer_acquire(stage.empty, position);
+            producer.fill_keys(stage, chunk_of(chunks, step));
+            producer_commit(IntraProducer::arrival(stage));
+            if (step + 2 < chunks)
+                producer.prefetch(chunk_of(chunks, step + 2));
+        }
+    }
+
+    DEVICE void compute_intra(const WorkTile &work_tile) {
+        const IntraProducer intra;
+#pragma unroll 1
+        for (int left = uniform(work_tile.chunks); left > 0; left--, position.advance())
+            intra.complete(c, shared.stages[position.stage], position.phase);
+    }
+
+    template <EpiloguePath PATH>
+    DEVICE void take_steps(const WorkTile &work_tile, int strip, State &state) {
+        Consumer consumer(c, work_tile.head, work_tile.first_column + strip * BLOCK);
+        Epilogue<Consumer, PATH> epilogue(c, work_tile, uniform(maps.drains), strip);
+#pragma unroll 1
+        for (int left = uniform(work_tile.chunks); left > 0; left--) {
+            Stage &stage = shared.stages[position.stage];
+            consumer_wait(stage.full, position);
+            consumer.step(stage, state.panel, epilogue);
+            consumer_release(stage.empty);
+            position.advance();
+            epilogue.advance();
+        }
+    }
+
+    DEVICE void consume(const TileWithStates &current, int strip) {
+        State state;
+        if (Consumer::REDUCES && current.from_identity)
+            set_identity(state.blocks[0],
+                         current.work_tile.first_column + strip * BLOCK - c.summary_columns);
+        else
+            load_state(state.blocks, current.from, uniform(0), uniform(strip) * BLOCK);
+        if (Consumer::REDUCES)
+            move_whole<true>(state.blocks, current.copy, 0, strip * BLOCK);
+        const bool keeps =
+            keeps_strip<Consumer>(c, uniform(current.work_tile.first_column) / BLOCK + strip);
+        if (Consumer::USUAL_PATH != ANY_PATH && maps.drains &&
+            keeps == (Consumer::USUAL_PATH == DRAINED_AND_KEPT))
+            take_steps<Consumer::USUAL_PATH>(current.work_tile, strip, state);
+        else
+            take_steps<ANY_PATH>(current.work_tile, strip, state);
+        store_state(state.blocks, current.to, uniform(0), uniform(strip) * BLOCK);
+    }
+
+    // Runs `role` on each of the block's work tiles. Those of a split reduction are equally long,
+    // so it deals them out in turn and leaves the schedule's counter to the state pass.
+    template <bool FINDS, class Role>
+    DEVICE void for_each_work_tile(Role role) {
+        const bool finds = FINDS && threadIdx.x == 0;
+        for (unsigned item = blockIdx.x;;) {
+            if (finds) {
+                shared.current = {};
+                shared.current.exists = Consumer::find(c, shape, item, shared.current);
+            }
+            block_barrier();
+            const bool exists = uniform(shared.current.exists);
+            if (exists)
+                role();
+            if (finds && exists)
+                item = Consumer::REDUCES ? item + gridDim.x : next_item(c.sequences, c.work, item);
+            block_barrier();
+            if (!exists)
+                return;
+        }
+    }
+
+  public:
+    static constexpr int THREADS =
+        (1 + MOST_GROUPS + (IntraProducer::OWN_REGISTERS > 0)) * GROUP_THREADS;
+    static constexpr int SHARED_BYTES = sizeof(Shared);
+    static_assert(SHARED_BYTES <= SM90A_SHARED_BYTES);
+
+    DEVICE StatePass(const Call &call, const Maps &described)
+        : c(call), maps(described), shared(shared_memory()),
+          shape(Consumer::REDUCES ? WIDE : shape_of(c.sequences, c.work)) {}
+
+    DEVICE void run() {
+        for (Stage &stage : shared.stages) {
+            stage.solve.clear();
+            stage.p.clear();
+            if (threadIdx.x == 0)
+                stage.open(THREADS - MOST_GROUPS * GROUP_THREADS, helped * GROUP_THREADS,
+                           groups_of(shape) * GROUP_THREADS);
+        }
+        if (threadIdx.x == 0)
+            shared.producer_barrier.init(GROUP_THREADS);
+        fence_async_proxy();
+        // The previous kernel is never the schedule, so reading the shape before this wait was
+        // safe.
+        pdl_wait();
+        const int strip = warp_index() - GROUP_WARPS;
+        if (strip < 0) {
+            shrink_to<IntraProducer::PRODUCER_REGISTERS>();
+            for_each_work_tile<true>([&] { produce(shared.current.work_tile); });
+        } else if (!IntraProducer::OWN_REGISTERS || strip < MOST_GROUPS * GROUP_WARPS) {
+            constexpr int TAKEN = IntraProducer::PRODUCER_REGISTERS + IntraProducer::OWN_REGISTERS;
+            grow_to<spare_registers(THREADS, TAKEN) / MOST_GROUPS>();
+            if (strip < groups_of(shape) * GROUP_WARPS)
+                for_each_work_tile<false>([&]() INLINED { consume(shared.current, strip); });
+            else
+                for_each_work_tile<false>([&] {
+                    if (helped)
+                        help(shared.current.work_tile);
+                });
+        } else if constexpr (IntraProducer::OWN_REGISTERS > 0) {
+            shrink_to<IntraProducer::OWN_REGISTERS>();
+            for_each_work_tile<false>([&] { compute_intra(shared.current.work_tile); });
+        }
+    }
+};
+
+template <class Consumer>
+__global__ void __launch_bounds__(StatePass<Consumer>::THREADS, 1)
+    sm90a_state_pass_kernel(const __grid_constant__ typename Consumer::Call c,
+                            const __grid_constant__ Maps maps) {
+    StatePass<Consumer>(c, maps).run();
+}
+
+template <class Consumer>
+cudaError_t launch_state_pass(const typename Consumer::Call &c, cudaStream_t stream) {
+    // This call comes first because it also makes the device's context current, which the tensor
+    // maps need.
+    allow_shared_memory(sm90a_state_pass_kernel<Consumer>);
+    CUDA_TRY(cudaGetLastError());
+    Maps maps = {};
+    CUDA_TRY(maps.describe(c, Consumer::tensors(c)));
+    return launch_dependent(sm90a_state_pass_kernel<Consumer>,
+                            unsigned(c.work.costs.multiprocessors), StatePass<Consumer>::THREADS,
+                            StatePass<Consumer>::SHARED_BYTES, stream, c, maps);
+}
+
+#endif

@@ -1,0 +1,286 @@
+/* CUDA's devices, streams and memory. Every function leaves the current device as it found it. */
+#include "backend_cuda/runtime/device.h"
+
+#include "backend_cuda/runtime/cublas.h"
+#include "core/settings.h"
+
+#include <stdlib.h>
+
+enum {
+    OLDEST_MAJOR = 8,
+    /* sm_86 and sm_89 have this much, and every kernel but Hopper's fits it. */
+    SMALLEST_SHARED_KIB = 99,
+};
+
+typedef struct {
+    cuda_device cuda;
+    bool owns_stream;
+} owned_device;
+
+static lr_status checked(cudaError_t error, const char *doing) {
+    if (error == cudaSuccess)
+        return LR_OK;
+    cudaGetLastError(); /* or the next launch would be blamed for it */
+    if (error == CUDA_ERROR_REPORTED)
+        return LR_ERROR_DEVICE;
+    return FAIL(error == cudaErrorMemoryAllocation ? LR_ERROR_MEMORY : LR_ERROR_DEVICE,
+                "CUDA failed to %s: %s", doing, cudaGetErrorString(error));
+}
+
+/* What entering a device has changed. Entering makes the device current, and lets this thread
+ * allocate while a graph is being captured. */
+typedef struct {
+    int previous;
+    enum cudaStreamCaptureMode mode;
+} visit;
+
+static lr_status enter(const device *d, visit *v) {
+    TRY(checked(cudaGetDevice(&v->previous), "read the current device"));
+    if (v->previous != d->index)
+        TRY(checked(cudaSetDevice(d->index), "select the device"));
+    v->mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&v->mode);
+    return LR_OK;
+}
+
+/* Restores the current device. Returns the status of `error`, or else that of the restoring. */
+static lr_status leave(const device *d, visit *v, cudaError_t error, const char *doing) {
+    cudaThreadExchangeStreamCaptureMode(&v->mode);
+    const cudaError_t leaving = v->previous == d->index ? cudaSuccess : cudaSetDevice(v->previous);
+    TRY(checked(error, doing));
+    return checked(leaving, "put the current device back");
+}
+
+static lr_status count(int *devices) {
+    const cudaError_t error = cudaGetDeviceCount(devices);
+    if (error == cudaSuccess && *devices > 0)
+        return LR_OK;
+    cudaGetLastError();
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (!driver)
+        return FAIL(LR_ERROR_UNAVAILABLE,
+                    "no NVIDIA driver is installed; install one for CUDA %d or later",
+                    CUDART_VERSION / 1000);
+    if (error == cudaErrorInsufficientDriver)
+        return FAIL(LR_ERROR_UNAVAILABLE,
+                    "the NVIDIA driver is for CUDA %d.%d; install one for CUDA %d or later",
+                    driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    return FAIL(LR_ERROR_UNAVAILABLE, "the NVIDIA driver offers no GPU (%s)",
+                cudaGetErrorString(error));
+}
+
+static void summarize(int index, device_summary *summary) {
+    struct cudaDeviceProp properties;
+    if (checked(cudaGetDeviceProperties(&properties, index), "describe the device") != LR_OK) {
+        append_text(summary->text, sizeof summary->text, "%s", lr_last_error());
+        return;
+    }
+    summary->usable = properties.major >= OLDEST_MAJOR;
+    summary->preferred = true;
+    append_text(summary->text, sizeof summary->text, "%s, sm_%d%d%s", properties.name,
+                properties.major, properties.minor,
+                summary->usable ? "" : ", but linrec needs sm_80 or later");
+}
+
+/* Code for sm_90a runs only on compute capability 9.0. */
+static lr_status choose_isa(cuda_device *d) {
+    enum { SM80, SM90A, AUTO };
+    static const char *const names[] = {
+        [SM80] = "sm_80", [SM90A] = "sm_90a", [AUTO] = "auto", NULL};
+    int wanted = AUTO;
+    int major = 0;
+    int minor = 0;
+    TRY(setting_choice("LINREC_CUDA_ISA", names, &wanted));
+    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, d->base.index);
+    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, d->base.index);
+    TRY(checked(cudaGetLastError(), "read the device's compute capability"));
+    d->sm90a =
+        wanted != SM80 && major == 9 && minor == 0 && d->block_shared_bytes >= SM90A_SHARED_BYTES;
+    return LR_OK;
+}
+
+static lr_status read_limits(cuda_device *d) {
+    const int index = d->base.index;
+    device_summary summary = {0};
+    summarize(index, &summary);
+    if (!summary.usable)
+        return FAIL(LR_ERROR_UNAVAILABLE, "%s", summary.text);
+    append_text(d->base.description, sizeof d->base.description, "%s", summary.text);
+
+    cudaDeviceGetAttribute(&d->multiprocessors, cudaDevAttrMultiProcessorCount, index);
+    cudaDeviceGetAttribute(&d->block_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
+    TRY(checked(cudaGetLastError(), "read the device's limits"));
+    int cap_kib = 1024;
+    TRY(setting_count("LINREC_CUDA_SHARED_KIB", cap_kib, &cap_kib));
+    if (cap_kib < SMALLEST_SHARED_KIB)
+        return FAIL(LR_ERROR_INVALID, "LINREC_CUDA_SHARED_KIB is %d, but must be at least %d",
+                    cap_kib, SMALLEST_SHARED_KIB);
+    d->block_shared_bytes = (int)min64(d->block_shared_bytes, (int64_t)cap_kib * 1024);
+    return LR_OK;
+}
+
+static cudaError_t create_resources(const lr_context_options *options, owned_device *d) {
+    void *fault;
+    CUDA_TRY(cudaHostAlloc(&fault, sizeof *d->cuda.fault, cudaHostAllocMapped));
+    d->cuda.fault = fault;
+    *d->cuda.fault = 0;
+    if (options->flags & LR_USE_QUEUE)
+        return cudaSuccess;
+    /* The stream is a blocking one, so that it keeps order with a caller's plain cudaMemcpy. */
+    CUDA_TRY(cudaStreamCreate((cudaStream_t *)&d->cuda.base.queue));
+    d->owns_stream = true;
+    return cudaSuccess;
+}
+
+static lr_status configure(int index, const lr_context_options *options, owned_device *d) {
+    device *base = &d->cuda.base;
+    base->index = index;
+    if (index < 0)
+        TRY(checked(cudaGetDevice(&base->index), "read the current device"));
+    TRY(read_limits(&d->cuda));
+    TRY(choose_isa(&d->cuda));
+    base->queue = options->queue;
+    visit v;
+    TRY(enter(base, &v));
+    return leave(base, &v, create_resources(options, d), "create a stream or pin host memory");
+}
+
+/* CUDA's objects know their device, so they are freed even if it cannot be made current. */
+static void close_device(device *d) {
+    visit v;
+    const owned_device *owned = (owned_device *)d;
+    const bool entered = enter(d, &v) == LR_OK;
+    cublas_close(owned->cuda.cublas);
+    if (owned->owns_stream)
+        checked(cudaStreamDestroy(d->queue), "destroy a stream");
+    checked(cudaFreeHost(owned->cuda.fault), "free host memory");
+    if (entered)
+        leave(d, &v, cudaSuccess, NULL);
+    free(d);
+}
+
+static lr_status open_device(int index, const lr_context_options *options, device **opened) {
+    owned_device *d = calloc(1, sizeof *d);
+    if (!d)
+        return FAIL(LR_ERROR_MEMORY, "no memory for a device");
+    const lr_status status = configure(index, options, d);
+    if (status == LR_OK)
+        *opened = &d->cuda.base;
+    else if (d->cuda.fault)
+        close_device(&d->cuda.base);
+    else
+        free(d);
+    return status;
+}
+
+static lr_status allocate(device *d, int64_t bytes, void **data) {
+    visit v;
+    TRY(enter(d, &v));
+    return leave(d, &v, cudaMalloc(data, (size_t)bytes), "allocate device memory");
+}
+
+static void release(device *d, void *data) {
+    visit v;
+    const bool entered = enter(d, &v) == LR_OK;
+    checked(cudaFree(data), "free device memory");
+    if (entered)
+        leave(d, &v, cudaSuccess, NULL);
+}
+
+static lr_status copy(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
+    visit v;
+    TRY(enter(d, &v));
+    return leave(d, &v, launch_copy(to, from, queue), "launch a copy");
+}
+
+/* The default stream answers this query with an error while a blocking stream is being captured. */
+static bool capturing(device *d, void *queue) {
+    enum cudaStreamCaptureStatus status;
+    visit v;
+    if (enter(d, &v) != LR_OK)
+        return false;
+    const cudaError_t error = cudaStreamIsCapturing(queue, &status);
+    leave(d, &v, error, "inspect a stream");
+    return error == cudaSuccess ? status != cudaStreamCaptureStatusNone
+                                : error == cudaErrorStreamCaptureImplicit;
+}
+
+static lr_status synchronize(device *d, void *queue) {
+    if (capturing(d, queue))
+        return FAIL(LR_ERROR_INVALID, "cannot wait for a stream while it is being captured");
+    visit v;
+    TRY(enter(d, &v));
+    return leave(d, &v, cudaStreamSynchronize(queue), "finish the stream's work");
+}
+
+static lr_status transfer(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
+    if (capturing(d, queue))
+        return FAIL(LR_ERROR_INVALID, "a copy with the host waits, so it cannot be captured");
+    const enum cudaMemcpyKind kind =
+        to->memory == LR_MEMORY_HOST ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice;
+    visit v;
+    TRY(enter(d, &v));
+    const cudaError_t error =
+        cudaMemcpyAsync(view_start(to), view_start(from), (size_t)view_bytes(to), kind, queue);
+    TRY(leave(d, &v, error, "copy with the host"));
+    return synchronize(d, queue);
+}
+
+static lr_status upload(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
+    visit v;
+    TRY(enter(d, &v));
+    return leave(d, &v, launch_upload(view_start(to), view_start(from), to->shape[0], queue),
+                 "launch a copy");
+}
+
+static lr_status take_fault(device *d, void *queue, bool waited, uint64_t *fault) {
+    (void)queue;
+    (void)waited;
+    volatile uint64_t *stored = ((cuda_device *)d)->fault;
+    *fault = *stored;
+    if (*fault)
+        *stored = 0;
+    return LR_OK;
+}
+
+static lr_status run(cudaError_t (*enqueue)(const job *, const plan *), const job *j,
+                     const plan *p) {
+    visit v;
+    TRY(enter(j->device, &v));
+    return leave(j->device, &v, enqueue(j, p), "launch a kernel");
+}
+
+#define PASS(name, pass)                                                                           \
+    static lr_status cuda_##name##_##pass(const job *j, const plan *p) {                           \
+        return run(enqueue_##name##_##pass, j, p);                                                 \
+    }
+#define FORWARD_PASS(name) PASS(name, forward)
+#define BACKWARD_PASS(name) PASS(name, backward)
+KERNEL_OPS(FORWARD_PASS)
+BACKWARD_OPS(BACKWARD_PASS)
+
+static const kernel *kernels(const device *d) {
+    (void)d;
+#define KERNEL_NAME(op, step) cuda_##op##_##step
+    static const kernel table[OP_COUNT] = KERNEL_TABLE;
+    return table;
+}
+
+const backend cuda_backend = {
+    .name = "cuda",
+    .memory = LR_MEMORY_CUDA,
+    .count = count,
+    .summarize = summarize,
+    .open = open_device,
+    .close = close_device,
+    .kernels = kernels,
+    .allocate = allocate,
+    .release = release,
+    .copy = copy,
+    .transfer = transfer,
+    .upload = upload,
+    .take_fault = take_fault,
+    .synchronize = synchronize,
+    .capturing = capturing,
+};
