@@ -1,23 +1,26 @@
 linrec_add_part(
   linrec_cpu
-  cpu.c deputy.c fold.c sequences.c threads.c reference/reference.c reference/causal_conv.c
-  reference/gated_delta.c reference/linear.c reference/recurrence.c reference/rms_norm.c
-  reference/selective_scan.c reference/ssd.c reference/token_shift.c reference/wkv4.c)
+  common/partial_sums.c common/sequences.c
+  reference/attention_backward.c reference/causal_conv.c reference/gated_delta.c reference/linear.c
+  reference/reference.c reference/rms_norm.c reference/selective_scan.c reference/ssd.c
+  reference/table.c reference/token_shift.c reference/wkv4.c
+  runtime/device.c runtime/primary_thread.c runtime/threads.c)
 target_link_libraries(linrec_cpu PRIVATE OpenMP::OpenMP_C)
 
-# Compiles the vector code for one instruction set, with simd/HEADER.h and the flags that follow.
+# Compiles the vector code for one instruction set, with its SIMD header and the flags that follow.
 function(linrec_add_isa isa header)
   linrec_add_part(
     linrec_${isa}
-    kernels.c states.c steps.c strips.c ops/causal_conv.c ops/causal_conv_backward.c
-    ops/gated_delta.c ops/gated_delta_chunked.c ops/gated_delta_recurrent.c
-    ops/linear.c ops/recurrence.c ops/recurrence_advance.c ops/recurrence_retreat.c
-    ops/rms_norm.c ops/rms_norm_backward.c
-    ops/selective_scan.c ops/selective_scan_backward.c
-    ops/ssd.c ops/ssd_chunked.c ops/ssd_recurrent.c ops/token_shift.c
-    ops/wkv4.c ops/wkv4_backward.c)
+    linear_attention/backward.c linear_attention/backward_gradients.c linear_attention/checkpoints.c
+    linear_attention/chunked_delta.c linear_attention/chunked_ssd.c linear_attention/decode.c
+    linear_attention/decode_step.c linear_attention/forward.c linear_attention/state_panels.c
+    ops/causal_conv.c ops/causal_conv_backward.c ops/linear.c ops/rms_norm.c ops/rms_norm_backward.c
+    ops/token_shift.c
+    scan/run_tiles.c scan/selective_scan.c scan/selective_scan_backward.c scan/wkv4.c
+    scan/wkv4_backward.c
+    table.c)
   target_compile_definitions(linrec_${isa} PRIVATE ISA=${isa}
-                                                   SIMD_HEADER="backend_cpu/simd/${header}.h")
+                             SIMD_HEADER="backend_cpu/primitives/simd/${header}.h")
   target_compile_options(linrec_${isa} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
 endfunction()
 

@@ -1,25 +1,21 @@
-set(kernels layout.h prelude.cl functions.cl copy.cl schedule.cl sequences.cl segments.cl strips.cl
-            sums.cl quads.cl heads.cl chunks.cl legs.cl roster.cl seams.cl long_chunks.cl
-            causal_conv.cl causal_conv_backward.cl causal_conv_forward.cl
-            gated_delta.cl gated_delta_chunked.cl gated_delta_recurrent.cl
-            linear.cl recurrence_finish.cl recurrence_gradients.cl recurrence_walk.cl
-            rms_norm.cl rms_norm_backward.cl rms_norm_forward.cl
-            selective_scan.cl selective_scan_backward.cl selective_scan_forward.cl
-            ssd.cl ssd_chunked.cl ssd_gate_backward.cl ssd_recurrent.cl token_shift.cl wkv4.cl)
-list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/)
-list(APPEND kernels ${PROJECT_SOURCE_DIR}/core/index_fault.h)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cl)
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS *.h)
 add_custom_command(
   OUTPUT kernels.c
-  COMMAND ${CMAKE_COMMAND} -DOUTPUT=kernels.c "-DSOURCES=${kernels}" -P
+  COMMAND ${CMAKE_COMMAND} -DOUTPUT=kernels.c -DROOT=${PROJECT_SOURCE_DIR} "-DSOURCES=${kernels}" -P
           ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake
-  DEPENDS embed.cmake ${kernels}
+  DEPENDS embed.cmake ${kernels} ${headers} ${PROJECT_SOURCE_DIR}/core/index_fault.h
   VERBATIM)
 
 linrec_add_part(
   linrec_opencl
-  cache.c faults.c heads.c launch.c loader.c program.c runtime.c segments.c sequences.c
-  ops/causal_conv.c ops/gated_delta.c ops/linear.c ops/recurrence.c ops/rms_norm.c
-  ops/selective_scan.c ops/ssd.c ops/token_shift.c ops/wkv4.c
+  common/copy.c common/partial_sums.c common/sequences.c
+  linear_attention/backward.c linear_attention/forward.c linear_attention/state_pass.c
+  ops/causal_conv.c ops/linear.c ops/rms_norm.c ops/token_shift.c
+  runtime/cache.c runtime/device.c runtime/faults.c runtime/launch.c runtime/loader.c
+  runtime/program.c
+  scan/scan.c scan/selective_scan.c scan/wkv4.c
+  table.c
   ${CMAKE_CURRENT_BINARY_DIR}/kernels.c)
 target_include_directories(linrec_opencl SYSTEM PRIVATE ${LINREC_OPENCL_HEADERS})
 target_compile_definitions(linrec_core PRIVATE LINREC_WITH_OPENCL)

@@ -1,4 +1,4 @@
-/* Integer helpers for sizes, none of which is negative. */
+/* Integer helpers for sizes, which are never negative. */
 #ifndef CORE_ARITHMETIC_H
 #define CORE_ARITHMETIC_H
 
@@ -31,14 +31,14 @@ ANYWHERE int64_t round_up(int64_t a, int64_t multiple) {
     return ceil_div(a, multiple) * multiple;
 }
 
-/* The first of `from`, 2 `from`, 4 `from`, ... that holds `size`. */
+/* Returns the first of `from`, 2 `from`, 4 `from` and so on that is at least `size`. */
 ANYWHERE int64_t double_up(int64_t size, int64_t from) {
     while (from < size)
         from *= 2;
     return from;
 }
 
-/* a * b, which sticks at MAX_BYTES where it would pass it. */
+/* Returns a * b, or MAX_BYTES if the product is larger. */
 static inline int64_t capped_product(int64_t a, int64_t b) {
     int64_t product;
     return __builtin_mul_overflow(a, b, &product) ? MAX_BYTES : min64(product, MAX_BYTES);

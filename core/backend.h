@@ -10,10 +10,12 @@ extern "C" {
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/families/segments.h"
 #include "core/index_fault.h"
 #include "core/schema.h"
-#include "core/segments.h"
 #include "core/view.h"
+
+#include <string.h>
 
 /* An open device. Each backend embeds this at the start of its own struct. */
 typedef struct {
@@ -24,67 +26,82 @@ typedef struct {
     char description[256];
 } device;
 
-/* The fields that say where sequences lie and which rows they use. Any may be absent. */
+/* The fields that say where sequences lie and which rows of a pool they use. Any of them may be
+ * absent. For an op without state, the pointers themselves are null. */
 typedef struct {
     const lr_tensor *offsets;
     const lr_tensor *slots_in;
     const lr_tensor *slots_out;
 } sequence_fields;
 
-/* One validated call. It points into itself, so it is never copied. */
+/* One validated call. It points into itself, so a copy is valid only while the original lives. */
 typedef struct {
     const lr_op *op;
     bool backward;
-    any_args args;  /* every view accepted, options of 0 resolved, and backward's outputs absent */
+    /* Every view has been accepted, and options of 0 have their defaults. In a backward call the
+     * outputs are absent. */
+    any_args args;
     any_args grads; /* all absent in a forward call */
     sizes size;
-    int32_t act; /* the activation type */
-    uint32_t
-        shared; /* a bit for each field that came without its shared axis, as its gradient does */
+    int32_t act;     /* the activation type */
+    uint64_t shared; /* a bit for each field that came without its shared axis */
     sequence_fields sequences;
     device *device;
     void *queue;
-    lr_tensor workspace; /* set for `run`; aligned to WORKSPACE_ALIGNMENT */
-    /* The plan's saved_bytes. Forward fills them if they are present. Backward always has them, and
-     * with `recomputes` has to fill them first. */
+    lr_tensor workspace; /* set for `run`, and aligned to WORKSPACE_ALIGNMENT */
+    /* A buffer of the plan's saved_bytes. The forward pass fills it if it is present. The backward
+     * pass always has one, and must fill it first if `recomputes` is set. */
     lr_tensor saved;
     bool recomputes;
 } job;
 
-enum { WORKSPACE_ALIGNMENT = 256, SAVED_ALIGNMENT = 16, MAX_REGIONS = 24 };
+enum { WORKSPACE_ALIGNMENT = 256, SAVED_ALIGNMENT = 16, MAX_REGIONS = 24, MAX_CHOICE_BYTES = 2048 };
 
-/* What a kernel needs for a job. Its size must not shrink as batch, time or sequences grow. */
+/* What a pass needs for a job, and how it will run. Its sizes must not shrink as the batch, the
+ * time or the number of sequences grows. */
 typedef struct {
     const char *name; /* of the kernel, for LINREC_LOG */
-    /* The type in which the kernel wants a dense copy of each field, and of each gradient; or 0. */
+    /* For each field, and then each gradient, the type of the dense copy that the kernel wants, or
+     * 0 if it takes the tensor as it is. */
     int8_t staged[2][MAX_FIELDS];
-    bool skips_empty;            /* backward leaves the states of empty sequences to core */
-    int64_t workspace_bytes;     /* so far */
-    int64_t saved_bytes;         /* the same for both passes; what they hold depends on no stride */
+    bool skips_empty;        /* the backward pass leaves the states of empty sequences to core */
+    int64_t workspace_bytes; /* reserved so far */
+    int64_t saved_bytes;     /* the same for both passes, whatever the strides */
     int64_t region[MAX_REGIONS]; /* offsets in the workspace, under the backend's own indices */
+    /* The backend's own decisions, such as a variant and its block sizes. `plan` stores them and
+     * `run` only loads them. They must not hold addresses or strides, which staging can change. */
+    char choice[MAX_CHOICE_BYTES];
 } plan;
+
+#define STORE_CHOICE(p, value)                                                                     \
+    do {                                                                                           \
+        _Static_assert(sizeof(value) <= MAX_CHOICE_BYTES, "a plan has room for the choice");       \
+        memcpy((p)->choice, &(value), sizeof(value));                                              \
+    } while (0)
+
+#define LOAD_CHOICE(p, value) memcpy(&(value), (p)->choice, sizeof(value))
 
 /* Adds count * bytes to the workspace, and returns their offset. */
 int64_t plan_reserve(plan *p, int64_t count, int64_t bytes);
 
-/* Stages each activation, `out` and gradient of those, unless its last axis is adjacent in memory
- * and it is of this type or, if the pass writes it, f32. An absent grads.out becomes zeros, and one
- * that would be rounded to f16 becomes f32, as it may be outside that range. */
+/* Stages every activation, `out` and gradient of those whose last axis is not adjacent in memory,
+ * or whose type is not `dtype`. A tensor that the pass writes may also be f32. An absent grads.out
+ * becomes zeros, and one that would be rounded to f16 becomes f32, since it may be outside f16's
+ * range. */
 void plan_dense_rows(const job *j, int32_t dtype, plan *p);
 
-/* `plan` serves both passes. It may refuse, reads no data and launches nothing. The passes fail
- * only if the device does. Backward gets at least one sequence. */
+/* `plan` may refuse a job, but reads no data and launches nothing. `run` fails only if the device
+ * does. A backward job has at least one sequence by the time that it runs. */
 typedef struct {
     lr_status (*plan)(const job *, plan *);
-    lr_status (*forward)(const job *, const plan *);
-    lr_status (*backward)(const job *, const plan *);
-} kernel;
+    lr_status (*run)(const job *, const plan *);
+} kernel_pass;
 
-/* The entries of a table, for a backend whose KERNEL_NAME(op, step) names its functions. */
-#define FORWARD_ENTRY(op)                                                                          \
-    [OP_##op].plan = KERNEL_NAME(op, plan), [OP_##op].forward = KERNEL_NAME(op, forward),
-#define BACKWARD_ENTRY(op) [OP_##op].backward = KERNEL_NAME(op, backward),
-#define KERNEL_TABLE {KERNEL_OPS(FORWARD_ENTRY) BACKWARD_OPS(BACKWARD_ENTRY)}
+/* One op's entry in a backend's table. A pass that is left null is refused as unsupported. */
+typedef struct {
+    kernel_pass forward;
+    kernel_pass backward;
+} kernel;
 
 typedef struct {
     bool usable;
@@ -103,7 +120,7 @@ typedef struct {
     lr_status (*open)(int index, const lr_context_options *, device **);
     void (*close)(device *);
 
-    /* The kernel table, indexed by op_id. */
+    /* Returns the kernel table, which is indexed by op_id. */
     const kernel *(*kernels)(const device *);
 
     lr_status (*allocate)(device *, int64_t bytes, void **data);
@@ -121,7 +138,7 @@ typedef struct {
     /* Reads and clears the word of core/index_fault.h. It may wait only if the caller just has. */
     lr_status (*take_fault)(device *, void *queue, bool waited, uint64_t *fault);
     lr_status (*synchronize)(device *, void *queue);
-    /* Refuse what the device can tell is not its own. */
+    /* These refuse a queue or a buffer that the device can tell is not its own. */
     lr_status (*accept_queue)(device *, void *queue);
     lr_status (*accept_view)(device *, const char *name, const lr_tensor *);
     /* Set where work can be recorded in a graph and replayed later. */
@@ -136,37 +153,42 @@ static inline const lr_tensor *job_gradient(const job *j, int index) {
     return (const lr_tensor *)((const char *)&j->grads + j->op->fields[index].offset);
 }
 
-/* For an op without state too, whose batch rows are its sequences. */
+/* Returns the number of sequences. For an op without state, those are the rows of the batch. */
 static inline int64_t job_sequences(const job *j) {
     return j->size.of[j->sequences.offsets ? SEQUENCES : BATCH];
 }
 
 /* Lists the tensors [batch, time, ...] that the pass writes, and returns how many there are. */
-enum { MAX_TOKEN_OUTPUTS = 5 };
-int job_token_outputs(const job *j, const lr_tensor *outputs[MAX_TOKEN_OUTPUTS]);
+int job_token_outputs(const job *j, const lr_tensor *outputs[MAX_FIELDS]);
 
-/* A region of a host or CUDA workspace. */
-static inline void *job_region(const job *j, const plan *p, int index) {
-    return (char *)view_start(&j->workspace) + p->region[index];
+/* These return addresses in a host or CUDA workspace. */
+static inline void *workspace_at(const job *j, int64_t offset) {
+    return (char *)view_start(&j->workspace) + offset;
 }
 
-/* The most chunks that the job's sequences of at least `shortest` tokens can make. */
+static inline void *job_region(const job *j, const plan *p, int index) {
+    return workspace_at(j, p->region[index]);
+}
+
+/* Returns the most chunks that the job's sequences of at least `shortest` tokens can have. */
 int64_t job_chunk_bound(const job *j, int64_t chunk_tokens, int64_t shortest);
 
-/* The most of its sequences that can have at least `shortest` tokens. */
+/* Returns the most sequences of the job that can have at least `shortest` tokens. */
 int64_t job_sequence_bound(const job *j, int64_t shortest);
 
+/* Splits the job's sequences in time, if the rule says that this pays. */
 segmentation job_segments(const job *j, split_rule rule);
 
-/* Cuts every sequence into pieces of `length` tokens, for an op that needs no seams. */
+/* Cuts every sequence into runs of `length` tokens, for an op that needs no boundary states. */
 segmentation job_runs(const job *j, int64_t length);
 
-/* No more tokens than sequences. If they are packed, one of them may still have them all. */
+/* A decode step has no more tokens than sequences. If they are packed, one sequence may still have
+ * all the tokens. */
 static inline bool is_decode_step(const job *j) {
     return j->size.of[BATCH] * j->size.of[TIME] <= j->size.of[SEQUENCES];
 }
 
-/* A sequence takes the chunked form from this many tokens, given the backend's break-even. */
+/* Returns the fewest tokens with which a sequence takes the chunked form. */
 int64_t shortest_chunked(int32_t algorithm, int64_t break_even);
 
 #ifdef __cplusplus

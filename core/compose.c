@@ -1,22 +1,21 @@
-/* Ops that are made of others: their buffers, and the planning and running of their steps. */
-#include "core/context.h"
+#include "core/compose.h"
 
-enum { STEP_WORKSPACE = MAX_REGIONS - 1 }; /* the regions before it are the buffers */
-
+enum { STEP_WORKSPACE = MAX_BUFFERS_BETWEEN_STEPS };
 enum { ROW_MULTIPLE = 64 }; /* elements, so that every token starts a cache line */
 
 struct stepper {
     lr_context *context;
     const job *whole;
     bool runs;
-    lr_tensor workspace; /* which the steps have in turn */
-    int64_t most_bytes;  /* that one needs of it */
+    lr_tensor workspace; /* which each step uses in turn */
+    int64_t most_bytes;  /* that any step needs of it */
 };
 
-/* The whole has been checked, so a step needs only what a query checks. */
+/* The whole call has been checked, so a step needs only the checks of a query. */
 lr_status take_step(stepper *s, const lr_op *op, const void *args) {
     request r = {.job = {.op = op, .queue = s->whole->queue, .workspace = s->workspace}};
-    TRY(prepare_request(s->context, args, NULL, true, &r));
+    TRY(validate_request(s->context, args, NULL, true, &r));
+    TRY(plan_request(s->context, &r));
     s->most_bytes = max64(s->most_bytes, r.plan.workspace_bytes);
     return s->runs ? run_request(s->context, &r) : LR_OK;
 }
@@ -65,7 +64,12 @@ lr_status plan_composed(lr_context *context, const job *j, plan *p) {
     return LR_OK;
 }
 
-lr_status run_composed(lr_context *context, const job *j, const plan *p) {
+lr_status run_composed(lr_context *context, const request *r) {
+    const job *j = &r->job;
+    const plan *p = &r->plan;
+    if (!has_work(j))
+        return LR_OK;
+    log_request(context, r);
     stepper s = {.context = context, .whole = j, .runs = true, .workspace = j->workspace};
     s.workspace.offset += (uint64_t)p->region[STEP_WORKSPACE];
     return take_steps(&s, p);

@@ -1,7 +1,9 @@
 #include "core/context.h"
 
+#include "core/devices.h"
 #include "core/settings.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 int32_t lr_version(void) {
@@ -57,6 +59,27 @@ lr_status lr_context_create(const lr_context_options *options, lr_context **cont
     else
         free(created);
     return status;
+}
+
+lr_status lr_tensor_alloc(lr_context *context, int32_t dtype, int32_t rank, const int64_t *shape,
+                          lr_tensor *tensor) {
+    if (!context || !tensor)
+        return FAIL(LR_ERROR_INVALID, "the context or the tensor is null");
+    lr_tensor dense;
+    TRY(refuse_inherited(context->backend));
+    TRY(lr_tensor_wrap(NULL, context->backend->memory, dtype, rank, shape, &dense));
+    if (view_bytes(&dense))
+        TRY(context->backend->allocate(context->device, view_bytes(&dense), &dense.data));
+    *tensor = dense;
+    return LR_OK;
+}
+
+void lr_tensor_free(lr_context *context, lr_tensor *tensor) {
+    if (!context || !tensor)
+        return;
+    if (tensor->dtype && tensor->data && !is_inherited(context->backend))
+        context->backend->release(context->device, tensor->data);
+    *tensor = (lr_tensor){0};
 }
 
 void lr_context_destroy(lr_context *context) {
@@ -129,6 +152,23 @@ lr_status accept_memory(const lr_context *context, const char *name, const lr_te
         return LR_OK;
     return FAIL(LR_ERROR_INVALID, "%s is in %s memory, but the %s backend takes %s memory", name,
                 kinds[view->memory], context->backend->name, kinds[context->backend->memory]);
+}
+
+lr_status report_index_fault(const lr_context *context, void *queue, bool waited) {
+    static const char *const names[] = {
+        [BAD_OFFSET] = "seq_offsets", [BAD_SLOT_IN] = "slots_in", [BAD_SLOT_OUT] = "slots_out"};
+    uint64_t fault = 0;
+    if (context->backend->take_fault)
+        TRY(context->backend->take_fault(context->device, queue, waited, &fault));
+    const uint64_t kind = fault % INDEX_FAULT_KINDS;
+    if (!kind)
+        return LR_OK;
+    return FAIL(LR_ERROR_INVALID,
+                "in an earlier call, %s[%" PRIu64 "] was %s, so that call's results are wrong; "
+                "LINREC_CHECK=1 refuses such a call before it runs",
+                names[kind], fault / INDEX_FAULT_KINDS,
+                kind == BAD_OFFSET ? "negative, below the offset before it, or past time"
+                                   : "past the last slot of its pool");
 }
 
 lr_status lr_synchronize(lr_context *context, const lr_call *call) {

@@ -1,60 +1,20 @@
 /* The path of every op call: validate, plan, stage, run. A query stops after the plan. */
-#include "core/context.h"
+#include "core/compose.h"
+#include "core/gradients.h"
+#include "core/indices.h"
+#include "core/request.h"
+#include "core/serving/cache.h"
+#include "core/validate.h"
+#include "core/workspace.h"
 
-#include <stdio.h>
-
-static const kernel *find_kernel(const lr_context *context, const lr_op *op) {
-    return &context->backend->kernels(context->device)[op->id];
-}
-
-lr_status prepare_request(lr_context *context, const void *args, const void *grads, bool query,
-                          request *r) {
-    job *j = &r->job;
-    const lr_op *op = j->op;
-    j->device = context->device;
-    if (j->backward && !has_backward(op))
-        return FAIL(LR_ERROR_UNSUPPORTED, "this op has no backward pass");
-    TRY(struct_read("args", args, &j->args, op->args_size, op->first_args_size));
-    if (j->backward)
-        TRY(struct_read("grads", grads, &j->grads, op->args_size, op->first_args_size));
-    TRY(validate(context, j, query));
-    TRY(op->composition ? plan_composed(context, j, &r->plan)
-                        : find_kernel(context, op)->plan(j, &r->plan));
-    stage_reserve(j, &r->plan, &r->staging);
-    r->spare_saved = plan_reserve(&r->plan, j->backward, r->plan.saved_bytes);
+static lr_status prepare_request(lr_context *context, const void *args, const void *grads,
+                                 bool query, request *r) {
+    TRY(validate_request(context, args, grads, query, r));
+    TRY(r->job.op->composition ? plan_composed(context, &r->job, &r->plan)
+                               : plan_request(context, r));
     if (r->plan.workspace_bytes >= MAX_BYTES)
         return FAIL(LR_ERROR_UNSUPPORTED, "the workspace would pass the limit of 2^56 bytes");
     return LR_OK;
-}
-
-static bool has_work(const job *j) {
-    for (int i = 0; i < j->op->field_count; i++)
-        if (j->op->fields[i].role & (j->backward ? IN : OUT) &&
-            lr_tensor_elements(j->backward ? job_gradient(j, i) : job_tensor(j, i)))
-            return (j->backward ? job_sequences(j) : j->size.of[BATCH]) > 0;
-    return false;
-}
-
-lr_status run_request(lr_context *context, request *r) {
-    job *j = &r->job;
-    const plan *p = &r->plan;
-    if (!has_work(j))
-        return LR_OK;
-
-    j->recomputes = j->backward && p->saved_bytes && !j->saved.dtype;
-    if (j->recomputes) {
-        j->saved = j->workspace;
-        j->saved.offset += (uint64_t)r->spare_saved;
-    }
-    if (context->log)
-        fprintf(stderr, "linrec: %s%s: %s, %s, %s\n", j->op->name, j->backward ? " backward" : "",
-                context->selector, lr_dtype_name(j->act), p->name);
-    if (j->op->composition)
-        return run_composed(context, j, p);
-    const kernel *k = find_kernel(context, j->op);
-    TRY(stage_inputs(context, j, p, &r->staging));
-    TRY((j->backward ? k->backward : k->forward)(j, p));
-    return stage_outputs(context, j, p, &r->staging);
 }
 
 static lr_status run(lr_context *context, const void *args, const void *grads,
@@ -79,7 +39,7 @@ static lr_status run(lr_context *context, const void *args, const void *grads,
         TRY(clear_unused_gradients(context, j));
     if (p->skips_empty)
         TRY(pass_empty_sequences(context, j));
-    return run_request(context, r);
+    return j->op->composition ? run_composed(context, r) : run_request(context, r);
 }
 
 /* Each element counts once, however it is broadcast, and a pool counts only the rows in use. */
@@ -112,7 +72,7 @@ static lr_status answer(lr_context *context, const void *args, const void *grads
         if (f->role & (IN | OUT))
             query.min_bytes +=
                 moved_bytes(j, f, *job_tensor(j, i)) + moved_bytes(j, f, *job_gradient(j, i));
-        if (f->role & OUT && !j->backward)
+        if (f->role & OUT && !j->backward && query.output_count < COUNT_OF(query.outputs))
             query.outputs[query.output_count++] = output_view(j, context->backend->memory, i);
     }
     return struct_write("query", theirs, &query, sizeof query, SIZE_THROUGH(lr_query, outputs));

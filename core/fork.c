@@ -1,6 +1,7 @@
-/* A driver's threads and locks do not cross a fork, so a child that used one that its parent had
- * started would wait for ever. Such a backend is refused there, and what it holds is left alone. */
-#include "core/context.h"
+/* A driver's threads and locks do not survive a fork, so a child that used a driver started by its
+ * parent would wait for ever. Such a backend is refused in the child, and its resources are left
+ * alone. */
+#include "core/devices.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

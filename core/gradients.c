@@ -1,6 +1,7 @@
-/* The second descriptor of a backward call. It needs no schema of its own: each float field has a
- * gradient of its shape, with IN and OUT swapped. */
-#include "core/context.h"
+/* The second descriptor of a backward call. It needs no schema of its own, because each float field
+ * has a gradient of the same shape, with IN and OUT swapped. */
+#include "core/gradients.h"
+#include "core/validate.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -105,11 +106,12 @@ lr_status clear_unused_gradients(const lr_context *context, const job *j) {
     return LR_OK;
 }
 
-/* The host cannot see which are empty, so it copies all, and the kernel overwrites the others. */
+/* The host cannot see which sequences are empty, so it copies every row, and the kernel overwrites
+ * those of the others. */
 lr_status pass_empty_sequences(const lr_context *context, const job *j) {
     const bool may_be_empty = j->sequences.offsets->dtype || !j->size.of[TIME];
     for (int i = 0; i < j->op->field_count && may_be_empty && j->size.of[SEQUENCES]; i++) {
-        if ((j->op->fields[i].role & (POOL | IN)) != (POOL | IN) || !job_gradient(j, i)->dtype)
+        if (j->op->fields[i].purpose != LR_PURPOSE_STATE_IN || !job_gradient(j, i)->dtype)
             continue;
         lr_tensor to = *job_gradient(j, i);
         lr_tensor from = *job_gradient(j, i + 1);

@@ -1,6 +1,6 @@
 /* How a kernel tells the host of an offset or slot that was out of range: it stores one word, which
  * the context's next call or wait finds. The word is 0 until then, and the last store wins.
- * This file is C, and is also part of every OpenCL program. */
+ * This file is C, and OpenCL programs include it too. */
 #ifndef CORE_INDEX_FAULT_H
 #define CORE_INDEX_FAULT_H
 

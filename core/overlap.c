@@ -1,5 +1,5 @@
-/* Proofs that views share memory. Deciding this in general is a knapsack problem, so these look for
- * the witnesses that real mistakes leave, and let everything else pass. */
+/* Proofs that views share memory. Deciding that in general is a knapsack problem, so these
+ * functions look for the witnesses that real mistakes leave, and let everything else pass. */
 #include "core/view.h"
 
 #include "core/arithmetic.h"
@@ -7,7 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Finds where element [0, ..., 0] of `b` lies from that of `a`, if they can be in one buffer. */
+/* Finds the distance from the first element of `a` to that of `b`. Returns false if they cannot be
+ * in one buffer. */
 static bool distance_between(const lr_tensor *a, const lr_tensor *b, int64_t *bytes) {
     if (a->memory != b->memory || !a->data || !b->data)
         return false;
@@ -53,7 +54,8 @@ bool view_overlaps_itself(const lr_tensor *view) {
     return view_bytes(view) > high - low;
 }
 
-/* Whether the longest strides first lead to the byte that is `at` from a view's lowest. */
+/* Returns whether a view contains the byte that lies `at` above its lowest, by taking its longest
+ * strides first. */
 static bool holds_byte(const lr_tensor *view, int64_t at) {
     const int64_t element = lr_dtype_size(view->dtype);
     if (at < 0)
@@ -73,7 +75,7 @@ static bool holds_byte(const lr_tensor *view, int64_t at) {
     return at < element;
 }
 
-/* The witness is the lowest or the highest byte of one view, in the other. */
+/* The witness is the lowest or highest byte of one view, found in the other. */
 bool views_overlap(const lr_tensor *a, const lr_tensor *b) {
     int64_t distance;
     if (!distance_between(a, b, &distance) || distance > MAX_BYTES || distance < -MAX_BYTES)

@@ -1,4 +1,5 @@
-/* What every backend's `plan` needs: workspace regions, and bounds on work it cannot see. */
+/* What every backend's `plan` needs: workspace regions, and bounds on the work that offsets hide
+ * from the host. */
 #include "core/backend.h"
 
 int64_t plan_reserve(plan *p, int64_t count, int64_t bytes) {
@@ -31,7 +32,7 @@ void plan_dense_rows(const job *j, int32_t dtype, plan *p) {
     }
 }
 
-int job_token_outputs(const job *j, const lr_tensor *outputs[MAX_TOKEN_OUTPUTS]) {
+int job_token_outputs(const job *j, const lr_tensor *outputs[MAX_FIELDS]) {
     int count = 0;
     for (int i = 0; i < j->op->field_count; i++) {
         const field *f = &j->op->fields[i];

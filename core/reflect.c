@@ -17,12 +17,6 @@ const lr_op *lr_op_find(const char *name) {
     return NULL;
 }
 
-bool has_backward(const lr_op *op) {
-#define OP_FLAG(name) [OP_##name] = true,
-    static const bool flags[OP_COUNT] = {BACKWARD_OPS(OP_FLAG)};
-    return flags[op->id];
-}
-
 lr_status lr_op_describe(const lr_op *op, lr_op_info *info) {
     if (!op)
         return FAIL(LR_ERROR_INVALID, "the op is null");
@@ -30,7 +24,7 @@ lr_status lr_op_describe(const lr_op *op, lr_op_info *info) {
         .name = op->name,
         .args_size = op->args_size,
         .field_count = op->field_count,
-        .has_backward = has_backward(op),
+        .has_backward = op->has_backward,
     };
     return struct_write("info", info, &ours, sizeof ours, SIZE_THROUGH(lr_op_info, has_backward));
 }
@@ -48,6 +42,7 @@ lr_status lr_op_field(const lr_op *op, int32_t index, lr_field_info *info) {
         .role = f->role,
         .type = f->type,
         .values = f->values,
+        .purpose = f->purpose,
         .rank = field_rank(f),
         .choices = f->choices,
         .shared_by = f->shared_by ? size_name(f->shared_by) : NULL,

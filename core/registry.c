@@ -1,5 +1,5 @@
 /* The only place where core names a backend. */
-#include "core/context.h"
+#include "core/devices.h"
 
 extern const backend cuda_backend, opencl_backend, cpu_backend, reference_backend;
 

@@ -1,4 +1,4 @@
-/* How an op is described: one table of fields, which validation and reflection both read. */
+/* How an op is described: by one table of fields, which validation and reflection both read. */
 #ifndef CORE_SCHEMA_H
 #define CORE_SCHEMA_H
 
@@ -7,17 +7,10 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* The ops that every backend has a kernel for. */
-#define KERNEL_OPS(X)                                                                              \
+/* Every op. Each has a descriptor lr_NAME_args, and a schema NAME_op in core/ops/NAME.c. */
+#define OPS(X)                                                                                     \
     X(gated_delta)                                                                                 \
-    X(selective_scan) X(wkv4) X(token_shift) X(ssd) X(causal_conv) X(rms_norm) X(linear)
-
-/* Every op. Each has a descriptor lr_NAME_args and a schema NAME_op in core/ops/NAME.c. */
-#define OPS(X) KERNEL_OPS(X) X(mamba2)
-
-/* Those that have a backward pass. */
-#define BACKWARD_OPS(X)                                                                            \
-    X(gated_delta) X(selective_scan) X(wkv4) X(token_shift) X(ssd) X(causal_conv) X(rms_norm)
+    X(selective_scan) X(wkv4) X(token_shift) X(ssd) X(causal_conv) X(rms_norm) X(linear) X(mamba2)
 
 #define OP_ID(name) OP_##name,
 typedef enum { OPS(OP_ID) OP_COUNT } op_id;
@@ -59,11 +52,12 @@ typedef enum {
 
 typedef struct {
     int64_t of[SIZE_COUNT];
-    const char *source[SIZE_COUNT]; /* the field that gave each; NULL until one has */
+    /* The field that gave each size, or NULL if none has yet. */
+    const char *source[SIZE_COUNT];
 } sizes;
 
 enum {
-    MAX_FIELDS = 32,
+    MAX_FIELDS = 64,   /* a job has one bit for each */
     MAX_KEY_DIM = 512, /* a state's column stays in registers */
     MAX_VALUE_DIM = 4096,
     MAX_TAPS = 16,
@@ -75,12 +69,14 @@ typedef struct {
     int32_t role;
     int32_t type;
     size_id axes[LR_MAX_RANK];
-    size_id shared_by; /* an axis that may be left out; kernels then see it with a stride of 0 */
+    /* An axis that may be left out. Kernels then see it with a stride of 0. */
+    size_id shared_by;
     int32_t values;
+    int32_t purpose;
     const char *const *choices;
 } field;
 
-/* What the plain recurrence does for one token. */
+/* The work of the plain recurrence for one token. */
 typedef struct {
     int64_t operations;
     int64_t exponentials;
@@ -90,13 +86,15 @@ struct lr_op {
     op_id id;
     const char *name;
     size_t args_size;
-    size_t first_args_size; /* when it was first released */
+    size_t first_args_size; /* the descriptor's size in its first release */
     const field *fields;
     int field_count;
-    /* What a table cannot say, or NULL. It may also replace options of 0 by what they stand for. */
+    bool has_backward;
+    /* Checks what the table cannot express, and may replace options of 0 by their defaults. It may
+     * be NULL. */
     lr_status (*relate)(sizes *, void *args);
     token_work (*count_work)(const sizes *);
-    const struct composition *composition; /* if it is made of other ops, and has no kernel */
+    const struct composition *composition; /* set if the op is made of others, and has no kernel */
 };
 
 #define OP_SCHEMA(name) extern const lr_op name##_op;
@@ -112,16 +110,30 @@ enum { IN = LR_FIELD_IN, OUT = LR_FIELD_OUT, OPTIONAL = LR_FIELD_OPTIONAL, POOL 
      .axes = __VA_ARGS__}
 #define OPTION(args, member, type_, choices_)                                                      \
     FIELD(args, member, LR_FIELD_OPTION, type_, {NO_AXIS}, .choices = (choices_))
-#define STATE_FIELDS(args, stem, ...)                                                              \
-    FIELD(args, stem##_in, IN | OPTIONAL | POOL, FLOAT, {SLOTS, __VA_ARGS__}),                     \
-        FIELD(args, stem##_out, OUT | OPTIONAL | POOL, FLOAT, {SLOTS, __VA_ARGS__})
-#define SEQUENCE_FIELDS(args)                                                                      \
-    FIELD(args, seq_offsets, IN | OPTIONAL, INDEX, {BOUNDARIES}),                                  \
-        FIELD(args, slots_in, IN | OPTIONAL, INDEX, {SEQUENCES}),                                  \
-        FIELD(args, slots_out, IN | OPTIONAL, INDEX, {SEQUENCES})
+#define RESULT_FIELD(args, ...)                                                                    \
+    FIELD(args, out, OUT, ACT_OR_F32, {__VA_ARGS__}, .purpose = LR_PURPOSE_RESULT)
 
-/* Define an op's public functions. */
+#define WEIGHT_FIELD(args, member, ...)                                                            \
+    FIELD(args, member, IN, ACT, {__VA_ARGS__}, .values = LR_VALUES_UNIT_ROWS,                     \
+          .purpose = LR_PURPOSE_WEIGHT)
+
+#define POOL_FIELDS(args, stem, type_, values_, ...)                                               \
+    FIELD(args, stem##_in, IN | OPTIONAL | POOL, type_, {SLOTS, __VA_ARGS__}, .values = (values_), \
+          .purpose = LR_PURPOSE_STATE_IN),                                                         \
+        FIELD(args, stem##_out, OUT | OPTIONAL | POOL, type_, {SLOTS, __VA_ARGS__},                \
+              .values = (values_), .purpose = LR_PURPOSE_STATE_OUT)
+
+#define STATE_FIELDS(args, stem, ...) POOL_FIELDS(args, stem, FLOAT, LR_VALUES_ANY, __VA_ARGS__)
+
+#define SEQUENCE_FIELDS(args)                                                                      \
+    FIELD(args, seq_offsets, IN | OPTIONAL, INDEX, {BOUNDARIES},                                   \
+          .purpose = LR_PURPOSE_SEQ_OFFSETS),                                                      \
+        FIELD(args, slots_in, IN | OPTIONAL, INDEX, {SEQUENCES}, .purpose = LR_PURPOSE_SLOTS_IN),  \
+        FIELD(args, slots_out, IN | OPTIONAL, INDEX, {SEQUENCES}, .purpose = LR_PURPOSE_SLOTS_OUT)
+
+/* These define an op's public functions, after its table of `fields`. */
 #define FORWARD_FUNCTIONS(name)                                                                    \
+    _Static_assert(COUNT_OF(fields) <= MAX_FIELDS, "a job and a plan have room for every field");  \
     lr_status lr_##name(lr_context *context, const lr_##name##_args *a, const lr_call *call) {     \
         return lr_op_forward(context, &name##_op, a, call);                                        \
     }                                                                                              \
@@ -138,23 +150,21 @@ enum { IN = LR_FIELD_IN, OUT = LR_FIELD_OUT, OPTIONAL = LR_FIELD_OPTIONAL, POOL 
         return lr_op_backward_query(context, &name##_op, a, grads, query);                         \
     }
 
-bool has_backward(const lr_op *op);
-
 field without_shared_axis(const field *f);
 
 extern const char *const algorithm_names[];
 
 const char *size_name(size_id size);
 
-/* How a size follows from others, for reflection; or else its name. */
+/* Returns how a size follows from others, for reflection, or else its name. */
 const char *size_formula(size_id size);
 
-/* Takes an axis of a field's tensor as its size, or fails if that has another value or is out of
- * range. */
+/* Takes the extent of one axis of a field as the value of its size. Fails if that size already has
+ * another value, or is out of range. */
 lr_status bind_size(sizes *s, const field *f, int axis, int64_t extent);
 
-/* For `relate`: gives a size that follows from `source`, and fails if a tensor has said otherwise.
- */
+/* For `relate`: sets a size that follows from `source`, and fails if a tensor has given it another
+ * value. */
 lr_status derive_size(sizes *s, size_id size, int64_t value, const char *source);
 
 /* For `relate`: fails unless one size divides another. */

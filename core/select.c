@@ -1,5 +1,5 @@
 /* Lists devices, and turns a name such as "CUDA:1" into one. */
-#include "core/context.h"
+#include "core/devices.h"
 #include "core/settings.h"
 
 #include <limits.h>
@@ -14,7 +14,7 @@ void write_selector(const backend *b, int index, char selector[32]) {
         snprintf(selector, 32, "%s:%d", b->name, index);
 }
 
-/* 0 leaves the reason in lr_last_error(). */
+/* If this returns 0, lr_last_error() has the reason. */
 static int count_devices(const backend *b) {
     int count = 0;
     return start_backend(b, &count) == LR_OK ? count : 0;
@@ -50,7 +50,8 @@ lr_status lr_device_describe(int32_t index, lr_device_info *info) {
                 lr_device_count());
 }
 
-/* Fails with the last error, under the name that was asked for, and lists what there is. */
+/* Fails with the last error, prefixed by the name that was asked for, and lists the available
+ * devices. */
 static lr_status refuse(lr_status status, const char *source, const char *name) {
     char text[2048] = "";
     append_text(text, sizeof text, "%s is \"%s\": %s. Available: auto", source, name,

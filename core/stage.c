@@ -1,5 +1,6 @@
-/* Staging: a kernel sees a dense copy, in the workspace, of each operand that it cannot take. */
-#include "core/context.h"
+#include "core/stage.h"
+
+#include "core/validate.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -17,40 +18,42 @@ static bool is_read(const job *j, int gradient, int index) {
     return j->op->fields[index].role & (gradient ? OUT : IN);
 }
 
-/* Without data. */
+/* Returns the view of a staged copy, without its data. */
 static lr_tensor dense_copy(const job *j, const plan *p, int gradient, int index) {
     lr_tensor copy = output_view(j, j->workspace.memory, index);
     copy.dtype = (uint8_t)p->staged[gradient][index];
     return copy;
 }
 
-void stage_reserve(const job *j, plan *p, staging *s) {
+void stage_reserve(const job *j, plan *p, staged_offsets *offsets) {
     EACH_STAGED (gradient, i, j, p) {
         const lr_tensor copy = dense_copy(j, p, gradient, i);
-        s->offset[gradient][i] = plan_reserve(p, 1, view_bytes(&copy));
+        offsets->of[gradient][i] = plan_reserve(p, 1, view_bytes(&copy));
     }
 }
 
-lr_status stage_inputs(const lr_context *context, job *j, const plan *p, staging *s) {
+lr_status stage_inputs(const lr_context *context, job *j, const plan *p,
+                       const staged_offsets *offsets, staged_originals *originals) {
     EACH_STAGED (gradient, i, j, p) {
         lr_tensor *view = operand(j, gradient, i);
-        s->original[gradient][i] = *view;
+        originals->of[gradient][i] = *view;
         *view = dense_copy(j, p, gradient, i);
         view->data = j->workspace.data;
-        view->offset = j->workspace.offset + (uint64_t)s->offset[gradient][i];
+        view->offset = j->workspace.offset + (uint64_t)offsets->of[gradient][i];
         if (context->log)
             fprintf(stderr, "linrec: %s: staging %s%s (%" PRId64 " bytes)\n", j->op->name,
                     gradient ? "grads." : "", j->op->fields[i].name, view_bytes(view));
         if (is_read(j, gradient, i))
-            TRY(context->backend->copy(j->device, j->queue, view, &s->original[gradient][i]));
+            TRY(context->backend->copy(j->device, j->queue, view, &originals->of[gradient][i]));
     }
     return LR_OK;
 }
 
-lr_status stage_outputs(const lr_context *context, const job *j, const plan *p, const staging *s) {
+lr_status stage_outputs(const lr_context *context, const job *j, const plan *p,
+                        const staged_originals *originals) {
     EACH_STAGED (gradient, i, j, p) {
         if (!is_read(j, gradient, i))
-            TRY(context->backend->copy(j->device, j->queue, &s->original[gradient][i],
+            TRY(context->backend->copy(j->device, j->queue, &originals->of[gradient][i],
                                        operand(j, gradient, i)));
     }
     return LR_OK;

@@ -1,29 +1,8 @@
-/* The public helpers that allocate and copy tensors. */
+/* lr_tensor_copy, within a device's memory or between it and the host's. */
 #include "core/context.h"
 #include "core/host.h"
 
 #include <inttypes.h>
-
-lr_status lr_tensor_alloc(lr_context *context, int32_t dtype, int32_t rank, const int64_t *shape,
-                          lr_tensor *tensor) {
-    if (!context || !tensor)
-        return FAIL(LR_ERROR_INVALID, "the context or the tensor is null");
-    lr_tensor dense;
-    TRY(refuse_inherited(context->backend));
-    TRY(lr_tensor_wrap(NULL, context->backend->memory, dtype, rank, shape, &dense));
-    if (view_bytes(&dense))
-        TRY(context->backend->allocate(context->device, view_bytes(&dense), &dense.data));
-    *tensor = dense;
-    return LR_OK;
-}
-
-void lr_tensor_free(lr_context *context, lr_tensor *tensor) {
-    if (!context || !tensor)
-        return;
-    if (tensor->dtype && tensor->data && !is_inherited(context->backend))
-        context->backend->release(context->device, tensor->data);
-    *tensor = (lr_tensor){0};
-}
 
 static lr_status accept_side(lr_context *context, const char *name, const lr_tensor *theirs,
                              lr_tensor *view) {
@@ -55,8 +34,8 @@ static lr_status accept_pair(const lr_tensor *to, const lr_tensor *from) {
     return LR_OK;
 }
 
-/* Copies across the bus, which takes only dense bytes: `host_side` and `device_side` are either the
- * caller's own views or dense stand-ins for them. */
+/* Copies between host and device. A transfer takes only dense bytes, so `host_side` and
+ * `device_side` are either the caller's own views or dense temporaries. */
 static lr_status copy_through(lr_context *context, void *queue, const lr_tensor *to,
                               const lr_tensor *from, const lr_tensor *host_side,
                               const lr_tensor *device_side) {

@@ -1,5 +1,4 @@
-/* Checks a descriptor against its op's schema. */
-#include "core/context.h"
+#include "core/validate.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -30,7 +29,7 @@ static lr_status check_option(const field *f, const void *value) {
     return LR_OK;
 }
 
-/* The first activation sets the call's type, and `act_source` to its name. */
+/* The first activation sets the call's type, and its name is kept in `act_source`. */
 static lr_status check_type(job *j, const field *f, int32_t dtype, const char **act_source) {
     const char *name = lr_dtype_name(dtype);
     if (f->type == LR_TYPE_INDEX)
@@ -70,7 +69,8 @@ static void list_axes(const field *f, const char *before, char *text, size_t siz
     append_text(text, size, "]");
 }
 
-/* An earlier field has given the size. */
+/* Gives a view the axis that it left out, with a stride of 0. An earlier field has given its
+ * size. */
 static void restore_shared_axis(const sizes *s, const field *f, lr_tensor *view) {
     const lr_tensor brief = *view;
     view->rank++;
@@ -136,7 +136,7 @@ static lr_status check_tensor(lr_context *context, job *j, int index, bool query
         return required ? FAIL(LR_ERROR_INVALID, "%s is required, but absent", f->name) : LR_OK;
     TRY(check_type(j, f, view->dtype, act_source));
     if (view->rank < field_rank(f))
-        j->shared |= 1U << index;
+        j->shared |= UINT64_C(1) << index;
     TRY(check_shape(&j->size, f, view));
     if (query || (j->backward && f->role & OUT))
         return LR_OK;
@@ -163,18 +163,21 @@ static lr_status check_fields(lr_context *context, job *j, bool query) {
             continue;
         }
         TRY(check_tensor(context, j, i, query, &act_source));
-        if (f->axes[0] == BOUNDARIES) {
-            j->sequences =
-                (sequence_fields){job_tensor(j, i), job_tensor(j, i + 1), job_tensor(j, i + 2)};
+        if (f->purpose == LR_PURPOSE_SEQ_OFFSETS) {
+            j->sequences.offsets = job_tensor(j, i);
             TRY(count_sequences(&j->size, j->sequences.offsets));
+        } else if (f->purpose == LR_PURPOSE_SLOTS_IN) {
+            j->sequences.slots_in = job_tensor(j, i);
+        } else if (f->purpose == LR_PURPOSE_SLOTS_OUT) {
+            j->sequences.slots_out = job_tensor(j, i);
         }
     }
     return check_reserved(j->op, "args", &j->args);
 }
 
 static bool updates_in_place(const job *j, int index) {
-    const int32_t role = j->op->fields[index].role;
-    return role & POOL && role & OUT && views_equal(job_tensor(j, index), job_tensor(j, index - 1));
+    return j->op->fields[index].purpose == LR_PURPOSE_STATE_OUT &&
+           views_equal(job_tensor(j, index), job_tensor(j, index - 1));
 }
 
 static lr_status check_pool(const job *j, int index) {
@@ -238,5 +241,5 @@ lr_status validate(lr_context *context, job *j, bool query) {
         if (j->op->fields[i].role & OUT && !query && !j->backward)
             TRY(check_output(j, i));
     }
-    return j->backward ? validate_gradients(context, j, query) : LR_OK;
+    return LR_OK;
 }

@@ -7,13 +7,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define DTYPE_ENTRY(type, name, bits) [type] = {name, type##_BYTES},
 static const struct {
     const char *name;
     int32_t bytes;
-} dtypes[] = {
-    [LR_F32] = {"f32", 4}, [LR_F16] = {"f16", 2}, [LR_BF16] = {"bf16", 2},
-    [LR_I32] = {"i32", 4}, [LR_I64] = {"i64", 8}, [LR_BYTE] = {"byte", 1},
-};
+} dtypes[] = {DTYPES(DTYPE_ENTRY)};
 
 int32_t lr_dtype_size(int32_t dtype) {
     return dtype > 0 && dtype < COUNT_OF(dtypes) ? dtypes[dtype].bytes : 0;

@@ -2,20 +2,7 @@
 #ifndef CORE_VIEW_H
 #define CORE_VIEW_H
 
-#include <linrec/linrec.h>
-#include <stdbool.h>
-
-static inline bool is_float(int32_t dtype) {
-    return dtype == LR_F32 || dtype == LR_F16 || dtype == LR_BF16;
-}
-
-static inline bool is_index(int32_t dtype) {
-    return dtype == LR_I32 || dtype == LR_I64;
-}
-
-static inline int64_t float_size(int32_t dtype) {
-    return dtype == LR_F32 ? 4 : 2;
-}
+#include "core/dtypes.h"
 
 /* Element [0, ..., 0] of a host or CUDA view. Null for an absent one. */
 static inline void *view_start(const lr_tensor *tensor) {

@@ -1,4 +1,5 @@
-#include "core/context.h"
+#include "core/workspace.h"
+#include "core/validate.h"
 
 #include <inttypes.h>
 
@@ -19,12 +20,13 @@ static lr_status accept_buffer(lr_context *context, const job *j, const char *na
     return refuse_overlap(j, name, buffer, NULL);
 }
 
-/* What decides a view's alignment. A cl_mem itself is aligned. */
+/* Returns the value that decides a view's alignment. A cl_mem itself is always aligned. */
 static uint64_t address_of(const lr_tensor *view) {
     return view->offset + (view->memory == LR_MEMORY_OPENCL ? 0 : (uintptr_t)view->data);
 }
 
-/* It is not aligned here as a workspace is, since its bytes may be moved between the passes. */
+/* Unlike a workspace, `saved` is not aligned here, because the caller may move its bytes between
+ * the passes. */
 lr_status accept_saved(lr_context *context, const lr_call *call, const plan *p, job *j) {
     if (!call->saved.dtype || !p->saved_bytes)
         return LR_OK;
@@ -41,7 +43,7 @@ static lr_status grow(lr_context *context, int64_t bytes) {
     lr_tensor *last = &context->workspaces[max64(context->workspace_count - 1, 0)];
     if (view_bytes(last) >= bytes)
         return LR_OK;
-    /* Doubling keeps the sum of all that are kept below the size of the last. */
+    /* Doubling keeps the total size of the workspaces that are kept below the size of the last. */
     const bool keep = context->backend->capturing && context->workspace_count;
     const int64_t size = keep ? max64(bytes, 2 * view_bytes(last)) : bytes;
     lr_tensor grown;

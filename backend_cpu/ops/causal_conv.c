@@ -1,9 +1,24 @@
-/* The causal convolution on the CPU. Across the channels and along time, it adds the taps to the
- * bias oldest first, and so gives the same bits. The first run of a sequence both reads and writes
- * its state, so an update in place needs no order between tasks. */
+/* The causal convolution's forward pass on the CPU.
+ *
+ * Whether vectors lie along the channels or along time, the taps are added to the bias oldest
+ * first, so both layouts give the same bits. A sequence's first run both reads and writes its
+ * state, so an update in place needs no order between tasks. */
 #include "backend_cpu/ops/causal_conv.h"
 
+/* Slabs are as wide as they can be while they still divide evenly among the threads. */
+static conv_layout choose_layout(const job *j) {
+    conv_layout l = {.runs = job_runs(j, runs_by_time(j) ? RUN_ALONG : RUN_TOKENS)};
+    const int64_t channels = j->size.of[CHANNELS];
+    const int64_t threads_each = ceil_div(j->device->threads, max64(l.runs.ids, 1));
+    const int64_t slabs = round_up(ceil_div(channels, widest_slab(j)), threads_each);
+    l.slab_channels = round_up(ceil_div(channels, slabs), CACHE_LINE);
+    l.slabs = ceil_div(channels, l.slab_channels);
+    return l;
+}
+
 lr_status FOR_ISA(causal_conv_plan)(const job *j, plan *p) {
+    const conv_layout layout = choose_layout(j);
+    STORE_CHOICE(p, layout);
     p->name = "runs";
     p->region[BOUNDS] = plan_offsets(j, p);
     p->region[SCRATCH] = plan_reserve(p, j->device->threads * scratch_floats(j), sizeof(float));
@@ -13,7 +28,8 @@ lr_status FOR_ISA(causal_conv_plan)(const job *j, plan *p) {
     return LR_OK;
 }
 
-/* From the end of the sequence, and from the history where that is too short. */
+/* Stores the sequence's last inputs. If it is shorter than the state, the rest come from the
+ * incoming state. */
 static void store_state(const conv_task *task, int64_t end) {
     const lr_causal_conv_args *a = task->args;
     const int history = task->taps - 1;
@@ -26,7 +42,7 @@ static void store_state(const conv_task *task, int64_t end) {
                  task->channels);
 }
 
-/* A token or a channel, and the distances to the next. */
+/* The rows of x and out for one token or one channel, and the distances to the next. */
 typedef struct {
     row x;
     row out;
@@ -35,7 +51,7 @@ typedef struct {
     bool silu;
 } rows;
 
-/* ---- With vectors along the channels ---- */
+/* ---- Vectors along the channels, with four taps ---- */
 
 INLINE void convolve_across(int32_t dense, int taps, int tokens, slab s, rows r, int64_t first,
                             int64_t end) {
@@ -74,17 +90,20 @@ INLINE void step_across(const conv_task *task, int taps, int64_t t, int tokens) 
              task->channels, taps, tokens, task->slab, r);
 }
 
-/* ---- The same for other filters than the usual, whose inputs do not fit the registers. A tile's
- * go to the first-level cache, after their history, and each sum replaces its oldest input. ---- */
+/* ---- Vectors along the channels, with other widths ----
+ *
+ * These inputs do not fit in registers. A tile of them is copied to the first-level cache, behind
+ * its history, and each sum then replaces the oldest input that it used. */
 
 enum { TILE_TOKENS = 16, TILE_CHANNELS = 128, TAPS_AT_ONCE = 4 };
 
 typedef float tile_line[TILE_CHANNELS];
 
-/* Each input is loaded once for `taps` taps. */
+/* Adds `taps` taps to the sums, and loads each input only once. */
 INLINE void add_taps(int taps, const float *weights, int64_t pitch, const float *inputs,
                      vec *sums) {
-    /* Or the compiler would keep the last taps' inputs for these, and spill the sums. */
+    /* This stops the compiler from keeping the previous taps' inputs, which would spill the
+     * sums. */
     __asm__("" : "+r"(inputs));
     vec weight[TAPS_AT_ONCE];
     UNROLLED (tap, taps)
@@ -117,7 +136,7 @@ INLINE void copy_to_line(int32_t dense, float *line, row from, int64_t first, in
             vec_store(line + v * LANES, row_load(from, dense, first + v * LANES, end));
 }
 
-/* The next tile of x or out, which is asked for at the pace of the work on this one. */
+/* The next tile of x or out. It is prefetched at the pace of the work on the present tile. */
 typedef struct {
     row line;
     int64_t pitch;
@@ -130,7 +149,7 @@ INLINE upcoming next_tile(int32_t dense, row r, int64_t pitch, int tokens, int64
 }
 
 INLINE void prefetch_some(int32_t dense, upcoming *next, int vectors) {
-    const int64_t per_line = CACHE_LINE / float_size(dense);
+    const int64_t per_line = CACHE_LINE / float_bytes(dense);
     const int64_t lines = vectors * LANES / per_line;
     UNROLLED (i, lines)
         row_prefetch(next->line, dense, next->done + i * per_line);
@@ -206,9 +225,9 @@ static void run_across(const conv_task *task) {
         step_across(task, task->taps, t, 1);
 }
 
-/* ---- With vectors along time ---- */
+/* ---- Vectors along time ---- */
 
-/* One channel's filter, and its inputs from the history on. */
+/* One channel's filter and its inputs, which start with the history. */
 typedef struct {
     float bias;
     float weight[MAX_TAPS];
@@ -279,7 +298,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
 
 lr_status FOR_ISA(causal_conv_forward)(const job *j, const plan *p) {
     const conv_call call = start_call(j, p);
-    parallel_for(j->device->threads, call.split.ids * call.slabs, is_decode_step(j), run_task,
-                 &call);
+    parallel_for(j->device->threads, call.layout.runs.ids * call.layout.slabs, is_decode_step(j),
+                 run_task, &call);
     return LR_OK;
 }

@@ -1,31 +1,40 @@
 /* What the two passes of the causal convolution share on the CPU. A task takes a slab of channels
- * over a run of tokens, with its vectors along whichever axis x has adjacent. */
+ * over a run of tokens. Its vectors lie along whichever axis of x is adjacent in memory. */
 #ifndef BACKEND_CPU_OPS_CAUSAL_CONV_H
 #define BACKEND_CPU_OPS_CAUSAL_CONV_H
 
-#include "backend_cpu/kernels.h"
-#include "backend_cpu/rows.h"
-#include "backend_cpu/simd/functions.h"
-#include "core/convolution.h"
+#include "backend_cpu/common/sequences.h"
+#include "backend_cpu/ops/passes.h"
+#include "backend_cpu/primitives/rows.h"
+#include "backend_cpu/primitives/simd/functions.h"
+#include "backend_cpu/runtime/threads.h"
+#include "core/families/convolution.h"
 
 enum { BOUNDS, SCRATCH, FILTER_PARTS };
 
 enum {
-    /* A slab is as wide as this lets it be, since memory is fastest along whole rows. */
-    SLAB_FLOATS = 1 << 16, /* which stay in the second-level cache */
-    RUN_TOKENS = 512,      /* long enough that loading the weights does not count */
-    RUN_ALONG = 2048,      /* and for memory to stream along time */
+    /* A slab is as wide as this many floats allow, because memory is fastest along whole rows. They
+     * stay in the second-level cache. */
+    SLAB_FLOATS = 1 << 16,
+    /* A run is long enough that loading the weights costs little. */
+    RUN_TOKENS = 512,
+    /* Along time it is longer, so that memory can stream. */
+    RUN_ALONG = 2048,
     USUAL_TAPS = 4,
-    AT_ONCE = 4,         /* vectors of outputs, whose chains of operations then overlap */
-    WIDE_AT_ONCE = 8,    /* the same for other filters, which then load each tap less often */
-    CHANNELS_AHEAD = 96, /* to prefetch */
+    /* This many vectors of outputs are computed together, so that their latencies overlap. */
+    AT_ONCE = 4,
+    /* Other widths take more at once, and so load each tap less often. */
+    WIDE_AT_ONCE = 8,
+    /* The prefetch distance. */
+    CHANNELS_AHEAD = 96,
 };
 
-/* Whole for the usual filter. For any other, the compiler would write out all sixteen taps. */
+/* Unrolls the loop fully for four taps. Without the limit, the compiler would write out all sixteen
+ * for other widths. */
 #define OVER_TAPS(index, count)                                                                    \
     _Pragma("GCC unroll 4") for (int index = 0; index < (count); index++)
 
-/* Some channels' parameters and last inputs, as lines of f32. */
+/* The parameters and latest inputs of a task's channels, as lines of f32. */
 typedef struct {
     float *bias;
     float *weight;  /* [taps] lines */
@@ -34,25 +43,30 @@ typedef struct {
 } slab;
 
 typedef struct {
+    segmentation runs;
+    int64_t slabs;
+    int64_t slab_channels;
+} conv_layout;
+
+typedef struct {
     const job *job;
     const int64_t *bounds;
     float *scratch;
     float *filter_parts; /* [runs, taps + 1, channels], with the bias last */
-    segmentation split;
-    int64_t slabs;
-    int64_t slab_channels;
+    conv_layout layout;
 } conv_call;
 
 typedef struct {
     const lr_causal_conv_args *args;
     segment run;
-    int64_t first; /* channel */
+    /* The task's first channel. */
+    int64_t first;
     int64_t channels;
     int taps;
     slab slab;
 } conv_task;
 
-/* Backwards, a slab's lines are followed by their gradients. */
+/* In the backward pass, a slab's lines are followed by their gradients. */
 static inline int64_t count_lines(const job *j) {
     return (j->backward ? 4 : 2) * j->size.of[TAPS];
 }
@@ -61,7 +75,7 @@ static inline int64_t widest_slab(const job *j) {
     return round_up(min64(j->size.of[CHANNELS], SLAB_FLOATS / count_lines(j)), CACHE_LINE);
 }
 
-/* The padding keeps lines out of each other's sets. */
+/* The padding keeps the lines in different sets of the cache. */
 static inline int64_t line_pitch(const job *j) {
     return widest_slab(j) + CACHE_LINE / (int64_t)sizeof(float);
 }
@@ -77,44 +91,40 @@ static inline slab slab_at(const job *j, float *lines) {
 
 static inline conv_call start_call(const job *j, const plan *p) {
     int64_t *bounds = job_region(j, p, BOUNDS);
-    conv_call call = {j, bounds, job_region(j, p, SCRATCH), job_region(j, p, FILTER_PARTS),
-                      .split = job_runs(j, runs_by_time(j) ? RUN_ALONG : RUN_TOKENS)};
-    const int64_t channels = j->size.of[CHANNELS];
-    const int64_t threads_each = ceil_div(j->device->threads, max64(call.split.ids, 1));
-    const int64_t slabs = round_up(ceil_div(channels, widest_slab(j)), threads_each);
-    call.slab_channels = round_up(ceil_div(channels, slabs), CACHE_LINE);
-    call.slabs = ceil_div(channels, call.slab_channels);
+    conv_call call = {j, bounds, job_region(j, p, SCRATCH),
+                      .filter_parts = job_region(j, p, FILTER_PARTS)};
+    LOAD_CHOICE(p, call.layout);
     resolve_offsets(j, bounds);
     return call;
 }
 
 static inline conv_task find_task(const conv_call *call, int64_t index, int thread) {
     const job *j = call->job;
-    const int64_t first = index % call->slabs * call->slab_channels;
+    const int64_t first = index % call->layout.slabs * call->layout.slab_channels;
     return (conv_task){
         .args = &j->args.causal_conv,
-        .run = find_segment(j, call->bounds, &call->split, index / call->slabs),
+        .run = find_segment(j, call->bounds, &call->layout.runs, index / call->layout.slabs),
         .first = first,
-        .channels = min64(call->slab_channels, j->size.of[CHANNELS] - first),
+        .channels = min64(call->layout.slab_channels, j->size.of[CHANNELS] - first),
         .taps = (int)j->size.of[TAPS],
         .slab = slab_at(j, call->scratch + thread * scratch_floats(j)),
     };
 }
 
-/* Whether its vectors go along time. */
+/* Tells whether the task's vectors lie along time. */
 static inline bool goes_along(const conv_task *task) {
     const int64_t *strides = task->args->x.strides;
     return strides[1] == 1 && strides[2] != 1 &&
            task->run.tokens.end - task->run.tokens.begin >= LANES;
 }
 
-/* The task's channels of one token. */
+/* Returns the task's channels of one token. */
 INLINE row across(const conv_task *task, const lr_tensor *view, int64_t t) {
     return (row){view->dtype ? element_at(view, task->run.tokens.row, t, task->first) : NULL,
                  view->dtype, view->strides[2]};
 }
 
-/* The run's tokens of one of its channels. */
+/* Returns the run's tokens of one of the task's channels. */
 INLINE row along(const conv_task *task, const lr_tensor *view, int64_t c) {
     const span *tokens = &task->run.tokens;
     return (row){view->dtype ? element_at(view, tokens->row, tokens->begin, task->first + c) : NULL,
@@ -132,7 +142,7 @@ static inline row state_row(const conv_task *task, const lr_tensor *pool, const 
     return row_below(r, 0, task->first * pool->strides[1] + entry * pool->strides[2]);
 }
 
-/* The rest of the last vector gets zeros. */
+/* The last vector is padded with zeros. */
 static inline void load_line(float *to, row from, int64_t channels) {
     for (int64_t c = 0; c < channels; c += LANES)
         vec_store(to + c, row_load(from, 0, c, channels));

@@ -1,16 +1,21 @@
-/* The causal convolution backwards, on the CPU. A task finds each sum again, and from it that sum's
- * gradient g. The gradient of an input is complete once the last sum that has it is found, so the
- * task goes taps - 1 tokens into the next run. Each run leaves a partial gradient of the filter. */
+/* The causal convolution's backward pass on the CPU.
+ *
+ * A task recomputes each sum before the activation, and from it that sum's gradient g. An input's
+ * gradient is complete once g is known for the last sum that uses the input, so the task reads taps
+ * - 1 tokens into the next run. Each run leaves a partial gradient of the filter. */
+#include "backend_cpu/common/partial_sums.h"
 #include "backend_cpu/ops/causal_conv.h"
 
 typedef struct {
     conv_task task;
     const lr_causal_conv_args *grads;
-    slab d;       /* the gradients of its bias and weight; its history has the last g */
-    int64_t rest; /* the sequence's tokens from the run's first */
+    /* The gradients of the bias and the weight. Its history holds the latest g. */
+    slab d;
+    /* The number of tokens from the run's start to the sequence's end. */
+    int64_t rest;
 } back_task;
 
-/* g, from the sums and dO. */
+/* Turns the gradient of out, in `g`, into that of the sums. */
 INLINE void undo_activation(bool silu, const vec *sums, int count, vec *g) {
     if (!silu)
         return;
@@ -20,19 +25,21 @@ INLINE void undo_activation(bool silu, const vec *sums, int count, vec *g) {
         g[i] *= pairs[i].slope;
 }
 
-/* ---- With vectors along the channels ---- */
+/* ---- Vectors along the channels ---- */
 
-/* A token, with dx that of the token taps - 1 before it. */
+/* The rows of one token. d_x belongs to the token taps - 1 earlier. */
 typedef struct {
     row x;
     row d_out;
     row d_x;
-    row outgoing; /* the entry of grads.state_out that has that earlier token */
+    /* The entry of grads.state_out that holds that earlier token, if any. */
+    row outgoing;
     int64_t x_pitch;
     int64_t d_out_pitch;
     int64_t d_x_pitch;
     bool silu;
-    bool is_own; /* it is in the run */
+    /* The token lies within the task's run. */
+    bool is_own;
 } rows;
 
 INLINE void add_to_filter(int taps, int tokens, slab d, int64_t c, const vec *x, const vec *g) {
@@ -48,8 +55,8 @@ INLINE void add_to_filter(int taps, int tokens, slab d, int64_t c, const vec *x,
     }
 }
 
-INLINE void retreat_across(int32_t dense, int taps, int tokens, slab s, slab d, rows r,
-                           int64_t first, int64_t end) {
+INLINE void backward_across(int32_t dense, int taps, int tokens, slab s, slab d, rows r,
+                            int64_t first, int64_t end) {
     for (int64_t c = first; c < end; c += LANES) {
         vec x[MAX_TAPS - 1 + AT_ONCE];
         vec g[MAX_TAPS - 1 + AT_ONCE];
@@ -91,7 +98,7 @@ INLINE void retreat_across(int32_t dense, int taps, int tokens, slab s, slab d, 
     }
 }
 
-/* Token t is counted from the run's first. */
+/* Token t is counted from the start of the run. */
 static rows find_rows(const back_task *b, int64_t t) {
     const conv_task *task = &b->task;
     const lr_causal_conv_args *grads = b->grads;
@@ -115,9 +122,9 @@ static rows find_rows(const back_task *b, int64_t t) {
     return r;
 }
 
-/* For a token near an end. */
-static void step_with_care(const back_task *b, const rows *r) {
-    retreat_across(0, b->task.taps, 1, b->task.slab, b->d, *r, 0, b->task.channels);
+/* Takes one token near either end of the run, where rows may be absent or of other types. */
+static void step_at_edge(const back_task *b, const rows *r) {
+    backward_across(0, b->task.taps, 1, b->task.slab, b->d, *r, 0, b->task.channels);
 }
 
 INLINE void run_across(const back_task *b, int taps) {
@@ -127,18 +134,18 @@ INLINE void run_across(const back_task *b, int taps) {
         const rows r = find_rows(b, t);
         const bool several = t >= taps - 1 && t + AT_ONCE <= tokens;
         if (several)
-            OVER_ROW(retreat_across, act,
+            OVER_ROW(backward_across, act,
                      is_dense(r.x, act) && is_dense(r.d_out, act) && is_dense(r.d_x, act),
                      b->task.channels, taps, AT_ONCE, b->task.slab, b->d, r);
         else
-            step_with_care(b, &r);
+            step_at_edge(b, &r);
         t += several ? AT_ONCE : 1;
     }
 }
 
-/* ---- With vectors along time ---- */
+/* ---- Vectors along time ---- */
 
-/* One channel, from taps - 1 tokens before the run. Past its tokens the arrays have zeros. */
+/* One channel, from taps - 1 tokens before the run. The arrays hold zeros after its last token. */
 typedef struct {
     float bias;
     float weight[MAX_TAPS];
@@ -147,7 +154,7 @@ typedef struct {
     float d_x[RUN_ALONG + MAX_TAPS + AT_ONCE * LANES];
 } channel;
 
-/* sums = first + sum_j weights[j step] from[j], for AT_ONCE vectors. */
+/* Computes sums = first + sum_j weights[j step] from[j], for AT_ONCE vectors. */
 INLINE void correlate(vec *sums, float first, const float *weights, int step, int taps,
                       const float *from) {
     UNROLLED (v, AT_ONCE)
@@ -169,7 +176,7 @@ static void find_sum_gradients(channel *own, int taps, int64_t tokens) {
     }
 }
 
-/* This uses up the g after the run's tokens. */
+/* Overwrites the values of g that lie after the run's tokens. */
 static void add_filter_gradient(const back_task *b, channel *own, int64_t c, int64_t tokens) {
     float *g = own->g + b->task.taps - 1;
     memset(g + tokens, 0, MAX_TAPS * sizeof *g);
@@ -189,7 +196,7 @@ INLINE void narrow(int32_t dense, row to, const float *from, int64_t first, int6
         row_store(to, dense, t, end, vec_load(from + t));
 }
 
-/* One channel's entries in a state's gradient. */
+/* Returns one channel's entries in the gradient of a state. */
 static row entries_of(const conv_task *task, const lr_tensor *pool, int64_t c) {
     return (row){pool->dtype ? element_at(pool, task->run.sequence, task->first + c, 0) : NULL,
                  pool->dtype, pool->strides[2]};
@@ -215,7 +222,7 @@ static void store_input_gradients(const back_task *b, channel *own, int64_t c, i
 static void prefetch_channel(const conv_task *task, const lr_tensor *view, int64_t c,
                              int64_t tokens) {
     const row r = along(task, view, c);
-    for (int64_t t = 0; r.step == 1 && t < tokens; t += CACHE_LINE / float_size(r.dtype))
+    for (int64_t t = 0; r.step == 1 && t < tokens; t += CACHE_LINE / float_bytes(r.dtype))
         row_prefetch(r, r.dtype, t);
 }
 
@@ -269,7 +276,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
         else
             run_across(&b, taps);
     }
-    float *part = call->filter_parts + index / call->slabs * filter_floats(j) + b.task.first;
+    float *part = call->filter_parts + index / call->layout.slabs * filter_floats(j) + b.task.first;
     for (int tap = 0; tap <= taps && wants_filter(j); tap++)
         memcpy(part + tap * j->size.of[CHANNELS],
                tap < taps ? b.d.weight + tap * b.d.pitch : b.d.bias,
@@ -279,9 +286,10 @@ static void run_task(const void *shared, int64_t index, int thread) {
 lr_status FOR_ISA(causal_conv_backward)(const job *j, const plan *p) {
     const conv_call call = start_call(j, p);
     const lr_causal_conv_args *grads = &j->grads.causal_conv;
-    parallel_for(j->device->threads, call.split.ids * call.slabs, false, run_task, &call);
-    fold_parameter(j, &grads->weight, call.filter_parts, call.split.ids, filter_floats(j));
-    fold_parameter(j, &grads->bias, call.filter_parts + j->size.of[TAPS] * j->size.of[CHANNELS],
-                   call.split.ids, filter_floats(j));
+    parallel_for(j->device->threads, call.layout.runs.ids * call.layout.slabs, false, run_task,
+                 &call);
+    reduce_parameter(j, &grads->weight, call.filter_parts, call.layout.runs.ids, filter_floats(j));
+    reduce_parameter(j, &grads->bias, call.filter_parts + j->size.of[TAPS] * j->size.of[CHANNELS],
+                     call.layout.runs.ids, filter_floats(j));
     return LR_OK;
 }

@@ -1,25 +1,31 @@
-/* The matrix product on the CPU, in two forms. A task's outputs do not depend on how many tasks
- * there are, so threads change no bits.
+/* The matrix product on the CPU, in two forms. An output's sum does not depend on the number of
+ * tasks, so threads change no bits.
  *
- *   dots     for a few tokens: streams each row of the weight once, where it lies
- *   blocks   turns a block of the weight into panels that stay in the second-level cache, and
- *            passes each tile of tokens, from the first-level cache, over them
+ *   dots     serves a few tokens. It streams each row of the weight once, in place.
+ *   blocks   is a blocked GEMM. It packs a block of the weight into panels that stay in the
+ *            second-level cache, and multiplies each tile of tokens by them.
  *
- * With pairs, a vector holds twice as many inputs. */
-#include "backend_cpu/kernels.h"
-#include "backend_cpu/panel.h"
+ * With bf16 dot products, a vector holds twice as many inputs. */
+#include "backend_cpu/ops/passes.h"
+#include "backend_cpu/primitives/panel.h"
+#include "backend_cpu/runtime/threads.h"
 
 enum { WIDENED, SCRATCH };
 
 enum {
-    FEW_TOKENS = 24, /* up to here, making panels costs more than it saves */
+    /* Up to this many tokens, packing costs more than it saves. */
+    FEW_TOKENS = 24,
     DOT_OUTPUTS = 4,
-    DOT_TOKENS = 3, /* with those, the sums that AVX2's registers hold */
+    /* AVX2's registers hold DOT_OUTPUTS by DOT_TOKENS sums. */
+    DOT_TOKENS = 3,
     DOT_TASK_OUTPUTS = 64,
 
-    DEPTH = 256,         /* of a block, in floats or pairs */
-    BLOCK_OUTPUTS = 192, /* its panels take 192 KiB */
-    TASK_TOKENS = 528,   /* whole tiles, and enough that making panels does not count */
+    /* The depth of a block, in 32-bit words. */
+    DEPTH = 256,
+    /* A block's panels take 192 KiB. */
+    BLOCK_OUTPUTS = 192,
+    /* This is a whole number of tiles, and enough to make packing cheap. */
+    TASK_TOKENS = 528,
 };
 
 typedef struct {
@@ -30,18 +36,31 @@ typedef struct {
 
 typedef struct {
     const lr_linear_args *args;
-    bool paired;
+    bool bf16_dots;
     int64_t tokens;
     int64_t inputs;
     int64_t outputs;
-    float *widened; /* dots: x as floats or pairs, each token in whole vectors */
+    /* For dots, x as f32 or packed bf16, with each token padded to whole vectors. */
+    float *widened;
     block_scratch *scratch;
     int64_t task_outputs;
 } linear_call;
 
-/* The workspace must not shrink as tokens grow, so a call with many keeps the room for a few. */
+/* Tasks are as wide as they can be while they still divide evenly among the threads. */
+static int64_t choose_task_outputs(const job *j, int64_t tokens) {
+    const int64_t outputs = j->size.of[OUTPUTS];
+    const int64_t down = max64(ceil_div(tokens, TASK_TOKENS), 1);
+    const int64_t across =
+        round_up(ceil_div(outputs, BLOCK_OUTPUTS), ceil_div(j->device->threads, down));
+    return round_up(ceil_div(outputs, across), PANEL);
+}
+
+/* The workspace must not shrink as the tokens grow, so a call with many still reserves what a few
+ * would need. */
 lr_status FOR_ISA(linear_plan)(const job *j, plan *p) {
     const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
+    const int64_t task_outputs = choose_task_outputs(j, tokens);
+    STORE_CHOICE(p, task_outputs);
     p->name = tokens <= FEW_TOKENS ? "dots" : "blocks";
     plan_dense_rows(j, j->act, p);
     p->region[WIDENED] = plan_reserve(
@@ -51,7 +70,7 @@ lr_status FOR_ISA(linear_plan)(const job *j, plan *p) {
     return LR_OK;
 }
 
-/* Element `column` of a token, which is numbered through the whole batch. */
+/* Returns element `column` of a token. Tokens are numbered through the whole batch. */
 INLINE void *token_at(const lr_tensor *view, int64_t token, int64_t column) {
     return element_at(view, token / view->shape[1], token % view->shape[1], column);
 }
@@ -62,40 +81,40 @@ static vec load_bias(const lr_tensor *bias, int64_t first, int64_t count) {
                        : (vec){0};
 }
 
-/* The floats or pairs that hold some inputs, in whole vectors. */
-INLINE int64_t depth_of(bool paired, int64_t inputs) {
-    return ceil_div(inputs, LANES << paired) * LANES;
+/* Returns the 32-bit words that hold `inputs` inputs, padded to whole vectors. */
+INLINE int64_t depth_of(bool bf16_dots, int64_t inputs) {
+    return ceil_div(inputs, LANES << bf16_dots) * LANES;
 }
 
-INLINE vec load_inputs(bool paired, const void *row, int32_t dtype, int64_t at, int64_t count) {
-    return paired ? vec_load_pairs(row, at, count) : vec_gather(row, dtype, at, 1, count);
+INLINE vec load_inputs(bool bf16_dots, const void *row, int32_t dtype, int64_t at, int64_t count) {
+    return bf16_dots ? vec_load_words(row, at, count) : vec_gather(row, dtype, at, 1, count);
 }
 
-INLINE void load_token(bool paired, float *to, const void *row, int32_t dtype, int64_t inputs) {
-    for (int64_t at = 0; at < inputs; at += LANES << paired)
-        vec_store(to + (at >> paired), load_inputs(paired, row, dtype, at, inputs - at));
+INLINE void load_token(bool bf16_dots, float *to, const void *row, int32_t dtype, int64_t inputs) {
+    for (int64_t at = 0; at < inputs; at += LANES << bf16_dots)
+        vec_store(to + (at >> bf16_dots), load_inputs(bf16_dots, row, dtype, at, inputs - at));
 }
 
 /* ---- Dots ---- */
 
 typedef vec dot_sums[DOT_TOKENS][DOT_OUTPUTS];
 
-INLINE void add_products(bool paired, dot_sums sums, int tokens, const float *x, int64_t pitch,
+INLINE void add_products(bool bf16_dots, dot_sums sums, int tokens, const float *x, int64_t pitch,
                          const void *const *weights, int32_t dtype, int64_t at, int64_t count) {
     UNROLLED (o, DOT_OUTPUTS) {
-        const vec weight = load_inputs(paired, weights[o], dtype, at, count);
+        const vec weight = load_inputs(bf16_dots, weights[o], dtype, at, count);
         UNROLLED (t, tokens)
-            sums[t][o] = vec_add_products(paired, vec_load(x + t * pitch + (at >> paired)), weight,
-                                          sums[t][o]);
+            sums[t][o] = vec_add_products(bf16_dots, vec_load(x + t * pitch + (at >> bf16_dots)),
+                                          weight, sums[t][o]);
     }
 }
 
-/* Past the last output it repeats that. */
-INLINE void find_dots(bool paired, const linear_call *c, int32_t dtype, int64_t token, int tokens,
-                      int64_t output) {
+/* Computes DOT_OUTPUTS outputs. Any past the last one repeat it, and are not stored. */
+INLINE void find_dots(bool bf16_dots, const linear_call *c, int32_t dtype, int64_t token,
+                      int tokens, int64_t output) {
     const lr_linear_args *a = c->args;
-    const int64_t pitch = depth_of(paired, c->inputs);
-    const int64_t step = LANES << paired;
+    const int64_t pitch = depth_of(bf16_dots, c->inputs);
+    const int64_t step = LANES << bf16_dots;
     const float *x = c->widened + token * pitch;
     const void *weights[DOT_OUTPUTS];
     UNROLLED (o, DOT_OUTPUTS)
@@ -105,12 +124,12 @@ INLINE void find_dots(bool paired, const linear_call *c, int32_t dtype, int64_t 
     int64_t at = 0;
     for (; at + step <= c->inputs; at += step) {
         UNROLLED (o, DOT_OUTPUTS)
-            __builtin_prefetch((const char *)weights[o] + (next_rows + at) * float_size(dtype), 0,
+            __builtin_prefetch((const char *)weights[o] + (next_rows + at) * float_bytes(dtype), 0,
                                2);
-        add_products(paired, sums, tokens, x, pitch, weights, dtype, at, step);
+        add_products(bf16_dots, sums, tokens, x, pitch, weights, dtype, at, step);
     }
     if (at < c->inputs)
-        add_products(paired, sums, tokens, x, pitch, weights, dtype, at, c->inputs - at);
+        add_products(bf16_dots, sums, tokens, x, pitch, weights, dtype, at, c->inputs - at);
 
     const int64_t count = min64(c->outputs - output, DOT_OUTPUTS);
     UNROLLED (t, tokens) {
@@ -121,14 +140,14 @@ INLINE void find_dots(bool paired, const linear_call *c, int32_t dtype, int64_t 
     }
 }
 
-INLINE void run_dots(bool paired, const linear_call *c, int32_t dtype, int64_t first) {
+INLINE void run_dots(bool bf16_dots, const linear_call *c, int32_t dtype, int64_t first) {
     for (int64_t output = first; output < min64(first + DOT_TASK_OUTPUTS, c->outputs);
          output += DOT_OUTPUTS) {
         int64_t token = 0;
         for (; token + DOT_TOKENS <= c->tokens; token += DOT_TOKENS)
-            find_dots(paired, c, dtype, token, DOT_TOKENS, output);
+            find_dots(bf16_dots, c, dtype, token, DOT_TOKENS, output);
         for (; token < c->tokens; token++)
-            find_dots(paired, c, dtype, token, 1, output);
+            find_dots(bf16_dots, c, dtype, token, 1, output);
     }
 }
 
@@ -141,7 +160,7 @@ static void dots_task(const void *shared, int64_t index, int thread) {
     else if (dtype == LR_F16)
         run_dots(false, c, LR_F16, index * DOT_TASK_OUTPUTS);
     else
-        WITH_PAIRS(run_dots, c->paired, c, LR_BF16, index * DOT_TASK_OUTPUTS);
+        WITH_BF16_DOTS(run_dots, c->bf16_dots, c, LR_BF16, index * DOT_TASK_OUTPUTS);
 }
 
 /* ---- Blocks ---- */
@@ -153,34 +172,34 @@ typedef struct {
     int64_t tokens;
     int64_t output;
     int64_t outputs;
-    int64_t input; /* of the block */
+    /* The block's first input. */
+    int64_t input;
     int64_t inputs;
 } block;
 
-/* Asks for a share of the next tile's tokens, which lie too far apart for the processor to foresee.
- */
+/* Prefetches one token of the next tile. Tokens lie too far apart for the processor to foresee. */
 INLINE void prefetch_token(const block *b, int64_t t) {
     const lr_tensor *x = &b->call->args->x;
     const char *row = token_at(x, b->token + min64(t, b->tokens - 1), b->input);
-    for (int64_t at = 0; at < b->inputs * float_size(x->dtype); at += CACHE_LINE)
+    for (int64_t at = 0; at < b->inputs * float_bytes(x->dtype); at += CACHE_LINE)
         __builtin_prefetch(row + at, 0, 2);
 }
 
-/* Each block is summed on its own and then added, which keeps a long sum accurate. Past the last
- * token it repeats that. */
-INLINE void multiply_tile(int64_t first, int rows, bool paired, const block *b) {
+/* Each block is summed on its own and then added to the total, which keeps a long sum accurate.
+ * Rows past the last token repeat it. */
+INLINE void multiply_tile(int64_t first, int rows, bool bf16_dots, const block *b) {
     const lr_tensor *x = &b->call->args->x;
-    const int64_t depth = depth_of(paired, b->inputs);
+    const int64_t depth = depth_of(bf16_dots, b->inputs);
     block_scratch *s = b->scratch;
     for (int row = 0; row < rows; row++)
-        load_token(paired, s->x[row],
+        load_token(bf16_dots, s->x[row],
                    token_at(x, b->token + min64(first + row, b->tokens - 1), b->input), x->dtype,
                    b->inputs);
     for (int64_t column = 0; column < b->outputs; column += PANEL) {
         if (column / PANEL < rows)
             prefetch_token(b, first + rows + column / PANEL);
         tile sum = {0};
-        tile_multiply_as(paired, &sum, rows, s->x[0], DEPTH, s->panels + column * depth, PANEL,
+        tile_multiply_as(bf16_dots, &sum, rows, s->x[0], DEPTH, s->panels + column * depth, PANEL,
                          depth, PANEL_VECTORS);
         float *to = s->sums + first * BLOCK_OUTPUTS + column;
         UNROLLED (row, rows)
@@ -191,32 +210,32 @@ INLINE void multiply_tile(int64_t first, int rows, bool paired, const block *b) 
     }
 }
 
-/* Past the last output it repeats that. */
-INLINE void load_weights(bool paired, const block *b) {
+/* Packs the block of the weight into panels. Columns past the last output repeat it. */
+INLINE void load_weights(bool bf16_dots, const block *b) {
     const lr_tensor *weight = &b->call->args->weight;
-    const int64_t depth = depth_of(paired, b->inputs);
+    const int64_t depth = depth_of(bf16_dots, b->inputs);
     for (int64_t column = 0; column < round_up(b->outputs, PANEL); column += LANES) {
         float *to = b->scratch->panels + column / PANEL * depth * PANEL + column % PANEL;
         const void *rows[LANES];
         for (int i = 0; i < LANES; i++)
             rows[i] =
                 element_at(weight, b->output + min64(column + i, b->outputs - 1), b->input, 0);
-        for (int64_t at = 0; at < b->inputs; at += LANES << paired) {
+        for (int64_t at = 0; at < b->inputs; at += LANES << bf16_dots) {
             vec square[LANES];
             UNROLLED (i, LANES)
-                square[i] = load_inputs(paired, rows[i], weight->dtype, at, b->inputs - at);
+                square[i] = load_inputs(bf16_dots, rows[i], weight->dtype, at, b->inputs - at);
             vec_transpose(square);
             UNROLLED (i, LANES)
-                vec_store(to + ((at >> paired) + i) * PANEL, square[i]);
+                vec_store(to + ((at >> bf16_dots) + i) * PANEL, square[i]);
         }
     }
 }
 
-INLINE void multiply_blocks(bool paired, block *b) {
-    for (; b->input < b->call->inputs; b->input += DEPTH << paired) {
-        b->inputs = min64(b->call->inputs - b->input, DEPTH << paired);
-        load_weights(paired, b);
-        OVER_TILES(multiply_tile, round_up(b->tokens, TILE_ROWS), paired, b);
+INLINE void multiply_blocks(bool bf16_dots, block *b) {
+    for (; b->input < b->call->inputs; b->input += DEPTH << bf16_dots) {
+        b->inputs = min64(b->call->inputs - b->input, DEPTH << bf16_dots);
+        load_weights(bf16_dots, b);
+        OVER_TILES(multiply_tile, round_up(b->tokens, TILE_ROWS), bf16_dots, b);
     }
 }
 
@@ -242,7 +261,7 @@ static void blocks_task(const void *shared, int64_t index, int thread) {
                .output = index % across * c->task_outputs};
     b.tokens = min64(c->tokens - b.token, TASK_TOKENS);
     b.outputs = min64(c->outputs - b.output, c->task_outputs);
-    WITH_PAIRS(multiply_blocks, c->paired, &b);
+    WITH_BF16_DOTS(multiply_blocks, c->bf16_dots, &b);
     store_sums(&b);
 }
 
@@ -250,7 +269,7 @@ lr_status FOR_ISA(linear_forward)(const job *j, const plan *p) {
     const int threads = j->device->threads;
     linear_call c = {
         .args = &j->args.linear,
-        .paired = multiplies_pairs(j),
+        .bf16_dots = uses_bf16_dots(j),
         .tokens = j->size.of[BATCH] * j->size.of[TIME],
         .inputs = j->size.of[INPUTS],
         .outputs = j->size.of[OUTPUTS],
@@ -258,17 +277,15 @@ lr_status FOR_ISA(linear_forward)(const job *j, const plan *p) {
         .scratch = job_region(j, p, SCRATCH),
     };
     if (c.tokens <= FEW_TOKENS) {
-        const int64_t pitch = depth_of(c.paired, c.inputs);
+        const int64_t pitch = depth_of(c.bf16_dots, c.inputs);
         for (int64_t t = 0; t < c.tokens; t++)
-            load_token(c.paired, c.widened + t * pitch, token_at(&c.args->x, t, 0), j->act,
+            load_token(c.bf16_dots, c.widened + t * pitch, token_at(&c.args->x, t, 0), j->act,
                        c.inputs);
         parallel_for(threads, ceil_div(c.outputs, DOT_TASK_OUTPUTS), true, dots_task, &c);
         return LR_OK;
     }
-    /* As wide as they may be and still go round the threads evenly. */
+    LOAD_CHOICE(p, c.task_outputs);
     const int64_t down = ceil_div(c.tokens, TASK_TOKENS);
-    const int64_t across = round_up(ceil_div(c.outputs, BLOCK_OUTPUTS), ceil_div(threads, down));
-    c.task_outputs = round_up(ceil_div(c.outputs, across), PANEL);
     parallel_for(threads, down * ceil_div(c.outputs, c.task_outputs), false, blocks_task, &c);
     return LR_OK;
 }

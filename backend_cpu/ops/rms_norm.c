@@ -1,11 +1,12 @@
-/* The gated norm on the CPU. A task takes some rows, each of which is one group of one token. The
- * first pass over a row leaves it gated in scratch memory, where the second finds it in the cache.
- * Each pass prefetches what the next will touch, so that reads and writes overlap. */
+/* The gated norm's forward pass on the CPU. A task takes several rows. The first pass over a row
+ * gates it into scratch memory, where the second pass finds it in the cache. Each pass prefetches
+ * what the next one will touch, so that reads and writes overlap. */
 #include "backend_cpu/ops/rms_norm.h"
 
 enum { SCRATCH };
 
-enum { TASK_ELEMENTS = 1 << 14 }; /* enough to pay for a thread */
+/* This is enough work to pay for a thread. */
+enum { TASK_ELEMENTS = 1 << 14 };
 
 typedef struct {
     const job *job;
@@ -22,16 +23,15 @@ static int64_t scratch_floats(const job *j) {
     return round_up(j->size.of[WIDTH], WORKSPACE_ALIGNMENT);
 }
 
-lr_status FOR_ISA(rms_norm_plan)(const job *j, plan *p) {
+lr_status FOR_ISA(rms_norm_plan_forward)(const job *j, plan *p) {
     p->name = "rows";
-    if (j->backward)
-        return FOR_ISA(rms_norm_plan_backward)(j, p);
+
     p->region[SCRATCH] = plan_reserve(p, min64(j->device->threads, count_rows(j)),
                                       scratch_floats(j) * (int64_t)sizeof(float));
     return LR_OK;
 }
 
-/* y = x silu(gate), and the squares of what is normalised. */
+/* Stores y = x silu(gate), and sums the squares of whichever of x and y is normalised. */
 INLINE void apply_gate(int32_t dense, operands r, bool gate_first, float *y, vec *squares,
                        int64_t first, int64_t end) {
     vec sum = *squares;
@@ -45,7 +45,7 @@ INLINE void apply_gate(int32_t dense, operands r, bool gate_first, float *y, vec
     *squares = sum;
 }
 
-/* Here `dense` is the type of out, and promises that the weight is dense too. */
+/* Here `dense` is the type of out, and also promises that the weight is dense. */
 INLINE void apply_scale(int32_t dense, operands r, operands next, const float *y, float scale,
                         int64_t first, int64_t end) {
     for (int64_t i = first; i < end; i += LANES) {

@@ -2,11 +2,11 @@
 #ifndef BACKEND_CPU_OPS_RMS_NORM_H
 #define BACKEND_CPU_OPS_RMS_NORM_H
 
-#include "backend_cpu/kernels.h"
-#include "backend_cpu/rows.h"
-#include "backend_cpu/simd/functions.h"
-
-lr_status FOR_ISA(rms_norm_plan_backward)(const job *j, plan *p);
+#include "backend_cpu/ops/passes.h"
+#include "backend_cpu/primitives/rows.h"
+#include "backend_cpu/primitives/simd/functions.h"
+#include "backend_cpu/runtime/threads.h"
+#include "backend_cpu/runtime/view.h"
 
 typedef struct {
     row x;
@@ -19,7 +19,7 @@ INLINE row token_row(const lr_tensor *view, int64_t b, int64_t t, int64_t g) {
     return (row){view->dtype ? element_at(view, b, t, g) : NULL, view->dtype, view->strides[3]};
 }
 
-/* Of the arguments, or of their gradients. */
+/* Returns row `index` of `a`, which holds either the arguments or their gradients. */
 static inline operands find_operands(const job *j, const lr_rms_norm_args *a, int64_t index) {
     const int64_t *size = j->size.of;
     const int64_t g = index % size[GROUPS];

@@ -1,16 +1,18 @@
-/* The gated norm backwards, on the CPU. With y what is normalised, r its factor and d the gradient
- * of r y:
+/* The gated norm's backward pass on the CPU. Let y be the row that is normalised, r its factor, and
+ * d the gradient of r y. Then:
  *
  *     dy = r (d - y r^2 mean(d y))
  *
  * A task takes a run of tokens, and leaves a partial gradient of the weight. The first pass over a
- * row finds the sums and leaves its factors in scratch memory, where the second finds them in the
- * cache. Each pass prefetches what the next will touch. */
+ * row finds the sums and saves its factors in scratch memory, where the second pass finds them in
+ * the cache. Each pass prefetches what the next one will touch. */
+#include "backend_cpu/common/partial_sums.h"
 #include "backend_cpu/ops/rms_norm.h"
 
 enum { SCRATCH, WEIGHT_PARTS };
 
-enum { RUN_TOKENS = 64 }; /* their partial gradient adds under 1% to the traffic */
+/* One partial gradient for this many tokens adds under 1% to the traffic. */
+enum { RUN_TOKENS = 64 };
 
 typedef struct {
     const job *job;
@@ -18,13 +20,16 @@ typedef struct {
     float *weight_parts; /* [runs, groups, width], or NULL */
 } norm_call;
 
-/* A vector of a row, between the passes. */
+/* What the first pass saves of one vector of a row. */
 typedef struct {
     vec y;
     vec d;
-    vec d_weight; /* over r */
-    vec before;   /* the factor on x */
-    vec through;  /* what takes dy to dgate with gate_first, and otherwise r */
+    /* The weight's gradient, divided by r. */
+    vec d_weight;
+    /* The factor that turns x into y. */
+    vec before;
+    /* The gate's gradient is this times dy if gate_first is set, and otherwise this times r. */
+    vec through;
 } element;
 
 static int64_t count_runs(const job *j) {
@@ -37,6 +42,7 @@ static int64_t scratch_bytes(const job *j) {
 }
 
 lr_status FOR_ISA(rms_norm_plan_backward)(const job *j, plan *p) {
+    p->name = "rows";
     p->region[SCRATCH] =
         plan_reserve(p, min64(j->device->threads, count_runs(j)), scratch_bytes(j));
     p->region[WEIGHT_PARTS] =
@@ -83,7 +89,7 @@ INLINE void find_sums(int32_t dense, row_pair r, element *elements, vec *sums, i
     sums[1] = along;
 }
 
-/* dy = (d - along y) outer */
+/* The factors of dy = (d - along y) outer. */
 typedef struct {
     float r;
     float along;
@@ -160,10 +166,11 @@ lr_status FOR_ISA(rms_norm_backward)(const job *j, const plan *p) {
     const norm_call call = {j, job_region(j, p, SCRATCH),
                             weight.dtype ? job_region(j, p, WEIGHT_PARTS) : NULL};
     parallel_for(j->device->threads, count_runs(j), true, run_task, &call);
-    const int64_t groups = weight.rank == 2 ? 1 : j->size.of[GROUPS]; /* that share a weight */
+    /* The number of groups that share one weight. */
+    const int64_t groups = weight.rank == 2 ? 1 : j->size.of[GROUPS];
     if (weight.rank == 2)
         TRY(lr_tensor_permute(&weight, (int32_t[]){1, 0}, &weight));
-    fold_parameter(j, &weight, call.weight_parts, count_runs(j) * groups,
-                   j->size.of[GROUPS] / groups * j->size.of[WIDTH]);
+    reduce_parameter(j, &weight, call.weight_parts, count_runs(j) * groups,
+                     j->size.of[GROUPS] / groups * j->size.of[WIDTH]);
     return LR_OK;
 }

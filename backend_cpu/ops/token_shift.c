@@ -1,12 +1,15 @@
-/* The token shift on the CPU, both passes. A task streams through a run of whole tokens, and finds
- * the neighbour of each in the cache. The first run of a sequence both reads and writes its state,
- * so an update in place needs no order between tasks. */
-#include "backend_cpu/kernels.h"
-#include "backend_cpu/rows.h"
+/* Both passes of the token shift on the CPU. A task streams through a run of whole tokens, and
+ * finds each token's neighbour in the cache. A sequence's first run both reads and writes its
+ * state, so an update in place needs no order between tasks. */
+#include "backend_cpu/common/sequences.h"
+#include "backend_cpu/ops/passes.h"
+#include "backend_cpu/primitives/rows.h"
+#include "backend_cpu/runtime/threads.h"
 
 enum { BOUNDS };
 
-enum { TASK_ELEMENTS = 1 << 16 }; /* long enough that the token before the run does not count */
+/* A run is long enough that reading the token before it costs little. */
+enum { TASK_ELEMENTS = 1 << 16 };
 
 typedef struct {
     const job *job;
@@ -15,6 +18,9 @@ typedef struct {
 } shift_call;
 
 lr_status FOR_ISA(token_shift_plan)(const job *j, plan *p) {
+    const int64_t tokens = ceil_div(TASK_ELEMENTS, j->size.of[HEADS] * j->size.of[HEAD_DIM]);
+    const segmentation runs = job_runs(j, max64(tokens, SEGMENT_MULTIPLE));
+    STORE_CHOICE(p, runs);
     p->name = "runs";
     p->region[BOUNDS] = plan_offsets(j, p);
     return LR_OK;
@@ -42,7 +48,7 @@ INLINE void mix_as(int32_t dense, row to, float a, row p, float b, row q, int64_
             vec_fma(vec_splat(a), row_load(p, dense, i, end), b * row_load(q, dense, i, end)));
 }
 
-/* to = a p + b q */
+/* Computes to = a p + b q. */
 INLINE void mix(row to, float a, row p, float b, row q, int64_t width) {
     const bool dense = is_dense(to, p.dtype) && is_dense(p, p.dtype) && is_dense(q, p.dtype);
     if (to.data)
@@ -64,7 +70,7 @@ INLINE void store_dot(const lr_tensor *to, const segment *s, int64_t t, int64_t 
     store_float(element_at(to, s->tokens.row, t, h), to->dtype, 0, vec_sum(sum));
 }
 
-/* The token before t, which for a sequence's first is its state. */
+/* Returns the token before t. For a sequence's first token, that is its state. */
 INLINE row previous(const lr_token_shift_args *a, const segment *s, int64_t t, int64_t h) {
     return s->first && t == s->tokens.begin ? state_row(&a->state_in, &a->slots_in, s, h)
                                             : token_row(&a->x, s, t - 1, h);
@@ -93,7 +99,8 @@ typedef struct {
     row gradient;
 } message;
 
-/* What token t, or past the last one the outgoing state, sends to its predecessor. */
+/* Returns the gradient that token t sends to its predecessor. After the last token, the outgoing
+ * state sends it. */
 INLINE message sent_back(const job *j, const segment *s, int64_t t, int64_t h) {
     const lr_token_shift_args *g = &j->grads.token_shift;
     if (s->last && t == s->tokens.end)
@@ -129,8 +136,8 @@ static void backward_task(const void *shared, int64_t index, int thread) {
 
 static lr_status run_tasks(const job *j, const plan *p, task_function *function) {
     int64_t *bounds = job_region(j, p, BOUNDS);
-    const int64_t tokens = ceil_div(TASK_ELEMENTS, j->size.of[HEADS] * j->size.of[HEAD_DIM]);
-    const shift_call call = {j, bounds, job_runs(j, max64(tokens, SEGMENT_MULTIPLE))};
+    shift_call call = {.job = j, .bounds = bounds};
+    LOAD_CHOICE(p, call.split);
     resolve_offsets(j, bounds);
     parallel_for(j->device->threads, call.split.ids, true, function, &call);
     return LR_OK;

@@ -6,7 +6,7 @@ lr_status reference_causal_conv_plan(const job *j, plan *p) {
     return LR_OK;
 }
 
-/* Token t, which before the sequence's first is in its state. */
+/* Returns token t. Tokens before the sequence's first come from its state. */
 static double input(const lr_causal_conv_args *a, const sequence *s, int64_t t, int64_t c) {
     if (t >= s->begin)
         return get(&a->x, s->row, t, c, 0);
@@ -28,7 +28,7 @@ static void forward_channel(const lr_causal_conv_args *a, const sequence *s, int
         const double sum = convolve(a, s, t, c);
         put(&a->out, s->row, t, c, 0, a->silu ? sum * sigmoid(sum) : sum);
     }
-    /* In place, entry i comes from entry i or a later one. */
+    /* This is safe in place, because entry i comes from entry i or a later one. */
     const int64_t to = pool_row(&a->state_out, &a->slots_out, s);
     for (int64_t i = 0; to >= 0 && i < history; i++)
         put(&a->state_out, to, c, i, 0, input(a, s, s->end - history + i, c));
@@ -43,7 +43,7 @@ lr_status reference_causal_conv_forward(const job *j, const plan *p) {
     return LR_OK;
 }
 
-/* `d_filter` has the taps, then the bias. */
+/* `d_filter` holds the taps and then the bias. */
 static void backward_channel(const lr_causal_conv_args *a, const lr_causal_conv_args *grads,
                              const sequence *s, int64_t c, double *d_filter) {
     const int64_t history = a->weight.shape[1] - 1;

@@ -14,8 +14,7 @@ typedef struct {
 } head;
 
 lr_status reference_gated_delta_plan(const job *j, plan *p) {
-    if (j->backward)
-        return reference_recurrence_plan(j, p);
+
     const int64_t doubles = (j->size.of[KEY_DIM] + 1) * (j->size.of[VALUE_DIM] + 2);
     p->name = "float64 recurrence";
     p->region[SCRATCH] = plan_reserve(p, doubles, sizeof(double));
@@ -33,7 +32,7 @@ static void get_key(const lr_tensor *view, int64_t row, int64_t t, int64_t key_h
         x[i] /= sqrt(squares + 1e-6);
 }
 
-/* read = S^T x */
+/* Computes read = S^T x. */
 static void read_state(const head *w, const double *x) {
     for (int64_t c = 0; c < w->value_dim; c++)
         w->read[c] = 0;
@@ -63,7 +62,8 @@ static void step(const lr_gated_delta_args *a, const head *w, int64_t row, int64
     for (int64_t c = 0; c < w->value_dim; c++)
         put(&a->out, row, t, h, c, a->scale * w->read[c]);
 
-    /* Asked for by name, the recurrence must give the same bits wherever a call ends. */
+    /* When the caller asks for the recurrent form, the bits must not depend on where a call
+     * ends. */
     if (a->algorithm == LR_ALGORITHM_RECURRENT)
         for (int64_t i = 0; i < w->key_dim * w->value_dim; i++)
             w->state[i] = (float)w->state[i];
@@ -95,8 +95,4 @@ lr_status reference_gated_delta_forward(const job *j, const plan *p) {
         for (int64_t h = 0; h < j->size.of[HEADS]; h++)
             run_head(a, &w, &s, h);
     return LR_OK;
-}
-
-lr_status reference_gated_delta_backward(const job *j, const plan *p) {
-    return reference_recurrence_backward(j, p);
 }

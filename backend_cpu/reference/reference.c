@@ -3,8 +3,6 @@
 #include "core/element.h"
 #include "core/host.h"
 
-#include <stdlib.h>
-
 static int64_t position(const lr_tensor *view, int64_t a, int64_t b, int64_t c, int64_t d) {
     return a * view->strides[0] + b * view->strides[1] + c * view->strides[2] +
            d * view->strides[3];
@@ -25,7 +23,7 @@ double gate_factor(const lr_tensor *gate, int64_t a, int64_t b, int64_t c, int64
 }
 
 void clear_token_outputs(const job *j) {
-    const lr_tensor *outputs[MAX_TOKEN_OUTPUTS];
+    const lr_tensor *outputs[MAX_FIELDS];
     for (int i = job_token_outputs(j, outputs); i-- > 0;)
         host_clear(outputs[i]);
 }
@@ -50,43 +48,3 @@ int64_t pool_row(const lr_tensor *pool, const lr_tensor *slots, const sequence *
     const int64_t row = slots->dtype ? host_index(slots, s->index) : s->index;
     return row >= 0 && row < pool->shape[0] ? row : -1;
 }
-
-static const char DESCRIPTION[] = "plain float64 loops, for checking results";
-
-static void summarize(int index, device_summary *summary) {
-    (void)index;
-    summary->usable = true;
-    append_text(summary->text, sizeof summary->text, "%s", DESCRIPTION);
-}
-
-static lr_status open_device(int index, const lr_context_options *options, device **opened) {
-    (void)index;
-    (void)options;
-    device *d = calloc(1, sizeof *d);
-    if (!d)
-        return FAIL(LR_ERROR_MEMORY, "no memory for a device");
-    d->threads = 1;
-    append_text(d->description, sizeof d->description, "%s", DESCRIPTION);
-    *opened = d;
-    return LR_OK;
-}
-
-static const kernel *kernels(const device *d) {
-    (void)d;
-#define KERNEL_NAME(op, step) reference_##op##_##step
-    static const kernel table[OP_COUNT] = KERNEL_TABLE;
-    return table;
-}
-
-const backend reference_backend = {
-    .name = "reference",
-    .memory = LR_MEMORY_HOST,
-    .count = host_count,
-    .summarize = summarize,
-    .open = open_device,
-    .close = host_close,
-    .kernels = kernels,
-    .allocate = host_allocate,
-    .release = host_release,
-    .copy = host_copy,
-};

@@ -2,18 +2,12 @@
 #ifndef BACKEND_CPU_REFERENCE_REFERENCE_H
 #define BACKEND_CPU_REFERENCE_REFERENCE_H
 
-#include "core/backend.h"
+#include "backend_cpu/reference/passes.h"
 
 #include <math.h>
 
-#define REFERENCE_KERNEL(name)                                                                     \
-    lr_status reference_##name##_plan(const job *, plan *);                                        \
-    lr_status reference_##name##_forward(const job *, const plan *);
-#define REFERENCE_BACKWARD(name) lr_status reference_##name##_backward(const job *, const plan *);
-KERNEL_OPS(REFERENCE_KERNEL)
-BACKWARD_OPS(REFERENCE_BACKWARD)
-
-/* An element of a tensor of rank 4 or less. An absent tensor reads as 0, and takes nothing. */
+/* These read and write an element of a tensor of rank 4 or less. An absent tensor reads as 0, and
+ * ignores writes. */
 double get(const lr_tensor *view, int64_t a, int64_t b, int64_t c, int64_t d);
 void put(const lr_tensor *view, int64_t a, int64_t b, int64_t c, int64_t d, double value);
 
@@ -25,7 +19,7 @@ static inline double softplus(double x) {
     return (x > 0 ? x : 0) + log1p(exp(-fabs(x)));
 }
 
-/* The factor that a gate gives: silu of its element, or 1 if it is absent. */
+/* Returns silu of a gate's element, or 1 if the gate is absent. */
 double gate_factor(const lr_tensor *gate, int64_t a, int64_t b, int64_t c, int64_t d);
 
 /* The derivative of silu. */
@@ -44,15 +38,11 @@ typedef struct {
     int64_t end;
 } sequence;
 
-/* Visit them in order: `for (sequence s = BEFORE_FIRST; next_sequence(j, &s);)`. */
+/* Visit the sequences in order with `for (sequence s = BEFORE_FIRST; next_sequence(j, &s);)`. */
 #define BEFORE_FIRST ((sequence){.index = -1})
 bool next_sequence(const job *j, sequence *s);
 
-/* The sequence's row of a pool, or -1 if it has none. */
+/* Returns the sequence's row of a pool, or -1 if it has none. */
 int64_t pool_row(const lr_tensor *pool, const lr_tensor *slots, const sequence *s);
-
-/* recurrence.c: the backward pass of gated_delta and ssd. */
-lr_status reference_recurrence_plan(const job *j, plan *p);
-lr_status reference_recurrence_backward(const job *j, const plan *p);
 
 #endif

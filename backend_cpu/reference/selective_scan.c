@@ -12,8 +12,8 @@ typedef struct {
     double z;
 } token;
 
-/* Forward keeps one channel's state. Backward keeps its state at each token of one sequence, and
- * the gradients of one group's B and C. */
+/* The forward pass keeps one channel's state. The backward pass keeps that state at every token of
+ * a sequence, and the gradients of one group's B and C. */
 lr_status reference_selective_scan_plan(const job *j, plan *p) {
     const int64_t vector = j->size.of[STATE_DIM] * (int64_t)sizeof(double);
     const int64_t time = j->backward ? j->size.of[TIME] : 0;
@@ -97,7 +97,8 @@ static void step_back(tape *w, int64_t row, int64_t t, int64_t c) {
     const int64_t group = group_of(a, c);
     const int64_t at = (row * a->x.shape[1] + t) * w->state_dim;
 
-    double d_input = 0; /* of delta x */
+    /* The gradient of delta x. */
+    double d_input = 0;
     double d_delta = 0;
     for (int64_t n = 0; n < w->state_dim; n++) {
         const double rate = get(&a->A, c, n, 0, 0);

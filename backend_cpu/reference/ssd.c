@@ -10,8 +10,7 @@ typedef struct {
 } head;
 
 lr_status reference_ssd_plan(const job *j, plan *p) {
-    if (j->backward)
-        return reference_recurrence_plan(j, p);
+
     p->name = "float64 recurrence";
     p->region[SCRATCH] =
         plan_reserve(p, (j->size.of[HEAD_DIM] + 2) * j->size.of[STATE_DIM], sizeof(double));
@@ -29,7 +28,8 @@ static void step(const lr_ssd_args *a, const head *w, int64_t row, int64_t t, in
     const int64_t state_dim = a->B.shape[3];
     const double delta = step_size(a, row, t, h);
     const double decay = delta == 0 ? 1 : exp(delta * get(&a->A, h, 0, 0, 0));
-    /* Asked for by name, the recurrence must give the same bits wherever a call ends. */
+    /* When the caller asks for the recurrent form, the bits must not depend on where a call
+     * ends. */
     const bool rounds = a->algorithm == LR_ALGORITHM_RECURRENT;
     for (int64_t n = 0; n < state_dim; n++) {
         w->B[n] = get(&a->B, row, t, group, n);
@@ -70,8 +70,4 @@ lr_status reference_ssd_forward(const job *j, const plan *p) {
         for (int64_t h = 0; h < j->size.of[HEADS]; h++)
             run_head(&j->args.ssd, &w, &s, h);
     return LR_OK;
-}
-
-lr_status reference_ssd_backward(const job *j, const plan *p) {
-    return reference_recurrence_backward(j, p);
 }

@@ -6,7 +6,7 @@ lr_status reference_token_shift_plan(const job *j, plan *p) {
     return LR_OK;
 }
 
-/* The token before t, which for a sequence's first is its state. */
+/* Returns the token before t. For a sequence's first token, that is its state. */
 static double previous(const lr_token_shift_args *a, const sequence *s, int64_t t, int64_t h,
                        int64_t i) {
     if (t > s->begin)
@@ -35,7 +35,8 @@ lr_status reference_token_shift_forward(const job *j, const plan *p) {
     return LR_OK;
 }
 
-/* The gradient that token t, or past the last one the outgoing state, sends to its predecessor. */
+/* Returns the gradient that token t sends to its predecessor. After the last token, the outgoing
+ * state sends it. */
 static double sent_back(const job *j, const sequence *s, int64_t t, int64_t h, int64_t i) {
     const lr_token_shift_args *g = &j->grads.token_shift;
     if (t == s->end)

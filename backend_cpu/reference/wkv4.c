@@ -2,9 +2,10 @@
 
 #include <math.h>
 
-enum { HISTORY };
+enum { STATES };
 
-/* max is key + age * log_decay. Summed, it would lose the decay beside a large key, in any type. */
+/* The maximum is key + age * log_decay. If it were accumulated, the decay would vanish beside a
+ * large key, in any type. */
 typedef struct {
     double num;
     double den;
@@ -25,10 +26,10 @@ typedef struct {
     double bonus;
 } channel;
 
-/* Backward keeps the states of one channel of one sequence. */
+/* The backward pass keeps every state of one channel of one sequence. */
 lr_status reference_wkv4_plan(const job *j, plan *p) {
     p->name = "float64 recurrence";
-    p->region[HISTORY] = plan_reserve(p, j->backward ? j->size.of[TIME] : 0, sizeof(sums));
+    p->region[STATES] = plan_reserve(p, j->backward ? j->size.of[TIME] : 0, sizeof(sums));
     return LR_OK;
 }
 
@@ -126,11 +127,11 @@ static void step_back(const channel *c, const lr_wkv4_args *g, const sums *befor
 }
 
 static void backward_channel(const channel *c, const lr_wkv4_args *g, const sequence *s,
-                             sums *history, gradients *d) {
+                             sums *states, gradients *d) {
     const sums first = load_sums(c, s);
     sums state = first;
     for (int64_t t = s->begin; t < s->end; t++) {
-        history[t] = state;
+        states[t] = state;
         state = step(c, state, get(&c->args->k, s->row, t, c->index, 0),
                      get(&c->args->v, s->row, t, c->index, 0));
     }
@@ -139,7 +140,7 @@ static void backward_channel(const channel *c, const lr_wkv4_args *g, const sequ
     d->num = factor * get(&g->state_out, s->index, 0, c->index, 0);
     d->den = factor * get(&g->state_out, s->index, 1, c->index, 0);
     for (int64_t t = s->end - 1; t >= s->begin; t--)
-        step_back(c, g, &history[t], s->row, t, d);
+        step_back(c, g, &states[t], s->row, t, d);
     const double rows[] = {d->num, d->den, first.num * d->num + first.den * d->den};
     for (int row = 0; row < 3; row++)
         put(&g->state_in, s->index, row, c->index, 0, rows[row]);
@@ -152,7 +153,7 @@ lr_status reference_wkv4_backward(const job *j, const plan *p) {
         const channel c = open_channel(&j->args.wkv4, index);
         gradients d = {0};
         for (sequence s = BEFORE_FIRST; next_sequence(j, &s);)
-            backward_channel(&c, g, &s, job_region(j, p, HISTORY), &d);
+            backward_channel(&c, g, &s, job_region(j, p, STATES), &d);
         put(&g->log_decay, index, 0, 0, 0, d.log_decay);
         put(&g->bonus, index, 0, 0, 0, d.bonus);
     }

@@ -1,5 +1,6 @@
 // The strided copy, which also converts types. A thread moves one element at a time, in the order
 // of the logical axes. An absent source is zeros.
+#include "backend_cuda/common/copy.h"
 #include "backend_cuda/primitives/element.cuh"
 
 namespace {

@@ -3,6 +3,7 @@
 //
 // A block owns adjacent elements of one row. When there are many parts, each of its warps takes
 // every WAYS-th part of the same 32 elements. Each part is read once.
+#include "backend_cuda/common/partial_sums.h"
 #include "backend_cuda/primitives/element.cuh"
 
 namespace {

@@ -3,6 +3,7 @@
 #ifndef BACKEND_CUDA_COMMON_SCHEDULE_CUH
 #define BACKEND_CUDA_COMMON_SCHEDULE_CUH
 
+#include "backend_cuda/common/schedule.h"
 #include "backend_cuda/common/sequences.cuh"
 
 // Returns segment `part` of a sequence that is split into `parts`.

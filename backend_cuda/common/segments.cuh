@@ -1,8 +1,9 @@
-// Finding a segment from its id. core/segments.h explains the numbering.
+// Finding a segment from its id. core/families/segments.h explains the numbering.
 #ifndef BACKEND_CUDA_COMMON_SEGMENTS_CUH
 #define BACKEND_CUDA_COMMON_SEGMENTS_CUH
 
 #include "backend_cuda/common/sequences.cuh"
+#include "core/families/segments.h"
 
 struct Segment {
     span tokens;
@@ -21,11 +22,6 @@ struct Segment {
 
     DEVICE bool takes_part(bool second_pass, bool in_place) const {
         return exists && (second_pass ? is_scanned(true, in_place) : !last);
-    }
-
-    // Returns the checkpoint that holds the state before a run. A sequence's first run has none.
-    DEVICE int64_t checkpoint(int64_t run) const {
-        return int64_t(uint64_t(number) / RUN) + run - 1;
     }
 
     // Returns the index of the boundary after this segment. The boundary before it is one less.

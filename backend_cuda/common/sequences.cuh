@@ -2,6 +2,7 @@
 #ifndef BACKEND_CUDA_COMMON_SEQUENCES_CUH
 #define BACKEND_CUDA_COMMON_SEQUENCES_CUH
 
+#include "backend_cuda/common/sequences.h"
 #include "backend_cuda/primitives/element.cuh"
 
 DEVICE span sequence_span(const sequences &s, int64_t sequence) {

@@ -22,7 +22,7 @@ typedef struct {
     int64_t multiprocessors;
     int64_t most_summaries; /* for each head, which is what the workspace holds */
     block_cost state_pass[SHAPES];
-    block_cost summary;
+    block_cost reduction;
 } split_costs;
 
 typedef struct {
@@ -38,12 +38,13 @@ ANYWHERE float waves_us(const split_costs *p, block_cost cost, int64_t segments,
            (start_us + (float)chunks * cost.chunk_us);
 }
 
-/* Returns the time of `sequences` that are each split into `parts` segments of `chunks` chunks. */
-ANYWHERE float total_us(const split_costs *p, int shape, int64_t sequences, int64_t parts,
+/* Returns the time of `count` sequences that are each split into `parts` segments of `chunks`
+ * chunks. */
+ANYWHERE float total_us(const split_costs *p, int shape, int64_t count, int64_t parts,
                         int64_t chunks) {
     const float link_us = 1.5F; /* one step of carry propagation */
-    return waves_us(p, p->summary, sequences * (parts - 1), chunks) + (float)(parts - 1) * link_us +
-           waves_us(p, p->state_pass[shape], sequences * parts, chunks);
+    return waves_us(p, p->reduction, count * (parts - 1), chunks) + (float)(parts - 1) * link_us +
+           waves_us(p, p->state_pass[shape], count * parts, chunks);
 }
 
 /* Picks the fastest block shape and segment length. Ragged lengths are costed as an equal number of
@@ -52,13 +53,13 @@ ANYWHERE split_choice choose_split(const split_costs *p, int64_t chunks, int64_t
     split_choice best = {NARROW, max64(longest, 1)};
     float best_us = 1e30F;
     for (int shape = 0; shape < SHAPES && chunks && p->state_pass[shape].slices; shape++) {
-        const int64_t sequences = (chunks + longest / 2) / longest;
+        const int64_t count = (chunks + longest / 2) / longest;
         const int64_t filling =
-            p->multiprocessors / (sequences * p->heads * p->state_pass[shape].slices);
+            p->multiprocessors / (count * p->heads * p->state_pass[shape].slices);
         for (int64_t parts = p->most_summaries ? max64(filling, 1) : 1; parts; parts /= 2) {
             const int64_t length =
                 min64(max64(ceil_div(longest, parts), MIN_SEGMENT_CHUNKS), longest);
-            const float us = total_us(p, shape, sequences, ceil_div(longest, length), length);
+            const float us = total_us(p, shape, count, ceil_div(longest, length), length);
             if (us < best_us && (length == longest || (chunks - 1) / length <= p->most_summaries)) {
                 best_us = us;
                 best.shape = shape;

@@ -1,6 +1,7 @@
 // Writes indices from the host by passing them as kernel arguments. Unlike a copy from pageable
 // memory, a launch never waits for the stream, and the host may change its values as soon as the
 // launch returns.
+#include "backend_cuda/common/copy.h"
 #include "backend_cuda/primitives/element.cuh"
 
 #include <cstring>

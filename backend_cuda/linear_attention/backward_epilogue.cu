@@ -14,7 +14,7 @@ constexpr int BATCH = 4; // tokens in flight
 // and Any if their types differ.
 template <class X>
 __global__ void __launch_bounds__(THREADS)
-    gate_backward_kernel(const __grid_constant__ recurrence_call c) {
+    backward_epilogue_kernel(const __grid_constant__ attention_call c) {
     const int vec4s = int(ceil_div(c.value_dim, 4));
     const int64_t item = block_index() * THREADS + threadIdx.x;
     const int64_t chunk = item / vec4s / c.heads;
@@ -62,18 +62,18 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-cudaError_t launch_ssd_gate_backward(const recurrence_call *c, cudaStream_t stream) {
+cudaError_t launch_backward_epilogue(const attention_call *c, cudaStream_t stream) {
     const int32_t act = c->args.v.dtype;
     bool vec4s = c->value_dim % 4 == 0;
     for (const view *v : {&c->grads.out, &c->args.v, &c->args.z, &c->grads.z})
         vec4s &= has_vec4s(*v, 3, act);
     const int64_t items = c->work.chunk_bound * c->heads * ceil_div(c->value_dim, 4);
     if (c->tf32x3 && act != LR_F32)
-        return launch(gate_backward_kernel<Any>, grid_of(ceil_div(items, THREADS)), THREADS, 0,
+        return launch(backward_epilogue_kernel<Any>, grid_of(ceil_div(items, THREADS)), THREADS, 0,
                       stream, *c);
     return with_float_type(act, [&](auto type) {
         using T = decltype(type);
-        return launch(vec4s ? gate_backward_kernel<T> : gate_backward_kernel<Strided<T>>,
+        return launch(vec4s ? backward_epilogue_kernel<T> : backward_epilogue_kernel<Strided<T>>,
                       grid_of(ceil_div(items, THREADS)), THREADS, 0, stream, *c);
     });
 }

@@ -32,7 +32,7 @@ DEVICE void store_gate(const view &to, const span &tokens, int i, int head, floa
 }
 
 __global__ void __launch_bounds__(WARPS *WARP)
-    finish_gates_kernel(const __grid_constant__ recurrence_call c) {
+    finish_gates_kernel(const __grid_constant__ attention_call c) {
     const int64_t item = block_index() * WARPS + warp_index();
     const int64_t chunk = item / c.heads;
     const int head = int(item % c.heads);
@@ -80,8 +80,8 @@ __global__ void __launch_bounds__(WARPS *WARP)
 
 // Adds up the parts of one row. They already have the l2 norm as a factor, so all that remains of
 // its gradient is to project out the row itself.
-DEVICE void finish_row(const recurrence_call &c, const view &parts, const view &keys,
-                       const view &to, int64_t row, int64_t t, int key_head) {
+DEVICE void finish_row(const attention_call &c, const view &parts, const view &keys, const view &to,
+                       int64_t row, int64_t t, int key_head) {
     float gradient[MOST_KEYS / WARP] = {};
     float x[MOST_KEYS / WARP] = {};
     for (int share = 0; share < c.shares; share++) {
@@ -112,12 +112,12 @@ DEVICE void finish_row(const recurrence_call &c, const view &parts, const view &
 }
 
 // Counts the rows of q and k together.
-__host__ DEVICE int64_t count_rows(const recurrence_call &c) {
+__host__ DEVICE int64_t count_rows(const attention_call &c) {
     return 2 * c.batch * c.sequences.time * (c.heads / c.group);
 }
 
 __global__ void __launch_bounds__(WARPS *WARP)
-    finish_keys_kernel(const __grid_constant__ recurrence_call c) {
+    finish_keys_kernel(const __grid_constant__ attention_call c) {
     const sequences &s = c.sequences;
     const int key_heads = c.heads / c.group;
     const int64_t rows = holds(c.work.condition) ? count_rows(c) : 0;
@@ -135,12 +135,12 @@ __global__ void __launch_bounds__(WARPS *WARP)
 
 } // namespace
 
-cudaError_t launch_finish_gates(const recurrence_call *c, cudaStream_t stream) {
+cudaError_t launch_finish_gates(const attention_call *c, cudaStream_t stream) {
     return launch(finish_gates_kernel, grid_of(ceil_div(c->work.chunk_bound * c->heads, WARPS)),
                   WARPS * WARP, 0, stream, *c);
 }
 
-cudaError_t launch_finish_keys(const recurrence_call *c, cudaStream_t stream) {
+cudaError_t launch_finish_keys(const attention_call *c, cudaStream_t stream) {
     const int64_t blocks = blocks_for(ceil_div(count_rows(*c), WARPS), c->work.condition,
                                       4 * c->work.costs.multiprocessors);
     return launch(finish_keys_kernel, grid_of(blocks), WARPS * WARP, 0, stream, *c);

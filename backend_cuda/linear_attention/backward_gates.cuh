@@ -7,8 +7,7 @@
 #define BACKEND_CUDA_LINEAR_ATTENTION_BACKWARD_GATES_CUH
 
 #include "backend_cuda/common/schedule.cuh"
-#include "backend_cuda/linear_attention/call.h"
-#include "backend_cuda/primitives/functions.cuh"
+#include "backend_cuda/linear_attention/gates.cuh"
 
 // The gates of one chunk of one head.
 struct alignas(16) Gates {
@@ -19,7 +18,7 @@ struct alignas(16) Gates {
     float q_norm[TILE_CHUNK]; // with `scale`
     float k_norm[TILE_CHUNK];
 };
-static_assert(sizeof(Gates) == RECURRENCE_GATES_BYTES);
+static_assert(sizeof(Gates) == BACKWARD_GATES_BYTES);
 
 // The bits of the fraction. A chunk of the strongest steps sums to -2771.
 constexpr int LEVEL_BITS = 19;
@@ -39,54 +38,26 @@ struct GateTerms {
     // Its AFTER term belongs to every later decay's.
     float of[KINDS][TILE_CHUNK];
 };
-static_assert(sizeof(GateTerms) == RECURRENCE_TERMS_BYTES);
+static_assert(sizeof(GateTerms) == BACKWARD_TERMS_BYTES);
 
-DEVICE Gates &gates_of(const recurrence_call &c, int64_t chunk, int head) {
+DEVICE Gates &gates_of(const attention_call &c, int64_t chunk, int head) {
     return static_cast<Gates *>(c.gates)[chunk * c.heads + head];
 }
 
-DEVICE GateTerms *terms_of(const recurrence_call &c, int64_t chunk, int head) {
+DEVICE GateTerms *terms_of(const attention_call &c, int64_t chunk, int head) {
     return reinterpret_cast<GateTerms *>(c.gate_terms) + (chunk * c.heads + head) * c.slabs;
 }
 
-DEVICE float *skips_of(const recurrence_call &c, int64_t chunk, int head) {
+DEVICE float *skips_of(const attention_call &c, int64_t chunk, int head) {
     return c.skip_sums + (chunk * c.heads + head) * c.value_dim;
 }
 
-DEVICE bool normalises_keys(const recurrence_call &c) {
+DEVICE bool normalises_keys(const attention_call &c) {
     return c.l2norm || !c.delta_rule;
 }
 
-DEVICE float key_epsilon(const recurrence_call &c) {
+DEVICE float key_epsilon(const attention_call &c) {
     return c.delta_rule ? L2_EPSILON : 1;
-}
-
-// One token's gates. They are all zero for a token that does not exist, which then changes nothing.
-struct TokenGates {
-    float log_decay;
-    float beta;
-    float slope; // the derivative of beta by the caller's value
-    float A;
-};
-
-DEVICE TokenGates load_token_gates(const recurrence_call &c, const span &tokens, int i, int head) {
-    const recurrence_views &a = c.args;
-    const int64_t t = tokens.begin + i;
-    const bool exists = t < tokens.end;
-    const PendingLoad given =
-        request_if(exists, element_at(a.beta, tokens.row, t, head), a.beta.dtype);
-    if (c.delta_rule)
-        return {request_if(exists, element_at(a.log_decay, tokens.row, t, head), a.log_decay.dtype)
-                    .value(a.log_decay.dtype),
-                given.value(a.beta.dtype), 1, 0};
-    const PendingLoad bias = request_if(true, element_at(a.dt_bias, head, 0, 0), a.dt_bias.dtype);
-    const float A = load_float(element_at(a.A, head, 0, 0), a.A.dtype);
-    const float raw = given.value(a.beta.dtype) + bias.value(a.dt_bias.dtype);
-    const float free = c.softplus ? softplus(raw) : raw;
-    const bool clamped = free < c.dt_min || free > c.dt_max;
-    const float delta = free < c.dt_min ? c.dt_min : clamped ? c.dt_max : free;
-    const float slope = clamped ? 0 : c.softplus ? sigmoid(raw) : 1;
-    return exists ? TokenGates{delta * finite_decay(A), delta, slope, A} : TokenGates{};
 }
 
 // The gates of this lane's two tokens of a chunk, which are 2 lane and 2 lane + 1.
@@ -95,7 +66,7 @@ struct GatePair {
     float beta[2];
     float first_log_decay = 0; // without the bound of STRONGEST_DECAY
 
-    DEVICE GatePair(const recurrence_call &c, const span &tokens, int head) {
+    DEVICE GatePair(const attention_call &c, const span &tokens, int head) {
         constexpr int GUARD_BITS = 20; // so that rounding does not add up along the chunk
         int64_t steps[2];
         UNROLLED (i, 2) {
@@ -114,7 +85,7 @@ struct GatePair {
         level[1] = int(sum >> GUARD_BITS);
     }
 
-    DEVICE void store(const recurrence_call &c, const float *q_norm, const float *k_norm,
+    DEVICE void store(const attention_call &c, const float *q_norm, const float *k_norm,
                       Gates &to) const {
         UNROLLED (i, 2) {
             const int token = 2 * lane_index() + i;

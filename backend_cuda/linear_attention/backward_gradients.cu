@@ -5,7 +5,7 @@
 namespace {
 
 template <class S>
-DEVICE void run_task(const recurrence_call &c, const Task &task, int stages) {
+DEVICE void run_task(const attention_call &c, const Task &task, int stages) {
     extern __shared__ __align__(128) char memory[];
     auto &shared = *reinterpret_cast<typename S::Shared *>(memory);
     auto *stage_at = reinterpret_cast<typename S::Stage *>(&shared + 1);
@@ -33,7 +33,7 @@ DEVICE void run_task(const recurrence_call &c, const Task &task, int stages) {
 
 template <class S>
 __global__ void __launch_bounds__(SUMMING_THREADS, 1)
-    gradients_kernel(const __grid_constant__ recurrence_call c, int stages) {
+    gradients_kernel(const __grid_constant__ attention_call c, int stages) {
     if constexpr (!IS_F32<typename S::T>) {
         run_task<S>(c, find_task(c, blockIdx.x), stages);
     } else if (holds(c.work.condition)) {
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(SUMMING_THREADS, 1)
 
 } // namespace
 
-cudaError_t launch_recurrence_gradients(const recurrence_call *c, cudaStream_t stream) {
+cudaError_t launch_backward_gradients(const attention_call *c, cudaStream_t stream) {
     const auto start = [&](auto shape) {
         using S = decltype(shape);
         constexpr int FIXED = sizeof(typename S::Shared);
@@ -61,6 +61,6 @@ cudaError_t launch_recurrence_gradients(const recurrence_call *c, cudaStream_t s
     };
     if (!c->tf32x3)
         return with_narrow_slices(*c, start);
-    return c->delta_rule ? start(SliceShape<float, RECURRENCE_TF32X3_SLAB, true>())
-                         : start(SliceShape<float, RECURRENCE_TF32X3_SLAB, false>());
+    return c->delta_rule ? start(SliceShape<float, BACKWARD_TF32X3_SLAB, true>())
+                         : start(SliceShape<float, BACKWARD_TF32X3_SLAB, false>());
 }

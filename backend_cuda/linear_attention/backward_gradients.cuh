@@ -152,7 +152,7 @@ class SummingWarp : Head {
     using Stage = typename S::Stage;
     using ByKey = typename Head::ByKey;
 
-    const recurrence_call &c;
+    const attention_call &c;
     const Task &task;
     typename S::Shared &shared;
     // These are summed over all heads, and do not have the norms yet.
@@ -357,7 +357,7 @@ class SummingWarp : Head {
     }
 
   public:
-    DEVICE SummingWarp(const recurrence_call &call, const Task &own, typename S::Shared &memory,
+    DEVICE SummingWarp(const attention_call &call, const Task &own, typename S::Shared &memory,
                        LaneOrderedSum *room = nullptr)
         : c(call), task(own), shared(memory), spilled(room) {}
 
@@ -390,7 +390,7 @@ class SummingWarp : Head {
 };
 
 // A chunk without tokens only has to zero its part of D's gradient.
-DEVICE void clear_skips(const recurrence_call &c, const Task &task) {
+DEVICE void clear_skips(const attention_call &c, const Task &task) {
     if (c.sums_skips && task.slab == 0)
         for (int64_t at = threadIdx.x; at < int64_t(task.heads) * c.value_dim; at += blockDim.x)
             skips_of(c, task.chunk, task.first_head)[at] = 0;

@@ -6,7 +6,7 @@
 //
 // For ssd, X is the identity and the last term is missing. The first token's decay is a factor of
 // all of dS. It is applied last and in f32, so that no operand underflows however strong it is. In
-// an ill-conditioned chunk, X and the operands that meet K and X are held as two terms.
+// an ill-conditioned chunk, X and the operands that multiply K and X are held as two terms.
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_BACKWARD_INTRA_CUH
 #define BACKEND_CUDA_LINEAR_ATTENTION_BACKWARD_INTRA_CUH
 
@@ -32,37 +32,29 @@ struct Intra {
     Diagonals diagonals;
     LaneOrdered<RIGHT> x[TRIANGLE];
 };
-static_assert(sizeof(Intra) == RECURRENCE_INTRA_BYTES);
+static_assert(sizeof(Intra) == BACKWARD_INTRA_BYTES);
 
 // Returns the low terms of X for one chunk of one head. They are always transposed.
-DEVICE LaneOrdered<RIGHT> *low_terms_of(const recurrence_call &c, int64_t chunk, int head) {
-    static_assert(sizeof(Intra::x) == RECURRENCE_LOW_TERMS_BYTES);
+DEVICE LaneOrdered<RIGHT> *low_terms_of(const attention_call &c, int64_t chunk, int head) {
+    static_assert(sizeof(Intra::x) == BACKWARD_LOW_TERMS_BYTES);
     return static_cast<LaneOrdered<RIGHT> *>(c.low_terms) + (chunk * c.heads + head) * TRIANGLE;
 }
 
-DEVICE Intra &intra_of(const recurrence_call &c, int64_t chunk, int head) {
+DEVICE Intra &intra_of(const attention_call &c, int64_t chunk, int head) {
     return static_cast<Intra *>(c.intra_results)[chunk * c.heads + head];
 }
 
-DEVICE StateView in_pool(const recurrence_call &c, const WorkTile &work_tile, const view &pool,
+DEVICE StateView in_pool(const attention_call &c, const WorkTile &work_tile, const view &pool,
                          int64_t sequence) {
     return state_view(pool, pool.data ? sequence : -1, work_tile.head, c.key_dim,
                       work_tile.first_column, c.value_dim);
 }
 
 // Returns the work tile's part of the first `columns` columns of a summary.
-DEVICE StateView in_summary(const recurrence_call &c, const WorkTile &work_tile, int summary,
+DEVICE StateView in_summary(const attention_call &c, const WorkTile &work_tile, int summary,
                             int columns) {
     return state_view(c.summaries, summary, work_tile.head, c.keys, work_tile.first_column,
                       columns);
-}
-
-// Calls `action` with a value of the activation type, and the padded keys as a constant.
-template <class Action>
-cudaError_t with_instance(const recurrence_call &c, Action action) {
-    return with_keys(c.keys, [&](auto keys) {
-        return with_narrow_type(c.args.q.dtype, [&](auto type) { return action(type, keys); });
-    });
 }
 
 #endif

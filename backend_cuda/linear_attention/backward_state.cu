@@ -19,7 +19,7 @@
 
 namespace {
 
-constexpr int COLUMNS = RECURRENCE_STATE_PASS_COLUMNS;
+constexpr int COLUMNS = BACKWARD_STATE_PASS_COLUMNS;
 constexpr int THREADS = COLUMNS / BLOCK * WARP;
 // With two stages and the usual 128 keys, two blocks fit a multiprocessor.
 constexpr int STAGES = 2;
@@ -39,7 +39,7 @@ struct Parts {
 };
 
 template <class T, int KEYS>
-DEVICE void start_loading(const recurrence_call &c, const WorkTile &work_tile, Parts parts,
+DEVICE void start_loading(const attention_call &c, const WorkTile &work_tile, Parts parts,
                           int chunk, Stage<KEYS> &to) {
     const int thread = int(threadIdx.x % THREADS);
     const span tokens = cut(work_tile.tokens, chunk, CHUNK);
@@ -135,7 +135,7 @@ struct Strip {
 
 // Writes dv = diag(beta) W + dO diag(D), and copies W to `kept` unless that is null.
 template <class T, int KEYS>
-DEVICE void write_values(const recurrence_call &c, const WorkTile &work_tile, int chunk,
+DEVICE void write_values(const attention_call &c, const WorkTile &work_tile, int chunk,
                          const Stage<KEYS> &stage, const float *D, int strip,
                          const Accumulator (&w)[CHUNK_BLOCKS], Stored<T> *kept) {
     Accumulator d_v[CHUNK_BLOCKS][1];
@@ -157,13 +157,13 @@ DEVICE void write_values(const recurrence_call &c, const WorkTile &work_tile, in
             .store_next(d_v);
 }
 
-__host__ DEVICE int count_slices(const recurrence_call &c, bool reduces) {
+__host__ DEVICE int count_slices(const attention_call &c, bool reduces) {
     return (c.summary_columns + (reduces && c.delta_rule ? c.keys : 0)) / COLUMNS;
 }
 
 template <class T, int KEYS>
 __global__ void __launch_bounds__(2 * THREADS, 1)
-    backward_state_kernel(const __grid_constant__ recurrence_call c, bool reduces, int stages) {
+    backward_state_kernel(const __grid_constant__ attention_call c, bool reduces, int stages) {
     extern __shared__ __align__(128) char memory[];
     __shared__ __align__(8) float D[COLUMNS];
     auto *stage_at = reinterpret_cast<Stage<KEYS> *>(memory);
@@ -178,9 +178,7 @@ __global__ void __launch_bounds__(2 * THREADS, 1)
     if (reduces && (segment.first || (segment.last && !parts.values)))
         return;
     if (const int column = work_tile.first_column + int(threadIdx.x); threadIdx.x < COLUMNS)
-        D[threadIdx.x] = request_if(column < c.value_dim,
-                                    element_at(c.args.D, work_tile.head, column, 0), c.args.D.dtype)
-                             .value(c.args.D.dtype);
+        D[threadIdx.x] = request_skip(c, work_tile.head, column).value(c.args.D.dtype);
 
     const auto load = [&](int step, int at) {
         start_loading<T>(c, work_tile, parts, work_tile.chunks - 1 - step, stage_at[at]);
@@ -241,10 +239,7 @@ __global__ void __launch_bounds__(2 * THREADS, 1)
         c.summary_decays[segment.mirror * c.heads + work_tile.head] = warp.whole_decay;
 }
 
-} // namespace
-
-cudaError_t launch_recurrence_state_pass(const recurrence_call *c, bool reduces,
-                                         cudaStream_t stream) {
+cudaError_t launch_pass(const attention_call *c, bool reduces, cudaStream_t stream) {
     const int64_t segments = c->sequences.bounds ? c->sequences.count + c->work.costs.most_summaries
                                                  : c->work.known.segments;
     const int64_t blocks = segments * c->heads * count_slices(*c, reduces);
@@ -255,4 +250,14 @@ cudaError_t launch_recurrence_state_pass(const recurrence_call *c, bool reduces,
                       blocks > c->work.costs.multiprocessors ? THREADS : 2 * THREADS,
                       stages * BYTES, stream, *c, reduces, stages);
     });
+}
+
+} // namespace
+
+cudaError_t launch_backward_reduce(const attention_call *c, cudaStream_t stream) {
+    return launch_pass(c, true, stream);
+}
+
+cudaError_t launch_backward_state_pass(const attention_call *c, cudaStream_t stream) {
+    return launch_pass(c, false, stream);
 }

@@ -18,7 +18,7 @@ struct SliceShape {
     using T = T_;
     static constexpr int SLAB = SLAB_;
     static constexpr bool DELTA_RULE = DELTA_RULE_;
-    static constexpr int SLICE = IS_F32<T> ? RECURRENCE_TF32X3_SLICE : RECURRENCE_SLICE;
+    static constexpr int SLICE = IS_F32<T> ? BACKWARD_TF32X3_SLICE : BACKWARD_SLICE;
     static constexpr int STRIPS = SLICE / BLOCK;
     static constexpr int TRIANGLES = DELTA_RULE ? 2 : 1;
 
@@ -49,21 +49,21 @@ struct SliceShape {
         float traces[SUMMING_WARPS];
     };
 
-    static __host__ DEVICE int slices(const recurrence_call &c) {
+    static __host__ DEVICE int slices(const attention_call &c) {
         return int(c.checkpoints.strips) / STRIPS;
     }
 };
 
 // Calls `action` with the SliceShape of a call whose activations have 16 bits.
 template <class Action>
-cudaError_t with_narrow_slices(const recurrence_call &c, Action action) {
+cudaError_t with_narrow_slices(const attention_call &c, Action action) {
     return with_narrow_type(c.args.q.dtype, [&](auto type) {
         using T = decltype(type);
         if (c.keys == MIN_TILE_KEYS)
             return c.delta_rule ? action(SliceShape<T, MIN_TILE_KEYS, true>())
                                 : action(SliceShape<T, MIN_TILE_KEYS, false>());
-        return c.delta_rule ? action(SliceShape<T, RECURRENCE_SLAB, true>())
-                            : action(SliceShape<T, RECURRENCE_SLAB, false>());
+        return c.delta_rule ? action(SliceShape<T, BACKWARD_SLAB, true>())
+                            : action(SliceShape<T, BACKWARD_SLAB, false>());
     });
 }
 
@@ -78,11 +78,11 @@ struct Task {
 };
 
 // Each task has terms in the workspace, so no device has the memory to overflow this count.
-__host__ DEVICE unsigned count_tasks(const recurrence_call &c) {
+__host__ DEVICE unsigned count_tasks(const attention_call &c) {
     return unsigned(c.work.chunk_bound * (c.heads / c.group) * c.shares * c.slabs);
 }
 
-DEVICE Task find_task(const recurrence_call &c, unsigned item) {
+DEVICE Task find_task(const attention_call &c, unsigned item) {
     Task task;
     unsigned rest = item;
     task.slab = int(rest % c.slabs);
@@ -99,7 +99,7 @@ DEVICE Task find_task(const recurrence_call &c, unsigned item) {
 }
 
 template <class S, int THREADS>
-DEVICE void start_keys(const recurrence_call &c, const Task &task, typename S::Shared &to,
+DEVICE void start_keys(const attention_call &c, const Task &task, typename S::Shared &to,
                        int thread) {
     using T = typename S::T;
     const int key = task.slab * S::SLAB;
@@ -110,7 +110,7 @@ DEVICE void start_keys(const recurrence_call &c, const Task &task, typename S::S
 // Has one warp start copying one of a slice's SUMMING_WARPS parts. Computing an array's address
 // takes longer than issuing its copies, so no two warps share an array.
 template <class S>
-DEVICE void start_part(const recurrence_call &c, const Task &task, int head, int slice, int part,
+DEVICE void start_part(const attention_call &c, const Task &task, int head, int slice, int part,
                        typename S::Stage &to) {
     enum { FIRST_STATE, SECOND_STATE, D_OUT, U, FIRST_D_STATE, SECOND_D_STATE, V, W };
     using T = typename S::T;

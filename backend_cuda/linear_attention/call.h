@@ -1,29 +1,49 @@
-/* What the host passes to the backward kernels of gated_delta and ssd. core/recurrence.h has the
- * equations. The kernels run in this order:
+/* What the host passes to every kernel of gated_delta and ssd. The names are those of
+ * core/families/recurrence.h, and docs/algorithms.md describes the stages.
  *
- *   the forward pass   for a history that was not saved, and for the output before ssd's gate
- *   gate               ssd's z, and D unless `gradients` finds it
- *   prepare            each chunk's gates and triangles
- *   walk               dS back through the chunks, and dv; it leaves dS and w beside the history.
- *                      A split sequence is first summarised and chained, as it is going forward
- *   gradients          all chunks at once: dq, dk and the terms of the gates' gradients
- *   finish             adds up what blocks have found apart
+ * The forward pass has three forms:
  *
- * At f32 accuracy, `precise` prepares and walks, in both directions. */
+ *   decode    a token at a time, in any type, for decoding and short sequences
+ *   chunked   f16 and bf16 with up to 256 keys, on tensor cores
+ *   3xTF32    the chunked form for everything else, at f32 accuracy
+ *
+ * The backward pass has the last two, and runs these kernels in order:
+ *
+ *   forward pass   for checkpoints that were not saved, and for ssd's output before its gate
+ *   epilogue       the gradient of ssd's z, and of D unless the gradient kernel finds it
+ *   intra-chunk    each chunk's gates and triangles
+ *   state pass     dS back through the chunks, and dv; it stores dS and w for the next kernel
+ *   gradients      all chunks at once: dq, dk and the terms of the gates' gradients
+ *   finish         adds up what different blocks have found */
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_CALL_H
 #define BACKEND_CUDA_LINEAR_ATTENTION_CALL_H
 
-#include "backend_cuda/runtime/launch.h"
+#include "backend_cuda/common/schedule.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
+enum {
+    /* The chunked kernels are built for 64, 128 and 256 keys. With the most, a warp holds 16
+       columns of the state in 128 registers. */
+    MIN_TILE_KEYS = 64,
+    MAX_TILE_KEYS = 256,
+    SM90A_BACKWARD_KEYS = 128, /* Hopper's backward state pass is built for this size alone */
+    /* A chunk is long enough to keep the tensor cores busy, and short enough for one warp to invert
+       its triangle. */
+    TILE_CHUNK = 64,
+    /* At f32 accuracy, a longer chunk's triangles would cost more than they save. */
+    TF32X3_CHUNK = 16,
+};
+
 typedef struct {
     view q;
     view k;
     view v;
-    view out; /* among the arguments: ssd's before its gate, and then that one's gradient */
+    /* Among the backward pass's arguments, this is ssd's output before its gate, which the epilogue
+     * kernel replaces by its gradient. */
+    view out;
     view state_in;
     view state_out;
     view log_decay;
@@ -32,76 +52,157 @@ typedef struct {
     view dt_bias;
     view D;
     view z;
-} recurrence_views;
+} attention_views;
+
+/* What the forward state pass stores for the backward pass, as the blocks of stored.cuh. They are
+ * transposed, and each strip has 16 columns of a head as its rows. */
+typedef struct {
+    void *states; /* [chunks, heads, strips, keys / 16]: S before each chunk, or null */
+    void *u;      /* [chunks, heads, strips, 4]: each token's update, for the delta rule */
+    int64_t strips;
+} checkpoint_arrays;
 
 typedef struct {
-    recurrence_views args;
-    recurrence_views grads;
+    attention_views args;
     sequences sequences;
     schedule work;
-    checkpoint_arrays checkpoints;
-    void *d_states;      /* like history.states, after each chunk; null if only the walk runs */
-    void *w;             /* like history.u; null for ssd, or without d_states */
-    void *gates;         /* [chunks, heads] */
-    void *intra_results; /* [chunks, heads], or four times the chunks at f32 accuracy */
-    void *low_terms;     /* [chunks, heads], for gated_delta in 16 bits */
-    view summaries;      /* as the forward pass has them */
-    float *summary_decays;
-    float *gate_terms; /* [chunks, heads, slabs] */
-    float *head_sums;  /* [2, chunks, heads]: the gradients of A and dt_bias */
-    float *skip_sums;  /* [chunks, heads, value_dim]: that of D */
-    /* Where `gradients` writes dq and dk: their own places, or f32 [shares * batch, ...]. */
-    view key_parts[2];
-    int64_t batch;
+
     int32_t heads;
-    int32_t group;
+    int32_t group; /* the heads that share one head of q and k */
     int32_t key_dim;
     int32_t value_dim;
     int32_t keys; /* key_dim, padded to a size that the kernels are built for */
-    int32_t summary_columns;
-    int32_t slabs;        /* blocks of `gradients` that share the keys of a chunk */
-    int32_t shares;       /* and that share the heads of a group */
-    int32_t shared_bytes; /* the most that a block may have */
     float scale;
     float dt_min;
     float dt_max;
-    bool tf32x3; /* at f32 accuracy, on activations of f32 or f16 */
     bool delta_rule;
     bool l2norm;
     bool softplus;
-    bool in_parts;
-    bool sums_skips;       /* `gradients` finds that of D, and `gate` does not run */
-    bool sm90a_state_pass; /* it takes the kernels of that folder */
-    bool sm90a_gradients;
-} recurrence_call;
+    bool backward;
 
+    /* The plan's choices: */
+    bool sm90a_state_pass;
+    int32_t summary_columns;      /* value_dim, padded to whole blocks */
+    int32_t shape_stages[SHAPES]; /* the pipeline stages of the delta rule's state pass on sm_80 */
+    int32_t stages;               /* the pipeline stages of ssd's */
+    int32_t columns;              /* of a block of ssd's state pass */
+    int32_t
+        shared_bytes; /* forwards, of the state pass; backwards, the most that a block may have */
+    int64_t sequence_bound; /* the most sequences that can have chunks */
+
+    /* Arrays in the workspace, or in `saved`: */
+    checkpoint_arrays checkpoints;
+    void *
+        intra_results; /* [chunks, heads], with four times the chunks in the 3xTF32 backward pass */
+    void *grams;       /* [chunks, groups]: ssd's C B^T, in the forward pass */
+    /* f32 [summaries, heads, keys, columns], with keys adjacent. The first `summary_columns` hold
+     * N, which carry propagation replaces by the segment's end state. The rest hold the delta
+     * rule's M, or for a sequence's first segment its start state. */
+    view summaries;
+    float *summary_decays; /* [summaries, heads]: ssd's M, which is a scalar */
+
+    /* The rest is for the backward pass alone. */
+    attention_views grads;
+    void *d_states;    /* dS after each chunk, like checkpoints.states; null if only dv is wanted */
+    void *w;           /* like checkpoints.u; null for ssd, or without d_states */
+    void *gates;       /* [chunks, heads] */
+    void *low_terms;   /* [chunks, heads], for the delta rule in 16 bits */
+    float *gate_terms; /* [chunks, heads, slabs] */
+    float *head_sums;  /* [2, chunks, heads]: partial gradients of A and dt_bias */
+    float *skip_sums;  /* [chunks, heads, value_dim]: partial gradients of D */
+    /* Where the gradient kernel writes dq and dk: to the caller's tensors, or with `in_parts` to
+     * f32 [shares * batch, ...]. */
+    view key_parts[2];
+    int64_t batch;
+    int32_t slabs;  /* the blocks of the gradient kernel that divide a chunk's keys */
+    int32_t shares; /* the blocks that divide a group's heads */
+    bool tf32x3;    /* the activations are then f32 or f16 */
+    bool in_parts;
+    bool sums_skips; /* the gradient kernel finds D's gradient, and the epilogue does not run */
+} attention_call;
+
+typedef cudaError_t attention_launcher(const attention_call *c, cudaStream_t stream);
+
+/* ---- The forward kernels ---- */
+
+/* The bytes of the intra-chunk results for one chunk, which the kernels assert. */
 enum {
-    RECURRENCE_GATES_BYTES = 1024,
-    RECURRENCE_INTRA_BYTES = 11296,
-    RECURRENCE_LOW_TERMS_BYTES = 5120,
-    RECURRENCE_TF32X3_INTRA_BYTES = 2336,
-    RECURRENCE_TERMS_BYTES = 768,
-    RECURRENCE_STATE_PASS_COLUMNS = 64,
-    /* The keys of a block of `gradients`, whose five sums over them fill its registers; and the
-     * columns of one of its steps. */
-    RECURRENCE_SLAB = 128,
-    RECURRENCE_SLICE = 32,
-    /* The same at f32 accuracy, where shared memory is the limit. */
-    RECURRENCE_TF32X3_SLAB = 32,
-    RECURRENCE_TF32X3_SLICE = 16,
+    DELTA_INTRA_BYTES = 16160,
+    SSD_INTRA_BYTES = 768,
+    SSD_GRAM_BYTES = 10240,
+    TF32X3_INTRA_BYTES = 2336,
+    SSD_TF32X3_INTRA_BYTES = 1152,
 };
 
-cudaError_t launch_ssd_gate_backward(const recurrence_call *c, cudaStream_t stream);
-cudaError_t launch_recurrence_intra(const recurrence_call *c, cudaStream_t stream);
-cudaError_t launch_recurrence_state_pass(const recurrence_call *c, bool reduces,
-                                         cudaStream_t stream);
-cudaError_t launch_recurrence_state_pass_sm90a(const recurrence_call *c, bool reduces,
-                                               cudaStream_t stream);
-cudaError_t launch_recurrence_tf32x3(const recurrence_call *c, cudaStream_t stream);
-cudaError_t launch_recurrence_gradients(const recurrence_call *c, cudaStream_t stream);
-cudaError_t launch_recurrence_gradients_sm90a(const recurrence_call *c, cudaStream_t stream);
-cudaError_t launch_finish_gates(const recurrence_call *c, cudaStream_t stream);
-cudaError_t launch_finish_keys(const recurrence_call *c, cudaStream_t stream);
+enum {
+    MAX_STAGES = 3,
+    DELTA_REDUCE_STAGES = 2,
+    SSD_WIDE = 64, /* columns, which with MAX_TILE_KEYS take 128 registers of each state warp */
+    SSD_NARROW = 32,
+};
+
+/* What one kind of block needs. */
+typedef struct {
+    int columns; /* of the state */
+    int stage_bytes;
+    int other_bytes; /* of shared memory, besides the stages */
+    float chunk_us;  /* on an H100; only the ratios of such times matter */
+} block_needs;
+
+block_needs delta_state_pass_needs(int keys, int shape);
+block_needs delta_reduce_needs(int keys);
+int ssd_state_pass_shared_bytes(int keys, int columns, int stages, bool gated);
+
+/* Takes the sequences that are shorter than `work.shortest`. */
+attention_launcher launch_decode;
+
+attention_launcher launch_delta_intra;
+attention_launcher launch_delta_reduce;
+attention_launcher launch_delta_carry;
+attention_launcher launch_delta_state_pass;
+attention_launcher launch_delta_reduce_sm90a;
+attention_launcher launch_delta_state_pass_sm90a;
+attention_launcher launch_delta_fused_sm90a;
+attention_launcher launch_delta_reduce_256_sm90a;
+attention_launcher launch_delta_state_pass_256_sm90a;
+
+attention_launcher launch_ssd_intra;
+attention_launcher launch_ssd_reduce;
+attention_launcher launch_ssd_carry;
+attention_launcher launch_ssd_state_pass;
+
+attention_launcher launch_tf32x3_intra;
+attention_launcher launch_tf32x3_state_pass;
+
+/* ---- The backward kernels ---- */
+
+enum {
+    BACKWARD_GATES_BYTES = 1024,
+    BACKWARD_INTRA_BYTES = 11296,
+    BACKWARD_LOW_TERMS_BYTES = 5120,
+    BACKWARD_TERMS_BYTES = 768,
+    BACKWARD_STATE_PASS_COLUMNS = 64,
+    /* A block of the gradient kernel takes a slab of the keys, whose five sums fill its registers,
+       and a slice of the columns in each step. */
+    BACKWARD_SLAB = 128,
+    BACKWARD_SLICE = 32,
+    /* At f32 accuracy, shared memory limits both. */
+    BACKWARD_TF32X3_SLAB = 32,
+    BACKWARD_TF32X3_SLICE = 16,
+};
+
+attention_launcher launch_backward_epilogue;
+attention_launcher launch_backward_intra;
+attention_launcher launch_backward_reduce;
+attention_launcher launch_backward_state_pass;
+attention_launcher launch_backward_reduce_sm90a;
+attention_launcher launch_backward_state_pass_sm90a;
+attention_launcher launch_backward_tf32x3_intra;
+attention_launcher launch_backward_tf32x3_state_pass;
+attention_launcher launch_backward_gradients;
+attention_launcher launch_backward_gradients_sm90a;
+attention_launcher launch_finish_gates;
+attention_launcher launch_finish_keys;
 
 #ifdef __cplusplus
 }

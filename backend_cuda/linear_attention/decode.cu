@@ -1,129 +1,208 @@
-// The gated delta rule, a token at a time. This is the decode kernel.
+// The decode kernel, which takes a token at a time. Its two update rules are
 //
-//     u = beta (v - decay S^T k);   S <- decay S + k u^T;   out = scale S^T q
+//     delta rule   u = beta (v - decay S^T k);   S <- decay S + k u^T;   out = scale S^T q
+//     ssd          S <- decay S + k (beta v)^T;   out = (S^T q + D v) silu(z)
 //
-// A warp holds its part of the state as squares.cuh says. The state is read once and written once;
-// nothing else of any size moves.
+// A warp holds its part of the state as decode_tiles.cuh describes. The state is read once and
+// written once, and nothing else of any size moves. A large batch is bound by that traffic, and a
+// single sequence by the latency of one warp's instructions.
+//
+// Every sum is an explicit fmaf, so that all instances give the same bits.
 #include "backend_cuda/linear_attention/decode_tiles.cuh"
-#include "backend_cuda/linear_attention/gated_delta.h"
+#include "backend_cuda/linear_attention/gates.cuh"
 
 namespace {
 
-constexpr int TILES = MOST_TILES;
-constexpr int LANE_KEYS = 4 * TILES;
-using Grid = DecodeGrid<TILES>;
-
-// One token's inputs as they come from memory.
-template <class T>
+// One token's inputs as they come from memory. Each rule loads its own `rest`.
+template <class Rule>
 struct Token {
-    Vec4<T> q[TILES];
-    Vec4<T> k[TILES];
-    Vec4<T> v;
-    PendingLoad log_decay;
+    Vec4<typename Rule::T> q[Rule::TILES];
+    Vec4<typename Rule::T> k[Rule::TILES];
+    Vec4<typename Rule::T> v;
     PendingLoad beta;
+    typename Rule::Rest rest;
 };
 
-template <Order ORDER, class T>
-DEVICE Token<T> load_token(const delta_call &c, const Place &place, const span &rest, int head) {
-    const bool exists = rest.begin < rest.end;
-    const int key_dim = exists ? c.key_dim : 0;
-    const T *q = element_at<T>(c.q, rest.row, rest.begin, head / c.group);
-    const T *k = element_at<T>(c.k, rest.row, rest.begin, head / c.group);
-    const T *v = element_at<T>(c.v, rest.row, rest.begin, head);
-    Token<T> x;
-    UNROLLED (n, TILES) {
-        x.q[n] = load_activation<ORDER>(q + place.first_key(n), key_dim - place.first_key(n));
-        x.k[n] = load_activation<ORDER>(k + place.first_key(n), key_dim - place.first_key(n));
+template <class T_>
+struct DeltaRule {
+    using T = T_;
+    using Rest = PendingLoad; // log_decay
+    static constexpr int TILES = MOST_TILES;
+    static constexpr int RESIDENT = DECODE_BLOCKS;
+
+    DEVICE DeltaRule(const attention_call &, const Place &, int) {}
+
+    template <Order>
+    static DEVICE Rest load_rest(const attention_call &c, const Place &, const span &tokens,
+                                 int head) {
+        return request_gate(c.args.log_decay, tokens, 0, head);
     }
-    x.v = load_activation<ORDER>(v + place.column, exists ? c.value_dim - place.column : 0);
-    x.beta = request_if(exists, element_at(c.beta, rest.row, rest.begin, head), c.beta.dtype);
-    x.log_decay =
-        request_if(exists, element_at(c.log_decay, rest.row, rest.begin, head), c.log_decay.dtype);
-    return x;
+
+    // With the old S, out = decay S^T q + (q . k) u, so one exchange between lanes serves the step.
+    DEVICE void step(const attention_call &c, const Place &place, const Token<DeltaRule> &token,
+                     RegisterTile (&state)[TILES], float (&out)[4]) const {
+        enum { BY_K = 0, BY_Q = 4, KK = 8, QQ, QK, SUMS };
+        float sum[SUMS] = {};
+        UNROLLED (i, 4 * TILES) {
+            const float k = float(token.k[i / 4].x[i % 4]);
+            const float q = float(token.q[i / 4].x[i % 4]);
+            UNROLLED (column, 4) {
+                sum[BY_K + column] = fmaf(k, state[i / 4][i % 4][column], sum[BY_K + column]);
+                sum[BY_Q + column] = fmaf(q, state[i / 4][i % 4][column], sum[BY_Q + column]);
+            }
+            sum[KK] = fmaf(k, k, sum[KK]);
+            sum[QQ] = fmaf(q, q, sum[QQ]);
+            sum[QK] = fmaf(q, k, sum[QK]);
+        }
+        place.sum_over_keys(sum);
+
+        const float k_norm = c.l2norm ? rsqrtf(sum[KK] + L2_EPSILON) : 1;
+        const float q_norm = c.l2norm ? c.scale * rsqrtf(sum[QQ] + L2_EPSILON) : c.scale;
+        const float decay = decay_factor(token.rest.value(c.args.log_decay.dtype));
+        const float beta = token.beta.value(c.args.beta.dtype);
+        float u[4]; // times k's norm
+        UNROLLED (column, 4) {
+            const float residual =
+                fmaf(-decay * k_norm, sum[BY_K + column], float(token.v.x[column]));
+            u[column] = beta * k_norm * residual;
+            out[column] = q_norm * fmaf(sum[QK], u[column], decay * sum[BY_Q + column]);
+        }
+        UNROLLED (i, 4 * TILES)
+            UNROLLED (column, 4) {
+                float &s = state[i / 4][i % 4][column];
+                s = fmaf(float(token.k[i / 4].x[i % 4]), u[column], decay * s);
+            }
+    }
+};
+
+template <class T_, int TILES_>
+struct SsdRule {
+    using T = T_;
+    using Rest = Vec4<T>; // z
+    static constexpr int TILES = TILES_;
+    static constexpr int RESIDENT = TILES == MOST_TILES ? 6 : 4; // more blocks would spill
+
+    const HeadRates rates;
+    PendingLoad D[4];
+
+    DEVICE SsdRule(const attention_call &c, const Place &place, int head) : rates(c, head) {
+        UNROLLED (i, 4)
+            D[i] = request_skip(c, head, place.column + i);
+    }
+
+    template <Order ORDER>
+    static DEVICE Rest load_rest(const attention_call &c, const Place &place, const span &tokens,
+                                 int head) {
+        const bool exists = c.args.z.data && tokens.begin < tokens.end;
+        return load_activation<ORDER>(element_at<T>(c.args.z, tokens.row, tokens.begin, head) +
+                                          place.column,
+                                      exists ? c.value_dim - place.column : 0);
+    }
+
+    DEVICE void step(const attention_call &c, const Place &place, const Token<SsdRule> &token,
+                     RegisterTile (&state)[TILES], float (&out)[4]) const {
+        const TokenGates gates = rates.step(c, token.beta);
+        const float decay = decay_factor(gates.log_decay);
+        float u[4];
+        UNROLLED (column, 4) {
+            u[column] = gates.beta * float(token.v.x[column]);
+            out[column] = 0;
+        }
+        UNROLLED (i, 4 * TILES)
+            UNROLLED (column, 4) {
+                float &s = state[i / 4][i % 4][column];
+                s = fmaf(float(token.k[i / 4].x[i % 4]), u[column], decay * s);
+                out[column] = fmaf(float(token.q[i / 4].x[i % 4]), s, out[column]);
+            }
+        place.sum_over_keys(out);
+        UNROLLED (i, 4) {
+            out[i] = fmaf(D[i].value(c.args.D.dtype), float(token.v.x[i]), out[i]);
+            if (c.args.z.data)
+                out[i] *= silu(float(token.rest.x[i]));
+        }
+    }
+};
+
+// Starts loading the first of the tokens, or gives zeros if there is none.
+template <Order ORDER, class Rule>
+DEVICE Token<Rule> load_token(const attention_call &c, const Place &place, const span &tokens,
+                              int head) {
+    using T = typename Rule::T;
+    const bool exists = tokens.begin < tokens.end;
+    const int keys = exists ? c.key_dim : 0;
+    const T *q = element_at<T>(c.args.q, tokens.row, tokens.begin, head / c.group);
+    const T *k = element_at<T>(c.args.k, tokens.row, tokens.begin, head / c.group);
+    const T *v = element_at<T>(c.args.v, tokens.row, tokens.begin, head);
+    Token<Rule> token;
+    UNROLLED (n, Rule::TILES) {
+        token.q[n] = load_activation<ORDER>(q + place.first_key(n), keys - place.first_key(n));
+        token.k[n] = load_activation<ORDER>(k + place.first_key(n), keys - place.first_key(n));
+    }
+    token.v = load_activation<ORDER>(v + place.column, exists ? c.value_dim - place.column : 0);
+    token.beta = request_gate(c.args.beta, tokens, 0, head);
+    token.rest = Rule::template load_rest<ORDER>(c, place, tokens, head);
+    return token;
 }
 
-// As out = decay S^T q + (q . k) u, with the old S, one exchange between lanes serves the step.
-// Every sum is an explicit fmaf, so that all instances give the same bits.
-template <class T>
-DEVICE void step(const delta_call &c, const Place &place, const Token<T> &token,
-                 RegisterTile (&state)[TILES], float (&out)[4]) {
-    enum { BY_K = 0, BY_Q = 4, KK = 8, QQ, QK, SUMS };
-    float sum[SUMS] = {};
-    UNROLLED (i, LANE_KEYS) {
-        const float k = float(token.k[i / 4].x[i % 4]);
-        const float q = float(token.q[i / 4].x[i % 4]);
-        UNROLLED (column, 4) {
-            sum[BY_K + column] = fmaf(k, state[i / 4][i % 4][column], sum[BY_K + column]);
-            sum[BY_Q + column] = fmaf(q, state[i / 4][i % 4][column], sum[BY_Q + column]);
-        }
-        sum[KK] = fmaf(k, k, sum[KK]);
-        sum[QQ] = fmaf(q, q, sum[QQ]);
-        sum[QK] = fmaf(q, k, sum[QK]);
-    }
-    place.sum_over_keys(sum);
-
-    const float k_norm = c.l2norm ? rsqrtf(sum[KK] + 1e-6F) : 1;
-    const float q_norm = c.l2norm ? c.scale * rsqrtf(sum[QQ] + 1e-6F) : c.scale;
-    const float decay = decay_factor(token.log_decay.value(c.log_decay.dtype));
-    const float beta = token.beta.value(c.beta.dtype);
-    float u[4]; // times k's norm
-    UNROLLED (column, 4) {
-        const float residual = fmaf(-decay * k_norm, sum[BY_K + column], float(token.v.x[column]));
-        u[column] = beta * k_norm * residual;
-        out[column] = q_norm * fmaf(sum[QK], u[column], decay * sum[BY_Q + column]);
-    }
-
-    UNROLLED (i, LANE_KEYS)
-        UNROLLED (column, 4) {
-            float &s = state[i / 4][i % 4][column];
-            s = fmaf(float(token.k[i / 4].x[i % 4]), u[column], decay * s);
-        }
-}
-
-template <Order ORDER, class T>
-DEVICE void run_sequence(const delta_call &c, const Place &place, int64_t sequence, int head) {
-    const int64_t row_in = pool_row(c.state_in, c.sequences.slots_in, sequence);
-    const int64_t row_out = pool_row(c.state_out, c.sequences.slots_out, sequence);
-    span rest = sequence_span(c.sequences, sequence);
-    if (rest.end - rest.begin >= c.work.shortest)
+template <Order ORDER, class Rule>
+DEVICE void run_sequence(const attention_call &c, const Place &place, int64_t sequence, int head) {
+    const attention_views &a = c.args;
+    const int64_t row_in = pool_row(a.state_in, c.sequences.slots_in, sequence);
+    const int64_t row_out = pool_row(a.state_out, c.sequences.slots_out, sequence);
+    span tokens = sequence_span(c.sequences, sequence);
+    if (tokens.end - tokens.begin >= c.work.shortest)
         return;
 
-    Token<T> token = load_token<ORDER, T>(c, place, rest, head);
-    RegisterTile state[TILES];
-    load_tiles<ORDER>(state, state_view(c.state_in, row_in, head, c.key_dim, 0, c.value_dim),
+    Token<Rule> token = load_token<ORDER, Rule>(c, place, tokens, head);
+    const Rule rule(c, place, head);
+    RegisterTile state[Rule::TILES];
+    load_tiles<ORDER>(state, state_view(a.state_in, row_in, head, c.key_dim, 0, c.value_dim),
                       place);
 #pragma unroll 1
-    while (rest.begin < rest.end) {
+    while (tokens.begin < tokens.end) {
         float out[4];
-        step(c, place, token, state, out);
-        store_output<ORDER, T>(c.out, rest, head, place, c.value_dim, out);
-        if (++rest.begin < rest.end)
-            token = load_token<ORDER, T>(c, place, rest, head);
+        rule.step(c, place, token, state, out);
+        store_output<ORDER, typename Rule::T>(a.out, tokens, head, place, c.value_dim, out);
+        if (++tokens.begin < tokens.end)
+            token = load_token<ORDER, Rule>(c, place, tokens, head);
     }
-    store_tiles<ORDER>(state, state_view(c.state_out, row_out, head, c.key_dim, 0, c.value_dim),
+    store_tiles<ORDER>(state, state_view(a.state_out, row_out, head, c.key_dim, 0, c.value_dim),
                        place);
 }
 
-template <Order ORDER, class T>
-__global__ void __launch_bounds__(Grid::THREADS,
-                                  ORDER == IRREGULAR || sizeof(T) == 4 ? 1 : DECODE_BLOCKS)
-    decode_kernel(const __grid_constant__ delta_call c, const Grid grid) {
-    grid.take<ORDER>(c, [&](const Place &place, int64_t sequence, int head) {
-        run_sequence<ORDER, T>(c, place, sequence, head);
+template <Order ORDER, class Rule>
+__global__ void
+__launch_bounds__(DecodeGrid<Rule::TILES>::THREADS,
+                  ORDER == IRREGULAR || sizeof(typename Rule::T) == 4 ? 1 : Rule::RESIDENT)
+    decode_kernel(const __grid_constant__ attention_call c, const DecodeGrid<Rule::TILES> grid) {
+    grid.template take<ORDER>(c, [&](const Place &place, int64_t sequence, int head) {
+        run_sequence<ORDER, Rule>(c, place, sequence, head);
     });
+}
+
+template <class Rule>
+cudaError_t launch_rule(const attention_call &c, cudaStream_t stream) {
+    const attention_views &a = c.args;
+    const Order order =
+        order_of(c.key_dim, c.value_dim, {&a.q, &a.k, &a.v, &a.z, &a.out}, a.state_in, a.state_out);
+    const auto kernel = order == ALONG_COLUMNS ? decode_kernel<ALONG_COLUMNS, Rule>
+                        : order == ALONG_KEYS  ? decode_kernel<ALONG_KEYS, Rule>
+                                               : decode_kernel<IRREGULAR, Rule>;
+    return DecodeGrid<Rule::TILES>(c.sequences.count, c.heads, c.key_dim, c.value_dim)
+        .run(kernel, c, stream);
 }
 
 } // namespace
 
-cudaError_t launch_delta_recurrent(const delta_call *c, cudaStream_t stream) {
-    Grid grid(c->sequences.count, c->heads, c->key_dim, c->value_dim);
-    const Order order = order_of(c->key_dim, c->value_dim, {&c->q, &c->k, &c->v, &c->out},
-                                 c->state_in, c->state_out);
-    return with_float_type(c->q.dtype, [&](auto type) {
+// Fewer tiles to a lane shorten a single step of ssd, as long as a warp still has whole sectors of
+// each key's row. They set the order of the sums, so the choice may depend only on the state's
+// size.
+cudaError_t launch_decode(const attention_call *c, cudaStream_t stream) {
+    return with_float_type(c->args.q.dtype, [&](auto type) {
         using T = decltype(type);
-        const auto kernel = order == ALONG_COLUMNS ? decode_kernel<ALONG_COLUMNS, T>
-                            : order == ALONG_KEYS  ? decode_kernel<ALONG_KEYS, T>
-                                                   : decode_kernel<IRREGULAR, T>;
-        return grid.run(kernel, *c, stream);
+        if (c->delta_rule)
+            return launch_rule<DeltaRule<T>>(*c, stream);
+        return c->key_dim <= 128 ? launch_rule<SsdRule<T, MOST_TILES / 2>>(*c, stream)
+                                 : launch_rule<SsdRule<T, MOST_TILES>>(*c, stream);
     });
 }

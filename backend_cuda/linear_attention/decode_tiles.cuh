@@ -10,6 +10,7 @@
 #define BACKEND_CUDA_LINEAR_ATTENTION_DECODE_TILES_CUH
 
 #include "backend_cuda/common/sequences.cuh"
+#include "backend_cuda/linear_attention/call.h"
 #include "backend_cuda/primitives/cp_async.cuh"
 
 #include <initializer_list>
@@ -179,8 +180,8 @@ class DecodeGrid {
           log2_key_lanes(__builtin_ctzll(double_up(keys, LANE_KEYS) / LANE_KEYS)),
           head_warps(unsigned(ceil_div(columns, 4 * WARP >> log2_key_lanes))) {}
 
-    template <class Call>
-    cudaError_t run(void (*kernel)(Call, DecodeGrid), const Call &call, cudaStream_t stream) {
+    cudaError_t run(void (*kernel)(attention_call, DecodeGrid), const attention_call &call,
+                    cudaStream_t stream) {
         const int64_t each = int64_t(heads) * head_warps;
         const bool fills = sequences * each * TILES >=
                            call.work.costs.multiprocessors * DECODE_BLOCKS * MOST_TILES;
@@ -194,8 +195,8 @@ class DecodeGrid {
 
     // Calls `work(place, sequence, head)` if this warp has work. Neighbouring lanes take tiles that
     // are neighbours in memory.
-    template <Order ORDER, class Call, class Work>
-    DEVICE void take(const Call &c, Work work) const {
+    template <Order ORDER, class Work>
+    DEVICE void take(const attention_call &c, Work work) const {
         pdl_trigger();
         const unsigned warp = blockIdx.x * (blockDim.x / WARP) + warp_index();
         const int head = int(warp / head_warps);
@@ -213,8 +214,9 @@ class DecodeGrid {
                                         4 * (first_vec4 + (lane & (column_lanes - 1)))};
         if (ORDER != IRREGULAR && prefetches)
             prefetch_tiles<ORDER, TILES>(
-                state_view(c.state_in, likely_pool_row(c.state_in, c.sequences.slots_in, sequence),
-                           head, keys, 0, columns),
+                state_view(c.args.state_in,
+                           likely_pool_row(c.args.state_in, c.sequences.slots_in, sequence), head,
+                           keys, 0, columns),
                 place);
         pdl_wait();
         work(place, sequence, head);

@@ -3,16 +3,15 @@
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_GATES_DELTA_CUH
 #define BACKEND_CUDA_LINEAR_ATTENTION_GATES_DELTA_CUH
 
+#include "backend_cuda/linear_attention/gates.cuh"
 #include "backend_cuda/linear_attention/intra_delta.cuh"
 
 // Loads this lane's two tokens of a gate. Past the end of the chunk they are 0, which leaves the
 // state unchanged.
 DEVICE float2 load_gates(const view &gate, const span &tokens, int head) {
     PendingLoad gates[2];
-    UNROLLED (i, 2) {
-        const int64_t t = tokens.begin + 2 * lane_index() + i;
-        gates[i] = request_if(t < tokens.end, element_at(gate, tokens.row, t, head), gate.dtype);
-    }
+    UNROLLED (i, 2)
+        gates[i] = request_gate(gate, tokens, 2 * lane_index() + i, head);
     return {gates[0].value(gate.dtype), gates[1].value(gate.dtype)};
 }
 

@@ -14,14 +14,14 @@
 // state pass then runs the last three lines, one chunk after another. Q and K are never rewritten:
 // `scale` and the l2 norm are multiplied into T, P and the three diagonals.
 //
-// In an ill-conditioned chunk (core/conditioning.h), T is exact to f32. Four operands are then held
-// as two 16-bit terms each: T, the S of K S, the residual that T multiplies, and the U of the
-// update.
+// In an ill-conditioned chunk (core/families/conditioning.h), T is exact to f32. Four operands are
+// then held as two 16-bit terms each: T, the S of K S, the residual that T multiplies, and the U of
+// the update.
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_INTRA_DELTA_CUH
 #define BACKEND_CUDA_LINEAR_ATTENTION_INTRA_DELTA_CUH
 
 #include "backend_cuda/common/schedule.cuh"
-#include "backend_cuda/linear_attention/gated_delta.h"
+#include "backend_cuda/linear_attention/call.h"
 #include "backend_cuda/linear_attention/intra_triangles.cuh"
 
 struct Diagonals {
@@ -47,7 +47,7 @@ struct Intra {
 };
 static_assert(sizeof(Intra) == DELTA_INTRA_BYTES);
 
-DEVICE Intra &intra_of(const delta_call &c, int64_t chunk, int head) {
+DEVICE Intra &intra_of(const attention_call &c, int64_t chunk, int head) {
     return static_cast<Intra *>(c.intra_results)[chunk * c.heads + head];
 }
 
@@ -63,51 +63,43 @@ DEVICE Accumulator subtract(const Fragment &v, const ColumnFactors &factor,
 
 // ---- Where a work tile's state is loaded from and stored to ----
 
-DEVICE StateView in_pool(const delta_call &c, const WorkTile &work_tile, const view &pool,
+DEVICE StateView in_pool(const attention_call &c, const WorkTile &work_tile, const view &pool,
                          const index_view &slots, int64_t sequence) {
     return state_view(pool, pool_row(pool, slots, sequence), work_tile.head, c.key_dim,
                       work_tile.first_column, c.value_dim);
 }
 
 // Returns the work tile's columns of a summary's N, or of the start state that is kept after N.
-DEVICE StateView in_summary(const delta_call &c, const WorkTile &work_tile, int summary,
+DEVICE StateView in_summary(const attention_call &c, const WorkTile &work_tile, int summary,
                             bool start) {
     const int before = start ? c.summary_columns : 0;
     return state_view(c.summaries, summary, work_tile.head, c.keys, before + work_tile.first_column,
                       before + c.summary_columns);
 }
 
-DEVICE StateView start_state(const delta_call &c, const WorkTile &work_tile,
+DEVICE StateView start_state(const attention_call &c, const WorkTile &work_tile,
                              const scheduled_segment &segment) {
     return segment.first && segment.last
-               ? in_pool(c, work_tile, c.state_in, c.sequences.slots_in, segment.sequence)
+               ? in_pool(c, work_tile, c.args.state_in, c.sequences.slots_in, segment.sequence)
                : in_summary(c, work_tile, segment.summary - !segment.first, segment.first);
 }
 
-DEVICE StateView end_state(const delta_call &c, const WorkTile &work_tile,
+DEVICE StateView end_state(const attention_call &c, const WorkTile &work_tile,
                            const scheduled_segment &segment) {
     return segment.last
-               ? in_pool(c, work_tile, c.state_out, c.sequences.slots_out, segment.sequence)
+               ? in_pool(c, work_tile, c.args.state_out, c.sequences.slots_out, segment.sequence)
                : StateView{};
 }
 
 // Returns the number of columns of [N | M] that a segment needs. A first segment needs no M.
-DEVICE int summary_width(const delta_call &c, const scheduled_segment &segment) {
+DEVICE int summary_width(const attention_call &c, const scheduled_segment &segment) {
     return c.summary_columns + (segment.first ? 0 : c.keys);
 }
 
-DEVICE StateView summary_end(const delta_call &c, const WorkTile &work_tile,
+DEVICE StateView summary_end(const attention_call &c, const WorkTile &work_tile,
                              const scheduled_segment &segment) {
     return state_view(c.summaries, segment.summary, work_tile.head, c.keys, work_tile.first_column,
                       summary_width(c, segment));
-}
-
-// Calls `action` with a value of the activation type, and the padded keys as a constant.
-template <class Action>
-cudaError_t with_instance(const delta_call &c, Action action) {
-    return with_keys(c.keys, [&](auto keys) {
-        return with_narrow_type(c.q.dtype, [&](auto type) { return action(type, keys); });
-    });
 }
 
 #endif

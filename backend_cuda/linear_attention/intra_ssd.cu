@@ -20,11 +20,14 @@ struct Projections {
 };
 
 template <class T, int KEYS>
-DEVICE void multiply_projections(const ssd_call &c, const span &tokens, int group, Grams &to) {
+DEVICE void multiply_projections(const attention_call &c, const span &tokens, int group,
+                                 Grams &to) {
     extern __shared__ __align__(128) char memory[];
     auto &tiles = *reinterpret_cast<Projections<KEYS> *>(memory);
-    tiles.B.template fill<THREADS>(token_rows<T>(c.B, tokens, group, 0, c.state_dim), threadIdx.x);
-    tiles.C.template fill<THREADS>(token_rows<T>(c.C, tokens, group, 0, c.state_dim), threadIdx.x);
+    tiles.B.template fill<THREADS>(token_rows<T>(c.args.k, tokens, group, 0, c.key_dim),
+                                   threadIdx.x);
+    tiles.C.template fill<THREADS>(token_rows<T>(c.args.q, tokens, group, 0, c.key_dim),
+                                   threadIdx.x);
     wait_all_copies();
     __syncthreads();
 
@@ -41,7 +44,7 @@ DEVICE void multiply_projections(const ssd_call &c, const span &tokens, int grou
     }
 }
 
-DEVICE void write_gates(Step even, Step odd, Gates &to) {
+DEVICE void write_gates(TokenGates even, TokenGates odd, Gates &to) {
     const int lane = lane_index();
     const float own = bounded_log2(odd.log_decay);
     float through = bounded_log2(even.log_decay) + own;
@@ -52,13 +55,13 @@ DEVICE void write_gates(Step even, Step odd, Gates &to) {
     const float2 G = {through - own, through};
     const float last = __shfl_sync(ALL_LANES, through, WARP - 1);
     reinterpret_cast<float2 *>(to.log2_decay)[lane] = G;
-    reinterpret_cast<float2 *>(to.source)[lane] = {G.x - __log2f(even.delta),
-                                                   G.y - __log2f(odd.delta)};
-    reinterpret_cast<float2 *>(to.key_write)[lane] = {even.delta * power_of_two(last - G.x),
-                                                      odd.delta * power_of_two(last - G.y)};
+    reinterpret_cast<float2 *>(to.source)[lane] = {G.x - __log2f(even.beta),
+                                                   G.y - __log2f(odd.beta)};
+    reinterpret_cast<float2 *>(to.key_write)[lane] = {even.beta * power_of_two(last - G.x),
+                                                      odd.beta * power_of_two(last - G.y)};
 }
 
-DEVICE void sum_steps(const ssd_call &c, const span &tokens, int64_t chunk, int first_head) {
+DEVICE void sum_steps(const attention_call &c, const span &tokens, int64_t chunk, int first_head) {
     const int64_t t = tokens.begin + 2 * lane_index();
     HeadRates rates[WARP_HEADS];
     PendingLoad dt[WARP_HEADS][2];
@@ -66,8 +69,9 @@ DEVICE void sum_steps(const ssd_call &c, const span &tokens, int64_t chunk, int 
         const int head = min(first_head + h, c.heads - 1);
         rates[h] = HeadRates(c, head);
         UNROLLED (i, 2)
-            dt[h][i] = request_if(t + i < tokens.end, element_at(c.dt, tokens.row, t + i, head),
-                                  c.dt.dtype);
+            dt[h][i] =
+                request_if(t + i < tokens.end, element_at(c.args.beta, tokens.row, t + i, head),
+                           c.args.beta.dtype);
     }
     UNROLLED (h, WARP_HEADS)
         if (first_head + h < c.heads)
@@ -78,7 +82,7 @@ DEVICE void sum_steps(const ssd_call &c, const span &tokens, int64_t chunk, int 
 
 template <class T, int KEYS>
 __global__ void __launch_bounds__(THREADS)
-    intra_kernel(const __grid_constant__ ssd_call c, int groups, int head_blocks) {
+    intra_kernel(const __grid_constant__ attention_call c, int groups, int head_blocks) {
     pdl_wait_in_last_block();
     const int64_t of_gates = block_index() - c.work.chunk_bound * groups;
     const int64_t item = of_gates < 0 ? block_index() : of_gates;
@@ -97,7 +101,7 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-cudaError_t launch_ssd_intra(const ssd_call *c, cudaStream_t stream) {
+cudaError_t launch_ssd_intra(const attention_call *c, cudaStream_t stream) {
     const int groups = c->heads / c->group;
     const int head_blocks = int(ceil_div(c->heads, BLOCK_HEADS));
     return with_instance(*c, [&](auto type, auto keys) {

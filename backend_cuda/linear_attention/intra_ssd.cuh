@@ -32,28 +32,21 @@ struct Gates {
 };
 static_assert(sizeof(Gates) == SSD_INTRA_BYTES);
 
-DEVICE Grams &grams_of(const ssd_call &c, int64_t chunk, int group) {
+DEVICE Grams &grams_of(const attention_call &c, int64_t chunk, int group) {
     return static_cast<Grams *>(c.grams)[chunk * (c.heads / c.group) + group];
 }
 
-DEVICE Gates &gates_of(const ssd_call &c, int64_t chunk, int head) {
+DEVICE Gates &gates_of(const attention_call &c, int64_t chunk, int head) {
     return static_cast<Gates *>(c.intra_results)[chunk * c.heads + head];
 }
 
 // Returns the columns from `column` on of a summary's end state, or of the start state that is kept
 // beside it.
-DEVICE StateView in_summary(const ssd_call &c, int summary, int head, int column, bool start) {
+DEVICE StateView in_summary(const attention_call &c, int summary, int head, int column,
+                            bool start) {
     const int before = start ? c.summary_columns : 0;
     return state_view(c.summaries, summary, head, c.keys, before + column,
                       before + c.summary_columns);
-}
-
-// Calls `action` with a value of the activation type, and the padded state_dim as a constant.
-template <class Action>
-auto with_instance(const ssd_call &c, Action action) {
-    return with_keys(c.keys, [&](auto keys) {
-        return with_narrow_type(c.x.dtype, [&](auto type) { return action(type, keys); });
-    });
 }
 
 #endif

@@ -3,10 +3,10 @@
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_INTRA_TRIANGLES_CUH
 #define BACKEND_CUDA_LINEAR_ATTENTION_INTRA_TRIANGLES_CUH
 
+#include "backend_cuda/linear_attention/call.cuh"
 #include "backend_cuda/primitives/functions.cuh"
-#include "backend_cuda/primitives/stored.cuh"
 #include "backend_cuda/primitives/two_terms.cuh"
-#include "core/conditioning.h"
+#include "core/families/conditioning.h"
 
 constexpr int CHUNK = TILE_CHUNK;
 constexpr int CHUNK_BLOCKS = CHUNK / BLOCK;
@@ -119,7 +119,7 @@ DEVICE void weigh(Accumulator (&product)[TRIANGLE], RowFactor row_factor, const 
     }
 }
 
-// The three sums of core/conditioning.h, over some blocks of L.
+// The three sums of core/families/conditioning.h, over some blocks of L.
 struct Conditioning {
     float below;
     float diagonal;

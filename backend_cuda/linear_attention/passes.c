@@ -1,36 +1,26 @@
-/* The passes of gated_delta and ssd, each with the check and the fallback of range.h for f16. */
-#include "backend_cuda/linear_attention/range_check.h"
+/* Each pass of gated_delta and ssd, with the range check and its fallback that f16 needs (see
+ * range_check.h). */
+#include "backend_cuda/linear_attention/passes.h"
 
-#include "backend_cuda/runtime/device.h"
+#include "backend_cuda/linear_attention/backward.h"
+#include "backend_cuda/linear_attention/checkpoints.h"
 
-/* The last of a plan's regions, since the op's own are numbered from the first. */
-enum { SUMMARIES = MAX_REGIONS - 2, EXCEEDED };
+/* These are the last regions of a plan, since a pass numbers its own from the first. */
+enum { STATISTICS = MAX_REGIONS - 2, EXCEEDED };
 
-static bool is_delta(const job *j) {
-    return j->op->id == OP_gated_delta;
-}
+typedef struct {
+    forward_plan usual;
+    forward_plan fallback;
+    bool checked;
+} forward_choice;
 
-static void plan_pass(const job *j, plan *p) {
-    (is_delta(j) ? plan_delta_pass : plan_ssd_pass)(j, p);
-}
+typedef struct {
+    backward_plan usual;
+    backward_plan fallback;
+    bool checked;
+} backward_choice;
 
-static cudaError_t enqueue_pass(const job *j, const plan *p, range_check check) {
-    if (j->backward)
-        return enqueue_recurrence_backward(j, p, check);
-    return (is_delta(j) ? enqueue_delta_forms : enqueue_ssd_forms)(j, p, check);
-}
-
-/* Whether the pass may have chunks for the f16 kernels. */
-static bool needs_check(const job *j) {
-    if (j->act != LR_F16)
-        return false;
-    const recurrence r = describe_recurrence(j);
-    if (j->backward)
-        return !is_tf32x3_backward(j, &r) && job_chunk_bound(j, TILE_CHUNK, 1);
-    return (is_delta(j) ? delta_schedule(j) : ssd_schedule(j)).chunk_tokens == TILE_CHUNK;
-}
-
-/* Its tensors stay f16, which the kernels at f32 accuracy can read and write. */
+/* The fallback's tensors stay f16, which the 3xTF32 kernels can read and write. */
 static job fallback_of(const job *j) {
     job fallback = *j;
     fallback.act = LR_F32;
@@ -38,64 +28,62 @@ static job fallback_of(const job *j) {
     return fallback;
 }
 
-static plan plan_fallback(const job *fallback) {
-    plan p = {0};
-    plan_pass(fallback, &p);
-    return p;
+/* The fallback runs after the usual kernels, so it shares their room. */
+static void reserve_check(const job *j, const plan *fallback, plan *p) {
+    p->workspace_bytes = max64(p->workspace_bytes, fallback->workspace_bytes);
+    p->region[STATISTICS] = plan_reserve(p, job_chunk_bound(j, TILE_CHUNK, 1),
+                                         j->size.of[HEADS] * RANGE_STATISTICS_BYTES);
+    p->region[EXCEEDED] = plan_reserve(p, 1, sizeof(int32_t));
 }
 
-static lr_status plan_checked(const job *j, plan *p) {
-    plan_pass(j, p);
-    if (!needs_check(j))
-        return LR_OK;
-    const job fallback = fallback_of(j);
-    p->workspace_bytes = max64(p->workspace_bytes, plan_fallback(&fallback).workspace_bytes);
-    p->region[SUMMARIES] = plan_reserve(p, job_chunk_bound(j, TILE_CHUNK, 1),
-                                        j->size.of[HEADS] * RANGE_STATISTICS_BYTES);
-    p->region[EXCEEDED] = plan_reserve(p, 1, sizeof(int32_t));
+static range_check check_of(const job *j, const plan *p, bool is_fallback) {
+    return (range_check){job_region(j, p, STATISTICS), job_region(j, p, EXCEEDED), is_fallback};
+}
+
+lr_status plan_attention_forward(const job *j, plan *p) {
+    forward_choice choice = {.usual = plan_forward(j, p)};
+    if (j->act == LR_F16 && choice.usual.may_take_tiles) {
+        const job fallback = fallback_of(j);
+        plan own = {0};
+        choice.fallback = plan_forward(&fallback, &own);
+        choice.checked = choice.usual.blocks.variant;
+        reserve_check(j, &own, p);
+    }
+    STORE_CHOICE(p, choice);
     return LR_OK;
 }
 
-static cudaError_t enqueue_checked(const job *j, const plan *p) {
-    if (!needs_check(j) || (!j->backward && takes_only_steps(j, describe_recurrence(j).algorithm)))
-        return enqueue_pass(j, p, (range_check){0});
-    range_check check = {job_region(j, p, SUMMARIES), job_region(j, p, EXCEEDED), false};
-    CUDA_TRY(enqueue_pass(j, p, check));
-    const job fallback = fallback_of(j);
-    const plan own = plan_fallback(&fallback);
-    check.is_fallback = true;
-    return enqueue_pass(&fallback, &own, check);
-}
-
-cudaError_t enqueue_range_check(const job *j, range_check check, const recurrence_call *c) {
-    if (!check.exceeded || check.is_fallback)
-        return cudaSuccess;
-    const range_call call = {*c, check.summaries, check.exceeded, j->backward,
-                             describe_recurrence(j).wants_gates};
-    return launch_range_check(&call, j->queue);
-}
-
-cudaError_t guard_forward(const job *j, range_check check, const sequences *s, schedule *work) {
-    if (!check.exceeded)
-        return cudaSuccess;
+lr_status plan_attention_backward(const job *j, plan *p) {
     const recurrence r = describe_recurrence(j);
-    recurrence_call c = describe_recurrence_call(j, &r);
-    c.sequences = *s;
-    c.work = *work;
-    work->condition = (condition){check.exceeded, check.is_fallback};
-    return enqueue_range_check(j, check, &c);
+    backward_choice choice = {.usual = plan_backward(j, p)};
+    choice.checked =
+        j->act == LR_F16 && !is_tf32x3_backward(j, &r) && choice.usual.work.chunk_bound;
+    if (choice.checked) {
+        const job fallback = fallback_of(j);
+        plan own = {0};
+        choice.fallback = plan_backward(&fallback, &own);
+        reserve_check(j, &own, p);
+    }
+    STORE_CHOICE(p, choice);
+    return LR_OK;
 }
 
-#define CHECKED_PASSES(name)                                                                       \
-    lr_status cuda_##name##_plan(const job *j, plan *p) {                                          \
-        return plan_checked(j, p);                                                                 \
-    }                                                                                              \
-    cudaError_t enqueue_##name##_forward(const job *j, const plan *p) {                            \
-        return enqueue_checked(j, p);                                                              \
-    }                                                                                              \
-    cudaError_t enqueue_##name##_backward(const job *j, const plan *p) {                           \
-        return enqueue_checked(j, p);                                                              \
-    }
+cudaError_t enqueue_attention_forward(const job *j, const plan *p) {
+    forward_choice choice;
+    LOAD_CHOICE(p, choice);
+    if (!choice.checked)
+        return enqueue_forward(j, &choice.usual, (range_check){0});
+    const job fallback = fallback_of(j);
+    CUDA_TRY(enqueue_forward(j, &choice.usual, check_of(j, p, false)));
+    return enqueue_forward(&fallback, &choice.fallback, check_of(j, p, true));
+}
 
-CHECKED_PASSES(gated_delta)
-CHECKED_PASSES(ssd)
+cudaError_t enqueue_attention_backward(const job *j, const plan *p) {
+    backward_choice choice;
+    LOAD_CHOICE(p, choice);
+    if (!choice.checked)
+        return enqueue_backward(j, &choice.usual, (range_check){0});
+    const job fallback = fallback_of(j);
+    CUDA_TRY(enqueue_backward(j, &choice.usual, check_of(j, p, false)));
+    return enqueue_backward(&fallback, &choice.fallback, check_of(j, p, true));
+}

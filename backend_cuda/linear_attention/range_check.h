@@ -5,9 +5,9 @@
  * values on the device, and set a flag if it is exceeded. The pass is then enqueued a second time,
  * at f32 accuracy, as a fallback whose kernels return at once unless that flag is set.
  *
- * Going forward the check comes first and stops the f16 kernels, as they may update states in
- * place. Going backward it comes after them, and finds an overflow in their results: a bound worked
- * out beforehand would be too cautious for gradients under a loss scale. */
+ * In the forward pass the check comes first and stops the f16 kernels, as they may update states in
+ * place. In the backward pass it comes after them, and finds an overflow in their results: a bound
+ * worked out beforehand would be too cautious for gradients under a loss scale. */
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_RANGE_CHECK_H
 #define BACKEND_CUDA_LINEAR_ATTENTION_RANGE_CHECK_H
 
@@ -19,15 +19,17 @@ extern "C" {
 
 enum { RANGE_STATISTICS_BYTES = 96 };
 
+/* All zeros for a pass that is not checked. */
 typedef struct {
-    recurrence_call pass;
     void *statistics; /* [chunks, heads] */
     int32_t *exceeded;
-    bool backward;
-    bool wrote_gates; /* so `pass.head_sums` has sums of their gradients */
-} range_call;
+    bool is_fallback;
+} range_check;
 
-cudaError_t launch_range_check(const range_call *c, cudaStream_t stream);
+/* Launches nothing for a fallback, or for a pass that is not checked. `wrote_gates` says that
+ * `head_sums` holds sums of the gates' gradients. */
+cudaError_t launch_range_check(const attention_call *c, range_check check, bool wrote_gates,
+                               cudaStream_t stream);
 
 #ifdef __cplusplus
 }

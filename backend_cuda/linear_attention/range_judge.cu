@@ -27,7 +27,7 @@ struct Sequence : RangeStatistics {
 };
 
 // Measures one head's state with the whole block. Every thread gets the result.
-DEVICE Size measure_state(const recurrence_call &c, const view &pool, int64_t row, int head) {
+DEVICE Size measure_state(const attention_call &c, const view &pool, int64_t row, int head) {
     __shared__ Size of_warp[WARPS];
     if (!pool.data || row < 0)
         return {};
@@ -80,7 +80,7 @@ DEVICE RangeStatistics join_chunks(const range_call &call, int64_t first, int64_
 
 DEVICE Sequence gather_statistics(const range_call &call, int64_t sequence, int64_t chunks,
                                   int head) {
-    const recurrence_call &c = call.pass;
+    const attention_call &c = call.pass;
     Size state = measure_state(c, c.args.state_in,
                                pool_row(c.args.state_in, c.sequences.slots_in, sequence), head);
     Size d_state = measure_state(c, c.grads.state_out, sequence, head);
@@ -98,7 +98,7 @@ DEVICE Sequence gather_statistics(const range_call &call, int64_t sequence, int6
 // Estimates the operands of one head of one sequence. A size is that of one element, except for q
 // and k, where it is the row's norm.
 class Operands : RangeFields {
-    const recurrence_call &c;
+    const attention_call &c;
     const Sequence &s;
     const float margin;
     const float keys = float(c.key_dim);
@@ -141,7 +141,7 @@ class Operands : RangeFields {
 
   public:
     DEVICE Operands(const range_call &call, const Sequence &statistics)
-        : c(call.pass), s(statistics), margin(call.backward ? BACKWARD_MARGIN : 1) {}
+        : c(call.pass), s(statistics), margin(call.pass.backward ? BACKWARD_MARGIN : 1) {}
 
     DEVICE bool overflow(float skip) const {
         const float *of = s.of;
@@ -180,7 +180,7 @@ class Operands : RangeFields {
 
 __global__ void __launch_bounds__(THREADS)
     range_judge_kernel(const __grid_constant__ range_call call) {
-    const recurrence_call &c = call.pass;
+    const attention_call &c = call.pass;
     pdl_trigger();
     const int64_t sequence = block_index() / c.heads;
     const int head = int(block_index() % c.heads);
@@ -205,14 +205,18 @@ __global__ void __launch_bounds__(THREADS)
         request_if(true, element_at(c.args.D, head, 0, 0), c.args.D.dtype).value(c.args.D.dtype));
     const Operands operands(call, own);
     if (overflowed || operands.overflow(skip) || operands.underflow_forwards(skip) ||
-        (call.backward && operands.underflow_backwards()))
+        (call.pass.backward && operands.underflow_backwards()))
         *call.exceeded = 1;
 }
 
 } // namespace
 
-cudaError_t launch_range_check(const range_call *c, cudaStream_t stream) {
-    CUDA_TRY(launch_range_measure(*c, stream));
-    return launch_dependent(range_judge_kernel, grid_of(c->pass.sequences.count * c->pass.heads),
-                            THREADS, 0, stream, *c);
+cudaError_t launch_range_check(const attention_call *c, range_check check, bool wrote_gates,
+                               cudaStream_t stream) {
+    if (!check.exceeded || check.is_fallback)
+        return cudaSuccess;
+    const range_call call = {*c, check.statistics, check.exceeded, wrote_gates};
+    CUDA_TRY(launch_range_measure(call, stream));
+    return launch_dependent(range_judge_kernel, grid_of(c->sequences.count * c->heads), THREADS, 0,
+                            stream, call);
 }

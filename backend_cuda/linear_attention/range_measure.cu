@@ -113,14 +113,14 @@ struct Shared {
 
 // Counts the tensors that have value heads: v, grads.out, grads.v and grads.z.
 DEVICE int count_value_tensors(const range_call &call) {
-    return !call.backward ? 1 : call.pass.grads.z.data ? 4 : 3;
+    return !call.pass.backward ? 1 : call.pass.grads.z.data ? 4 : 3;
 }
 
 // Returns one item of the block's work. The items are q and k, in the backward pass their
 // gradients, and then each head's value tensors.
 DEVICE Head find_head(const range_call &call, int item, int first_head, Shared &shared) {
-    const recurrence_call &c = call.pass;
-    const int of_keys = call.backward ? 4 : 2;
+    const attention_call &c = call.pass;
+    const int of_keys = call.pass.backward ? 4 : 2;
     if (item < of_keys) {
         return {item == 0   ? &c.args.q
                 : item == 1 ? &c.args.k
@@ -146,11 +146,11 @@ DEVICE Head find_head(const range_call &call, int item, int first_head, Shared &
 
 // Under the l2 norm, a query's size matters only to its gradient.
 DEVICE bool reads_queries(const range_call &call) {
-    return call.backward || !call.pass.l2norm;
+    return call.pass.backward || !call.pass.l2norm;
 }
 
 DEVICE bool has_finite_gate_gradients(const range_call &call, int64_t chunk, int head) {
-    const recurrence_call &c = call.pass;
+    const attention_call &c = call.pass;
     const float *sums = c.head_sums + chunk * c.heads + head;
     return !call.wrote_gates || isfinite(sums[0] + sums[c.work.chunk_bound * c.heads]);
 }
@@ -158,7 +158,7 @@ DEVICE bool has_finite_gate_gradients(const range_call &call, int64_t chunk, int
 // Combines the tokens of one head with one warp, two tokens to a lane.
 DEVICE RangeStatistics gather_statistics(const range_call &call, const span &tokens, int head,
                                          int own, const Shared &shared) {
-    const recurrence_call &c = call.pass;
+    const attention_call &c = call.pass;
     TokenGates gates[2];
     Size q[2];
     Size queries = {};
@@ -171,7 +171,7 @@ DEVICE RangeStatistics gather_statistics(const range_call &call, const span &tok
     RangeStatistics statistics = {};
     UNROLLED (i, 2) {
         const int t = 2 * lane_index() + i;
-        const Size d_out = call.backward ? shared.d_out[own][t] : Size{};
+        const Size d_out = call.pass.backward ? shared.d_out[own][t] : Size{};
         if (tokens.begin + t < tokens.end)
             statistics.append(RangeStatistics::of_token(
                 c, {q[i], shared.k[t], shared.v[own][t], d_out, queries.largest}, gates[i]));
@@ -183,7 +183,7 @@ DEVICE RangeStatistics gather_statistics(const range_call &call, const span &tok
 __global__ void __launch_bounds__(THREADS, 8)
     range_measure_kernel(const __grid_constant__ range_call call, int group_blocks) {
     __shared__ Shared shared;
-    const recurrence_call &c = call.pass;
+    const attention_call &c = call.pass;
     pdl_trigger();
     if (blockIdx.x == 0 && threadIdx.x == 0)
         *call.exceeded = 0;
@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(THREADS, 8)
         prefetch_to_l2(element_at(gate, tokens.row, t, first_head));
 
     bool finite = true;
-    const int items = (call.backward ? 4 : 2) + heads * count_value_tensors(call);
+    const int items = (call.pass.backward ? 4 : 2) + heads * count_value_tensors(call);
 #pragma unroll 1
     for (int item = warp_index() + !reads_queries(call); item < items; item += WARPS) {
         const Head head = find_head(call, item, first_head, shared);
@@ -225,7 +225,7 @@ __global__ void __launch_bounds__(THREADS, 8)
 
 cudaError_t launch_range_measure(const range_call &call, cudaStream_t stream) {
     // Each block has statistics in the workspace, so no device has the memory to overflow the grid.
-    const recurrence_call &c = call.pass;
+    const attention_call &c = call.pass;
     const int group_blocks = int(ceil_div(c.group, HEADS));
     const auto blocks = unsigned(c.work.chunk_bound * (c.heads / c.group) * group_blocks);
     return launch(range_measure_kernel, blocks, THREADS, 0, stream, call, group_blocks);

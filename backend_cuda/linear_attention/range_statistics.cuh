@@ -10,6 +10,14 @@
 #include "backend_cuda/linear_attention/backward_gates.cuh"
 #include "backend_cuda/linear_attention/range_check.h"
 
+// The arguments of both kernels of the check.
+struct range_call {
+    attention_call pass;
+    void *statistics;
+    int32_t *exceeded;
+    bool wrote_gates;
+};
+
 // The size of one row of a tensor, or of a whole state.
 struct Size {
     float squares;
@@ -99,7 +107,7 @@ struct alignas(16) RangeStatistics : RangeFields {
 
     // A token with a non-finite input contributes no sizes, and so cannot change how the other
     // sequences are computed.
-    static DEVICE RangeStatistics of_token(const recurrence_call &c, const TokenRows &rows,
+    static DEVICE RangeStatistics of_token(const attention_call &c, const TokenRows &rows,
                                            const TokenGates &gates) {
         RangeStatistics s = {};
         const float log_decay = fmaxf(gates.log_decay, STRONGEST_DECAY);
@@ -136,7 +144,7 @@ struct alignas(16) RangeStatistics : RangeFields {
     // Bounds what one token can do to the size of S. For gated_delta that size is the norm of the
     // longest column, which a token with lambda = beta |k|^2 in [0, 2] can lengthen only by its
     // write. For ssd it is the largest element.
-    DEVICE void bound_token(const recurrence_call &c, const TokenRows &rows, float beta,
+    DEVICE void bound_token(const attention_call &c, const TokenRows &rows, float beta,
                             float log_decay, float k_norm) {
         const float k = sqrtf(of[K]);
         const float lambda = c.delta_rule ? beta * of[K] : 0;

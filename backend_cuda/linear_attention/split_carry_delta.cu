@@ -43,7 +43,7 @@ DEVICE Accumulator load_transfer_block(const float *corner, int pitch) {
 }
 
 template <int KEYS>
-DEVICE void join(const delta_call &c, split_sequence links, int head, int column) {
+DEVICE void join(const attention_call &c, split_sequence links, int head, int column) {
     constexpr int KEY_BLOCKS = KEYS / BLOCK;
     constexpr int BATCH =
         // The blocks of M in a batch. Two batches fit the registers.
@@ -90,7 +90,7 @@ DEVICE void join(const delta_call &c, split_sequence links, int head, int column
 
 template <int KEYS>
 __global__ void __launch_bounds__(KEYS / BLOCK * WARP)
-    carry_kernel(const __grid_constant__ delta_call c) {
+    carry_kernel(const __grid_constant__ attention_call c) {
     pdl_trigger();
     if (blockIdx.z >= counts_of(c.sequences, c.work).split_sequences)
         return;
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(KEYS / BLOCK * WARP)
 
 } // namespace
 
-cudaError_t launch_delta_carry(const delta_call *call, cudaStream_t stream) {
+cudaError_t launch_delta_carry(const attention_call *call, cudaStream_t stream) {
     const schedule &work = call->work;
     const int64_t split_sequences = call->sequences.bounds
                                         ? min64(work.costs.most_summaries, call->sequences.count)

@@ -12,7 +12,7 @@ namespace {
 constexpr int THREADS = 256;
 constexpr int IN_FLIGHT = 8; // summaries
 
-__global__ void __launch_bounds__(THREADS) carry_kernel(const __grid_constant__ ssd_call c) {
+__global__ void __launch_bounds__(THREADS) carry_kernel(const __grid_constant__ attention_call c) {
     if (blockIdx.z >= counts_of(c.sequences, c.work).split_sequences)
         return;
     const split_sequence links = split_sequence_at(c.sequences, c.work, int(blockIdx.z));
@@ -25,9 +25,9 @@ __global__ void __launch_bounds__(THREADS) carry_kernel(const __grid_constant__ 
             in_summary(c, links.first + summary, head, 0, start).at(key, column));
     };
 
-    const StateView pool =
-        state_view(c.state_in, pool_row(c.state_in, c.sequences.slots_in, sequence), head,
-                   c.state_dim, 0, c.head_dim);
+    // The backward split reduction has already started from the outgoing state's gradient.
+    const int64_t row = c.backward ? -1 : pool_row(c.args.state_in, c.sequences.slots_in, sequence);
+    const StateView pool = state_view(c.args.state_in, row, head, c.key_dim, 0, c.value_dim);
     float state =
         request_if(pool.holds(key, column), pool.at(key, column), pool.dtype).value(pool.dtype);
     element(0, true) = state;
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(THREADS) carry_kernel(const __grid_constant__ 
 
 // A sequence is split only if there are fewer heads than multiprocessors, so every axis of the grid
 // is short.
-cudaError_t launch_ssd_carry(const ssd_call *c, cudaStream_t stream) {
+cudaError_t launch_ssd_carry(const attention_call *c, cudaStream_t stream) {
     const dim3 grid(c->keys * c->summary_columns / THREADS, c->heads,
                     unsigned(min64(c->work.costs.most_summaries, c->sequences.count)));
     return launch(carry_kernel, grid, THREADS, 0, stream, *c);

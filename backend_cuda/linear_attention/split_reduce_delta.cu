@@ -16,7 +16,7 @@ namespace {
 // Two warps share a scheduler, so that one converts while the other multiplies.
 constexpr int WARPS = 8;
 constexpr int THREADS = WARPS * WARP;
-constexpr int STAGES = DELTA_SUMMARY_STAGES;
+constexpr int STAGES = DELTA_REDUCE_STAGES;
 
 // Two strips share each fragment of K where the registers allow, which halves the shared loads.
 __host__ __device__ constexpr int strips_for(int keys) {
@@ -27,7 +27,8 @@ template <int KEYS>
 using Stage = StateStage<KEYS, WARPS * strips_for(KEYS) * BLOCK>;
 
 template <class T, int KEYS>
-__global__ void __launch_bounds__(THREADS, 1) reduce_kernel(const __grid_constant__ delta_call c) {
+__global__ void __launch_bounds__(THREADS, 1)
+    reduce_kernel(const __grid_constant__ attention_call c) {
     constexpr int STRIPS = strips_for(KEYS);
     constexpr int COLUMNS = WARPS * STRIPS * BLOCK;
     extern __shared__ __align__(128) char memory[];
@@ -46,8 +47,8 @@ __global__ void __launch_bounds__(THREADS, 1) reduce_kernel(const __grid_constan
     StateWarp<T, KEYS, STRIPS> warp;
     if (segment.first) {
         load_state(warp.state,
-                   in_pool(c, work_tile, c.state_in, c.sequences.slots_in, segment.sequence), 0,
-                   strip * BLOCK);
+                   in_pool(c, work_tile, c.args.state_in, c.sequences.slots_in, segment.sequence),
+                   0, strip * BLOCK);
         move_whole<true>(warp.state, in_summary(c, work_tile, segment.summary, true), 0,
                          strip * BLOCK);
     } else {
@@ -70,7 +71,7 @@ __global__ void __launch_bounds__(THREADS, 1) reduce_kernel(const __grid_constan
 
 } // namespace
 
-block_needs delta_summary_needs(int keys) {
+block_needs delta_reduce_needs(int keys) {
     return with_keys(keys, [](auto padded) {
         return block_needs{WARPS * strips_for(padded) * BLOCK, sizeof(Stage<padded>), 0,
                            0.6F + 0.011F * padded * strips_for(padded)};
@@ -79,11 +80,11 @@ block_needs delta_summary_needs(int keys) {
 
 // A sequence is split only if there are fewer heads than multiprocessors, so every axis of the grid
 // is short.
-cudaError_t launch_delta_reduce(const delta_call *call, cudaStream_t stream) {
+cudaError_t launch_delta_reduce(const attention_call *call, cudaStream_t stream) {
     const schedule &work = call->work;
     const int64_t summaries =
         call->sequences.bounds ? work.costs.most_summaries : work.known.summaries;
-    const dim3 grid(work.costs.summary.slices, call->heads, unsigned(summaries));
+    const dim3 grid(work.costs.reduction.slices, call->heads, unsigned(summaries));
     return with_instance(*call, [&](auto type, auto keys) {
         return launch(reduce_kernel<decltype(type), keys>, grid, THREADS,
                       STAGES * sizeof(Stage<keys>), stream, *call);

@@ -21,7 +21,7 @@ struct Shape : StateShape<T, KEYS, COLUMNS> {
 
 template <class S>
 __global__ void __launch_bounds__(THREADS, 1)
-    reduce_kernel(const __grid_constant__ ssd_call c, int stages) {
+    reduce_kernel(const __grid_constant__ attention_call c, int stages) {
     extern __shared__ __align__(128) char memory[];
     auto *stage = reinterpret_cast<typename S::Stage *>(memory);
     const unsigned slices = c.summary_columns / S::COLUMNS;
@@ -53,13 +53,13 @@ __global__ void __launch_bounds__(THREADS, 1)
 } // namespace
 
 // The kernel uses as much shared memory as the state pass does.
-cudaError_t launch_ssd_reduce(const ssd_call *c, cudaStream_t stream) {
+cudaError_t launch_ssd_reduce(const attention_call *c, cudaStream_t stream) {
     const int64_t blocks =
         c->work.costs.most_summaries * c->heads * (c->summary_columns / c->columns);
     return with_shape<Shape>(*c, [&](auto shape) {
         using S = decltype(shape);
         constexpr int BYTES = sizeof(typename S::Stage);
-        const int stages = int(min64(ssd_state_pass_shared_bytes(c) / BYTES, MOST_STAGES));
+        const int stages = int(min64(c->shared_bytes / BYTES, MOST_STAGES));
         return launch(reduce_kernel<S>, unsigned(blocks), THREADS, stages * BYTES, stream, *c,
                       stages);
     });

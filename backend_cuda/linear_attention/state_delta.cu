@@ -63,7 +63,7 @@ struct TileWithStates {
     StateView to;
 };
 
-DEVICE void find_work_tile(const delta_call &c, int shape, int columns, unsigned item,
+DEVICE void find_work_tile(const attention_call &c, int shape, int columns, unsigned item,
                            TileWithStates &current) {
     const unsigned slices = c.work.costs.state_pass[shape].slices;
     const unsigned index = item / slices / c.heads;
@@ -158,8 +158,8 @@ struct OutputWarp {
 
 // Copies a pair's fragments of one chunk to the checkpoints.
 template <class T, int STRIPS, int BLOCKS>
-DEVICE void keep(const delta_call &c, const WorkTile &work_tile, int chunk, int pair, void *array,
-                 const LaneOrdered<LEFT> (&from)[STRIPS][BLOCKS]) {
+DEVICE void keep(const attention_call &c, const WorkTile &work_tile, int chunk, int pair,
+                 void *array, const LaneOrdered<LEFT> (&from)[STRIPS][BLOCKS]) {
     const int strip = work_tile.first_column / BLOCK + pair * STRIPS;
     if (!array || strip >= c.checkpoints.strips)
         return;
@@ -173,15 +173,15 @@ DEVICE void keep(const delta_call &c, const WorkTile &work_tile, int chunk, int 
 // The loop of every warp but the state warps. It starts `stages - 1` chunks early to fill the
 // pipeline, and ends half a chunk late to write the last outputs.
 template <class S, bool LOADS, bool OUTPUTS>
-DEVICE void support(const delta_call &c, const WorkTile &work_tile, int stages, int pair) {
+DEVICE void support(const attention_call &c, const WorkTile &work_tile, int stages, int pair) {
     using T = typename S::T;
-    static_assert(DELTA_MAX_STAGES == 3, "the waits below count on it");
+    static_assert(MAX_STAGES == 3, "the waits below count on it");
     const int chunks = work_tile.chunks;
     Loader<T, S::KEYS, S::COLUMNS, LOADING_THREADS, true> loader(
         c, work_tile, int(threadIdx.x) - (THREADS - LOADING_THREADS));
     BlockWriter<T, CHUNK_BLOCKS, S::STRIPS> writer(
-        c.out, work_tile.tokens, work_tile.head, work_tile.first_column + pair * S::STRIPS * BLOCK,
-        c.value_dim);
+        c.args.out, work_tile.tokens, work_tile.head,
+        work_tile.first_column + pair * S::STRIPS * BLOCK, c.value_dim);
     OutputWarp<S> output = {S::exchange(pair), &intra_of(c, work_tile.first_chunk, work_tile.head)};
     int filling = 0;
     int at = 0;
@@ -220,7 +220,7 @@ DEVICE void support(const delta_call &c, const WorkTile &work_tile, int stages, 
 // Runs `role` on each of the block's work tiles. The last thread finds them, because it has
 // registers to spare.
 template <class S, bool FINDS, class Role>
-DEVICE void for_each_work_tile(const delta_call &c, TileWithStates &current, Role role) {
+DEVICE void for_each_work_tile(const attention_call &c, TileWithStates &current, Role role) {
     const bool finds = FINDS && threadIdx.x == THREADS - 1;
     for (unsigned item = blockIdx.x;;) {
         if (finds)
@@ -236,10 +236,10 @@ DEVICE void for_each_work_tile(const delta_call &c, TileWithStates &current, Rol
 }
 
 template <class S>
-DEVICE void take_roles(const delta_call &c, TileWithStates &current) {
+DEVICE void take_roles(const attention_call &c, TileWithStates &current) {
     constexpr bool OUTPUT_WARPS_LOAD = 2 * S::PAIRS == WARPS;
     const int warp = warp_index();
-    const int stages = c.stages[S::SHAPE];
+    const int stages = c.shape_stages[S::SHAPE];
     if (warp < S::PAIRS)
         for_each_work_tile<S, false>(c, current, [&] { run_state_warp<S>(current, stages, warp); });
     else if (OUTPUT_WARPS_LOAD || warp < 2 * S::PAIRS)
@@ -253,7 +253,7 @@ DEVICE void take_roles(const delta_call &c, TileWithStates &current) {
 
 template <class T, int KEYS>
 __global__ void __launch_bounds__(THREADS, 1)
-    state_pass_kernel(const __grid_constant__ delta_call c) {
+    state_pass_kernel(const __grid_constant__ attention_call c) {
     __shared__ TileWithStates current;
     if (shape_of(c.sequences, c.work) == WIDE)
         take_roles<Shape<T, KEYS, WIDE>>(c, current);
@@ -277,10 +277,10 @@ block_needs delta_state_pass_needs(int keys, int shape) {
     });
 }
 
-cudaError_t launch_delta_state_pass(const delta_call *call, int shared_bytes, cudaStream_t stream) {
+cudaError_t launch_delta_state_pass(const attention_call *call, cudaStream_t stream) {
     const auto blocks = unsigned(call->work.costs.multiprocessors);
     return with_instance(*call, [&](auto type, auto keys) {
-        return launch(state_pass_kernel<decltype(type), keys>, blocks, THREADS, shared_bytes,
+        return launch(state_pass_kernel<decltype(type), keys>, blocks, THREADS, call->shared_bytes,
                       stream, *call);
     });
 }

@@ -25,7 +25,7 @@ class Loader {
     using Stage =
         std::conditional_t<OUTPUTS, OutputStage<KEYS, COLUMNS>, StateStage<KEYS, COLUMNS>>;
 
-    const delta_call &c;
+    const attention_call &c;
     const WorkTile &work_tile;
     const int thread;
     const int chunks;
@@ -39,12 +39,12 @@ class Loader {
     }
 
     DEVICE Rows value_rows(const span &tokens) const {
-        return token_rows<T>(c.v, tokens, work_tile.head, work_tile.first_column, c.value_dim);
+        return token_rows<T>(c.args.v, tokens, work_tile.head, work_tile.first_column, c.value_dim);
     }
 
     DEVICE bool is_aligned() const {
-        return key_rows(c.q, work_tile.tokens).has_whole_pieces() &&
-               key_rows(c.k, work_tile.tokens).has_whole_pieces() &&
+        return key_rows(c.args.q, work_tile.tokens).has_whole_pieces() &&
+               key_rows(c.args.k, work_tile.tokens).has_whole_pieces() &&
                value_rows(work_tile.tokens).has_whole_pieces();
     }
 
@@ -57,18 +57,18 @@ class Loader {
             return;
         }
         const span tokens = cut(work_tile.tokens, chunk, CHUNK);
-        to.k.template fill_slowly<THREADS>(key_rows(c.k, tokens), thread);
+        to.k.template fill_slowly<THREADS>(key_rows(c.args.k, tokens), thread);
         to.v.template fill_slowly<THREADS>(value_rows(tokens), thread);
         if constexpr (OUTPUTS)
-            to.q.template fill_slowly<THREADS>(key_rows(c.q, tokens), thread);
+            to.q.template fill_slowly<THREADS>(key_rows(c.args.q, tokens), thread);
     }
 
   public:
-    DEVICE Loader(const delta_call &call, const WorkTile &assigned, int index)
+    DEVICE Loader(const attention_call &call, const WorkTile &assigned, int index)
         : c(call), work_tile(assigned), thread(index), chunks(work_tile.chunks),
           streamed(is_aligned() ? int((work_tile.tokens.end - work_tile.tokens.begin) / CHUNK) : 0),
-          q(key_rows(c.q, work_tile.tokens), thread), k(key_rows(c.k, work_tile.tokens), thread),
-          v(value_rows(work_tile.tokens), thread),
+          q(key_rows(c.args.q, work_tile.tokens), thread),
+          k(key_rows(c.args.k, work_tile.tokens), thread), v(value_rows(work_tile.tokens), thread),
           intra(&intra_of(c, work_tile.first_chunk, work_tile.head)) {}
 
     // Call this with chunks 0, 1, 2 and so on, also past the last one. Each call commits one group

@@ -36,20 +36,20 @@ struct Shape : StateShape<T, KEYS, COLUMNS> {
         Tile<CHUNK, COLUMNS> z; // takes no room if there is no gate
     };
 
-    static __host__ DEVICE int stage_bytes(const ssd_call &c) {
-        return c.z.dtype ? sizeof(Stage) : offsetof(Stage, z);
+    static __host__ DEVICE int stage_bytes(bool gated) {
+        return gated ? sizeof(Stage) : offsetof(Stage, z);
     }
 
-    static int shared_bytes(const ssd_call &c) {
-        return c.stages * stage_bytes(c) + int(min64(c.stages, 2) * sizeof(Exchange));
+    static int shared_bytes(int stages, bool gated) {
+        return stages * stage_bytes(gated) + int(min64(stages, 2) * sizeof(Exchange));
     }
 
-    static DEVICE Stage &stage(const ssd_call &c, int index) {
+    static DEVICE Stage &stage(const attention_call &c, int index) {
         extern __shared__ __align__(128) char memory[];
-        return *reinterpret_cast<Stage *>(memory + index * stage_bytes(c));
+        return *reinterpret_cast<Stage *>(memory + index * stage_bytes(c.args.z.dtype));
     }
 
-    static DEVICE Exchange &exchange(const ssd_call &c, int chunk) {
+    static DEVICE Exchange &exchange(const attention_call &c, int chunk) {
         return reinterpret_cast<Exchange *>(&stage(c, c.stages))[c.stages > 1 ? chunk & 1 : 0];
     }
 };
@@ -62,7 +62,7 @@ struct TileWithStates {
     StateView to;
 };
 
-DEVICE void find_work_tile(const ssd_call &c, unsigned item, TileWithStates &current) {
+DEVICE void find_work_tile(const attention_call &c, unsigned item, TileWithStates &current) {
     const unsigned slices = c.summary_columns / c.columns;
     const unsigned index = item / slices / c.heads;
     current = {};
@@ -72,15 +72,15 @@ DEVICE void find_work_tile(const ssd_call &c, unsigned item, TileWithStates &cur
     const int head = int(item / slices % c.heads);
     const int column = int(item % slices) * c.columns;
     const auto in_pool = [&](const view &pool, const index_view &slots) {
-        return state_view(pool, pool_row(pool, slots, segment.sequence), head, c.state_dim, column,
-                          c.head_dim);
+        return state_view(pool, pool_row(pool, slots, segment.sequence), head, c.key_dim, column,
+                          c.value_dim);
     };
     current.work_tile = WorkTile::of<CHUNK>(segment, head, column);
-    current.from = segment.first && segment.last ? in_pool(c.state_in, c.sequences.slots_in)
+    current.from = segment.first && segment.last ? in_pool(c.args.state_in, c.sequences.slots_in)
                                                  : in_summary(c, segment.summary - !segment.first,
                                                               head, column, segment.first);
     if (segment.last)
-        current.to = in_pool(c.state_out, c.sequences.slots_out);
+        current.to = in_pool(c.args.state_out, c.sequences.slots_out);
 }
 
 // A state warp that also copies its part of S to shared memory and to the checkpoints.
@@ -97,7 +97,7 @@ struct SharingWarp : StateWarp<S> {
                 to[first_strip + m][first_block + d].store(pack<T>(state[m][d]));
     }
 
-    DEVICE void keep(const ssd_call &c, const WorkTile &work_tile, int chunk) const {
+    DEVICE void keep(const attention_call &c, const WorkTile &work_tile, int chunk) const {
         const int strip = work_tile.first_column / BLOCK + first_strip;
         if (!c.checkpoints.states || strip >= c.checkpoints.strips)
             return;
@@ -111,8 +111,8 @@ struct SharingWarp : StateWarp<S> {
 };
 
 template <class S>
-DEVICE void run_state_warp(const ssd_call &c, const TileWithStates &current, int index) {
-    static_assert(SSD_MAX_STAGES == 3, "the waits below count on it");
+DEVICE void run_state_warp(const attention_call &c, const TileWithStates &current, int index) {
+    static_assert(MAX_STAGES == 3, "the waits below count on it");
     Loader<S> loader(c, current.work_tile);
     SharingWarp<S> warp(index);
     // The compiler takes each `uniform` for a new value, and so keeps no addresses alive through
@@ -225,20 +225,20 @@ struct OutputWarp {
 };
 
 template <class S>
-DEVICE void write_outputs(const ssd_call &c, const WorkTile &work_tile, int row) {
+DEVICE void write_outputs(const attention_call &c, const WorkTile &work_tile, int row) {
     __shared__ __align__(8) float D[SSD_WIDE];
     const int column = int(threadIdx.x) - ROLE_THREADS;
-    const bool by_column = c.D.strides[1];
+    const bool by_column = c.args.D.strides[1];
     const float own_D =
         request_skip(c, work_tile.head, work_tile.first_column + (by_column ? column : 0))
-            .value(c.D.dtype);
+            .value(c.args.D.dtype);
     if (column < S::COLUMNS)
         D[column] = own_D;
 
     const span tokens = {work_tile.tokens.row, work_tile.tokens.begin + row * BLOCK,
                          work_tile.tokens.end};
-    BlockWriter<typename S::T, 1, S::STRIPS> writer(c.out, tokens, work_tile.head,
-                                                    work_tile.first_column, c.head_dim);
+    BlockWriter<typename S::T, 1, S::STRIPS> writer(c.args.out, tokens, work_tile.head,
+                                                    work_tile.first_column, c.value_dim);
     const Grams *grams = &grams_of(c, work_tile.first_chunk, work_tile.head / c.group);
     const int groups = c.heads / c.group;
     OutputWarp<S> warp = {row};
@@ -259,7 +259,7 @@ DEVICE void write_outputs(const ssd_call &c, const WorkTile &work_tile, int row)
         warp.add_chunk(stage);
         if (by_column)
             warp.add_skips(stage, D);
-        if (c.z.dtype)
+        if (c.args.z.dtype)
             warp.apply_gate(stage);
         writer.store_next(warp.out);
         writer.skip(CHUNK - BLOCK);
@@ -268,7 +268,7 @@ DEVICE void write_outputs(const ssd_call &c, const WorkTile &work_tile, int row)
 
 template <class S>
 __global__ void __launch_bounds__(THREADS, 1)
-    state_pass_kernel(const __grid_constant__ ssd_call c) {
+    state_pass_kernel(const __grid_constant__ attention_call c) {
     __shared__ TileWithStates current;
     const int warp = warp_index();
     for (unsigned item = blockIdx.x;;) {
@@ -289,13 +289,16 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 } // namespace
 
-int ssd_state_pass_shared_bytes(const ssd_call *c) {
-    return with_shape<Shape>(*c, [&](auto shape) { return shape.shared_bytes(*c); });
+int ssd_state_pass_shared_bytes(int keys, int columns, int stages, bool gated) {
+    return with_keys(keys, [&](auto padded) {
+        return columns == SSD_WIDE ? Shape<bf16, padded, SSD_WIDE>::shared_bytes(stages, gated)
+                                   : Shape<bf16, padded, SSD_NARROW>::shared_bytes(stages, gated);
+    });
 }
 
-cudaError_t launch_ssd_state_pass(const ssd_call *c, cudaStream_t stream) {
+cudaError_t launch_ssd_state_pass(const attention_call *c, cudaStream_t stream) {
     return with_shape<Shape>(*c, [&](auto shape) {
         return launch(state_pass_kernel<decltype(shape)>, unsigned(c->work.costs.multiprocessors),
-                      THREADS, shape.shared_bytes(*c), stream, *c);
+                      THREADS, c->shared_bytes, stream, *c);
     });
 }

@@ -22,7 +22,7 @@ template <class S>
 class Loader {
     using T = typename S::T;
 
-    const ssd_call &c;
+    const attention_call &c;
     const WorkTile &work_tile;
     const int thread = int(threadIdx.x);
     const int streamed_keys; // chunks that are whole and aligned
@@ -32,11 +32,11 @@ class Loader {
     const Gates *gates;
 
     DEVICE Rows key_rows(const view &tensor, const span &tokens) const {
-        return token_rows<T>(tensor, tokens, work_tile.head / c.group, 0, c.state_dim);
+        return token_rows<T>(tensor, tokens, work_tile.head / c.group, 0, c.key_dim);
     }
 
     DEVICE Rows column_rows(const view &tensor, const span &tokens) const {
-        return token_rows<T>(tensor, tokens, work_tile.head, work_tile.first_column, c.head_dim);
+        return token_rows<T>(tensor, tokens, work_tile.head, work_tile.first_column, c.value_dim);
     }
 
     DEVICE int count_streamed(const Rows &first, const Rows &second) const {
@@ -49,14 +49,14 @@ class Loader {
         if (chunk < streamed_columns) {
             x.copy_next(to.x, thread);
             if constexpr (S::OUTPUTS)
-                if (c.z.dtype)
+                if (c.args.z.dtype)
                     z.copy_next(to.z, thread);
         } else {
             const span tokens = cut(work_tile.tokens, chunk, CHUNK);
-            to.x.template fill_slowly<ROLE_THREADS>(column_rows(c.x, tokens), thread);
+            to.x.template fill_slowly<ROLE_THREADS>(column_rows(c.args.v, tokens), thread);
             if constexpr (S::OUTPUTS)
-                if (c.z.dtype)
-                    to.z.template fill_slowly<ROLE_THREADS>(column_rows(c.z, tokens), thread);
+                if (c.args.z.dtype)
+                    to.z.template fill_slowly<ROLE_THREADS>(column_rows(c.args.z, tokens), thread);
         }
         if (chunk < streamed_keys) {
             B.copy_next(to.B, thread);
@@ -64,22 +64,23 @@ class Loader {
                 C.copy_next(to.C, thread);
         } else {
             const span tokens = cut(work_tile.tokens, chunk, CHUNK);
-            to.B.template fill_slowly<ROLE_THREADS>(key_rows(c.B, tokens), thread);
+            to.B.template fill_slowly<ROLE_THREADS>(key_rows(c.args.k, tokens), thread);
             if constexpr (S::OUTPUTS)
-                to.C.template fill_slowly<ROLE_THREADS>(key_rows(c.C, tokens), thread);
+                to.C.template fill_slowly<ROLE_THREADS>(key_rows(c.args.q, tokens), thread);
         }
     }
 
   public:
-    DEVICE Loader(const ssd_call &call, const WorkTile &assigned)
+    DEVICE Loader(const attention_call &call, const WorkTile &assigned)
         : c(call), work_tile(assigned),
-          streamed_keys(
-              count_streamed(key_rows(c.B, work_tile.tokens), key_rows(c.C, work_tile.tokens))),
-          streamed_columns(count_streamed(column_rows(c.x, work_tile.tokens),
-                                          column_rows(c.z, work_tile.tokens))),
-          B(key_rows(c.B, work_tile.tokens), thread), C(key_rows(c.C, work_tile.tokens), thread),
-          x(column_rows(c.x, work_tile.tokens), thread),
-          z(column_rows(c.z, work_tile.tokens), thread),
+          streamed_keys(count_streamed(key_rows(c.args.k, work_tile.tokens),
+                                       key_rows(c.args.q, work_tile.tokens))),
+          streamed_columns(count_streamed(column_rows(c.args.v, work_tile.tokens),
+                                          column_rows(c.args.z, work_tile.tokens))),
+          B(key_rows(c.args.k, work_tile.tokens), thread),
+          C(key_rows(c.args.q, work_tile.tokens), thread),
+          x(column_rows(c.args.v, work_tile.tokens), thread),
+          z(column_rows(c.args.z, work_tile.tokens), thread),
           gates(&gates_of(c, work_tile.first_chunk, work_tile.head)) {}
 
     // Call this with chunks 0, 1, 2 and so on.
@@ -128,7 +129,7 @@ struct StateWarp {
 
 // Calls `action` with a value of the call's shape.
 template <template <class, int, int> class Shape, class Action>
-auto with_shape(const ssd_call &c, Action action) {
+auto with_shape(const attention_call &c, Action action) {
     return with_instance(c, [&](auto type, auto keys) {
         using T = decltype(type);
         return c.columns == SSD_WIDE ? action(Shape<T, keys, SSD_WIDE>())

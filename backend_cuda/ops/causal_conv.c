@@ -1,8 +1,10 @@
 /* The causal convolution's host code, which chooses the kernels and the length of their runs. */
 #include "backend_cuda/ops/causal_conv.h"
 
-#include "backend_cuda/runtime/device.h"
-#include "core/convolution.h"
+#include "backend_cuda/common/partial_sums.h"
+#include "backend_cuda/common/schedule_plan.h"
+#include "backend_cuda/ops/passes.h"
+#include "core/families/convolution.h"
 
 enum { FILTER_PARTS = SCHEDULE_REGIONS };
 
@@ -16,8 +18,26 @@ enum {
 
 _Static_assert((int)MOST_TAPS == (int)MAX_TAPS, "the kernels take every filter that core lets by");
 
-lr_status cuda_causal_conv_plan(const job *j, plan *p) {
-    p->name = runs_by_time(j) ? "by time" : "by channel";
+typedef struct {
+    segmentation by_time; /* no ids if that kernel does not run */
+    segmentation by_channel;
+    bool short_ones; /* most sequences of the by-channel kernel have about one token */
+} conv_choice;
+
+static conv_choice choose_runs(const job *j) {
+    const bool by_time = runs_by_time(j);
+    /* Sequences that are not cut need no search for their runs. */
+    const bool short_ones = by_time || is_decode_step(j);
+    const int64_t taps = j->size.of[TAPS] <= USUAL_TAPS ? USUAL_TAPS : MOST_TAPS;
+    const int64_t run = j->backward ? BACKWARD_RUN : short_ones ? MAX_BYTES : TOKENS_A_TAP * taps;
+    return (conv_choice){by_time ? job_runs(j, RUN_BY_TIME) : (segmentation){0}, job_runs(j, run),
+                         short_ones};
+}
+
+lr_status plan_causal_conv(const job *j, plan *p) {
+    const conv_choice choice = choose_runs(j);
+    STORE_CHOICE(p, choice);
+    p->name = choice.by_time.ids ? "by time" : "by channel";
     plan_bounds(j, p);
     const int64_t runs =
         j->size.of[BATCH] * j->size.of[TIME] / BACKWARD_RUN + j->size.of[SEQUENCES];
@@ -43,22 +63,21 @@ static conv_call describe_call(const job *j) {
 }
 
 cudaError_t enqueue_causal_conv_forward(const job *j, const plan *p) {
+    conv_choice choice;
+    LOAD_CHOICE(p, choice);
     conv_call c = describe_call(j);
     CUDA_TRY(enqueue_sequences(j, p, &c.sequences));
     if (!c.sequences.count)
         return cudaSuccess;
-    if (runs_by_time(j)) {
+    if (choice.by_time.ids) {
         c.shortest_by_time = SHORTEST_BY_TIME;
-        c.split = job_runs(j, RUN_BY_TIME);
+        c.split = choice.by_time;
         CUDA_TRY(launch_conv_by_time(&c, j->queue));
         if (!c.sequences.bounds)
             return cudaSuccess;
     }
-    /* Sequences that are not cut need no search for their runs. */
-    const bool short_ones = runs_by_time(j) || is_decode_step(j);
-    const int64_t taps = c.width <= USUAL_TAPS ? USUAL_TAPS : MOST_TAPS;
-    c.split = job_runs(j, short_ones ? MAX_BYTES : TOKENS_A_TAP * taps);
-    return launch_conv_by_channel(&c, short_ones, j->queue);
+    c.split = choice.by_channel;
+    return launch_conv_by_channel(&c, choice.short_ones, j->queue);
 }
 
 cudaError_t enqueue_causal_conv_backward(const job *j, const plan *p) {
@@ -66,11 +85,13 @@ cudaError_t enqueue_causal_conv_backward(const job *j, const plan *p) {
     float *parts = wants_filter(j) ? job_region(j, p, FILTER_PARTS) : NULL;
     const conv_gradients grads = {make_view(&g->x), make_view(&g->out), make_view(&g->state_in),
                                   make_view(&g->state_out), parts};
+    conv_choice choice;
+    LOAD_CHOICE(p, choice);
     conv_call c = describe_call(j);
-    c.split = job_runs(j, runs_by_time(j) ? RUN_BY_TIME : BACKWARD_RUN);
+    c.split = choice.by_time.ids ? choice.by_time : choice.by_channel;
     CUDA_TRY(enqueue_sequences(j, p, &c.sequences));
-    CUDA_TRY((runs_by_time(j) ? launch_conv_backward_by_time
-                              : launch_conv_backward_by_channel)(&c, &grads, j->queue));
+    CUDA_TRY((choice.by_time.ids ? launch_conv_backward_by_time
+                                 : launch_conv_backward_by_channel)(&c, &grads, j->queue));
     if (!parts)
         return cudaSuccess;
     const partial_sums weight =

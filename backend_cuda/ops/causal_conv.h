@@ -7,7 +7,8 @@
 #ifndef BACKEND_CUDA_OPS_CAUSAL_CONV_H
 #define BACKEND_CUDA_OPS_CAUSAL_CONV_H
 
-#include "backend_cuda/runtime/launch.h"
+#include "backend_cuda/common/sequences.h"
+#include "core/families/segments.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -45,9 +46,6 @@ typedef struct {
 /* `steps` says that most sequences have about one token. */
 cudaError_t launch_conv_by_channel(const conv_call *c, bool steps, cudaStream_t stream);
 cudaError_t launch_conv_by_time(const conv_call *c, cudaStream_t stream);
-
-/* By channel, for filters wider than usual and rows of aligned quads. */
-cudaError_t launch_conv_wide(const conv_call *c, cudaStream_t stream);
 
 cudaError_t launch_conv_backward_by_channel(const conv_call *c, const conv_gradients *grads,
                                             cudaStream_t stream);

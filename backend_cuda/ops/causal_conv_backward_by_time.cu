@@ -21,10 +21,10 @@ struct Run {
     const int channel;
     const span all = sequence_span(c.sequences, run.sequence);
     const Line<T> line = {c, run, all, channel};
-    const int history = c.width - 1;
+    const int entries = c.width - 1;
     const int tokens = int(run.tokens.end - run.tokens.begin);
     // The tokens from the run's first to the sequence's end, capped at as many as can matter.
-    const int rest = int(min64(all.end - run.tokens.begin, tokens + history));
+    const int rest = int(min64(all.end - run.tokens.begin, tokens + entries));
     const char *d_out = element_at(grads.out, all.row, run.tokens.begin, channel);
     char *d_x = element_at(grads.x, all.row, run.tokens.begin, channel);
 
@@ -38,14 +38,14 @@ struct Run {
     const unsigned d_out_limit = is_aligned(grads.out, d_out) ? x_limit : 0;
     const unsigned d_x_limit =
         is_aligned(grads.x, d_x)
-            ? max(min(tokens, grads.state_out.data ? rest - history : rest) - 3, 0)
+            ? max(min(tokens, grads.state_out.data ? rest - entries : rest) - 3, 0)
             : 0;
 
     DEVICE Vec4<float> inputs(const Words<T> &loaded, int t) const {
         Vec4<float> x = widened(loaded);
         if (unsigned(t) >= x_limit && t < rest)
             UNROLLED (i, 4)
-                x.x[i] = line.value(line.request(t + i, t + i >= -history && t + i < rest));
+                x.x[i] = line.value(line.request(t + i, t + i >= -entries && t + i < rest));
         return x;
     }
 
@@ -63,13 +63,13 @@ struct Run {
     // Stores one input's gradient. The input may belong to the incoming state, and may also be part
     // of the outgoing one.
     DEVICE void store_element(int t, float value) const {
-        const int64_t outgoing = run.tokens.begin + t - (all.end - history);
+        const int64_t outgoing = run.tokens.begin + t - (all.end - entries);
         if (outgoing >= 0)
             value += load_float(element_at(grads.state_out, run.sequence, channel, outgoing),
                                 grads.state_out.dtype);
         const view &to = t < 0 ? grads.state_in : grads.x;
         if (to.data)
-            store_float(t < 0 ? element_at(to, run.sequence, channel, history + t)
+            store_float(t < 0 ? element_at(to, run.sequence, channel, entries + t)
                               : element_at(to, all.row, run.tokens.begin + t, channel),
                         to.dtype, value);
     }
@@ -85,7 +85,7 @@ struct Run {
         }
 #pragma unroll 1
         for (const int end = min(t + 4, tokens); t < end; t++) {
-            if (t >= (run.first ? -history : 0))
+            if (t >= (run.first ? -entries : 0))
                 store_element(t, values.x[0]);
             values = {{values.x[1], values.x[2], values.x[3]}};
         }

@@ -143,14 +143,14 @@ struct Table {
 // not multiplied by zero, which would spread a NaN further than the filter reaches.
 template <int TAPS>
 DEVICE Vec4<float> convolve(const conv_call &c, const Table<TAPS> &filter, Vec4<float> sum,
-                            Table<TAPS - 1> &history, const Vec4<float> &now) {
+                            Table<TAPS - 1> &last_inputs, const Vec4<float> &now) {
     UNROLLED (j, TAPS) {
-        const Vec4<float> input = j + 1 < TAPS ? history.entry[j] : now;
+        const Vec4<float> input = j + 1 < TAPS ? last_inputs.entry[j] : now;
         UNROLLED (i, 4)
             if (j + c.width >= TAPS)
                 sum.x[i] = fmaf(filter.entry[j].x[i], input.x[i], sum.x[i]);
         if (j)
-            history.entry[j - 1] = input;
+            last_inputs.entry[j - 1] = input;
     }
     UNROLLED (i, 4)
         sum.x[i] = c.silu ? silu(sum.x[i]) : sum.x[i];
@@ -192,16 +192,16 @@ __global__ void __launch_bounds__(THREADS, (RESIDENT<X, TAPS, BATCH>))
 
     Table<1> bias;
     Table<TAPS> filter;
-    Table<TAPS - 1> history;
+    Table<TAPS - 1> last_inputs;
     bias.load(own.in_table(c.bias, 0), 1);
     filter.load(own.in_table(c.weight, 0), c.width);
-    history.take(before);
+    last_inputs.take(before);
     if (row_in >= 0)
-        history.load(state, c.width - 1);
+        last_inputs.load(state, c.width - 1);
 
     Vec4Ref out = own.in_token(c.out, run.tokens.row, run.tokens.begin);
     const auto step = [&](const Loaded<X> &token) {
-        const Vec4<float> y = convolve(c, filter, bias.entry[0], history, widened(token));
+        const Vec4<float> y = convolve(c, filter, bias.entry[0], last_inputs, widened(token));
         const Vec4Ref to = out.next(true);
         if (IS_STRIDED<X> && c.out.dtype == LR_F32)
             to.store<Strided<float>>(y);
@@ -234,11 +234,12 @@ __global__ void __launch_bounds__(THREADS, (RESIDENT<X, TAPS, BATCH>))
     if (!run.last) {
         request_rows<X>(before, inputs_before(sequence_span(c.sequences, run.sequence).end),
                         c.width - 1);
-        history.take(before);
+        last_inputs.take(before);
     }
-    history.store(own.in_table(c.state_out, 1, row_out), c.width - 1);
+    last_inputs.store(own.in_table(c.state_out, 1, row_out), c.width - 1);
 }
 
+// Models use filters of up to four taps, so wider ones share the strided instance.
 template <class X>
 auto kernel_for(const conv_call &c, bool steps) {
     constexpr int BATCH = sizeof(Loaded<X>) > 8 ? RUN_BATCH / 2 : RUN_BATCH;
@@ -251,10 +252,9 @@ auto kernel_for(const conv_call &c, bool steps) {
 } // namespace
 
 cudaError_t launch_conv_by_channel(const conv_call *c, bool steps, cudaStream_t stream) {
-    const bool vec4s =
-        c->channels % 4 == 0 && has_vec4s(c->x, 2, c->x.dtype) && has_vec4s(c->out, 2, c->x.dtype);
-    if (vec4s && c->width > USUAL_TAPS)
-        return launch_conv_wide(c, stream);
+    const bool vec4s = c->width <= USUAL_TAPS && c->channels % 4 == 0 &&
+                       has_vec4s(c->x, 2, c->x.dtype) && has_vec4s(c->out, 2, c->x.dtype);
+
     const int slabs = int(ceil_div(c->channels, BLOCK_CHANNELS));
     return with_float_type(c->x.dtype, [&](auto type) {
         using T = decltype(type);

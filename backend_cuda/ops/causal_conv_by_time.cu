@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_const
     const span all = sequence_span(c.sequences, run.sequence);
     if (!run.exists || all.end - all.begin < c.shortest_by_time)
         return;
-    const int history = c.width - 1;
+    const int entries = c.width - 1;
     const Line<T> line(c, run, all, channel);
 
     // Tokens [first, end) are whole vec4s.
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_const
     request_vec4s(vec4s, line.x, first, end);
     if (TAPS > USUAL_TAPS)
         prefetch_tokens(line.x, tokens);
-    const auto earlier = line.request(first - WARP + lane, WARP - lane <= history);
+    const auto earlier = line.request(first - WARP + lane, WARP - lane <= entries);
     const Filter<TAPS> filter(c, channel);
     Vec4<float> before; // only the last lanes' values are used
     UNROLLED (i, 4)
@@ -95,9 +95,9 @@ __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_const
     }
     const int64_t row_out = pool_row(c.state_out, c.sequences.slots_out, run.sequence);
     __syncwarp();
-    if (run.first && row_out >= 0 && lane < history) // the sequence is longer than the state
+    if (run.first && row_out >= 0 && lane < entries) // the sequence is longer than the state
         store_float(element_at(c.state_out, row_out, channel, lane), c.state_out.dtype,
-                    float(line.x[all.end - all.begin - history + lane]));
+                    float(line.x[all.end - all.begin - entries + lane]));
 }
 
 } // namespace

@@ -1,7 +1,8 @@
 /* The GEMM of `linear`, by cuBLAS. Its matrices are column-major, so it is asked for out^T = weight
  * x^T. */
+#include "backend_cuda/common/copy.h"
+#include "backend_cuda/ops/passes.h"
 #include "backend_cuda/runtime/cublas.h"
-#include "backend_cuda/runtime/device.h"
 
 enum { SCRATCH, BIAS };
 
@@ -42,7 +43,7 @@ static bool converts_bias(const lr_linear_args *a) {
                              view_alignment(&a->bias, 0) < 16);
 }
 
-lr_status cuda_linear_plan(const job *j, plan *p) {
+lr_status plan_linear(const job *j, plan *p) {
     TRY(cublas_open(&((cuda_device *)j->device)->cublas));
     p->name = "cuBLAS";
     for (int i = 0; i < j->op->field_count; i++) {
@@ -105,11 +106,12 @@ static cublasStatus_t describe_operand(const cublas *lt, product *d, const lr_te
 }
 
 static char *token_at(const lr_tensor *tensor, int64_t token) {
-    return (char *)view_start(tensor) + token * as_matrix(tensor).pitch * float_size(tensor->dtype);
+    return (char *)view_start(tensor) +
+           token * as_matrix(tensor).pitch * float_bytes(tensor->dtype);
 }
 
 static int64_t tokens_in_reach(const lr_tensor *tensor) {
-    const int64_t row_bytes = as_matrix(tensor).pitch * float_size(tensor->dtype);
+    const int64_t row_bytes = as_matrix(tensor).pitch * float_bytes(tensor->dtype);
     /* An empty view has no pitch. */
     return min64(INT32_MAX / max64(row_bytes, 1), TOKENS_AT_ONCE);
 }

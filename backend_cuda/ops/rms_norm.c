@@ -1,7 +1,8 @@
 /* The gated norm's host code. */
 #include "backend_cuda/ops/rms_norm.h"
 
-#include "backend_cuda/runtime/device.h"
+#include "backend_cuda/common/partial_sums.h"
+#include "backend_cuda/ops/passes.h"
 
 enum { WEIGHT_PARTS };
 
@@ -11,7 +12,7 @@ static int64_t count_runs(const job *j) {
 
 /* The weight's partial gradients have one part for each run, and one more for their sum, which a
  * weight that the groups share needs as an intermediate. */
-lr_status cuda_rms_norm_plan(const job *j, plan *p) {
+lr_status plan_rms_norm(const job *j, plan *p) {
     p->name = "rows";
     p->region[WEIGHT_PARTS] =
         plan_reserve(p, j->grads.rms_norm.weight.dtype ? count_runs(j) + 1 : 0,

@@ -1,7 +1,9 @@
 /* The token shift's host code. */
 #include "backend_cuda/ops/token_shift.h"
 
-#include "backend_cuda/runtime/device.h"
+#include "backend_cuda/common/partial_sums.h"
+#include "backend_cuda/common/schedule_plan.h"
+#include "backend_cuda/ops/passes.h"
 
 enum { PARTIALS = SCHEDULE_REGIONS };
 
@@ -17,7 +19,7 @@ static int64_t partial_floats(const job *j) {
     return j->backward && slices_of_head(j) > 1 ? slices_of_head(j) * weights : 0;
 }
 
-lr_status cuda_token_shift_plan(const job *j, plan *p) {
+lr_status plan_token_shift(const job *j, plan *p) {
     p->name = "runs";
     plan_bounds(j, p);
     p->region[PARTIALS] = plan_reserve(p, partial_floats(j), 2 * sizeof(float));

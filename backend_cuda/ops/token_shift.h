@@ -2,7 +2,8 @@
 #ifndef BACKEND_CUDA_OPS_TOKEN_SHIFT_H
 #define BACKEND_CUDA_OPS_TOKEN_SHIFT_H
 
-#include "backend_cuda/runtime/launch.h"
+#include "backend_cuda/common/sequences.h"
+#include "core/families/segments.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -124,14 +124,6 @@ struct alignas(PIECE) Stored<float> {
     }
 };
 
-// Returns the `blocks` blocks of one strip, in an array that has the layout of the checkpoints.
-template <class T, class Call>
-DEVICE Stored<T> *stored_strip(const Call &c, void *array, int64_t chunk, int head, int strip,
-                               int blocks) {
-    return static_cast<Stored<T> *>(array) +
-           ((chunk * c.heads + head) * c.checkpoints.strips + strip) * blocks;
-}
-
 // A tile of f32 in shared memory, with the same loads as a Tile.
 template <int ROWS, int COLUMNS>
 struct alignas(PIECE) WideTile {

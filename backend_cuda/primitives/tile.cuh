@@ -224,14 +224,4 @@ struct alignas(128) Tile {
     }
 };
 
-// Calls `action` with the padded number of keys as a constant.
-template <class Action>
-auto with_keys(int keys, Action action) {
-    if (keys == MIN_TILE_KEYS)
-        return action(std::integral_constant<int, MIN_TILE_KEYS>());
-    if (keys == 128)
-        return action(std::integral_constant<int, 128>());
-    return action(std::integral_constant<int, MAX_TILE_KEYS>());
-}
-
 #endif

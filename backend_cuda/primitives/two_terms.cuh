@@ -1,7 +1,7 @@
 // Operands that are held as the sum of two 16-bit terms, which doubles their precision.
 //
-// The delta rule needs them in ill-conditioned chunks (core/conditioning.h). There its sums cancel,
-// and the rounding errors of single terms would not.
+// The delta rule needs them in ill-conditioned chunks (core/families/conditioning.h). There its
+// sums cancel, and the rounding errors of single terms would not.
 #ifndef BACKEND_CUDA_PRIMITIVES_TWO_TERMS_CUH
 #define BACKEND_CUDA_PRIMITIVES_TWO_TERMS_CUH
 

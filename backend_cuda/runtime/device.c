@@ -27,31 +27,24 @@ static lr_status checked(cudaError_t error, const char *doing) {
                 "CUDA failed to %s: %s", doing, cudaGetErrorString(error));
 }
 
-/* What entering a device has changed. Entering makes the device current, and lets this thread
- * allocate while a graph is being captured. */
-typedef struct {
-    int previous;
-    enum cudaStreamCaptureMode mode;
-} visit;
-
-static lr_status enter(const device *d, visit *v) {
-    TRY(checked(cudaGetDevice(&v->previous), "read the current device"));
-    if (v->previous != d->index)
+lr_status cuda_enter(const device *d, device_guard *guard) {
+    TRY(checked(cudaGetDevice(&guard->previous), "read the current device"));
+    if (guard->previous != d->index)
         TRY(checked(cudaSetDevice(d->index), "select the device"));
-    v->mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&v->mode);
+    guard->mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&guard->mode);
     return LR_OK;
 }
 
-/* Restores the current device. Returns the status of `error`, or else that of the restoring. */
-static lr_status leave(const device *d, visit *v, cudaError_t error, const char *doing) {
-    cudaThreadExchangeStreamCaptureMode(&v->mode);
-    const cudaError_t leaving = v->previous == d->index ? cudaSuccess : cudaSetDevice(v->previous);
+lr_status cuda_leave(const device *d, device_guard *guard, cudaError_t error, const char *doing) {
+    cudaThreadExchangeStreamCaptureMode(&guard->mode);
+    const cudaError_t leaving =
+        guard->previous == d->index ? cudaSuccess : cudaSetDevice(guard->previous);
     TRY(checked(error, doing));
     return checked(leaving, "put the current device back");
 }
 
-static lr_status count(int *devices) {
+lr_status cuda_count(int *devices) {
     const cudaError_t error = cudaGetDeviceCount(devices);
     if (error == cudaSuccess && *devices > 0)
         return LR_OK;
@@ -70,7 +63,7 @@ static lr_status count(int *devices) {
                 cudaGetErrorString(error));
 }
 
-static void summarize(int index, device_summary *summary) {
+void cuda_summarize(int index, device_summary *summary) {
     struct cudaDeviceProp properties;
     if (checked(cudaGetDeviceProperties(&properties, index), "describe the device") != LR_OK) {
         append_text(summary->text, sizeof summary->text, "%s", lr_last_error());
@@ -103,7 +96,7 @@ static lr_status choose_isa(cuda_device *d) {
 static lr_status read_limits(cuda_device *d) {
     const int index = d->base.index;
     device_summary summary = {0};
-    summarize(index, &summary);
+    cuda_summarize(index, &summary);
     if (!summary.usable)
         return FAIL(LR_ERROR_UNAVAILABLE, "%s", summary.text);
     append_text(d->base.description, sizeof d->base.description, "%s", summary.text);
@@ -141,26 +134,27 @@ static lr_status configure(int index, const lr_context_options *options, owned_d
     TRY(read_limits(&d->cuda));
     TRY(choose_isa(&d->cuda));
     base->queue = options->queue;
-    visit v;
-    TRY(enter(base, &v));
-    return leave(base, &v, create_resources(options, d), "create a stream or pin host memory");
+    device_guard guard;
+    TRY(cuda_enter(base, &guard));
+    return cuda_leave(base, &guard, create_resources(options, d),
+                      "create a stream or pin host memory");
 }
 
 /* CUDA's objects know their device, so they are freed even if it cannot be made current. */
-static void close_device(device *d) {
-    visit v;
+void cuda_close(device *d) {
+    device_guard guard;
     const owned_device *owned = (owned_device *)d;
-    const bool entered = enter(d, &v) == LR_OK;
+    const bool entered = cuda_enter(d, &guard) == LR_OK;
     cublas_close(owned->cuda.cublas);
     if (owned->owns_stream)
         checked(cudaStreamDestroy(d->queue), "destroy a stream");
     checked(cudaFreeHost(owned->cuda.fault), "free host memory");
     if (entered)
-        leave(d, &v, cudaSuccess, NULL);
+        cuda_leave(d, &guard, cudaSuccess, NULL);
     free(d);
 }
 
-static lr_status open_device(int index, const lr_context_options *options, device **opened) {
+lr_status cuda_open(int index, const lr_context_options *options, device **opened) {
     owned_device *d = calloc(1, sizeof *d);
     if (!d)
         return FAIL(LR_ERROR_MEMORY, "no memory for a device");
@@ -168,73 +162,60 @@ static lr_status open_device(int index, const lr_context_options *options, devic
     if (status == LR_OK)
         *opened = &d->cuda.base;
     else if (d->cuda.fault)
-        close_device(&d->cuda.base);
+        cuda_close(&d->cuda.base);
     else
         free(d);
     return status;
 }
 
-static lr_status allocate(device *d, int64_t bytes, void **data) {
-    visit v;
-    TRY(enter(d, &v));
-    return leave(d, &v, cudaMalloc(data, (size_t)bytes), "allocate device memory");
+lr_status cuda_allocate(device *d, int64_t bytes, void **data) {
+    device_guard guard;
+    TRY(cuda_enter(d, &guard));
+    return cuda_leave(d, &guard, cudaMalloc(data, (size_t)bytes), "allocate device memory");
 }
 
-static void release(device *d, void *data) {
-    visit v;
-    const bool entered = enter(d, &v) == LR_OK;
+void cuda_release(device *d, void *data) {
+    device_guard guard;
+    const bool entered = cuda_enter(d, &guard) == LR_OK;
     checked(cudaFree(data), "free device memory");
     if (entered)
-        leave(d, &v, cudaSuccess, NULL);
-}
-
-static lr_status copy(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
-    visit v;
-    TRY(enter(d, &v));
-    return leave(d, &v, launch_copy(to, from, queue), "launch a copy");
+        cuda_leave(d, &guard, cudaSuccess, NULL);
 }
 
 /* The default stream answers this query with an error while a blocking stream is being captured. */
-static bool capturing(device *d, void *queue) {
+bool cuda_capturing(device *d, void *queue) {
     enum cudaStreamCaptureStatus status;
-    visit v;
-    if (enter(d, &v) != LR_OK)
+    device_guard guard;
+    if (cuda_enter(d, &guard) != LR_OK)
         return false;
     const cudaError_t error = cudaStreamIsCapturing(queue, &status);
-    leave(d, &v, error, "inspect a stream");
+    cuda_leave(d, &guard, error, "inspect a stream");
     return error == cudaSuccess ? status != cudaStreamCaptureStatusNone
                                 : error == cudaErrorStreamCaptureImplicit;
 }
 
-static lr_status synchronize(device *d, void *queue) {
-    if (capturing(d, queue))
+lr_status cuda_synchronize(device *d, void *queue) {
+    if (cuda_capturing(d, queue))
         return FAIL(LR_ERROR_INVALID, "cannot wait for a stream while it is being captured");
-    visit v;
-    TRY(enter(d, &v));
-    return leave(d, &v, cudaStreamSynchronize(queue), "finish the stream's work");
+    device_guard guard;
+    TRY(cuda_enter(d, &guard));
+    return cuda_leave(d, &guard, cudaStreamSynchronize(queue), "finish the stream's work");
 }
 
-static lr_status transfer(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
-    if (capturing(d, queue))
+lr_status cuda_transfer(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
+    if (cuda_capturing(d, queue))
         return FAIL(LR_ERROR_INVALID, "a copy with the host waits, so it cannot be captured");
     const enum cudaMemcpyKind kind =
         to->memory == LR_MEMORY_HOST ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice;
-    visit v;
-    TRY(enter(d, &v));
+    device_guard guard;
+    TRY(cuda_enter(d, &guard));
     const cudaError_t error =
         cudaMemcpyAsync(view_start(to), view_start(from), (size_t)view_bytes(to), kind, queue);
-    TRY(leave(d, &v, error, "copy with the host"));
-    return synchronize(d, queue);
+    TRY(cuda_leave(d, &guard, error, "copy with the host"));
+    return cuda_synchronize(d, queue);
 }
 
-static lr_status upload(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
-    visit v;
-    TRY(enter(d, &v));
-    return leave(d, &v, launch_upload(view_start(to), view_start(from), to->shape[0], queue),
-                 "launch a copy");
-}
-
-static lr_status take_fault(device *d, void *queue, bool waited, uint64_t *fault) {
+lr_status cuda_take_fault(device *d, void *queue, bool waited, uint64_t *fault) {
     (void)queue;
     (void)waited;
     volatile uint64_t *stored = ((cuda_device *)d)->fault;
@@ -243,44 +224,3 @@ static lr_status take_fault(device *d, void *queue, bool waited, uint64_t *fault
         *stored = 0;
     return LR_OK;
 }
-
-static lr_status run(cudaError_t (*enqueue)(const job *, const plan *), const job *j,
-                     const plan *p) {
-    visit v;
-    TRY(enter(j->device, &v));
-    return leave(j->device, &v, enqueue(j, p), "launch a kernel");
-}
-
-#define PASS(name, pass)                                                                           \
-    static lr_status cuda_##name##_##pass(const job *j, const plan *p) {                           \
-        return run(enqueue_##name##_##pass, j, p);                                                 \
-    }
-#define FORWARD_PASS(name) PASS(name, forward)
-#define BACKWARD_PASS(name) PASS(name, backward)
-KERNEL_OPS(FORWARD_PASS)
-BACKWARD_OPS(BACKWARD_PASS)
-
-static const kernel *kernels(const device *d) {
-    (void)d;
-#define KERNEL_NAME(op, step) cuda_##op##_##step
-    static const kernel table[OP_COUNT] = KERNEL_TABLE;
-    return table;
-}
-
-const backend cuda_backend = {
-    .name = "cuda",
-    .memory = LR_MEMORY_CUDA,
-    .count = count,
-    .summarize = summarize,
-    .open = open_device,
-    .close = close_device,
-    .kernels = kernels,
-    .allocate = allocate,
-    .release = release,
-    .copy = copy,
-    .transfer = transfer,
-    .upload = upload,
-    .take_fault = take_fault,
-    .synchronize = synchronize,
-    .capturing = capturing,
-};

@@ -4,6 +4,7 @@
 // A thread takes one element of one sequence's state across all boundaries. It reads each summary
 // once, and overwrites it with the true value.
 #include "backend_cuda/common/segments.cuh"
+#include "backend_cuda/scan/scan.h"
 
 namespace {
 

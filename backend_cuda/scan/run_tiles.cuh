@@ -48,6 +48,11 @@ struct WarpTask {
         return run + 1 == runs ? last_tokens : RUN;
     }
 
+    // Returns the checkpoint that holds the state before a run. A sequence's first run has none.
+    DEVICE int64_t checkpoint(int64_t run) const {
+        return int64_t(uint64_t(segment.number) / RUN) + run - 1;
+    }
+
     DEVICE Place place(int run) const {
         return {segment.tokens.row, segment.tokens.begin + int64_t(run) * RUN, channel, tokens(run),
                 channels};

@@ -2,7 +2,9 @@
  * for each slab. */
 #include "backend_cuda/scan/selective_scan.h"
 
-#include "backend_cuda/runtime/device.h"
+#include "backend_cuda/common/partial_sums.h"
+#include "backend_cuda/common/schedule_plan.h"
+#include "backend_cuda/scan/passes.h"
 
 #include <math.h>
 
@@ -23,7 +25,7 @@ static int64_t most_useful_segments(const job *j) {
 
 /* `warps` is the number of the kernel's warps that a multiprocessor holds. */
 static segmentation split_time(const job *j, int32_t slices, int warps) {
-    const int multiprocessors = ((const cuda_device *)j->device)->multiprocessors;
+    const int multiprocessors = device_of(j)->multiprocessors;
     const int64_t side_by_side = min64(warps * multiprocessors / slices, most_useful_segments(j));
     return job_segments(j, (split_rule){side_by_side, MOST_UNSPLIT, RUN, 0});
 }
@@ -38,13 +40,11 @@ static int32_t short_row_lanes(const job *j) {
     return suits && runs > 2 && runs <= RUN_CHANNELS ? (int32_t)double_up(runs, 1) : 0;
 }
 
-/* Returns whether the decode kernel takes the call. A packed call with no more tokens than
- * sequences counts, whatever its lengths. That kernel keeps no checkpoints, but a batch row of so
- * few tokens needs none. */
-static bool takes_decode_kernel(const job *j) {
-    const bool packed = j->sequences.offsets->dtype;
+/* Returns whether the decode kernel can take the call. A packed call with no more tokens than
+ * sequences counts, whatever its lengths. */
+static bool suits_decode_kernel(const job *j) {
     return !j->backward && j->size.of[STATE_DIM] <= DECODE_MAX_STATES &&
-           (packed ? is_decode_step(j) && !j->saved.dtype : j->size.of[TIME] <= DECODE_TOKENS);
+           (j->sequences.offsets->dtype ? is_decode_step(j) : j->size.of[TIME] <= DECODE_TOKENS);
 }
 
 static scan_call size_call(const job *j) {
@@ -71,11 +71,23 @@ static bool wants_projections(const job *j) {
     return j->grads.selective_scan.B.dtype || j->grads.selective_scan.C.dtype;
 }
 
-lr_status cuda_selective_scan_plan(const job *j, plan *p) {
+typedef struct {
+    scan_call call; /* with its sizes, but no tensors */
+    segmentation backward_split;
+    bool decodes;
+} scan_choice;
+
+lr_status plan_selective_scan(const job *j, plan *p) {
     const scan_call c = size_call(j);
+    const bool gated = j->args.selective_scan.z.dtype;
+    const scan_choice choice = {
+        c, gated ? split_time(j, c.slices, SCAN_GATED_BACKWARD_WARPS) : c.split,
+        suits_decode_kernel(j)};
+    STORE_CHOICE(p, choice);
+
     const int64_t row = c.channels * (int64_t)sizeof(float);
     const int64_t slab_sums = j->size.of[STATE_DIM] <= SLAB ? 0 : j->backward ? SCAN_TENSORS : 1;
-    p->name = takes_decode_kernel(j)  ? "steps"
+    p->name = choice.decodes          ? "steps"
               : c.row_lanes           ? "short rows"
               : c.split.row_parts > 1 ? "runs, split in time"
                                       : "runs";
@@ -100,9 +112,9 @@ static bool is_skewed(const lr_tensor *tensor, const sequences *s) {
 }
 
 /* Describes one slab's call, except for the activations. */
-static scan_call slab_call(const job *j, const plan *p, const sequences *s, int64_t first) {
+static scan_call slab_call(const job *j, const plan *p, scan_call c, const sequences *s,
+                           int64_t first) {
     const lr_selective_scan_args *a = &j->args.selective_scan;
-    scan_call c = size_call(j);
     c.states = (int32_t)min64(j->size.of[STATE_DIM] - first, SLAB);
     c.first_slab = first == 0;
     c.last_slab = first + SLAB >= j->size.of[STATE_DIM];
@@ -197,12 +209,16 @@ static cudaError_t run_decode(const job *j, const sequences *s) {
 }
 
 cudaError_t enqueue_selective_scan_forward(const job *j, const plan *p) {
+    scan_choice choice;
+    LOAD_CHOICE(p, choice);
     sequences s;
     CUDA_TRY(enqueue_sequences(j, p, &s));
-    if (s.count && takes_decode_kernel(j))
+    /* The decode kernel keeps no checkpoints, which only packed sequences can be long enough for.
+     */
+    if (s.count && choice.decodes && !(s.bounds && j->saved.dtype))
         return run_decode(j, &s);
     for (int64_t first = 0; s.count && first < j->size.of[STATE_DIM]; first += SLAB)
-        CUDA_TRY(forward_slab(j, slab_call(j, p, &s, first)));
+        CUDA_TRY(forward_slab(j, slab_call(j, p, choice.call, &s, first)));
     return cudaSuccess;
 }
 
@@ -225,8 +241,7 @@ static cudaError_t sum_parameter(const scan_call *c, const lr_tensor *gradient, 
 
 static cudaError_t backward_slab(const job *j, scan_call c, int64_t first) {
     const lr_selective_scan_args *g = &j->grads.selective_scan;
-    if (j->args.selective_scan.z.dtype)
-        c.split = split_time(j, c.slices, SCAN_GATED_BACKWARD_WARPS);
+
     c.inputs[0] = make_run_view(&g->out);
     list_tensors(&j->args.selective_scan, c.inputs + 1);
     list_tensors(g, c.outputs);
@@ -248,12 +263,15 @@ static cudaError_t backward_slab(const job *j, scan_call c, int64_t first) {
 }
 
 cudaError_t enqueue_selective_scan_backward(const job *j, const plan *p) {
+    scan_choice choice;
+    LOAD_CHOICE(p, choice);
     sequences s;
     CUDA_TRY(enqueue_sequences(j, p, &s));
     for (int64_t first = 0; first < j->size.of[STATE_DIM]; first += SLAB) {
-        const scan_call c = slab_call(j, p, &s, first);
+        scan_call c = slab_call(j, p, choice.call, &s, first);
         if (j->recomputes)
             CUDA_TRY(forward_slab(j, c));
+        c.split = choice.backward_split;
         CUDA_TRY(backward_slab(j, c, first));
     }
     return cudaSuccess;

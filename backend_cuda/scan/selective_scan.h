@@ -2,7 +2,7 @@
 #ifndef BACKEND_CUDA_SCAN_SELECTIVE_SCAN_H
 #define BACKEND_CUDA_SCAN_SELECTIVE_SCAN_H
 
-#include "backend_cuda/runtime/launch.h"
+#include "backend_cuda/scan/scan.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -150,7 +150,7 @@ DEVICE void request_checkpoint(const scan_call &c, const ScanTask &task, Row *ro
     if (run == 0 && task.segment.first)
         load_state(c, task, rows, STATE, c.state_in);
     else
-        fetch_column(c, task, rows, STATE, c.checkpoints, task.segment.checkpoint(run) * c.states);
+        fetch_column(c, task, rows, STATE, c.checkpoints, task.checkpoint(run) * c.states);
 }
 
 template <bool GATED>

@@ -69,7 +69,7 @@ DEVICE void close_run(const scan_call &c, const Run &gate, Run &y) {
 }
 
 DEVICE void store_checkpoint(const scan_call &c, const ScanTask &task, const Row *rows, int run) {
-    float *to = task.in_row(c, c.checkpoints, task.segment.checkpoint(run) * c.states);
+    float *to = task.in_row(c, c.checkpoints, task.checkpoint(run) * c.states);
     for_each_state(c, [&](int n) {
         store_if<4>(task.lane_exists(), reinterpret_cast<char *>(to),
                     __float_as_uint(rows[n].of[STATE][lane_index()]));

@@ -6,6 +6,7 @@
 #define BACKEND_CUDA_SCAN_SKEWED_CUH
 
 #include "backend_cuda/primitives/cp_async.cuh"
+#include "backend_cuda/scan/scan.h"
 
 struct SkewedRun {
     static constexpr int WORDS = RUN / 2;

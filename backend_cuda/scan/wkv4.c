@@ -1,7 +1,9 @@
 /* wkv4's host code, which splits time, sizes the workspace and launches the kernels. */
 #include "backend_cuda/scan/wkv4.h"
 
-#include "backend_cuda/runtime/device.h"
+#include "backend_cuda/common/partial_sums.h"
+#include "backend_cuda/common/schedule_plan.h"
+#include "backend_cuda/scan/passes.h"
 
 enum { BOUNDARY_STATES = SCHEDULE_REGIONS, PARAMETERS };
 
@@ -12,18 +14,19 @@ enum { MOST_UNSPLIT = 3, SHORTEST_SEGMENT = 64 };
 static wkv_call size_call(const job *j) {
     wkv_call c = {.act = j->act, .channels = (int32_t)j->size.of[CHANNELS]};
     c.slices = (int32_t)ceil_div(c.channels, RUN_CHANNELS);
-    const int warps = WKV_WARPS * ((const cuda_device *)j->device)->multiprocessors;
+    const int warps = WKV_WARPS * device_of(j)->multiprocessors;
     c.split = job_segments(j, (split_rule){warps / c.slices, MOST_UNSPLIT, SHORTEST_SEGMENT, 0});
     return c;
 }
 
-lr_status cuda_wkv4_plan(const job *j, plan *p) {
+lr_status plan_wkv4(const job *j, plan *p) {
     const wkv_call c = size_call(j);
     const int64_t row = c.channels * (int64_t)sizeof(float);
     p->name = c.split.row_parts > 1 ? "runs, split in time" : "runs";
     p->saved_bytes =
         capped_product(j->size.of[BATCH] * j->size.of[TIME] / RUN, WKV_STATE_FLOATS * row);
     plan_bounds(j, p);
+    STORE_CHOICE(p, c);
     p->region[BOUNDARY_STATES] = plan_reserve(p, c.split.most_boundaries, WKV_STATE_FLOATS * row);
     p->region[PARAMETERS] = plan_reserve(p, j->backward ? c.split.most_ids : 0, 2 * row);
     return LR_OK;
@@ -31,7 +34,8 @@ lr_status cuda_wkv4_plan(const job *j, plan *p) {
 
 static wkv_call describe_call(const job *j, const plan *p) {
     const lr_wkv4_args *a = &j->args.wkv4;
-    wkv_call c = size_call(j);
+    wkv_call c;
+    LOAD_CHOICE(p, c);
     c.inputs[WKV_K] = make_run_view(&a->k);
     c.inputs[WKV_V] = make_run_view(&a->v);
     c.outputs[0] = make_run_view(&a->out);

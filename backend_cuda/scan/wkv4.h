@@ -2,7 +2,7 @@
 #ifndef BACKEND_CUDA_SCAN_WKV4_H
 #define BACKEND_CUDA_SCAN_WKV4_H
 
-#include "backend_cuda/runtime/launch.h"
+#include "backend_cuda/scan/scan.h"
 
 #ifdef __cplusplus
 extern "C" {

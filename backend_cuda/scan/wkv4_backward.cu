@@ -34,8 +34,7 @@ DEVICE Trace trace_token(const WkvTask &task, Sums &sums, float k, float v, floa
 DEVICE Sums load_checkpoint(const wkv_call &c, const WkvTask &task, int64_t run) {
     if (run <= 0 && task.segment.first)
         return task.load_state(c);
-    return task.lane_exists() ? *task.in_row(c, c.checkpoints, task.segment.checkpoint(run))
-                              : Sums();
+    return task.lane_exists() ? *task.in_row(c, c.checkpoints, task.checkpoint(run)) : Sums();
 }
 
 // Returns one row of a boundary. The rows are the two gradients, and then their factors.

@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(WARP, WKV_WARPS)
         }
         sums.age -= float(RUN - tokens);
         if (is_scanned && c.checkpoints && (run + 1 < runs || !segment.last) && task.lane_exists())
-            *task.in_row(c, c.checkpoints, segment.checkpoint(run + 1)) = sums;
+            *task.in_row(c, c.checkpoints, task.checkpoint(run + 1)) = sums;
     }
 
     if (segment.last) {

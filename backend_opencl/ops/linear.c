@@ -1,31 +1,40 @@
-/* The matrix product on OpenCL. */
-#include "backend_opencl/runtime.h"
+/* The host code of `linear`, which chooses between dot products and a tiled GEMM. */
+#include "backend_opencl/ops/calls.h"
+#include "backend_opencl/ops/passes.h"
+#include "backend_opencl/runtime/launch.h"
+
+EMBEDDED ops_linear_cl[];
 
 enum {
     FEW_TOKENS = 16, /* up to here, a tile would be mostly padding */
-    DOT_TOKENS = 4,  /* that share a pass over the weight, if its loads leave the registers */
+    /* The tokens that share a pass over the weight, if aligned loads leave the registers for
+     * that. */
+    DOT_TOKENS = 4,
 };
 
 static int64_t count_tokens(const job *j) {
     return j->size.of[BATCH] * j->size.of[TIME];
 }
 
-/* An item's squares along each side of a tile. Intel's GPUs, and CPUs, have the registers for one.
- */
-static int tile_quads(const job *j) {
-    const opencl_device *d = (const opencl_device *)j->device;
+/* Returns an item's register tiles along each side of a work-group's tile. Intel's GPUs and CPUs
+ * have the registers for only one. */
+static int tile_vec4s(const job *j) {
+    const opencl_device *d = device_of(j);
     const int64_t large_tiles = count_tokens(j) / 128 * ceil_div(j->size.of[OUTPUTS], 128);
     return d->is_gpu && !d->sub_groups && large_tiles >= d->compute_units ? 2 : 1;
 }
 
 lr_status opencl_linear_plan(const job *j, plan *p) {
     enum { LOCAL_BYTES = 17 * 1024 };
-    p->name = count_tokens(j) <= FEW_TOKENS ? "dots" : "tiles";
-    return opencl_fits((const opencl_device *)j->device, PLAIN_ITEMS, LOCAL_BYTES);
+    const int tiles = count_tokens(j) <= FEW_TOKENS ? 0 : tile_vec4s(j);
+    STORE_CHOICE(p, tiles);
+    p->name = tiles ? "tiles" : "dots";
+    return opencl_fits(device_of(j), PLAIN_ITEMS, LOCAL_BYTES);
 }
 
 lr_status opencl_linear_forward(const job *j, const plan *p) {
-    (void)p;
+    int tiles;
+    LOAD_CHOICE(p, tiles);
     const lr_linear_args *a = &j->args.linear;
     const linear_call call = {
         .x = make_layout(&a->x),
@@ -37,15 +46,14 @@ lr_status opencl_linear_forward(const job *j, const plan *p) {
         .inputs = (int32_t)j->size.of[INPUTS],
         .outputs = (int32_t)j->size.of[OUTPUTS],
     };
-    const bool dots = call.tokens <= FEW_TOKENS;
-    const bool quads = has_quads(&a->x, j->act) && has_quads(&a->weight, j->act);
-    const int size = !dots ? tile_quads(j) : quads && call.tokens > 1 ? DOT_TOKENS : 1;
-    recipe r = {.sources = {opencl_quads_cl, opencl_linear_cl}};
-    append_text(r.options, sizeof r.options, "-DACT=%d -D%s=%d", quads ? j->act : 0,
-                dots ? "TOKENS" : "QUADS", size);
+    const bool dots = !tiles;
+    const bool vec4s = has_vec4s(&a->x, j->act) && has_vec4s(&a->weight, j->act);
+    const int size = !dots ? tiles : vec4s && call.tokens > 1 ? DOT_TOKENS : 1;
+    recipe r = {.sources = ops_linear_cl};
+    append_text(r.options, sizeof r.options, "-DACT=%d -D%s=%d", vec4s ? j->act : 0,
+                dots ? "TOKENS" : "VEC4S", size);
     cl_kernel function;
-    TRY(opencl_kernel((opencl_device *)j->device, &r, dots ? "linear_dots" : "linear_tiles",
-                      &function));
+    TRY(opencl_kernel(device_of(j), &r, dots ? "linear_dots" : "linear_tiles", &function));
 
     const int64_t tokens = dots ? size : (int64_t)size * 4 * LANES; /* of a work-group */
     const int64_t outputs = dots ? DOT_OUTPUTS : tokens;

@@ -1,12 +1,16 @@
-/* The token shift on OpenCL. */
-#include "backend_opencl/runtime.h"
+/* The token shift's host code. */
+#include "backend_opencl/common/sequences.h"
+#include "backend_opencl/ops/calls.h"
+#include "backend_opencl/ops/passes.h"
+
+EMBEDDED ops_token_shift_cl[];
 
 enum { GROUP_ITEMS = SHIFT_TOKENS * LANES };
 
 lr_status opencl_token_shift_plan(const job *j, plan *p) {
     p->name = "runs";
     plan_sequences(j, 0, p);
-    return opencl_fits((const opencl_device *)j->device, GROUP_ITEMS,
+    return opencl_fits(device_of(j), GROUP_ITEMS,
                        (int64_t)sizeof(float) * 2 * SHIFT_HEADS * (GROUP_ITEMS + 1));
 }
 
@@ -15,14 +19,13 @@ static lr_status run_pass(const job *j, const plan *p, const lr_token_shift_args
     const lr_token_shift_args *a = &j->args.token_shift;
     const lr_token_shift_args *g = &j->grads.token_shift;
     const int32_t out = outputs->out.dtype == LR_F32 ? LR_F32 : j->act;
-    const bool quads =
-        has_quads(&a->x, j->act) && has_quads(&g->x, j->act) && has_quads(&outputs->out, out);
-    recipe r = {.sources = {opencl_sequences_cl, opencl_segments_cl, opencl_quads_cl,
-                            opencl_token_shift_cl}};
-    append_text(r.options, sizeof r.options, "-DACT=%d -DOUT=%d", quads ? j->act : 0,
-                quads ? out : 0);
+    const bool vec4s =
+        has_vec4s(&a->x, j->act) && has_vec4s(&g->x, j->act) && has_vec4s(&outputs->out, out);
+    recipe r = {.sources = ops_token_shift_cl};
+    append_text(r.options, sizeof r.options, "-DACT=%d -DOUT=%d", vec4s ? j->act : 0,
+                vec4s ? out : 0);
     cl_kernel function;
-    TRY(opencl_kernel((opencl_device *)j->device, &r, name, &function));
+    TRY(opencl_kernel(device_of(j), &r, name, &function));
 
     const shift_call call = {
         .x = make_layout(&a->x),

@@ -9,7 +9,7 @@ static const field fields[] = {
     FIELD(args, x,      IN,            ACT,        {BATCH, TIME, CHANNELS}),
     FIELD(args, weight, IN,            FLOAT,      {CHANNELS, TAPS}),
     FIELD(args, bias,   IN | OPTIONAL, FLOAT,      {CHANNELS}),
-    FIELD(args, out,    OUT,           ACT_OR_F32, {BATCH, TIME, CHANNELS}),
+    RESULT_FIELD(args, BATCH, TIME, CHANNELS),
     STATE_FIELDS(args, state, CHANNELS, OLDER_TAPS),
     SEQUENCE_FIELDS(args),
     OPTION(args, silu, FLAG, NULL),
@@ -27,6 +27,7 @@ const lr_op causal_conv_op = {
     .first_args_size = SIZE_THROUGH(args, reserved),
     .fields = fields,
     .field_count = COUNT_OF(fields),
+    .has_backward = true,
     .count_work = count_work,
 };
 

@@ -16,7 +16,7 @@ static const field fields[] = {
           .values = LR_VALUES_LOG_DECAY),
     FIELD(args, beta,      IN,            FLOAT,      {BATCH, TIME, HEADS},
           .values = LR_VALUES_FRACTION),
-    FIELD(args, out,       OUT,           ACT_OR_F32, {BATCH, TIME, HEADS, VALUE_DIM}),
+    RESULT_FIELD(args, BATCH, TIME, HEADS, VALUE_DIM),
     STATE_FIELDS(args, state, HEADS, KEY_DIM, VALUE_DIM),
     SEQUENCE_FIELDS(args),
     OPTION(args, scale,     NUMBER, NULL),
@@ -44,6 +44,7 @@ const lr_op gated_delta_op = {
     .first_args_size = SIZE_THROUGH(args, reserved),
     .fields = fields,
     .field_count = COUNT_OF(fields),
+    .has_backward = true,
     .relate = relate,
     .count_work = count_work,
 };

@@ -7,9 +7,9 @@ typedef lr_linear_args args;
 /* clang-format off */
 static const field fields[] = {
     FIELD(args, x,      IN,            ACT,        {BATCH, TIME, INPUTS}),
-    FIELD(args, weight, IN,            ACT,        {OUTPUTS, INPUTS}, .values = LR_VALUES_UNIT_ROWS),
+    WEIGHT_FIELD(args, weight, OUTPUTS, INPUTS),
     FIELD(args, bias,   IN | OPTIONAL, FLOAT,      {OUTPUTS}),
-    FIELD(args, out,    OUT,           ACT_OR_F32, {BATCH, TIME, OUTPUTS}),
+    RESULT_FIELD(args, BATCH, TIME, OUTPUTS),
 };
 /* clang-format on */
 

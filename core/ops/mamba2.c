@@ -1,5 +1,5 @@
 /* The Mamba-2 layer: its schema, and its five steps, which run on any backend's kernels. */
-#include "core/context.h"
+#include "core/compose.h"
 
 #include <inttypes.h>
 
@@ -21,7 +21,7 @@ static const field fields[] = {
     FIELD(args, out_weight,  IN,            ACT,        {MODEL_DIM, INNER},
           .values = LR_VALUES_UNIT_ROWS),
     FIELD(args, out_bias,    IN | OPTIONAL, FLOAT,      {MODEL_DIM}),
-    FIELD(args, out,         OUT,           ACT_OR_F32, {BATCH, TIME, MODEL_DIM}),
+    RESULT_FIELD(args, BATCH, TIME, MODEL_DIM),
     STATE_FIELDS(args, conv_state, CONV_DIM, OLDER_TAPS),
     STATE_FIELDS(args, ssm_state, HEADS, HEAD_DIM, STATE_DIM),
     SEQUENCE_FIELDS(args),
@@ -36,7 +36,7 @@ static const field fields[] = {
 };
 /* clang-format on */
 
-/* The steps check the options that they are handed. */
+/* Each step checks the options that it is given. */
 static lr_status relate(sizes *s, void *descriptor) {
     const args *a = descriptor;
     const int64_t *size = s->of;
@@ -70,8 +70,9 @@ static token_work count_work(const sizes *s) {
                                       4 * size[INNER] * (size[STATE_DIM] + 1)};
 }
 
-/* What passes between the steps. The norm's result takes the convolution's place. */
+/* The buffers between the steps. The norm's result overwrites the convolution's. */
 enum { PROJECTION, CONVOLVED, SCANNED, NORMALISED, BUFFERS };
+_Static_assert((int)BUFFERS <= (int)MAX_BUFFERS_BETWEEN_STEPS, "a plan has a region for each");
 
 /* The scan's output can pass f16's range until the norm has scaled it. So with f16 both give f32,
  * and the norm's result is rounded by a copy. */
@@ -79,7 +80,7 @@ static bool normalises_in_f32(const job *j) {
     return j->act == LR_F16;
 }
 
-/* The last axis as [count, width], from `first` on. */
+/* Views the last axis, from `first` on, as two axes [count, width]. */
 static lr_tensor rows_of(lr_tensor view, int64_t first, int64_t count, int64_t width) {
     view = view_slab(&view, first, count * width);
     const int last = view.rank++ - 1;
@@ -126,7 +127,8 @@ static lr_ssd_args scan_step(const job *j, const lr_tensor *buffer) {
     };
 }
 
-/* The scan applies the gate. The norm could, but would let a NaN outside the sequences through. */
+/* The scan applies the gate. The norm could do so, but would let a NaN from outside the sequences
+ * through. */
 static lr_status take_steps(const job *j, const lr_tensor *buffer, stepper *s) {
     const args *a = &j->args.mamba2;
     const int64_t inner = j->size.of[INNER];

@@ -9,7 +9,7 @@ static const field fields[] = {
     FIELD(args, x,      IN,            ACT,        {BATCH, TIME, GROUPS, WIDTH}),
     FIELD(args, gate,   IN | OPTIONAL, ACT,        {BATCH, TIME, GROUPS, WIDTH}),
     FIELD(args, weight, IN | OPTIONAL, FLOAT,      {GROUPS, WIDTH}, .shared_by = GROUPS),
-    FIELD(args, out,    OUT,           ACT_OR_F32, {BATCH, TIME, GROUPS, WIDTH}),
+    RESULT_FIELD(args, BATCH, TIME, GROUPS, WIDTH),
     OPTION(args, eps,        NUMBER, NULL),
     OPTION(args, gate_first, FLAG,   NULL),
 };
@@ -35,6 +35,7 @@ const lr_op rms_norm_op = {
     .first_args_size = SIZE_THROUGH(args, gate_first),
     .fields = fields,
     .field_count = COUNT_OF(fields),
+    .has_backward = true,
     .relate = relate,
     .count_work = count_work,
 };

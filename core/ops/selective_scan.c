@@ -15,7 +15,7 @@ static const field fields[] = {
     FIELD(args, D,       IN | OPTIONAL, FLOAT,      {CHANNELS}),
     FIELD(args, z,       IN | OPTIONAL, ACT,        {BATCH, TIME, CHANNELS}),
     FIELD(args, dt_bias, IN | OPTIONAL, FLOAT,      {CHANNELS}),
-    FIELD(args, out,     OUT,           ACT_OR_F32, {BATCH, TIME, CHANNELS}),
+    RESULT_FIELD(args, BATCH, TIME, CHANNELS),
     STATE_FIELDS(args, state, CHANNELS, STATE_DIM),
     SEQUENCE_FIELDS(args),
     OPTION(args, dt_softplus, FLAG, NULL),
@@ -40,6 +40,7 @@ const lr_op selective_scan_op = {
     .first_args_size = SIZE_THROUGH(args, reserved),
     .fields = fields,
     .field_count = COUNT_OF(fields),
+    .has_backward = true,
     .relate = relate,
     .count_work = count_work,
 };

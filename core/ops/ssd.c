@@ -16,7 +16,7 @@ static const field fields[] = {
     FIELD(args, D,       IN | OPTIONAL, FLOAT,      {HEADS, HEAD_DIM}, .shared_by = HEAD_DIM),
     FIELD(args, z,       IN | OPTIONAL, ACT,        {BATCH, TIME, HEADS, HEAD_DIM}),
     FIELD(args, dt_bias, IN | OPTIONAL, FLOAT,      {HEADS}),
-    FIELD(args, out,     OUT,           ACT_OR_F32, {BATCH, TIME, HEADS, HEAD_DIM}),
+    RESULT_FIELD(args, BATCH, TIME, HEADS, HEAD_DIM),
     STATE_FIELDS(args, state, HEADS, HEAD_DIM, STATE_DIM),
     SEQUENCE_FIELDS(args),
     OPTION(args, dt_softplus, FLAG,   NULL),
@@ -26,7 +26,7 @@ static const field fields[] = {
 };
 /* clang-format on */
 
-/* Its state is a matrix like gated_delta's, under the same limits. */
+/* The state is a matrix like gated_delta's, and has the same limits. */
 static lr_status relate(sizes *s, void *descriptor) {
     args *a = descriptor;
     TRY(at_most(s, STATE_DIM, MAX_KEY_DIM));
@@ -52,6 +52,7 @@ const lr_op ssd_op = {
     .first_args_size = SIZE_THROUGH(args, dt_max),
     .fields = fields,
     .field_count = COUNT_OF(fields),
+    .has_backward = true,
     .relate = relate,
     .count_work = count_work,
 };

@@ -6,10 +6,10 @@ typedef lr_token_shift_args args;
 
 /* clang-format off */
 static const field fields[] = {
-    FIELD(args, x,           IN,  ACT,        {BATCH, TIME, HEADS, HEAD_DIM}),
-    FIELD(args, prev_weight, IN,  FLOAT,      {BATCH, TIME, HEADS}),
-    FIELD(args, curr_weight, IN,  FLOAT,      {BATCH, TIME, HEADS}),
-    FIELD(args, out,         OUT, ACT_OR_F32, {BATCH, TIME, HEADS, HEAD_DIM}),
+    FIELD(args, x,           IN, ACT,   {BATCH, TIME, HEADS, HEAD_DIM}),
+    FIELD(args, prev_weight, IN, FLOAT, {BATCH, TIME, HEADS}),
+    FIELD(args, curr_weight, IN, FLOAT, {BATCH, TIME, HEADS}),
+    RESULT_FIELD(args, BATCH, TIME, HEADS, HEAD_DIM),
     STATE_FIELDS(args, state, HEADS, HEAD_DIM),
     SEQUENCE_FIELDS(args),
 };
@@ -26,6 +26,7 @@ const lr_op token_shift_op = {
     .first_args_size = SIZE_THROUGH(args, slots_out),
     .fields = fields,
     .field_count = COUNT_OF(fields),
+    .has_backward = true,
     .count_work = count_work,
 };
 

@@ -6,16 +6,13 @@ typedef lr_wkv4_args args;
 
 /* clang-format off */
 static const field fields[] = {
-    FIELD(args, k,         IN,                    ACT,        {BATCH, TIME, CHANNELS}),
-    FIELD(args, v,         IN,                    ACT,        {BATCH, TIME, CHANNELS}),
-    FIELD(args, log_decay, IN,                    FLOAT,      {CHANNELS},
+    FIELD(args, k,         IN, ACT,   {BATCH, TIME, CHANNELS}),
+    FIELD(args, v,         IN, ACT,   {BATCH, TIME, CHANNELS}),
+    FIELD(args, log_decay, IN, FLOAT, {CHANNELS},
           .values = LR_VALUES_LOG_DECAY),
-    FIELD(args, bonus,     IN,                    FLOAT,      {CHANNELS}),
-    FIELD(args, out,       OUT,                   ACT_OR_F32, {BATCH, TIME, CHANNELS}),
-    FIELD(args, state_in,  IN | OPTIONAL | POOL,  F32,        {SLOTS, THREE, CHANNELS},
-          .values = LR_VALUES_SCALED_SUMS),
-    FIELD(args, state_out, OUT | OPTIONAL | POOL, F32,        {SLOTS, THREE, CHANNELS},
-          .values = LR_VALUES_SCALED_SUMS),
+    FIELD(args, bonus,     IN, FLOAT, {CHANNELS}),
+    RESULT_FIELD(args, BATCH, TIME, CHANNELS),
+    POOL_FIELDS(args, state, F32, LR_VALUES_SCALED_SUMS, THREE, CHANNELS),
     SEQUENCE_FIELDS(args),
 };
 /* clang-format on */
@@ -32,6 +29,7 @@ const lr_op wkv4_op = {
     .first_args_size = SIZE_THROUGH(args, slots_out),
     .fields = fields,
     .field_count = COUNT_OF(fields),
+    .has_backward = true,
     .count_work = count_work,
 };
 

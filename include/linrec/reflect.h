@@ -53,6 +53,18 @@ enum {
     LR_VALUES_SCALED_SUMS = 4 /* (num, den, max) along axis 1, with den above 0 */
 };
 
+/* What a field is for, where the library or a binding has to treat it specially. */
+enum {
+    LR_PURPOSE_NONE = 0,
+    LR_PURPOSE_RESULT = 1, /* the op's `out` */
+    LR_PURPOSE_STATE_IN = 2,
+    LR_PURPOSE_STATE_OUT = 3,
+    LR_PURPOSE_SEQ_OFFSETS = 4,
+    LR_PURPOSE_SLOTS_IN = 5,
+    LR_PURPOSE_SLOTS_OUT = 6,
+    LR_PURPOSE_WEIGHT = 7 /* the matrix of a projection */
+};
+
 typedef struct lr_field_info {
     uint64_t size;
     const char *name;
@@ -65,6 +77,8 @@ typedef struct lr_field_info {
     const char *axes[LR_MAX_RANK];
     const char *const *choices; /* LR_TYPE_CHOICE: the values' names, then NULL */
     const char *shared_by;      /* an axis that the tensor may leave out, or NULL */
+    int32_t purpose;            /* LR_PURPOSE_* */
+    int32_t reserved;
 } lr_field_info;
 
 LR_API lr_status lr_op_describe(const lr_op *op, lr_op_info *info);

@@ -1,5 +1,5 @@
 /* The fuzzers need only the reference, which builds in seconds. */
-#include "core/context.h"
+#include "core/devices.h"
 
 extern const backend reference_backend;
 

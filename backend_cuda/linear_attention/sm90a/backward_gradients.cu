@@ -83,7 +83,7 @@ struct Memory {
 // Calls `work(head, slice, pipeline state)` for each of a task's slices, and returns the last one's
 // stage.
 template <class S, class Work>
-DEVICE int for_each_slice(const recurrence_call &c, const Task &task, Work work) {
+DEVICE int for_each_slice(const attention_call &c, const Task &task, Work work) {
     PipelineState<Memory<S>::STAGES> position;
 #pragma unroll 1
     for (int head = task.first_head, slice = 0;; position.advance()) {
@@ -96,7 +96,7 @@ DEVICE int for_each_slice(const recurrence_call &c, const Task &task, Work work)
 
 // The producer's loop. q and k are loaded with the first slice that needs them.
 template <class S>
-DEVICE void produce(const recurrence_call &c, const Task &task, Memory<S> &memory) {
+DEVICE void produce(const attention_call &c, const Task &task, Memory<S> &memory) {
     const int own = warp_index() - SUMMING_WARPS;
     for_each_slice<S>(c, task, [&](int head, int slice, auto position) {
         if (position.phase)
@@ -113,7 +113,7 @@ DEVICE void produce(const recurrence_call &c, const Task &task, Memory<S> &memor
 }
 
 template <class S>
-DEVICE void consume(const recurrence_call &c, const Task &task, Memory<S> &memory) {
+DEVICE void consume(const attention_call &c, const Task &task, Memory<S> &memory) {
     using Head = typename Memory<S>::Head;
     SummingWarp<S, Head> warp(c, task, memory.shared,
                               memory.spilled + Head::SPILLS_DQ * warp_index() * PANEL_BLOCKS);
@@ -127,7 +127,7 @@ DEVICE void consume(const recurrence_call &c, const Task &task, Memory<S> &memor
 
 template <class S>
 __global__ void __launch_bounds__(THREADS, 1)
-    sm90a_gradients_kernel(const __grid_constant__ recurrence_call c) {
+    sm90a_gradients_kernel(const __grid_constant__ attention_call c) {
     extern __shared__ __align__(alignof(Panel)) char bytes[];
     auto &memory = *reinterpret_cast<Memory<S> *>(bytes);
     const Task &task = memory.task;
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 } // namespace
 
-cudaError_t launch_recurrence_gradients_sm90a(const recurrence_call *c, cudaStream_t stream) {
+cudaError_t launch_backward_gradients_sm90a(const attention_call *c, cudaStream_t stream) {
     return with_narrow_slices(*c, [&](auto shape) {
         using S = decltype(shape);
         static_assert(sizeof(Memory<S>) <= SM90A_SHARED_BYTES);

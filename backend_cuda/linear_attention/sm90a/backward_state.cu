@@ -10,8 +10,7 @@ enum Mode { SSD, DELTA, DELTA_REDUCTION };
 template <class T_, Mode MODE>
 struct Backward {
     using T = T_;
-    using Call = recurrence_call;
-    using Stage = PassStage<Diagonals, PLAIN, SM90A_KEYS>;
+    using Stage = PassStage<Diagonals, PLAIN, SM90A_BACKWARD_KEYS>;
     using IntraProducer = IntraLoader<Backward>;
     static constexpr bool BACKWARD = true;
     static constexpr bool REDUCES = MODE == DELTA_REDUCTION;
@@ -21,17 +20,16 @@ struct Backward {
     const bool skips;
     RowFactors D = {0, 0};
 
-    DEVICE Backward(const Call &c, int head, int first_column) : skips(c.args.D.data) {
+    DEVICE Backward(const attention_call &c, int head, int first_column) : skips(c.args.D.data) {
         if (MODE == SSD)
             UNROLLED (r, 2) {
                 const int column = first_column + row_of(2 * r);
-                D.of[r] = request_if(column < c.value_dim, element_at(c.args.D, head, column, 0),
-                                     c.args.D.dtype)
-                              .value(c.args.D.dtype);
+                D.of[r] = request_skip(c, head, column).value(c.args.D.dtype);
             }
     }
 
-    static DEVICE bool find(const Call &c, int shape, unsigned item, TileWithStates &current) {
+    static DEVICE bool find(const attention_call &c, int shape, unsigned item,
+                            TileWithStates &current) {
         const int columns = groups_of(shape) * PANEL;
         const int width = c.summary_columns + (REDUCES ? c.keys : 0);
         const unsigned slices = (width - 1) / columns + 1;
@@ -56,14 +54,14 @@ struct Backward {
         return true;
     }
 
-    static __host__ DEVICE PassTensors tensors(const Call &c) {
+    static __host__ DEVICE PassTensors tensors(const attention_call &c) {
         if constexpr (REDUCES)
             return {&c.args.q, &c.args.k, &c.grads.out, nullptr, nullptr, nullptr};
         else
             return {&c.args.q, &c.args.k, &c.grads.out, &c.grads.v, c.d_states, c.w};
     }
 
-    static DEVICE IntraParts parts(const Call &c, int64_t chunk, int head) {
+    static DEVICE IntraParts parts(const attention_call &c, int64_t chunk, int head) {
         const Intra &intra = intra_of(c, chunk, head);
         return {MODE == SSD ? nullptr : intra.x, intra.p, &intra.diagonals};
     }
@@ -175,12 +173,16 @@ struct Backward {
 
 } // namespace
 
-cudaError_t launch_recurrence_state_pass_sm90a(const recurrence_call *c, bool reduces,
-                                               cudaStream_t stream) {
+cudaError_t launch_backward_reduce_sm90a(const attention_call *c, cudaStream_t stream) {
+    return with_narrow_type(c->args.q.dtype, [&](auto type) {
+        return launch_state_pass<Backward<decltype(type), DELTA_REDUCTION>>(*c, stream);
+    });
+}
+
+cudaError_t launch_backward_state_pass_sm90a(const attention_call *c, cudaStream_t stream) {
     return with_narrow_type(c->args.q.dtype, [&](auto type) {
         using T = decltype(type);
-        return reduces         ? launch_state_pass<Backward<T, DELTA_REDUCTION>>(*c, stream)
-               : c->delta_rule ? launch_state_pass<Backward<T, DELTA>>(*c, stream)
-                               : launch_state_pass<Backward<T, SSD>>(*c, stream);
+        return c->delta_rule ? launch_state_pass<Backward<T, DELTA>>(*c, stream)
+                             : launch_state_pass<Backward<T, SSD>>(*c, stream);
     });
 }

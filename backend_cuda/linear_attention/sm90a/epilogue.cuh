@@ -3,7 +3,7 @@
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_SM90A_EPILOGUE_CUH
 #define BACKEND_CUDA_LINEAR_ATTENTION_SM90A_EPILOGUE_CUH
 
-#include "backend_cuda/common/schedule.cuh"
+#include "backend_cuda/linear_attention/call.cuh"
 #include "backend_cuda/linear_attention/sm90a/stage.cuh"
 #include "backend_cuda/linear_attention/state_blocks.cuh"
 
@@ -17,17 +17,16 @@ enum EpiloguePath {
 };
 
 template <class Consumer>
-DEVICE bool keeps_strip(const typename Consumer::Call &c, int strip) {
+DEVICE bool keeps_strip(const attention_call &c, int strip) {
     return Consumer::tensors(c).kept_states && strip < c.checkpoints.strips;
 }
 
 template <class Consumer, EpiloguePath PATH>
 class Epilogue {
     using T = typename Consumer::T;
-    using Call = typename Consumer::Call;
     using Stage = typename Consumer::Stage;
 
-    const Call &c;
+    const attention_call &c;
     const WorkTile &work_tile;
     const bool drains;
     const int strip; // within the block
@@ -59,7 +58,8 @@ class Epilogue {
     }
 
   public:
-    DEVICE Epilogue(const Call &call, const WorkTile &assigned, bool through_stages, int index)
+    DEVICE Epilogue(const attention_call &call, const WorkTile &assigned, bool through_stages,
+                    int index)
         : c(call), work_tile(assigned), drains(through_stages), strip(index) {}
 
     DEVICE Packed load_values(const Stage &stage) const {

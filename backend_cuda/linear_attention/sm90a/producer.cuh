@@ -4,7 +4,7 @@
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_SM90A_PRODUCER_CUH
 #define BACKEND_CUDA_LINEAR_ATTENTION_SM90A_PRODUCER_CUH
 
-#include "backend_cuda/common/schedule.cuh"
+#include "backend_cuda/linear_attention/call.cuh"
 #include "backend_cuda/linear_attention/sm90a/stage.cuh"
 #include "backend_cuda/primitives/tma.cuh"
 
@@ -28,8 +28,7 @@ struct Maps {
     // Results leave through the pipeline stages. Otherwise they are stored an element at a time.
     bool drains;
 
-    template <class Call>
-    cudaError_t describe(const Call &c, const PassTensors &tensors) {
+    cudaError_t describe(const attention_call &c, const PassTensors &tensors) {
         TensorMap::Encoder encode = nullptr;
         CUDA_TRY(TensorMap::find_encoder(encode));
         const auto reach = [&](TensorMap &map, const view *tensor, int heads, int columns) {
@@ -47,9 +46,9 @@ struct Maps {
     }
 };
 
-template <class T, class Call>
+template <class T>
 class Producer {
-    const Call &c;
+    const attention_call &c;
     const PassTensors tensors;
     const Maps &maps;
     const WorkTile &work_tile;
@@ -88,7 +87,7 @@ class Producer {
     }
 
   public:
-    DEVICE Producer(const Call &call, const PassTensors &tensors, const Maps &described,
+    DEVICE Producer(const attention_call &call, const PassTensors &tensors, const Maps &described,
                     const WorkTile &assigned, int value_panels)
         : c(call), tensors(tensors), maps(described), work_tile(assigned), panels(value_panels) {}
 

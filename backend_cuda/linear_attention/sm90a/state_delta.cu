@@ -2,15 +2,26 @@
 // With few heads, the limit is the serial chain of one consumer, at about 1 us a chunk.
 #include "backend_cuda/linear_attention/sm90a/state_delta.cuh"
 
-cudaError_t launch_delta_state_pass_sm90a(const delta_call *call, bool reduces,
-                                          cudaStream_t stream) {
-    return with_instance(*call, [&](auto type, auto keys) {
-        using T = decltype(type);
+namespace {
+
+template <bool REDUCES>
+cudaError_t launch_pass(const attention_call *c, attention_launcher *for_most_keys,
+                        cudaStream_t stream) {
+    return with_instance(*c, [&](auto type, auto keys) {
         using Stage = PassStage<Diagonals, TRANSPOSED, keys>;
         if constexpr (keys == MAX_TILE_KEYS)
-            return launch_delta_deep_sm90a(call, reduces, stream);
+            return for_most_keys(c, stream);
         else
-            return reduces ? launch_state_pass<Forward<T, true, Stage>>(*call, stream)
-                           : launch_state_pass<Forward<T, false, Stage>>(*call, stream);
+            return launch_state_pass<Forward<decltype(type), REDUCES, Stage>>(*c, stream);
     });
+}
+
+} // namespace
+
+cudaError_t launch_delta_reduce_sm90a(const attention_call *c, cudaStream_t stream) {
+    return launch_pass<true>(c, launch_delta_reduce_256_sm90a, stream);
+}
+
+cudaError_t launch_delta_state_pass_sm90a(const attention_call *c, cudaStream_t stream) {
+    return launch_pass<false>(c, launch_delta_state_pass_256_sm90a, stream);
 }

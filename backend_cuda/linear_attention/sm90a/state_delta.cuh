@@ -11,7 +11,6 @@ template <class T_, bool REDUCES_, class Stage_,
           template <class> class IntraProducerOf = IntraLoader>
 struct Forward {
     using T = T_;
-    using Call = delta_call;
     using Stage = Stage_;
     using IntraProducer = IntraProducerOf<Forward>;
     static constexpr int DEPTH = Stage::DEPTH;
@@ -26,14 +25,15 @@ struct Forward {
     Sums u = {}; // K S, and then U
     Sums out = {};
 
-    const Call &call;
+    const attention_call &call;
 
-    DEVICE Forward(const Call &c, int, int) : call(c) {}
+    DEVICE Forward(const attention_call &c, int, int) : call(c) {}
 
-    static DEVICE bool find(const Call &c, int shape, unsigned item, TileWithStates &current) {
+    static DEVICE bool find(const attention_call &c, int shape, unsigned item,
+                            TileWithStates &current) {
         const schedule_counts counts = counts_of(c.sequences, c.work);
         const unsigned slices =
-            (REDUCES ? c.work.costs.summary : c.work.costs.state_pass[shape]).slices;
+            (REDUCES ? c.work.costs.reduction : c.work.costs.state_pass[shape]).slices;
         const unsigned index = item / slices / c.heads;
         if (index >= (REDUCES ? counts.summaries : counts.segments))
             return false;
@@ -48,7 +48,7 @@ struct Forward {
             current.work_tile = work_tile;
             current.from_identity = !segment.first;
             current.from =
-                in_pool(c, work_tile, c.state_in, c.sequences.slots_in, segment.sequence);
+                in_pool(c, work_tile, c.args.state_in, c.sequences.slots_in, segment.sequence);
             current.copy =
                 segment.first ? in_summary(c, work_tile, segment.summary, true) : StateView{};
             current.to = summary_end(c, work_tile, segment);
@@ -56,14 +56,15 @@ struct Forward {
         return true;
     }
 
-    static __host__ DEVICE PassTensors tensors(const Call &c) {
+    static __host__ DEVICE PassTensors tensors(const attention_call &c) {
         if constexpr (REDUCES)
-            return {nullptr, &c.k, &c.v, nullptr, nullptr, nullptr};
+            return {nullptr, &c.args.k, &c.args.v, nullptr, nullptr, nullptr};
         else
-            return {&c.q, &c.k, &c.v, &c.out, c.checkpoints.states, c.checkpoints.u};
+            return {&c.args.q,      &c.args.k, &c.args.v, &c.args.out, c.checkpoints.states,
+                    c.checkpoints.u};
     }
 
-    static DEVICE IntraParts parts(const Call &c, int64_t chunk, int head) {
+    static DEVICE IntraParts parts(const attention_call &c, int64_t chunk, int head) {
         const Intra &intra = intra_of(c, chunk, head);
         return {intra.coefficients.t, intra.p, &intra.coefficients.diagonals};
     }

@@ -4,11 +4,22 @@
 
 #include "backend_cuda/linear_attention/sm90a/state_delta.cuh"
 
-cudaError_t launch_delta_deep_sm90a(const delta_call *call, bool reduces, cudaStream_t stream) {
-    return with_narrow_type(call->q.dtype, [&](auto type) {
-        using T = decltype(type);
+namespace {
+
+template <bool REDUCES>
+cudaError_t launch_pass(const attention_call *c, cudaStream_t stream) {
+    return with_narrow_type(c->args.q.dtype, [&](auto type) {
         using Stage = PassStage<Diagonals, TRANSPOSED, MAX_TILE_KEYS>;
-        return reduces ? launch_state_pass<Forward<T, true, Stage>>(*call, stream)
-                       : launch_state_pass<Forward<T, false, Stage>>(*call, stream);
+        return launch_state_pass<Forward<decltype(type), REDUCES, Stage>>(*c, stream);
     });
+}
+
+} // namespace
+
+cudaError_t launch_delta_reduce_256_sm90a(const attention_call *c, cudaStream_t stream) {
+    return launch_pass<true>(c, stream);
+}
+
+cudaError_t launch_delta_state_pass_256_sm90a(const attention_call *c, cudaStream_t stream) {
+    return launch_pass<false>(c, stream);
 }

@@ -162,20 +162,20 @@ class FusedIntra {
 
     // The producer warpgroup calls this. Its first warp is busy issuing TMA, so others load the
     // gates.
-    static DEVICE void begin(const delta_call &c, const WorkTile &work_tile, int chunk,
+    static DEVICE void begin(const attention_call &c, const WorkTile &work_tile, int chunk,
                              Stage &stage) {
         const span tokens = cut(work_tile.tokens, chunk, CHUNK);
         if (warp_index() == 1)
             reinterpret_cast<float2 *>(stage.beta)[lane_index()] =
-                load_gates(c.beta, tokens, work_tile.head);
+                load_gates(c.args.beta, tokens, work_tile.head);
         if (warp_index() == 2)
             reinterpret_cast<float2 *>(stage.log2_decay)[lane_index()] =
-                running_log2_decay(load_gates(c.log_decay, tokens, work_tile.head));
+                running_log2_decay(load_gates(c.args.log_decay, tokens, work_tile.head));
     }
 
     // The producer warpgroup calls this too, and finds q's norms. Finding k's as well would make it
     // the slowest role.
-    static DEVICE void follow(const delta_call &c, Stage &stage, unsigned phase, bool helped) {
+    static DEVICE void follow(const attention_call &c, Stage &stage, unsigned phase, bool helped) {
         helped ? stage.arrived.arrive() : stage.arrived.arrive_with_copies();
         stage.arrived.wait(phase);
         find_norms<T, Stage::DEPTH * PANEL>(stage.q, warp_index(), c.l2norm, L2_EPSILON, c.scale,
@@ -183,7 +183,7 @@ class FusedIntra {
         stage.measured.arrive();
     }
 
-    DEVICE void complete(const delta_call &c, Stage &stage, unsigned phase) const {
+    DEVICE void complete(const attention_call &c, Stage &stage, unsigned phase) const {
         stage.arrived.wait(phase);
         fence_async_proxy();
         Sums row = {};
@@ -226,7 +226,7 @@ class FusedIntra {
 
 } // namespace
 
-cudaError_t launch_delta_fused_sm90a(const delta_call *call, cudaStream_t stream) {
+cudaError_t launch_delta_fused_sm90a(const attention_call *call, cudaStream_t stream) {
     return with_instance(*call, [&](auto type, auto keys) {
         if constexpr (keys < MAX_TILE_KEYS)
             return launch_state_pass<Forward<decltype(type), false, FusedStage<keys>, FusedIntra>>(

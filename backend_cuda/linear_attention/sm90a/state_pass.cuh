@@ -8,7 +8,7 @@
 //
 // The block is persistent, and loops over work tiles. A Consumer defines the pass:
 //
-//   T, Call, Stage, BACKWARD, REDUCES, USUAL_PATH
+//   T, Stage, BACKWARD, REDUCES, USUAL_PATH
 //   find(c, shape, item, tile)     fills in a work tile, and returns whether the item exists
 //   tensors(c)                     says where the inputs and results are
 //   Consumer(c, head, column)      begins a work tile, in the warp whose first column that is
@@ -56,7 +56,7 @@ struct IntraLoader {
 
     // The producer warpgroup calls this before it loads the rows. Its first warp is busy with
     // those, so the others issue these copies.
-    static DEVICE void begin(const typename Consumer::Call &c, const WorkTile &work_tile, int chunk,
+    static DEVICE void begin(const attention_call &c, const WorkTile &work_tile, int chunk,
                              Stage &stage) {
         if (threadIdx.x % WARP || threadIdx.x == 0)
             return;
@@ -73,7 +73,7 @@ struct IntraLoader {
     }
 
     // The producer warpgroup calls this after it has started loading the rows.
-    static DEVICE void follow(const typename Consumer::Call &, Stage &, unsigned /* phase */,
+    static DEVICE void follow(const attention_call &, Stage &, unsigned /* phase */,
                               bool /*helped*/) {}
 };
 
@@ -87,7 +87,6 @@ union ConsumerState {
 template <class Consumer>
 class StatePass {
     using T = typename Consumer::T;
-    using Call = typename Consumer::Call;
     using Stage = typename Consumer::Stage;
     using IntraProducer = typename Consumer::IntraProducer;
     using State = ConsumerState<Stage::DEPTH>;
@@ -99,7 +98,7 @@ class StatePass {
         Mbarrier producer_barrier;
     };
 
-    const Call &c;
+    const attention_call &c;
     const Maps &maps;
     Shared &shared;
     const int shape;
@@ -117,8 +116,7 @@ class StatePass {
     }
 
     DEVICE void produce(const WorkTile &work_tile) {
-        const Producer<T, Call> producer(c, Consumer::tensors(c), maps, work_tile,
-                                         groups_of(shape));
+        const Producer<T> producer(c, Consumer::tensors(c), maps, work_tile, groups_of(shape));
         const int chunks = uniform(work_tile.chunks);
         PipelineState<STAGES> next = position;
 #pragma unroll 1
@@ -140,8 +138,7 @@ class StatePass {
     }
 
     DEVICE void help(const WorkTile &work_tile) {
-        const Producer<T, Call> producer(c, Consumer::tensors(c), maps, work_tile,
-                                         groups_of(shape));
+        const Producer<T> producer(c, Consumer::tensors(c), maps, work_tile, groups_of(shape));
         const int chunks = uniform(work_tile.chunks);
 #pragma unroll 1
         for (int step = 0; step < chunks; step++, position.advance()) {
@@ -224,7 +221,7 @@ class StatePass {
     static constexpr int SHARED_BYTES = sizeof(Shared);
     static_assert(SHARED_BYTES <= SM90A_SHARED_BYTES);
 
-    DEVICE StatePass(const Call &call, const Maps &described)
+    DEVICE StatePass(const attention_call &call, const Maps &described)
         : c(call), maps(described), shared(shared_memory()),
           shape(Consumer::REDUCES ? WIDE : shape_of(c.sequences, c.work)) {}
 
@@ -265,13 +262,13 @@ class StatePass {
 
 template <class Consumer>
 __global__ void __launch_bounds__(StatePass<Consumer>::THREADS, 1)
-    sm90a_state_pass_kernel(const __grid_constant__ typename Consumer::Call c,
+    sm90a_state_pass_kernel(const __grid_constant__ attention_call c,
                             const __grid_constant__ Maps maps) {
     StatePass<Consumer>(c, maps).run();
 }
 
 template <class Consumer>
-cudaError_t launch_state_pass(const typename Consumer::Call &c, cudaStream_t stream) {
+cudaError_t launch_state_pass(const attention_call &c, cudaStream_t stream) {
     // This call comes first because it also makes the device's context current, which the tensor
     // maps need.
     allow_shared_memory(sm90a_state_pass_kernel<Consumer>);

@@ -1,0 +1,83 @@
+/* A task of the backward pass of gated_delta and ssd on the CPU. core/families/recurrence.h has the
+ * equations. */
+#ifndef BACKEND_CPU_LINEAR_ATTENTION_BACKWARD_TASK_H
+#define BACKEND_CPU_LINEAR_ATTENTION_BACKWARD_TASK_H
+
+#include "backend_cpu/linear_attention/state_panels.h"
+#include "core/families/recurrence.h"
+
+/* Tokens are the columns of some products, so a chunk must fill whole panels. */
+enum { BACK_CHUNK = PANEL > 16 ? PANEL : 16 };
+
+/* A task takes some heads of one sequence that have the same q and k, and so share the work on
+ * them. A head's state is held in panels of [keys, columns], and its tokens in panels of
+ * [BACK_CHUNK, columns]. */
+typedef struct {
+    const recurrence *r;
+    span tokens;
+    int64_t key_head;
+    int64_t first_head;
+    int64_t heads;
+    int64_t keys;    /* key_dim, padded to KEY_MULTIPLE */
+    int64_t columns; /* value_dim, padded to PANEL */
+    float *sums;     /* [heads, 2 + columns]: the gradients of A, dt_bias and D */
+    /* The task uses bf16 dot products, in which case BACK_CHUNK is PANEL. */
+    bool bf16_dots;
+    /* The rest is scratch memory for one chunk. */
+    /* [BACK_CHUNK, keys], after the norm and the scale, as operand A of a product. */
+    float *q;
+    float *k;
+    float *q_t; /* [keys, BACK_CHUNK] */
+    float *k_t;
+    /* q_t as operand A: either q_t itself, or its packed copy. */
+    float *q_operand;
+    float *k_operand;
+    float *d_q_t;
+    float *d_k_t;
+    /* TOKEN_ARRAYS arrays of one head's tokens. */
+    float *by_token;
+    /* Room to pack one head's state or tokens. */
+    float *spare;
+    /* Each direction has its own prefetcher. */
+    prefetcher *forward_prefetch;
+    prefetcher *backward_prefetch;
+} back_task;
+
+enum { KEY_ARRAYS = 6, TOKEN_ARRAYS = 6 };
+
+/* Takes the heads' states through the chunk that starts at token `begin`, and writes the chunk's e.
+ * If `after` is null, it only finds e. */
+void FOR_ISA(chunk_forward)(const back_task *task, int64_t begin, const float *before, float *after,
+                            float *e);
+
+/* Takes `d_states` back through the same chunk, and stores the gradients of its values and gates.
+ * It overwrites task->q and task->k with their gradients. `before` and `e` may be null unless
+ * needs_checkpoints(). */
+void FOR_ISA(chunk_backward)(const back_task *task, int64_t begin, const float *before,
+                             const float *e, float *d_states);
+
+static inline bool needs_checkpoints(const recurrence *r) {
+    return r->wants_keys || r->wants_gates || r->grads.z.dtype;
+}
+
+INLINE float dot_rows(const float *a, const float *b, int64_t count) {
+    vec sums[2] = {{0}};
+    int64_t i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES)
+        UNROLLED (v, 2)
+            sums[v] = vec_fma(vec_load(a + i + v * LANES), vec_load(b + i + v * LANES), sums[v]);
+    if (i < count)
+        sums[0] = vec_fma(vec_load(a + i), vec_load(b + i), sums[0]);
+    return vec_sum(sums[0] + sums[1]);
+}
+
+/* Loads a token's q or k as f32. Returns the factor that normalises it, or 1 if the call does not
+ * ask for that. */
+INLINE float load_key_row(const recurrence *r, const lr_tensor *view, int64_t row, int64_t t,
+                          int64_t key_head, float *to) {
+    const int64_t keys = round_up(r->key_dim, KEY_MULTIPLE);
+    load_row(to, element_at(view, row, t, key_head), view->dtype, r->key_dim, keys);
+    return r->l2norm ? 1 / __builtin_sqrtf(dot_rows(to, to, keys) + 1e-6F) : 1;
+}
+
+#endif

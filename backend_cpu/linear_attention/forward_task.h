@@ -1,0 +1,161 @@
+/* A task of the forward pass of gated_delta and ssd on the CPU, and the loads that its recurrent
+ * and chunked forms share. core/families/recurrence.h says how ssd maps to q, k and v. */
+#ifndef BACKEND_CPU_LINEAR_ATTENTION_FORWARD_TASK_H
+#define BACKEND_CPU_LINEAR_ATTENTION_FORWARD_TASK_H
+
+#include "backend_cpu/linear_attention/gates.h"
+#include "backend_cpu/linear_attention/state_panels.h"
+
+#include <math.h>
+
+enum {
+    /* At 128 keys, the products among a chunk's tokens cost CHUNK / 128 of the rest for the delta
+     * rule, and less for ssd. A shorter chunk would pass over the state too often. */
+    CHUNK = 16,
+    /* A task has at most this many columns, so its state stays in the second-level cache. */
+    TASK_COLUMNS = 768,
+    MAX_SLICES = TASK_COLUMNS / PANEL,
+};
+
+/* A slice is some columns of one head. */
+typedef struct {
+    int64_t head;
+    int64_t key_head;
+    int64_t first_column;
+    int64_t columns;
+    float *panels; /* scratch memory for its state */
+} slice;
+
+/* A task takes slices of consecutive heads over one sequence. Together their rows fill more of each
+ * page that they touch, and slices of one key head share the work on q and k. Columns are
+ * independent, so how they are divided among tasks changes no bits. */
+typedef struct {
+    const recurrence *r;
+    span tokens;
+    void *state_in; /* the sequence's row of each pool, or NULL */
+    void *state_out;
+    int64_t keys; /* key_dim, padded to KEY_MULTIPLE */
+    bool bf16_dots;
+
+    /* These are scratch memory. */
+    float *k;     /* [CHUNK, keys] */
+    float *q;     /* [CHUNK, keys], directly after k */
+    float *k_t;   /* [keys, CHUNK] */
+    float *spare; /* [keys / 2, PANEL], to pack operand B in */
+
+    int slice_count;
+    slice slices[MAX_SLICES];
+} forward_task;
+
+void FOR_ISA(attention_recurrent)(const forward_task *task);
+
+/* These take the slices' states, which are in their panels, through the whole sequence. */
+void FOR_ISA(chunked_delta)(const forward_task *task);
+void FOR_ISA(chunked_ssd)(const forward_task *task);
+
+#define EACH_SLICE(s, task)                                                                        \
+    for (const slice *s = (task)->slices; s < (task)->slices + (task)->slice_count; s++)
+
+static inline bool has_new_keys(const forward_task *task, const slice *s) {
+    return s == task->slices || s->key_head != s[-1].key_head;
+}
+
+/* Returns a slice's part of `row`, which is a row of `pool` or NULL. */
+static inline matrix slice_state(const forward_task *task, const slice *s, const lr_tensor *pool,
+                                 void *row) {
+    const int64_t corner = s->head * pool->strides[1] + s->first_column * pool->strides[3];
+    return (matrix){
+        .data = row ? (char *)row + corner * float_bytes(pool->dtype) : NULL,
+        .dtype = pool->dtype,
+        .rows = task->r->key_dim,
+        .columns = s->columns,
+        .row_step = pool->strides[2],
+        .column_step = pool->strides[3],
+    };
+}
+
+/* Returns the address of a slice's column `column`, in token t of v, z or out. */
+INLINE char *column_at(const forward_task *task, const lr_tensor *view, const slice *s, int64_t t,
+                       int64_t column) {
+    return (char *)element_at(view, task->tokens.row, t, s->head) +
+           (s->first_column + column) * float_bytes(view->dtype);
+}
+
+/* Loads a token's q or k as f32, normalises it if the call asks, and multiplies it by `factor`. */
+static inline void load_key(const forward_task *task, const lr_tensor *view, const slice *s,
+                            int64_t t, float factor, float *row) {
+    load_row(row, element_at(view, task->tokens.row, t, s->key_head), view->dtype, view->shape[3],
+             task->keys);
+    if (task->r->l2norm) {
+        vec squares = {0};
+        for (int64_t i = 0; i < task->keys; i += LANES)
+            squares = vec_fma(vec_load(row + i), vec_load(row + i), squares);
+        factor /= sqrtf(vec_sum(squares) + 1e-6F);
+    }
+    if (factor != 1)
+        for (int64_t i = 0; i < task->keys; i += LANES)
+            vec_store(row + i, vec_load(row + i) * factor);
+}
+
+/* Fills k, q and k_t with `tokens` tokens from `begin` on. The rest of the chunk gets zeros. */
+static inline void load_chunk_keys(const forward_task *task, const slice *s, int64_t begin,
+                                   int64_t tokens) {
+    const int64_t keys = task->keys;
+    for (int64_t i = 0; i < tokens; i++) {
+        load_key(task, &task->r->args.k, s, begin + i, 1, task->k + i * keys);
+        load_key(task, &task->r->args.q, s, begin + i, task->r->scale, task->q + i * keys);
+    }
+    memset(task->k + tokens * keys, 0, (size_t)((CHUNK - tokens) * keys) * sizeof(float));
+    memset(task->q + tokens * keys, 0, (size_t)((CHUNK - tokens) * keys) * sizeof(float));
+    transpose_rows(task->k_t, task->k, CHUNK, keys);
+}
+
+/* Starts a prefetcher on everything that the task reads or writes in each token. */
+static inline void list_streams(const forward_task *task, prefetcher *next) {
+    const recurrence_tensors *a = &task->r->args;
+    const lr_tensor *const keys[] = {&a->k, &a->q};
+    const lr_tensor *const values[] = {&a->v, &a->out, &a->z};
+    *next = (prefetcher){.tokens = task->tokens};
+    for (int i = 0; i < COUNT_OF(keys); i++)
+        EACH_SLICE (s, task)
+            if (has_new_keys(task, s))
+                add_stream(next, keys[i], s->key_head, 0, task->r->key_dim);
+    for (int i = 0; i < COUNT_OF(values); i++)
+        EACH_SLICE (s, task)
+            add_stream(next, values[i], s->head, s->first_column, s->columns);
+}
+
+/* Returns a token's log_decay or beta, or 0 if the tensor is absent. */
+INLINE float load_gate(const forward_task *task, const lr_tensor *view, const slice *s, int64_t t) {
+    return view->dtype ? load_float(element_at(view, task->tokens.row, t, s->head), view->dtype, 0)
+                       : 0;
+}
+
+INLINE vec load_parameter(const lr_tensor *view, int64_t head, int64_t heads, bool by_head) {
+    const void *first = element_at(view, head, 0, 0);
+    return by_head ? vec_gather(first, view->dtype, 0, view->strides[0], heads)
+                   : vec_splat(load_float(first, view->dtype, 0));
+}
+
+/* Returns ssd's gates of `count` tokens from t on, one in each lane. With `by_head`, the lanes are
+ * `count` heads of token t instead. */
+INLINE gates load_ssd_gates(const forward_task *task, int64_t head, int64_t t, int64_t count,
+                            bool by_head) {
+    const recurrence_tensors *a = &task->r->args;
+    vec raw = vec_gather(element_at(&a->beta, task->tokens.row, t, head), a->beta.dtype, 0,
+                         a->beta.strides[by_head ? 2 : 1], count);
+    if (a->dt_bias.dtype)
+        raw += load_parameter(&a->dt_bias, head, count, by_head);
+    return ssd_gates(task->r, raw, load_parameter(&a->A, head, count, by_head), count);
+}
+
+/* Returns ssd's D for one vector of a slice's columns. */
+INLINE vec load_skip(const lr_tensor *D, const slice *s, int64_t column) {
+    if (!D->dtype || column >= s->columns)
+        return (vec){0};
+    const void *first = element_at(D, s->head, s->first_column + column, 0);
+    return D->strides[1] ? vec_gather(first, D->dtype, 0, D->strides[1], s->columns - column)
+                         : vec_splat(load_float(first, D->dtype, 0));
+}
+
+#endif

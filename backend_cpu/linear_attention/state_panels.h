@@ -1,0 +1,26 @@
+/* A caller's state as a matrix [keys, columns], and the functions that move it to and from
+ * panels. */
+#ifndef BACKEND_CPU_LINEAR_ATTENTION_STATE_PANELS_H
+#define BACKEND_CPU_LINEAR_ATTENTION_STATE_PANELS_H
+
+#include "backend_cpu/primitives/panel.h"
+#include "backend_cpu/runtime/device.h"
+
+enum { KEY_MULTIPLE = LANES > TILE_ROWS ? LANES : TILE_ROWS };
+
+/* A matrix may have any float type and any strides. */
+typedef struct {
+    /* A null matrix is all zeros. */
+    void *data;
+    int32_t dtype;
+    int64_t rows;
+    int64_t columns;
+    int64_t row_step;
+    int64_t column_step;
+} matrix;
+
+/* Panels are [columns / PANEL, padded_rows, PANEL], with zeros in their padding. */
+void FOR_ISA(load_panels)(float *panels, int64_t padded_rows, const matrix *m);
+void FOR_ISA(store_panels)(const matrix *m, float *panels, int64_t padded_rows);
+
+#endif

@@ -1,0 +1,45 @@
+/* AVX2 with FMA and F16C: 16 registers of 8 floats. */
+#include <immintrin.h>
+
+#define LANES 8
+#define TILE_ROWS 4
+#include "backend_cpu/primitives/simd/types.h"
+
+INLINE vec vec_fma(vec a, vec b, vec c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+INLINE vec vec_from_bf16(vec_u16 halves) {
+    return (vec)((vec_u32)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+}
+
+INLINE vec_u16 vec_high_halves(vec_u32 words) {
+    const __m256i odd = _mm256_set1_epi64x(0x0f0e0b0a07060302);
+    return (vec_u16)_mm256_castsi256_si128(
+        _mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)words, odd), 0x08));
+}
+
+INLINE vec vec_from_f16(vec_u16 halves) {
+    return _mm256_cvtph_ps((__m128i)halves);
+}
+
+INLINE vec_u16 vec_to_f16(vec v) {
+    return (vec_u16)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+}
+
+/* Only the masked load is used, because the masked store is slow on AMD's processors. */
+#define HAS_MASKED_LOAD
+INLINE vec vec_load_bytes(const void *from, int64_t bytes) {
+    const vec_mask after = (vec_mask){0, 1, 2, 3, 4, 5, 6, 7} - (int32_t)(bytes >> 2);
+    const vec_mask words = (vec_mask)_mm256_maskload_epi32(from, (__m256i)after);
+    return (vec)(bytes & 2 ? words | ((after == 0) & ((const uint16_t *)from)[(bytes >> 1) - 1])
+                           : words);
+}
+
+INLINE vec vec_at_least(vec v, vec limit) {
+    return _mm256_max_ps(limit, v);
+}
+
+INLINE vec vec_at_most(vec v, vec limit) {
+    return _mm256_min_ps(limit, v);
+}

@@ -1,0 +1,61 @@
+/* The reference backend: its entry for each op, and the functions that core calls. */
+#include "backend_cpu/reference/passes.h"
+
+#include "core/host.h"
+
+#include <stdlib.h>
+
+static const char DESCRIPTION[] = "plain float64 loops, for checking results";
+
+static void summarize(int index, device_summary *summary) {
+    (void)index;
+    summary->usable = true;
+    append_text(summary->text, sizeof summary->text, "%s", DESCRIPTION);
+}
+
+static lr_status open_device(int index, const lr_context_options *options, device **opened) {
+    (void)index;
+    (void)options;
+    device *d = calloc(1, sizeof *d);
+    if (!d)
+        return FAIL(LR_ERROR_MEMORY, "no memory for a device");
+    d->threads = 1;
+    append_text(d->description, sizeof d->description, "%s", DESCRIPTION);
+    *opened = d;
+    return LR_OK;
+}
+
+static const kernel *kernels(const device *d) {
+    (void)d;
+    static const kernel table[OP_COUNT] = {
+        [OP_gated_delta] = {{reference_gated_delta_plan, reference_gated_delta_forward},
+                            {reference_attention_plan_backward, reference_attention_backward}},
+        [OP_ssd] = {{reference_ssd_plan, reference_ssd_forward},
+                    {reference_attention_plan_backward, reference_attention_backward}},
+        [OP_selective_scan] = {{reference_selective_scan_plan, reference_selective_scan_forward},
+                               {reference_selective_scan_plan, reference_selective_scan_backward}},
+        [OP_wkv4] = {{reference_wkv4_plan, reference_wkv4_forward},
+                     {reference_wkv4_plan, reference_wkv4_backward}},
+        [OP_token_shift] = {{reference_token_shift_plan, reference_token_shift_forward},
+                            {reference_token_shift_plan, reference_token_shift_backward}},
+        [OP_causal_conv] = {{reference_causal_conv_plan, reference_causal_conv_forward},
+                            {reference_causal_conv_plan, reference_causal_conv_backward}},
+        [OP_rms_norm] = {{reference_rms_norm_plan, reference_rms_norm_forward},
+                         {reference_rms_norm_plan, reference_rms_norm_backward}},
+        [OP_linear] = {.forward = {reference_linear_plan, reference_linear_forward}},
+    };
+    return table;
+}
+
+const backend reference_backend = {
+    .name = "reference",
+    .memory = LR_MEMORY_HOST,
+    .count = host_count,
+    .summarize = summarize,
+    .open = open_device,
+    .close = host_close,
+    .kernels = kernels,
+    .allocate = host_allocate,
+    .release = host_release,
+    .copy = host_copy,
+};

@@ -1,0 +1,22 @@
+/* The cpu backend's entry for each op. This file is compiled once for each instruction set. */
+#include "backend_cpu/linear_attention/passes.h"
+#include "backend_cpu/ops/passes.h"
+#include "backend_cpu/scan/passes.h"
+
+const kernel FOR_ISA(kernels)[OP_COUNT] = {
+    [OP_gated_delta] = {{FOR_ISA(attention_plan_forward), FOR_ISA(attention_forward)},
+                        {FOR_ISA(attention_plan_backward), FOR_ISA(attention_backward)}},
+    [OP_ssd] = {{FOR_ISA(attention_plan_forward), FOR_ISA(attention_forward)},
+                {FOR_ISA(attention_plan_backward), FOR_ISA(attention_backward)}},
+    [OP_selective_scan] = {{FOR_ISA(selective_scan_plan), FOR_ISA(selective_scan_forward)},
+                           {FOR_ISA(selective_scan_plan), FOR_ISA(selective_scan_backward)}},
+    [OP_wkv4] = {{FOR_ISA(wkv4_plan), FOR_ISA(wkv4_forward)},
+                 {FOR_ISA(wkv4_plan), FOR_ISA(wkv4_backward)}},
+    [OP_token_shift] = {{FOR_ISA(token_shift_plan), FOR_ISA(token_shift_forward)},
+                        {FOR_ISA(token_shift_plan), FOR_ISA(token_shift_backward)}},
+    [OP_causal_conv] = {{FOR_ISA(causal_conv_plan), FOR_ISA(causal_conv_forward)},
+                        {FOR_ISA(causal_conv_plan), FOR_ISA(causal_conv_backward)}},
+    [OP_rms_norm] = {{FOR_ISA(rms_norm_plan_forward), FOR_ISA(rms_norm_forward)},
+                     {FOR_ISA(rms_norm_plan_backward), FOR_ISA(rms_norm_backward)}},
+    [OP_linear] = {.forward = {FOR_ISA(linear_plan), FOR_ISA(linear_forward)}},
+};

@@ -1,0 +1,99 @@
+#include "backend_cuda/common/schedule_plan.h"
+
+/* Splitting pays only while each segment has multiprocessors to itself. */
+void allow_splits(const job *j, schedule *work, block_cost reduction) {
+    split_costs *p = &work->costs;
+    const int64_t slices = p->state_pass[p->state_pass[WIDE].slices ? WIDE : NARROW].slices;
+    const int64_t side_by_side = p->multiprocessors / (p->heads * slices);
+    if (side_by_side < 2 || j->size.of[TIME] <= work->chunk_tokens * 2 * MIN_SEGMENT_CHUNKS)
+        return;
+    p->reduction = reduction;
+    p->most_summaries = min64(side_by_side * 3 / 2, work->chunk_bound / MIN_SEGMENT_CHUNKS);
+}
+
+void plan_schedule(const job *j, const schedule *work, plan *p) {
+    p->region[BOUNDS] = plan_reserve(p, j->sequences.offsets->shape[0], sizeof(int64_t));
+    if (!work->chunk_tokens || !j->sequences.offsets->dtype)
+        return;
+    const int64_t summaries = work->costs.most_summaries;
+    p->region[COUNTS] = plan_reserve(p, 1, sizeof(schedule_counts));
+    p->region[FIRST_CHUNK] = plan_reserve(p, j->size.of[SEQUENCES], sizeof(int64_t));
+    p->region[CHUNKS] = plan_reserve(p, work->chunk_bound, sizeof(span));
+    p->region[REDUCED] = plan_reserve(p, summaries, sizeof(scheduled_segment));
+    p->region[SEGMENTS] = plan_reserve(p, job_sequence_bound(j, work->shortest) + summaries,
+                                       sizeof(scheduled_segment));
+    p->region[SPLIT_SEQUENCES] = plan_reserve(p, summaries, sizeof(split_sequence));
+}
+
+/* With offsets the host cannot see the lengths, so it asks whether one sequence of all the tokens
+ * would be split. If not, it rules splitting out and saves those launches. */
+void split_rows(const job *j, schedule *work) {
+    if (!work->chunk_tokens)
+        return;
+    const int64_t rows = j->size.of[BATCH];
+    work->row_chunks = ceil_div(j->size.of[TIME], work->chunk_tokens);
+    const split_choice chosen =
+        choose_split(&work->costs, rows * work->row_chunks, work->row_chunks);
+    work->row_segment_chunks = chosen.segment_chunks;
+    work->row_parts = ceil_div(work->row_chunks, chosen.segment_chunks);
+    const int64_t splits = work->row_parts - 1;
+    work->known = (schedule_counts){.segments = rows * work->row_parts,
+                                    .summaries = rows * splits,
+                                    .split_sequences = splits ? rows : 0,
+                                    .shape = chosen.shape};
+    if (!splits)
+        work->costs.most_summaries = 0;
+}
+
+static index_view make_index_view(const job *j, const lr_tensor *tensor, int32_t fault_kind) {
+    return (index_view){view_start(tensor), tensor->strides[0], device_of(j)->fault, tensor->dtype,
+                        fault_kind};
+}
+
+sequences place_schedule(const job *j, const int64_t *region, schedule *work) {
+    if (work->chunk_tokens) {
+
+        work->counts = workspace_at(j, region[COUNTS]);
+        work->first_chunk = workspace_at(j, region[FIRST_CHUNK]);
+        work->chunks = workspace_at(j, region[CHUNKS]);
+        work->reduced = workspace_at(j, region[REDUCED]);
+        work->segments = workspace_at(j, region[SEGMENTS]);
+        work->split_sequences = workspace_at(j, region[SPLIT_SEQUENCES]);
+    }
+    return (sequences){
+        .count = j->size.of[SEQUENCES],
+        .time = j->size.of[TIME],
+        .offsets = make_index_view(j, j->sequences.offsets, BAD_OFFSET),
+        .slots_in = make_index_view(j, j->sequences.slots_in, BAD_SLOT_IN),
+        .slots_out = make_index_view(j, j->sequences.slots_out, BAD_SLOT_OUT),
+        .bounds = j->sequences.offsets->dtype ? workspace_at(j, region[BOUNDS]) : NULL,
+    };
+}
+
+cudaError_t enqueue_schedule(const job *j, const sequences *s, const schedule *work) {
+    if (!s->bounds)
+        return cudaSuccess;
+    const lr_tensor *tensors[MAX_FIELDS];
+    const int count = job_token_outputs(j, tensors);
+    for (int first = 0; first == 0 || first < count; first += MAX_CLEARED) {
+        token_outputs outputs = {.count = (int32_t)min64(count - first, MAX_CLEARED)};
+        for (int i = 0; i < outputs.count; i++) {
+            const lr_tensor *tensor = tensors[first + i];
+            outputs.tensor[i] = make_view(tensor);
+            outputs.rows[i] = tensor->shape[2];
+            outputs.columns[i] = max64(tensor->shape[3], 1);
+        }
+        CUDA_TRY(launch_schedule(s, first ? &(schedule){0} : work, &outputs, j->queue));
+    }
+    return cudaSuccess;
+}
+
+void plan_bounds(const job *j, plan *p) {
+    plan_schedule(j, &(schedule){0}, p);
+}
+
+cudaError_t enqueue_sequences(const job *j, const plan *p, sequences *s) {
+    schedule none = {0};
+    *s = place_schedule(j, p->region, &none);
+    return enqueue_schedule(j, s, &none);
+}

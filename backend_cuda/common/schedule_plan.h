@@ -1,0 +1,30 @@
+/* The host's part of a schedule: its room in the workspace, and its launch. */
+#ifndef BACKEND_CUDA_COMMON_SCHEDULE_PLAN_H
+#define BACKEND_CUDA_COMMON_SCHEDULE_PLAN_H
+
+#include "backend_cuda/common/schedule.h"
+#include "backend_cuda/runtime/device.h"
+
+/* The regions of a plan that a schedule uses. An op numbers its own from SCHEDULE_REGIONS. */
+enum { BOUNDS, COUNTS, FIRST_CHUNK, CHUNKS, REDUCED, SEGMENTS, SPLIT_SEQUENCES, SCHEDULE_REGIONS };
+
+/* Lets a schedule split sequences where that could pay. Its state passes must have their costs. */
+void allow_splits(const job *j, schedule *work, block_cost reduction);
+
+/* Reserves room for the job's offsets, and for a schedule whose sizes are set. */
+void plan_schedule(const job *j, const schedule *work, plan *p);
+
+/* Lays out the rows of a batch, whose lengths the host can see. Call it after plan_schedule. */
+void split_rows(const job *j, schedule *work);
+
+/* Points a schedule at its regions, and returns the job's sequences. */
+sequences place_schedule(const job *j, const int64_t *region, schedule *work);
+
+/* Launches the schedule kernel if the job has offsets. */
+cudaError_t enqueue_schedule(const job *j, const sequences *s, const schedule *work);
+
+/* These do the same for an op that has no chunked form. */
+void plan_bounds(const job *j, plan *p);
+cudaError_t enqueue_sequences(const job *j, const plan *p, sequences *s);
+
+#endif

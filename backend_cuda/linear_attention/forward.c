@@ -1,0 +1,128 @@
+#include "backend_cuda/linear_attention/forward.h"
+
+#include "backend_cuda/linear_attention/checkpoints.h"
+
+enum { GRAMS = SCHEDULE_REGIONS, INTRA_RESULTS, SUMMARIES, SUMMARY_DECAYS };
+
+view summaries_view(const recurrence *r, const schedule *work, int32_t summary_columns) {
+    const int64_t keys = padded_keys(r);
+    const int64_t head =
+        keys * (summary_columns + max64(r->delta_rule ? keys : 0, summary_columns));
+    return (view){.strides = {r->heads * head, head, 1, keys},
+                  .rows = work->costs.most_summaries,
+                  .dtype = LR_F32,
+                  .alignment = 16};
+}
+
+static void reserve_chunks(const recurrence *r, const blocking *b, plan *p) {
+    const int64_t chunks = b->work.chunk_bound;
+    const view summaries = summaries_view(r, &b->work, b->summary_columns);
+    p->region[GRAMS] =
+        plan_reserve(p, chunks, (int64_t)r->heads / r->group * b->variant->gram_bytes);
+    p->region[INTRA_RESULTS] = plan_reserve(p, chunks, (int64_t)r->heads * b->variant->intra_bytes);
+    p->region[SUMMARIES] = plan_reserve(p, summaries.rows * summaries.strides[0], sizeof(float));
+    p->region[SUMMARY_DECAYS] =
+        plan_reserve(p, r->delta_rule ? 0 : summaries.rows * r->heads, sizeof(float));
+}
+
+/* The decode kernel takes the whole of a packed decode step, whatever its lengths. That saves the
+ * launches of a chunked form which would usually have nothing to do. */
+static bool only_decodes(const job *j, const recurrence *r) {
+    return r->algorithm == LR_ALGORITHM_AUTO && j->sequences.offsets->dtype && is_decode_step(j);
+}
+
+forward_plan plan_forward(const job *j, plan *p) {
+    const recurrence r = describe_recurrence(j);
+    const blocking unfused = choose_unfused(j, &r);
+    p->saved_bytes = saved_checkpoint_bytes(j, &r, &unfused.work);
+    plan_dense_rows(j, j->act, p);
+    plan_schedule(j, &unfused.work, p);
+    if (unfused.variant)
+        reserve_chunks(&r, &unfused, p);
+
+    forward_plan f = {.blocks = {.work = {.shortest = INT64_MAX, .costs = unfused.work.costs}},
+                      .may_take_tiles = unfused.work.chunk_tokens == TILE_CHUNK};
+    if (!only_decodes(j, &r))
+        f.blocks = fuse_if_faster(j, &r, &unfused);
+    split_rows(j, &f.blocks.work);
+    p->name = f.blocks.variant ? f.blocks.variant->name : "recurrent";
+    memcpy(f.region, p->region, sizeof f.region);
+    return f;
+}
+
+static attention_views make_views(const recurrence_tensors *t) {
+    return (attention_views){
+        make_view(&t->q),         make_view(&t->k),        make_view(&t->v),
+        make_view(&t->out),       make_view(&t->state_in), make_view(&t->state_out),
+        make_view(&t->log_decay), make_view(&t->beta),     make_view(&t->A),
+        make_view(&t->dt_bias),   make_view(&t->D),        make_view(&t->z)};
+}
+
+attention_call describe_call(const job *j, const recurrence *r) {
+    attention_call c = {
+        .args = make_views(&r->args),
+        .heads = r->heads,
+        .group = r->group,
+        .key_dim = r->key_dim,
+        .value_dim = r->value_dim,
+        .keys = padded_keys(r),
+        .scale = r->scale,
+        .dt_min = r->dt_min,
+        .dt_max = r->dt_max,
+        .delta_rule = r->delta_rule,
+        .l2norm = r->l2norm,
+        .softplus = r->softplus,
+        .backward = j->backward,
+        .batch = j->size.of[BATCH],
+    };
+    if (j->backward)
+        c.grads = make_views(&r->grads);
+    return c;
+}
+
+cudaError_t enqueue_split(const attention_call *c, attention_launcher *reduce,
+                          cudaStream_t stream) {
+    if (!c->work.costs.most_summaries)
+        return cudaSuccess;
+    CUDA_TRY(reduce(c, stream));
+    return (c->delta_rule ? launch_delta_carry : launch_ssd_carry)(c, stream);
+}
+
+static void place_chunks(const job *j, const recurrence *r, const forward_plan *f,
+                         attention_call *c) {
+    const blocking *b = &f->blocks;
+    c->sm90a_state_pass = b->variant->sm90a;
+    c->summary_columns = b->summary_columns;
+    memcpy(c->shape_stages, b->shape_stages, sizeof c->shape_stages);
+    c->stages = b->stages;
+    c->columns = b->columns;
+    c->shared_bytes = b->shared_bytes;
+    c->sequence_bound = job_sequence_bound(j, b->work.shortest);
+    c->checkpoints = checkpoints_in(j, r, view_start(&j->saved));
+    c->grams = workspace_at(j, f->region[GRAMS]);
+    c->intra_results = workspace_at(j, f->region[INTRA_RESULTS]);
+    c->summaries = summaries_view(r, &b->work, b->summary_columns);
+    c->summaries.data = workspace_at(j, f->region[SUMMARIES]);
+    c->summary_decays = workspace_at(j, f->region[SUMMARY_DECAYS]);
+}
+
+cudaError_t enqueue_forward(const job *j, const forward_plan *f, range_check check) {
+    const recurrence r = describe_recurrence(j);
+    const variant *v = f->blocks.variant;
+    attention_call c = describe_call(j, &r);
+    c.work = f->blocks.work;
+    c.sequences = place_schedule(j, f->region, &c.work);
+    CUDA_TRY(enqueue_schedule(j, &c.sequences, &c.work));
+    if (!check.is_fallback && c.sequences.count && (c.sequences.bounds || !v))
+        CUDA_TRY(launch_decode(&c, j->queue));
+    if (!v)
+        return cudaSuccess;
+
+    place_chunks(j, &r, f, &c);
+    CUDA_TRY(launch_range_check(&c, check, false, j->queue));
+    c.work.condition = (condition){check.exceeded, check.is_fallback};
+    if (v->intra)
+        CUDA_TRY(v->intra(&c, j->queue));
+    CUDA_TRY(enqueue_split(&c, v->reduce, j->queue));
+    return v->state_pass(&c, j->queue);
+}

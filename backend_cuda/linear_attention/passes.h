@@ -1,0 +1,13 @@
+/* The passes of gated_delta and ssd, for the backend's table. They run with the job's device
+ * current. */
+#ifndef BACKEND_CUDA_LINEAR_ATTENTION_PASSES_H
+#define BACKEND_CUDA_LINEAR_ATTENTION_PASSES_H
+
+#include "backend_cuda/runtime/device.h"
+
+lr_status plan_attention_forward(const job *j, plan *p);
+lr_status plan_attention_backward(const job *j, plan *p);
+cudaError_t enqueue_attention_forward(const job *j, const plan *p);
+cudaError_t enqueue_attention_backward(const job *j, const plan *p);
+
+#endif

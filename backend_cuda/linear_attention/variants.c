@@ -1,0 +1,171 @@
+#include "backend_cuda/linear_attention/variants.h"
+
+enum {
+    BREAK_EVEN = 12,           /* decode steps that cost about as much as one chunk */
+    STATIC_SHARED_BYTES = 512, /* that a state pass has besides what its launch asks for */
+    DELTA_SUMMARY_MULTIPLE = 32,
+    WARPGROUP_COLUMNS = 64,
+};
+
+static int dynamic_shared_bytes(const job *j) {
+    return device_of(j)->block_shared_bytes - STATIC_SHARED_BYTES;
+}
+
+static block_cost cost_of(int64_t columns, int block_columns, float chunk_us) {
+    return (block_cost){(int32_t)ceil_div(columns, block_columns), chunk_us};
+}
+
+/* ---- Block sizes. The times are those of an H100. ---- */
+
+static int stages_that_fit(const job *j, block_needs needs) {
+    return (dynamic_shared_bytes(j) - needs.other_bytes) / needs.stage_bytes;
+}
+
+/* Gives each block shape as many stages as fit, and drops the wide one if it could not overlap its
+ * loads. Sequences are split only if the split reduction's stages fit too. */
+static void fit_delta_sm80(const job *j, const recurrence *r, blocking *b) {
+    for (int shape = 0; shape < SHAPES; shape++) {
+        const block_needs needs = delta_state_pass_needs(padded_keys(r), shape);
+        const int stages = (int)min64(stages_that_fit(j, needs), MAX_STAGES);
+        if (shape == WIDE && stages < 2)
+            break;
+        b->shape_stages[shape] = stages;
+        b->work.costs.state_pass[shape] = cost_of(r->value_dim, needs.columns, needs.chunk_us);
+        b->shared_bytes =
+            (int32_t)max64(b->shared_bytes, needs.other_bytes + stages * needs.stage_bytes);
+    }
+    const block_needs needs = delta_reduce_needs(padded_keys(r));
+    if (stages_that_fit(j, needs) >= DELTA_REDUCE_STAGES)
+        allow_splits(j, &b->work,
+                     cost_of(b->summary_columns + padded_keys(r), needs.columns, needs.chunk_us));
+}
+
+/* A block has one consumer warpgroup or two. */
+static void cost_consumers(const recurrence *r, blocking *b, float one_us, float two_us) {
+    b->work.costs.state_pass[NARROW] = cost_of(r->value_dim, WARPGROUP_COLUMNS, one_us);
+    b->work.costs.state_pass[WIDE] = cost_of(r->value_dim, 2 * WARPGROUP_COLUMNS, two_us);
+}
+
+static void fit_delta_sm90a(const job *j, const recurrence *r, blocking *b) {
+    /* Up to 128 keys, a chunk's time is mostly latency and the bytes of its values. */
+    const float depth = padded_keys(r) == MAX_TILE_KEYS ? 1.7F : 1;
+    cost_consumers(r, b, 1.1F * depth, 2.15F * depth);
+    allow_splits(
+        j, &b->work,
+        cost_of(b->summary_columns + padded_keys(r), 2 * WARPGROUP_COLUMNS, 1.15F * depth));
+}
+
+static void fit_delta_fused(const job *j, const recurrence *r, blocking *b) {
+    (void)j;
+    cost_consumers(r, b, 2.6F, 2.9F);
+}
+
+static void fit_ssd_stages(const job *j, const recurrence *r, blocking *b, int columns) {
+    b->columns = columns;
+    for (b->stages = MAX_STAGES;; b->stages--) {
+        b->shared_bytes =
+            ssd_state_pass_shared_bytes(padded_keys(r), columns, b->stages, r->args.z.dtype);
+        if (b->stages == 1 || b->shared_bytes <= dynamic_shared_bytes(j))
+            return;
+    }
+}
+
+/* Blocks are wide unless that would waste columns, or leave no room to overlap loads. */
+static void fit_ssd(const job *j, const recurrence *r, blocking *b) {
+    fit_ssd_stages(j, r, b, SSD_WIDE);
+    if (r->value_dim <= SSD_NARROW || b->stages < 2)
+        fit_ssd_stages(j, r, b, SSD_NARROW);
+    const float chunk_us = 0.4F + 0.005F * (float)padded_keys(r);
+    b->summary_columns = (int32_t)round_up(r->value_dim, b->columns);
+    b->work.costs.state_pass[NARROW] = cost_of(r->value_dim, b->columns, chunk_us);
+    allow_splits(j, &b->work, cost_of(r->value_dim, b->columns, 0.4F * chunk_us));
+}
+
+/* ---- The variants ---- */
+
+static bool needs_tf32x3(const job *j, const recurrence *r) {
+    return j->act == LR_F32 || r->key_dim > MAX_TILE_KEYS;
+}
+
+static bool has_wgmma(const job *j, const recurrence *r) {
+    (void)r;
+    return device_of(j)->sm90a;
+}
+
+/* The fused state pass splits nothing, so it needs lengths that the host can see. */
+static bool can_fuse(const job *j, const recurrence *r) {
+    return r->delta_rule && has_wgmma(j, r) && !needs_tf32x3(j, r) &&
+           padded_keys(r) < MAX_TILE_KEYS && !j->sequences.offsets->dtype;
+}
+
+/* The first row that applies is taken, and the last always applies. */
+/* clang-format off */
+static const variant delta_variants[] = {
+    {"chunked, at f32 accuracy", needs_tf32x3, NULL,
+     launch_tf32x3_intra, NULL, launch_tf32x3_state_pass,
+     TF32X3_CHUNK, TF32X3_INTRA_BYTES, 0, false},
+    {"chunked, on sm_90a", has_wgmma, fit_delta_sm90a,
+     launch_delta_intra, launch_delta_reduce_sm90a, launch_delta_state_pass_sm90a,
+     TILE_CHUNK, DELTA_INTRA_BYTES, 0, true},
+    {"chunked", NULL, fit_delta_sm80,
+     launch_delta_intra, launch_delta_reduce, launch_delta_state_pass,
+     TILE_CHUNK, DELTA_INTRA_BYTES, 0, false},
+};
+
+static const variant ssd_variants[] = {
+    {"chunked, at f32 accuracy", needs_tf32x3, NULL,
+     launch_tf32x3_intra, NULL, launch_tf32x3_state_pass,
+     TF32X3_CHUNK, SSD_TF32X3_INTRA_BYTES, 0, false},
+    {"chunked", NULL, fit_ssd,
+     launch_ssd_intra, launch_ssd_reduce, launch_ssd_state_pass,
+     TILE_CHUNK, SSD_INTRA_BYTES, SSD_GRAM_BYTES, false},
+};
+
+static const variant fused_variant =
+    {"chunked, fused on sm_90a", can_fuse, fit_delta_fused,
+     NULL, NULL, launch_delta_fused_sm90a,
+     TILE_CHUNK, 0, 0, true};
+/* clang-format on */
+
+static blocking fit_variant(const job *j, const recurrence *r, const variant *v) {
+    blocking b = {
+        .work.shortest = shortest_chunked(r->algorithm, BREAK_EVEN),
+        .work.costs.heads = r->heads,
+        .work.costs.multiprocessors = device_of(j)->multiprocessors,
+        .summary_columns = (int32_t)round_up(r->value_dim, DELTA_SUMMARY_MULTIPLE),
+    };
+    if (!job_sequence_bound(j, b.work.shortest))
+        return b;
+    b.variant = v;
+    b.work.chunk_tokens = v->chunk_tokens;
+    b.work.chunk_bound = job_chunk_bound(j, v->chunk_tokens, b.work.shortest);
+    if (v->fit)
+        v->fit(j, r, &b);
+    return b;
+}
+
+blocking choose_unfused(const job *j, const recurrence *r) {
+    const variant *v = r->delta_rule ? delta_variants : ssd_variants;
+    while (v->applies && !v->applies(j, r))
+        v++;
+    return fit_variant(j, r, v);
+}
+
+static float expected_us(const job *j, const blocking *b) {
+    const split_costs *costs = &b->work.costs;
+    const int64_t rows = j->size.of[BATCH];
+    const int64_t chunks = ceil_div(j->size.of[TIME], TILE_CHUNK);
+    const split_choice best = choose_split(costs, rows * chunks, chunks);
+    const float state_pass_us = total_us(
+        costs, best.shape, rows, ceil_div(chunks, best.segment_chunks), best.segment_chunks);
+    const float intra_us =
+        3 + 1.6F * (float)(rows * chunks * costs->heads) / (float)costs->multiprocessors;
+    return state_pass_us + (b->variant->intra ? intra_us : 0);
+}
+
+blocking fuse_if_faster(const job *j, const recurrence *r, const blocking *unfused) {
+    if (!unfused->variant || !fused_variant.applies(j, r))
+        return *unfused;
+    const blocking fused = fit_variant(j, r, &fused_variant);
+    return fused.variant && expected_us(j, &fused) < expected_us(j, unfused) ? fused : *unfused;
+}

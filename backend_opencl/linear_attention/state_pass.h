@@ -1,0 +1,57 @@
+/* One pass of a state through its sequences, with the intra-chunk kernel before it and the decode
+ * kernel for short sequences. The forward pass is one of these, and the backward pass has two. */
+#ifndef BACKEND_OPENCL_LINEAR_ATTENTION_STATE_PASS_H
+#define BACKEND_OPENCL_LINEAR_ATTENTION_STATE_PASS_H
+
+#include "backend_opencl/common/sequences.h"
+#include "backend_opencl/linear_attention/calls.h"
+#include "core/families/recurrence.h"
+
+enum { INTRA_RESULTS = SEQUENCE_REGIONS, BOUNDARY_STATES, WORK_LIST, STATE_PASS_REGIONS };
+
+/* What a segment's summary multiplies the state by. */
+typedef enum { UNSPLIT, BY_SCALAR, BY_MATRIX } transfer_kind;
+
+typedef struct {
+    const char *const *sources;
+    const char *intra; /* the names of its two kernels */
+    const char *state_pass;
+    /* The intra-chunk results have one row for each token of each matrix, and one for each vector.
+     */
+    int intra_matrices;
+    int intra_vectors;
+    transfer_kind transfer;
+} chunked_program;
+
+/* What the plan chooses. The fields that pass_layout also has mean the same there. */
+typedef struct {
+    const chunked_program *program;
+    int64_t keys; /* padded, which is also the number of items in a work-group */
+    int64_t chunk;
+    int64_t shortest;
+    int64_t chunk_ids; /* 0 if no sequence is long enough for chunks */
+    int64_t state_floats;
+    int64_t intra_floats;
+    int64_t strips; /* of a work-group */
+    int64_t slices; /* the work-groups across the values' columns */
+    int64_t transfer_at;
+    int64_t transfer;
+    int64_t side_by_side; /* the segments that fill the device, or 0 if too few to split any */
+    int64_t few;
+    int64_t parts;
+    int64_t part_chunks;
+} geometry;
+
+/* `strips` is the most that a work-group may take. */
+lr_status plan_state_pass(const job *j, const recurrence *r, const chunked_program *program,
+                          int strips, plan *p, geometry *chosen);
+
+/* Returns the call on the recurrence's arguments, without the fields of the backward pass. */
+attention_call describe_attention(const job *j, const recurrence *r, const plan *p,
+                                  const geometry *g);
+
+/* Launches the kernels on the tensors `t`, which `call` must describe.  */
+lr_status run_state_pass(const job *j, const recurrence_tensors *t, const geometry *g,
+                         attention_call *call);
+
+#endif

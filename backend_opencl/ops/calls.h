@@ -1,0 +1,98 @@
+/* What the host passes to the kernels of this folder. This file is both C and OpenCL C. An array in
+ * the workspace is given by where it starts, in floats. */
+#ifndef BACKEND_OPENCL_OPS_CALLS_H
+#define BACKEND_OPENCL_OPS_CALLS_H
+
+#include "backend_opencl/common/calls.h"
+
+/* ---- The token shift ---- */
+
+#define SHIFT_TOKENS 16 /* of a work-group, with a sub-group for each */
+#define SHIFT_HEADS 4   /* of a work-group, which is enough work to pay for finding it */
+
+typedef struct {
+    layout x;
+    layout prev_weight;
+    layout curr_weight;
+    layout state_in;
+    layout out;       /* in the backward pass, its gradient */
+    layout state_out; /* in the backward pass, its gradient */
+    layout d_x;
+    layout d_prev_weight;
+    layout d_curr_weight;
+    layout d_state_in;
+    segments_layout segments;
+    int32_t heads;
+    int32_t head_dim;
+} shift_call;
+
+/* ---- The causal convolution ---- */
+
+#define CONV_ITEMS 128
+#define CONV_RUN_BY_TIME 2048
+
+typedef struct {
+    layout x;
+    layout weight;
+    layout bias;
+    layout out;
+    layout state_in;
+    layout state_out;
+    segments_layout segments;
+    int64_t shortest_by_time; /* sequences of at least this length take the by-time kernel */
+    int32_t channels;
+    int32_t width;
+    int64_t silu;
+} conv_call;
+
+typedef struct {
+    conv_call conv; /* its out and state_out are their gradients */
+    layout d_x;
+    layout d_state_in;
+    int64_t filter_parts; /* [ids, width + 1, channels], or negative if not wanted */
+} conv_backward_call;
+
+/* ---- The gated norm ---- */
+
+#define NORM_VEC4S 4 /* that an item holds */
+#define NORM_RUN 16  /* the tokens that share a partial gradient of the weight */
+
+typedef struct {
+    layout x;
+    layout gate;
+    layout weight;
+    layout out;
+    int64_t tokens; /* batch * time */
+    int64_t time;
+    int32_t groups;
+    int32_t width;
+    int32_t log2_row_items;
+    int32_t slices;
+    int32_t gate_first;
+    float eps;
+} norm_call;
+
+typedef struct {
+    norm_call norm; /* its out is the gradient of out */
+    layout d_x;
+    layout d_gate;
+    int64_t weight_parts; /* [runs, groups, width], or negative if not wanted */
+} norm_backward_call;
+
+/* ---- The GEMM ---- */
+
+#define DOT_ITEMS 128
+#define DOT_OUTPUTS 4 /* of a work-group */
+
+typedef struct {
+    layout x;
+    layout weight;
+    layout bias;
+    layout out;
+    int64_t tokens; /* batch * time */
+    int64_t time;
+    int32_t inputs;
+    int32_t outputs;
+} linear_call;
+
+#endif

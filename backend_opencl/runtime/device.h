@@ -1,0 +1,49 @@
+/* An open OpenCL device, and the entries of core's `backend` that manage devices, queues and
+ * buffers. */
+#ifndef BACKEND_OPENCL_RUNTIME_DEVICE_H
+#define BACKEND_OPENCL_RUNTIME_DEVICE_H
+
+#include "backend_opencl/runtime/layout.h"
+#include "backend_opencl/runtime/loader.h"
+#include "core/backend.h"
+
+typedef struct {
+    device base;
+    cl_device_id id;
+    cl_context context;
+    int64_t max_buffer_bytes;
+    int64_t local_bytes;
+    int64_t max_group_items;
+    int64_t compute_units;
+    /* 0 without Intel's sub-groups of 16. With them, the narrowest that the device has: 8 or 16. */
+    int sub_groups;
+    bool is_gpu;
+    bool log;
+    uint64_t identity; /* a hash of the device and its driver, for the program cache */
+    struct built_kernel *kernels;
+    cl_mem faults; /* see faults.c */
+    struct fault_words *fault_words;
+    uint64_t calls;
+} opencl_device;
+
+static inline opencl_device *device_of(const job *j) {
+    return (opencl_device *)j->device;
+}
+
+lr_status opencl_count(int *devices);
+void opencl_summarize(int index, device_summary *summary);
+lr_status opencl_open(int index, const lr_context_options *options, device **opened);
+void opencl_close(device *base);
+lr_status opencl_allocate(device *base, int64_t bytes, void **data);
+void opencl_release(device *d, void *data);
+lr_status opencl_transfer(device *d, void *queue, const lr_tensor *to, const lr_tensor *from);
+lr_status opencl_upload(device *d, void *queue, const lr_tensor *to, const lr_tensor *from);
+lr_status opencl_synchronize(device *d, void *queue);
+lr_status opencl_accept_queue(device *base, void *queue);
+lr_status opencl_accept_view(device *base, const char *name, const lr_tensor *view);
+
+/* These two are in faults.c. */
+lr_status open_faults(opencl_device *d);
+lr_status opencl_take_fault(device *base, void *queue, bool waited, uint64_t *fault);
+
+#endif

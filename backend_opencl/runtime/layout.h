@@ -1,0 +1,23 @@
+/* Tensors as kernels take them. This file is both C and OpenCL C. */
+#ifndef BACKEND_OPENCL_RUNTIME_LAYOUT_H
+#define BACKEND_OPENCL_RUNTIME_LAYOUT_H
+
+#ifdef __OPENCL_VERSION__
+#define int64_t long
+#define int32_t int
+#else
+#include <stdint.h>
+#endif
+
+#define LANES 16        /* the work-items of a sub-group */
+#define PLAIN_ITEMS 256 /* the work-items of a work-group that uses no sub-groups */
+
+/* Where a tensor of rank 4 or less lies in its buffer, in elements. */
+typedef struct {
+    int64_t offset;
+    int64_t strides[4];
+    int64_t rows;  /* shape[0] */
+    int64_t dtype; /* 0 if the tensor is absent */
+} layout;
+
+#endif

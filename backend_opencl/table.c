@@ -1,0 +1,47 @@
+/* The opencl backend: its entry for each op, and the functions that core calls. */
+#include "backend_opencl/common/copy.h"
+#include "backend_opencl/linear_attention/passes.h"
+#include "backend_opencl/ops/passes.h"
+#include "backend_opencl/runtime/device.h"
+#include "backend_opencl/scan/passes.h"
+
+static const kernel *kernels(const device *d) {
+    static const kernel table[OP_COUNT] = {
+        [OP_gated_delta] = {{opencl_attention_plan_forward, opencl_attention_forward},
+                            {opencl_attention_plan_backward, opencl_attention_backward}},
+        [OP_ssd] = {{opencl_attention_plan_forward, opencl_attention_forward},
+                    {opencl_attention_plan_backward, opencl_attention_backward}},
+        [OP_selective_scan] = {{opencl_selective_scan_plan, opencl_selective_scan_run},
+                               {opencl_selective_scan_plan, opencl_selective_scan_run}},
+        [OP_wkv4] = {{opencl_wkv4_plan, opencl_wkv4_forward},
+                     {opencl_wkv4_plan, opencl_wkv4_backward}},
+        [OP_token_shift] = {{opencl_token_shift_plan, opencl_token_shift_forward},
+                            {opencl_token_shift_plan, opencl_token_shift_backward}},
+        [OP_causal_conv] = {{opencl_causal_conv_plan, opencl_causal_conv_forward},
+                            {opencl_causal_conv_plan, opencl_causal_conv_backward}},
+        [OP_rms_norm] = {{opencl_rms_norm_plan, opencl_rms_norm_forward},
+                         {opencl_rms_norm_plan, opencl_rms_norm_backward}},
+        [OP_linear] = {.forward = {opencl_linear_plan, opencl_linear_forward}},
+    };
+    (void)d;
+    return table;
+}
+
+const backend opencl_backend = {
+    .name = "opencl",
+    .memory = LR_MEMORY_OPENCL,
+    .count = opencl_count,
+    .summarize = opencl_summarize,
+    .open = opencl_open,
+    .close = opencl_close,
+    .kernels = kernels,
+    .allocate = opencl_allocate,
+    .release = opencl_release,
+    .copy = opencl_copy,
+    .transfer = opencl_transfer,
+    .upload = opencl_upload,
+    .take_fault = opencl_take_fault,
+    .synchronize = opencl_synchronize,
+    .accept_queue = opencl_accept_queue,
+    .accept_view = opencl_accept_view,
+};

@@ -1,0 +1,75 @@
+/* gated_delta and ssd as one linear attention recurrence. Every backend's kernels take this
+ * description in place of the two descriptors:
+ *
+ *     S <- exp(log_decay) S;   e = v - S^T k;   S <- S + beta k e^T;   out = S^T q
+ *
+ * S is [keys, columns]. That is the delta-rule update. ssd has the additive update, in which e is v
+ * itself. Its q, k and v are C, B and x, its beta is the step size delta, and its log_decay is
+ * delta A. Its `out` then gains D v, and is multiplied by silu(z).
+ *
+ * With dS the gradient of S, the backward step for one token is
+ *
+ *     dS <- dS + q d_out^T;   w = dS^T k;   dS <- exp(log_decay) (dS - beta k w^T)
+ *
+ * where ssd has no k w^T. Then dv = beta w, and beta's gradient is w . e. The other gradients of a
+ * chunk need only its e and w, S before it and dS after it. Let a_i be the decay from the chunk's
+ * start through token i, c_j the decay from after token j to the chunk's end, g_ij the decay from
+ * after j through i, and u = beta e. Then:
+ *
+ *     M_ij = g_ij (d_out_i . u_j), for j <= i        N_ij = -g_ij (dv_i . u_j), for j < i
+ *     dq_i = a_i S d_out_i + sum_j M_ij k_j
+ *     dk_i = c_i dS u_i - a_i S dv_i + sum_j (M_ji q_j + (N_ij + N_ji) k_j)
+ *
+ * The gradient of log_decay at token t is the sum of every term that has its decay as a factor:
+ *
+ *     sum_{i>=t} a_i (q_i . S d_out_i - k_i . S dv_i) + sum_{j<t} c_j k_j . dS u_j
+ *         + sum_{j<t<=i} (M_ij q_i . k_j + N_ij k_i . k_j) + a_last <S, dS>
+ *
+ * Where that decay is strong, all of those terms are small, so no two large numbers have to
+ * cancel. */
+#ifndef CORE_FAMILIES_RECURRENCE_H
+#define CORE_FAMILIES_RECURRENCE_H
+
+#include "core/backend.h"
+
+/* The tensors of either op. Those that an op does not have are absent. */
+typedef struct {
+    lr_tensor q;
+    lr_tensor k;
+    lr_tensor v;
+    lr_tensor out;
+    lr_tensor state_in; /* [slots, heads, keys, columns] */
+    lr_tensor state_out;
+    lr_tensor log_decay;
+    lr_tensor beta; /* for ssd, dt */
+    lr_tensor A;
+    lr_tensor dt_bias;
+    lr_tensor D;
+    lr_tensor z;
+} recurrence_tensors;
+
+typedef struct {
+    recurrence_tensors args;
+    recurrence_tensors grads;
+    int32_t heads;
+    int32_t group; /* heads for each head of q and k */
+    int32_t key_dim;
+    int32_t value_dim;
+    int32_t algorithm;
+    float scale;
+    float dt_min;
+    float dt_max;
+    bool delta_rule; /* the update is the delta rule's, and not additive */
+    bool l2norm;
+    bool softplus;
+    bool wants_keys;  /* the gradient of q or k is wanted */
+    bool wants_gates; /* the gradient of log_decay, beta, A or dt_bias is wanted */
+} recurrence;
+
+recurrence describe_recurrence(const job *j);
+
+/* Returns the forward job on a backward job's inputs, with no outputs and, for ssd, without
+ * z. The result points into the backward job. */
+job forward_of(const job *j, int32_t algorithm);
+
+#endif

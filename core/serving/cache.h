@@ -1,0 +1,105 @@
+/* The state cache's insides, which its requests, batches and exports share. */
+#ifndef CORE_SERVING_CACHE_H
+#define CORE_SERVING_CACHE_H
+
+#include "core/context.h"
+#include "core/serving/checksum.h"
+
+#include <linrec/serving.h>
+
+typedef struct {
+    const lr_op *op;
+    int32_t layer;
+    lr_tensor tensor; /* dense */
+} cache_pool;
+
+/* ---- cache_slots.c ---- */
+
+enum { NO_SLOT = -1 };
+
+typedef struct {
+    uint64_t id;
+    int32_t next; /* in its bucket, or among the free slots */
+    int32_t row;  /* in the last batch that had it */
+} slot_entry;
+
+typedef struct {
+    int64_t count;
+    int64_t live;
+    slot_entry *entries;
+    int32_t *buckets;
+    uint64_t bucket_mask;
+    int32_t first_free;
+} slot_table;
+
+/* Call slots_destroy whether or not it succeeds. */
+lr_status slots_create(slot_table *table, int64_t count);
+void slots_destroy(slot_table *table);
+
+/* NO_SLOT if the request is not live. */
+int32_t slots_find(const slot_table *table, uint64_t id);
+
+/* Gives the first free slot to a request that is not live. */
+void slots_admit(slot_table *table, uint64_t id);
+void slots_release(slot_table *table, uint64_t id);
+
+/* ---- cache.c ---- */
+
+typedef struct {
+    int64_t rows; /* negative if there is no batch to run */
+    int64_t count;
+    int64_t tokens; /* 0 unless it is packed */
+    bool packed;
+} cache_batch;
+
+enum { MODEL_TAG_BYTES = 128 };
+
+struct lr_cache {
+    lr_context *context;
+    lr_cache *next; /* of that context */
+    int64_t max_rows;
+    char model_tag[MODEL_TAG_BYTES]; /* padded with zeros */
+    cache_pool *pools;               /* in the order of their layers */
+    int32_t pool_count;
+    int32_t layers;
+    slot_table table;
+
+    cache_batch batch;
+    lr_tensor indices;    /* [max_rows + 1] offsets, then [max_rows] slots */
+    int64_t *staged;      /* the same on the host */
+    uint64_t *sorted_ids; /* [max_rows] */
+    /* What descriptors and graphs may read of the indices: */
+    int64_t most_bound_rows;
+    bool has_bound_offsets;
+};
+
+/* Puts "cache: " before the message of a failure. */
+lr_status cache_status(lr_status status);
+lr_status cache_refuse_null(void);
+lr_status cache_check_count(const char *name, int64_t value, int64_t lowest, int64_t highest);
+lr_status cache_check_room(const lr_cache *cache, int64_t wanted);
+
+/* Refuses a queue that is being captured: who has which slot changes now, not at a replay. */
+lr_status cache_accept_call(const lr_cache *cache, const lr_call *theirs, lr_call *call);
+
+/* Fails if the request is not live. */
+lr_status cache_find(const lr_cache *cache, uint64_t id, int64_t *slot);
+
+/* Copies a slot in every pool. NO_SLOT as `from` gives the empty state. */
+lr_status cache_copy_slot(const lr_cache *cache, void *queue, int64_t to, int64_t from);
+
+/* ---- cache_batch.c ---- */
+
+/* If the batch still has a row for a released request in this slot, makes that row padding. */
+lr_status cache_detach_slot(lr_cache *cache, void *queue, int64_t slot);
+
+/* Fails if the job is bound to a cache, but does not fit its prepared batch. */
+lr_status check_cached_batch(const lr_context *context, const job *j);
+
+/* ---- cache_requests.c ---- */
+
+/* Finds the slot that slots_admit will give a new request, and makes sure that no bound layer
+ * reaches it any longer. Fails if the request is live already, or if there is no room. */
+lr_status cache_offer(lr_cache *cache, void *queue, uint64_t id, int64_t *slot);
+
+#endif
