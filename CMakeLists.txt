@@ -7,10 +7,11 @@ project(linrec VERSION ${version} LANGUAGES C)
 
 set(LINREC_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO, ON or OFF")
 set(LINREC_OPENCL AUTO CACHE STRING "Build the OpenCL backend: AUTO, ON or OFF")
-option(LINREC_TOOLS "Build the linrec command" ${PROJECT_IS_TOP_LEVEL})
-option(LINREC_TESTS "Build the tests (needs cmocka, cJSON and LINREC_TOOLS)" ${PROJECT_IS_TOP_LEVEL})
+option(LINREC_TOOLS "Build the linrec command (needs cJSON)" ${PROJECT_IS_TOP_LEVEL})
+option(LINREC_TESTS "Build the tests (needs cmocka and LINREC_TOOLS)" ${PROJECT_IS_TOP_LEVEL})
 option(LINREC_INSTALL "Give the install target linrec's files" ${PROJECT_IS_TOP_LEVEL})
 option(LINREC_PYTHON "Build the Python package in python/ (needs Python's headers)" OFF)
+set(LINREC_CPU_ISAS "avx2;avx512;neon" CACHE STRING "Instruction sets to build, besides generic")
 option(LINREC_AVX512_ON_AVX2 "Compile the 16-lane source for AVX2, to test it anywhere" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -7,8 +7,21 @@ linrec_add_part(
   runtime/device.c runtime/primary_thread.c runtime/threads.c)
 target_link_libraries(linrec_cpu PRIVATE OpenMP::OpenMP_C)
 
+string(TOLOWER "generic;${LINREC_CPU_ISAS}" isas)
+string(REGEX MATCHALL "[^;, ]+" isas "${isas}")
+foreach(isa IN LISTS isas)
+  if(NOT isa MATCHES "^(generic|avx2|avx512|neon)$")
+    message(FATAL_ERROR "LINREC_CPU_ISAS has ${isa}, but takes only avx2, avx512 and neon")
+  endif()
+endforeach()
+
 # Compiles the vector code for one instruction set, with its SIMD header and the flags that follow.
 function(linrec_add_isa isa header)
+  if(NOT isa IN_LIST isas)
+    target_compile_definitions(linrec_cpu PRIVATE KERNELS_${isa}=NULL)
+    return()
+  endif()
+  target_compile_definitions(linrec_cpu PRIVATE KERNELS_${isa}=cpu_kernels_${isa})
   linrec_add_part(
     linrec_${isa}
     linear_attention/backward.c linear_attention/backward_gradients.c linear_attention/checkpoints.c

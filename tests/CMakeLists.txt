@@ -55,7 +55,11 @@ endforeach()
 # PoCL's own settings put kernels through other passes, which have gone wrong on a split in time.
 linrec_add_tests(opencl/defaults opencl */case/long-one-head/* ${sharing})
 
-set(parts command examples)
+get_target_property(objects linrec PARTS)
+list(TRANSFORM objects REPLACE "(.+)" "$<TARGET_OBJECTS:\\1>")
+file(GENERATE OUTPUT objects.txt CONTENT "${objects}")
+
+set(parts command examples structure)
 if(NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_C_FLAGS MATCHES -fsanitize) # these link with plain cc
   list(APPEND parts promises)
   if(LINREC_INSTALL)

@@ -87,6 +87,10 @@ void add_test(CMUnitTestFunction function, trial t, const char *format, ...)
 void add_cases(CMUnitTestFunction function, const char *what, const case_table *table,
                const test_case *list);
 
+/* The same, for the targets of one backend. */
+void add_cases_on(const char *backend, CMUnitTestFunction function, const char *what,
+                  const case_table *table, const test_case *list);
+
 /* The target may be NULL. */
 tier largest_tier(const target *t);
 

@@ -170,16 +170,22 @@ static int32_t named_type(const char *words) {
     return parse_float_type(first);
 }
 
-void add_cases(CMUnitTestFunction function, const char *what, const case_table *table,
-               const test_case *list) {
+void add_cases_on(const char *backend, CMUnitTestFunction function, const char *what,
+                  const case_table *table, const test_case *list) {
     for (const test_case *c = list; c->name; c++)
         for (int32_t act = LR_F32; act <= LR_BF16; act++)
             for (const target *t = targets; t->name; t++)
-                if ((!named_type(c->words) || named_type(c->words) == act) &&
+                if ((!backend || !strcmp(t->backend, backend)) &&
+                    (!named_type(c->words) || named_type(c->words) == act) &&
                     c->tier <= largest_tier(t) && (c->tier < HUGE || t->takes_huge) &&
                     (c->tier == TINY || t != targets))
                     add_test(function, (trial){t, table, c, act, "", false}, "%s/%s/%s/%s",
                              table->op, what, c->name, lr_dtype_name(act));
+}
+
+void add_cases(CMUnitTestFunction function, const char *what, const case_table *table,
+               const test_case *list) {
+    add_cases_on(NULL, function, what, table, list);
 }
 
 static void words_match_the_reference(void **state) {
@@ -193,6 +199,20 @@ static void words_match_the_reference(void **state) {
 static void add_words_test(const test_case *c) {
     for (const target *t = targets; t->name; t++)
         add_test(words_match_the_reference, (trial){.target = t, .test_case = c}, "words");
+}
+
+/* A cap on the CPU's instruction set may give the same code as another target already has. */
+static void drop_if_repeated(const target *t) {
+    lr_context **context = &contexts[t - targets];
+    lr_context_info own = {.size = sizeof own};
+    lr_context_info other = {.size = sizeof other};
+    for (lr_context **earlier = contexts; earlier < context && *context; earlier++)
+        if (*earlier && !strcmp(t->backend, "cpu") && ok(lr_context_describe(*context, &own)) &&
+            ok(lr_context_describe(*earlier, &other)) &&
+            !strcmp(own.description, other.description)) {
+            lr_context_destroy(*context);
+            *context = NULL;
+        }
 }
 
 int main(int argc, char **argv) {
@@ -210,6 +230,7 @@ int main(int argc, char **argv) {
     for (const target *t = targets; t->name; t++) {
         if (is_wanted(t))
             open_target(t, 0, &contexts[t - targets]);
+        drop_if_repeated(t);
         add_test(is_present, (trial){.target = t}, "present");
     }
     if (words.words)

@@ -25,7 +25,7 @@ for source in sources/*; do
             function fault(what) { print name " " what " on " device " with " options; failed = 1 }
             /- name: / { name = $NF; sub(/[^a-z_0-9].*/, "", name) }
             /simd_size:/ { print "opencl kernel: " name " (" substr(options, index(options, "-DSUB") + 15) ")" }
-            /simd_size:/ && name ~ /_recurrent|walk|shift/ && $NF + 0 != 16 { fault("is not SIMD16") }
+            /simd_size:/ && name ~ /decode|state_pass|shift/ && $NF + 0 != 16 { fault("is not SIMD16") }
             /slm_size:/ && $NF + 0 > most { fault("has " $NF " bytes of local memory") }
             /per_thread_memory_buffers/ { fault("spills or keeps an array in memory") }
             END { exit failed }' || status=1

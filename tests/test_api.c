@@ -103,6 +103,31 @@ static void each_thread_has_its_own_error(void **state) {
 }
 
 /* The fields must tile the descriptor, or a binding would miss one. */
+/* The limits that a new op or field could pass without a compiler's error. */
+static void every_schema_fits_the_capacities(void **state) {
+    enum { GPU_VIEW_RANK = 4, PYTHON_DESCRIPTOR_BYTES = 4096 };
+    (void)state;
+    for (int32_t index = 0; lr_op_at(index); index++) {
+        lr_op_info op = {.size = sizeof op};
+        require_ok(lr_op_describe(lr_op_at(index), &op));
+        assert_in_range(op.args_size, 1, PYTHON_DESCRIPTOR_BYTES);
+        assert_in_range(2 * op.field_count, 1, MAX_OPERANDS); /* each may have a gradient */
+        int outputs = 0;
+        int32_t last_purpose = LR_PURPOSE_NONE;
+        for (int32_t i = 0; i < op.field_count; i++) {
+            lr_field_info f = {.size = sizeof f};
+            require_ok(lr_op_field(lr_op_at(index), i, &f));
+            assert_in_range(f.rank, 0, GPU_VIEW_RANK);
+            outputs += (f.role & LR_FIELD_OUT) != 0;
+            assert_true(f.purpose || !(f.role & (LR_FIELD_OUT | LR_FIELD_STATE)));
+            assert_int_equal(f.purpose == LR_PURPOSE_STATE_OUT,
+                             last_purpose == LR_PURPOSE_STATE_IN);
+            last_purpose = f.purpose;
+        }
+        assert_in_range(outputs, 1, COUNT_OF((lr_query){0}.outputs));
+    }
+}
+
 static void reflection_covers_each_descriptor(void **state) {
     (void)state;
     for (const case_table *const *table = case_tables; *table; table++) {
@@ -252,6 +277,7 @@ void add_api_tests(void) {
     ADD(bad_options_are_named, NULL);
     ADD(every_listed_device_opens, NULL);
     ADD(each_thread_has_its_own_error, NULL);
+    ADD(every_schema_fits_the_capacities, NULL);
     ADD(reflection_covers_each_descriptor, NULL);
     ADD(sizes_are_related_and_limited, NULL);
     ADD(scans_name_their_sizes, NULL);

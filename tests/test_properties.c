@@ -348,7 +348,8 @@ void add_property_tests(void) {
         ADD(strided_equals_dense);
         ADD(slices_and_pools_are_not_staged);
         ADD(broadcast_equals_repeated);
-        ADD(threads_change_no_bits);
+        add_cases_on("cpu", threads_change_no_bits, "threads_change_no_bits", *table,
+                     (*table)->samples);
         ADD(workspace_serves_smaller_calls);
         if (!find_operand(&p, "seq_offsets"))
             continue;

@@ -1,10 +1,18 @@
-# Problems and their judging, which the tests share with the command.
-add_library(linrec_problems STATIC cli/accuracy.c cli/placement.c cli/presets.c cli/problem.c
-                                   cli/report.c cli/shape.c)
-target_include_directories(linrec_problems PUBLIC cli)
-target_link_libraries(linrec_problems PUBLIC linrec m)
+find_path(LINREC_CJSON_HEADERS cjson/cJSON.h)
+find_library(LINREC_CJSON_LIBRARY cjson)
+if(NOT LINREC_CJSON_HEADERS OR NOT LINREC_CJSON_LIBRARY)
+  message(FATAL_ERROR "The linrec command needs cJSON. Install it (libcjson-dev on Debian), or set "
+                      "LINREC_TOOLS=OFF to build the library alone.")
+endif()
 
-add_executable(linrec_command cli/bench.c cli/main.c cli/measure.c cli/selftest.c
+# Problems, case files and their judging, which the tests share with the command.
+add_library(linrec_problems STATIC cli/accuracy.c cli/case_file.c cli/placement.c cli/presets.c
+                                   cli/problem.c cli/report.c cli/safetensors.c cli/shape.c)
+target_include_directories(linrec_problems PUBLIC cli)
+target_include_directories(linrec_problems SYSTEM PUBLIC ${LINREC_CJSON_HEADERS})
+target_link_libraries(linrec_problems PUBLIC linrec m ${LINREC_CJSON_LIBRARY})
+
+add_executable(linrec_command cli/bench.c cli/main.c cli/measure.c cli/run.c cli/selftest.c
                               cli/stopwatch_host.c)
 set_target_properties(linrec_command PROPERTIES OUTPUT_NAME linrec)
 set_source_files_properties(cli/stopwatch_host.c PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
@@ -21,18 +29,6 @@ if(LINREC_WITH_OPENCL)
   target_link_libraries(linrec_command PRIVATE ${CMAKE_DL_LIBS})
 endif()
 
-# pip builds the command on machines that may lack cJSON. There it has no `run` and no `--json`.
-find_path(LINREC_CJSON_HEADERS cjson/cJSON.h)
-find_library(LINREC_CJSON_LIBRARY cjson)
-if(LINREC_CJSON_HEADERS AND LINREC_CJSON_LIBRARY)
-  target_sources(linrec_problems PRIVATE cli/case_file.c cli/safetensors.c)
-  target_sources(linrec_command PRIVATE cli/run.c)
-  target_compile_definitions(linrec_problems PUBLIC LINREC_WITH_CJSON)
-  target_include_directories(linrec_problems SYSTEM PUBLIC ${LINREC_CJSON_HEADERS})
-  target_link_libraries(linrec_problems PUBLIC ${LINREC_CJSON_LIBRARY})
-elseif(LINREC_TESTS)
-  message(FATAL_ERROR "The tests need cJSON: install it, or set LINREC_TESTS=OFF")
-endif()
 if(SKBUILD)
   return()
 endif()
@@ -40,10 +36,8 @@ endif()
 add_executable(example_delta_rule examples/delta_rule.c)
 target_link_libraries(example_delta_rule PRIVATE linrec)
 
-if(LINREC_CJSON_HEADERS AND LINREC_CJSON_LIBRARY)
-  add_executable(example_rwkv4 examples/rwkv4.c)
-  target_link_libraries(example_rwkv4 PRIVATE linrec_problems)
-endif()
+add_executable(example_rwkv4 examples/rwkv4.c)
+target_link_libraries(example_rwkv4 PRIVATE linrec_problems)
 
 if(NOT CMAKE_CROSSCOMPILING)
   find_package(MPI QUIET COMPONENTS C)

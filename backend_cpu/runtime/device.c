@@ -8,13 +8,14 @@
 #include <stdlib.h>
 
 /* table.c is compiled into one table for each instruction set. They are listed from the narrowest,
- * and a processor that runs one of them also runs those before it. */
+ * and a processor that runs one of them also runs those before it. The build defines each KERNELS_
+ * name as its table, or as NULL if it leaves that set out. */
 #if defined(__x86_64__)
 extern const kernel cpu_kernels_generic[], cpu_kernels_avx2[], cpu_kernels_avx512[];
-static const isa isas[] = {{"generic", 128, cpu_kernels_generic, false},
-                           {"avx2", 256, cpu_kernels_avx2, false},
-                           {"avx512", 512, cpu_kernels_avx512, false},
-                           {"avx512-bf16", 512, cpu_kernels_avx512, true}};
+static const isa isas[] = {{"generic", 128, KERNELS_generic, false},
+                           {"avx2", 256, KERNELS_avx2, false},
+                           {"avx512", 512, KERNELS_avx512, false},
+                           {"avx512-bf16", 512, KERNELS_avx512, true}};
 
 static int widest_isa(void) {
     /* Every processor with AVX2 and FMA has F16C too. */
@@ -31,15 +32,15 @@ static int widest_isa(void) {
 }
 #elif defined(__aarch64__)
 extern const kernel cpu_kernels_generic[], cpu_kernels_neon[];
-static const isa isas[] = {{"generic", 128, cpu_kernels_generic, false},
-                           {"neon", 128, cpu_kernels_neon, false}};
+static const isa isas[] = {{"generic", 128, KERNELS_generic, false},
+                           {"neon", 128, KERNELS_neon, false}};
 
 static int widest_isa(void) {
     return 1;
 }
 #else
 extern const kernel cpu_kernels_generic[];
-static const isa isas[] = {{"generic", 128, cpu_kernels_generic, false}};
+static const isa isas[] = {{"generic", 128, KERNELS_generic, false}};
 
 static int widest_isa(void) {
     return 0;
@@ -54,6 +55,8 @@ static lr_status configure(int thread_cap, cpu_device *d) {
     TRY(setting_choice("LINREC_CPU_ISA", names, &cap));
 
     d->isa = &isas[min64(cap, widest_isa())];
+    while (!d->isa->kernels)
+        d->isa--;
     d->base.vector_bits = d->isa->vector_bits;
     d->base.threads = (int)min64(default_threads(), thread_cap ? thread_cap : INT32_MAX);
     append_text(d->base.description, sizeof d->base.description, "%s, %d thread%s", d->isa->name,

@@ -105,9 +105,9 @@ __global__ void __launch_bounds__(WARPS *WARP) by_time_kernel(const __grid_const
 cudaError_t launch_conv_by_time(const conv_call *c, cudaStream_t stream) {
     return with_float_type(c->x.dtype, [&](auto type) {
         using T = decltype(type);
-        return launch(c->width <= USUAL_TAPS      ? by_time_kernel<T, USUAL_TAPS, 4>
-                      : c->width <= MOST_TAPS / 2 ? by_time_kernel<T, MOST_TAPS / 2, 4>
-                                                  : by_time_kernel<T, MOST_TAPS, 2>,
+        return launch(c->width <= USUAL_TAPS ? by_time_kernel<T, USUAL_TAPS, 4>
+
+                                             : by_time_kernel<T, MOST_TAPS, 2>,
                       grid_of(ceil_div(c->split.ids * c->channels, WARPS)), WARPS * WARP, 0, stream,
                       *c);
     });

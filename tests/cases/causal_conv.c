@@ -34,6 +34,8 @@ static const test_case cases[] = {
     {"width-3-time",    FULL, "f32 " SMALL EVERY_LENGTH "width=3 shuffled time-fastest", 0},
     {"width-5",         PATHS, "f32 " SMALL EVERY_LENGTH "width=5 shuffled", 0},
     {"width-9-time",    FULL, "f16 " SMALL EVERY_LENGTH "width=9 shuffled time-fastest", 0},
+    {"width-7-train",   FULL, SMALL STATES "batch=2 time=300 width=7", 0},
+    {"width-7-time",    FULL, SMALL STATES "batch=2 time=300 width=7 time-fastest", 0},
     {"long-pool",       PATHS, SMALL "packed=4100+5+2049 shuffled", 0},
     {"long-by-time",    PATHS, SMALL "packed=4100+5+2049+1 shuffled time-fastest", 0},
     {"long-16",         FULL, "bf16 " SMALL "packed=4100+5+2049 width=16 shuffled", 0},

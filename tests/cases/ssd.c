@@ -60,12 +60,16 @@ static const test_case cases[] = {
     {"head-odd",        FULL, ALL STATES RAGGED "heads=3 groups=1 head_dim=131 state_dim=67", 0},
     {"head-512",        FULL, ALL STATES "packed=2+70 heads=2 groups=1 head_dim=512 state_dim=16", 0},
     {"state-256",       FULL, ALL STATES RAGGED "heads=4 groups=2 head_dim=80 state_dim=256", 0},
+    {"steps-256",       FULL, SMALL STATES "batch=2 time=2 state_dim=256 transposed", 0},
+    {"steps-odd-256",   FULL, SMALL STATES "batch=2 time=2 state_dim=131", 0},
     {"state-512",       FULL, ALL STATES "packed=2+70 heads=2 groups=1 head_dim=40 state_dim=512", 0},
     {"long",            FULL, NEMOTRON "packed=1500+5+700 shuffled z head_dim=72 A=-0.01:-0.004", 0},
     {"long-one-head",   PATHS, "f32 " NARROW "packed=3+700+1+290 heads=1 A=-0.01:-0.004 shuffled", 0},
     {"long-no-gate",    PATHS, "bf16 " NEMOTRON STATES "packed=1900+0+70 heads=2 groups=1 head_dim=100 D "
                               "A=-0.01:-0.004", 0},
     {"long-64",         FULL, SMALL STATES "batch=2 time=1100 heads=2 A=-0.01:-0.004 transposed", 0},
+    {"long-broad-64",   FULL, SMALL "time=4000 heads=1 groups=1 head_dim=64 A=-0.01:-0.004 state_out", 0},
+    {"long-broad-256",  FULL, SMALL "time=1400 heads=1 groups=1 head_dim=64 state_dim=200 A=-0.01:-0.004", 0},
     {"long-256",        FULL, SMALL "time=1400 heads=1 groups=1 state_dim=200 A=-0.01:-0.004 state_out", 0},
     /* A memory of 1024 steps, for which the contract gives four times the bound. */
     {"slow",            FULL, "f32 " SMALL STATES "time=1024 A=-0.0001:0", 4},

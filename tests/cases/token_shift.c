@@ -12,6 +12,8 @@ static const test_case cases[] = {
     {"other-types",     TINY, SMALL "packed=20+1+0 out=f32 prev_weight=bf16 curr_weight=f16 state_in=f16 "
                              "state_out=bf16 grad.x=f32 seq_offsets=i64", 0},
     {"narrow-grad",     TINY, SMALL "time=20 grad.out=bf16 grad.x=f16", 0},
+    {"wide-out",        TINY, SMALL "time=20 out=f32", 0},
+    {"wide-out-odd",    TINY, SMALL "time=20 head_dim=7 out=f32", 0},
     {"no-state-in",     TINY, SMALL "batch=2 time=3 grad.state_in grad.state_out", 0},
     SEQUENCE_CASES(SMALL),
 

@@ -27,6 +27,9 @@ target_link_options(linrec_faked PRIVATE
 # It comes before the library itself, and so takes its place.
 add_executable(linrec_fake_tests test_drivers.c test_failures.c)
 target_link_libraries(linrec_fake_tests PRIVATE linrec_faked linrec_fakes linrec_harness)
+if(LINREC_WITH_CUDA)
+  target_compile_definitions(linrec_fake_tests PRIVATE LINREC_WITH_CUDA)
+endif()
 add_test(NAME fakes COMMAND tests/summary.sh $<TARGET_FILE:linrec_fake_tests>
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(fakes PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)

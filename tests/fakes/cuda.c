@@ -6,7 +6,7 @@
 
 /* NOLINTBEGIN(bugprone-reserved-identifier, misc-unused-parameters) */
 
-enum { DEVICES = 2, USUAL_SHARED_BYTES = 48 * 1024 };
+enum { DEVICES = 2, MAX_KERNELS = 1024, USUAL_SHARED_BYTES = 48 * 1024 };
 
 static const struct {
     int major;
@@ -157,6 +157,24 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode
 
 /* ---- Launches ---- */
 
+typedef struct {
+    const void *stub;
+    const char *name;
+    bool launched;
+} instance;
+
+static instance kernels[MAX_KERNELS];
+static int kernel_count;
+
+int forget_launches(void (*note_unlaunched)(const char *name)) {
+    for (instance *k = kernels; k < kernels + kernel_count; k++) {
+        if (!k->launched && note_unlaunched)
+            note_unlaunched(k->name);
+        k->launched = false;
+    }
+    return kernel_count;
+}
+
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel) {
     USUALLY_WORKS;
     *attributes = (struct cudaFuncAttributes){.maxDynamicSharedSizeBytes = USUAL_SHARED_BYTES};
@@ -196,6 +214,8 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *c, const void *kernel,
     USUALLY_WORKS;
     use(c->stream);
     fake.launches++;
+    for (instance *k = kernels; k < kernels + kernel_count; k++)
+        k->launched |= k->stub == kernel;
     obeys(grid.x - 1 < INT32_MAX && grid.y - 1 < 65535 && grid.z - 1 < 65535,
           "a grid has from 1 to 2^31 - 1 by 65535 by 65535 blocks");
     obeys(c->blockDim.x * c->blockDim.y * c->blockDim.z - 1 < 1024,
@@ -230,7 +250,12 @@ void *__cudaRegisterFatBinary(void *binary) {
 }
 
 void __cudaRegisterFatBinaryEnd(void) {}
-void __cudaRegisterFunction(void) {}
+
+void __cudaRegisterFunction(void *binary, const void *stub, const char *name) {
+    if (obeys(kernel_count < MAX_KERNELS, "the fake has room for every kernel"))
+        kernels[kernel_count++] = (instance){stub, name, false};
+}
+
 void __cudaUnregisterFatBinary(void) {}
 
 /* NOLINTEND(bugprone-reserved-identifier, misc-unused-parameters) */

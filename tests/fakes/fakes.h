@@ -40,6 +40,10 @@ bool obeys(bool holds, const char *rule);
 
 void trace(uint64_t value);
 
+/* Names each CUDA kernel that has not been launched since the last call, unless the function is
+ * null. Returns the number of kernels in the library. */
+int forget_launches(void (*note_unlaunched)(const char *name));
+
 /* Memory that is counted as alive. */
 void *new_object(size_t bytes);
 void delete_object(void *object);

@@ -4,6 +4,7 @@
 #include "presets.h"
 
 #include <glob.h>
+#include <linrec/serving.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -36,8 +37,7 @@ static lr_status run_dry(lr_context *context, const char *words, const char *mor
         require_ok(lr_tensor_alloc(context, x->dtype, x->info.rank, x->shape, buffer));
         view->data = buffer->data;
         view->memory = buffer->memory;
-        if (x->time_fastest && x->info.rank == 3)
-            memcpy(view->strides + 1, (int64_t[]){1, x->shape[1]}, 2 * sizeof(int64_t));
+        lay_out(&placed, x, (arrangement){0});
     }
     require_ok(lr_op_query(context, p.op, placed.args, &query));
     if (operations)
@@ -69,6 +69,40 @@ static void launches_keep_to_the_limits(void **state) {
             require_ok(run_dry(context, c->words, sizes[i], NULL));
     lr_context_destroy(context);
 }
+
+#ifdef LINREC_WITH_CUDA
+static int unlaunched;
+
+static void note_unlaunched(const char *name) {
+    print_message("no case launches %s\n", name);
+    unlaunched++;
+}
+
+/* Only the cache uploads indices. */
+static void prepare_a_batch(lr_context *context) {
+    const lr_cache_options options = {.size = sizeof options, .slots = 2};
+    const lr_batch batch = {.size = sizeof batch, .ids = (uint64_t[]){7}, .count = 1};
+    lr_cache *cache;
+    require_ok(lr_cache_create(context, &options, &cache));
+    require_ok(lr_cache_prepare(cache, &batch, NULL));
+    lr_cache_destroy(cache);
+}
+
+/* So a run of the cases on one H100, under each of the targets' settings, tests every instance. */
+static void the_cases_launch_every_cuda_kernel(void **state) {
+    (void)state;
+    assert_true(forget_launches(NULL) > 0);
+    for (const target *t = targets; t->name; t++)
+        if (!strcmp(t->backend, "cuda")) {
+            lr_context *context = new_context(t, 0);
+            run_every_case(context);
+            prepare_a_batch(context);
+            lr_context_destroy(context);
+        }
+    forget_launches(note_unlaunched);
+    assert_int_equal(unlaunched, 0);
+}
+#endif
 
 /* A hash of a problem's launches. Slots keep it from training. */
 static uint64_t launches_with(const char *selector, const char *isa, const char *words) {
@@ -103,8 +137,9 @@ static void the_instruction_set_suits_the_device(void **state) {
     assert_int_equal(capped[0], capped[1]);
 }
 
-/* It is then the only launch. The first six problems are the cases that are there to run it. */
-static void the_walk_is_fused_where_that_pays(void **state) {
+/* The fused kernel is the only launch of its call. The first six problems are the cases that test
+ * it. */
+static void the_state_pass_is_fused_where_that_pays(void **state) {
     (void)state;
     static const struct {
         const char *words;
@@ -259,7 +294,11 @@ static void add_driver_tests(void) {
     }
     const trial on_cuda = {.target = target_named("cuda")};
     add_test(the_instruction_set_suits_the_device, on_cuda, "the_instruction_set_suits_the_device");
-    add_test(the_walk_is_fused_where_that_pays, on_cuda, "the_walk_is_fused_where_that_pays");
+    add_test(the_state_pass_is_fused_where_that_pays, on_cuda,
+             "the_state_pass_is_fused_where_that_pays");
+#ifdef LINREC_WITH_CUDA
+    add_test(the_cases_launch_every_cuda_kernel, on_cuda, "the_cases_launch_every_cuda_kernel");
+#endif
     add_test(an_unknown_instruction_set_is_named, on_cuda, "an_unknown_instruction_set_is_named");
     add_test(one_launch_has_bounded_work, t, "one_launch_has_bounded_work");
     add_test(a_workspace_past_the_limit_is_refused, t, "a_workspace_past_the_limit_is_refused");

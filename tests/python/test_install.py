@@ -62,6 +62,7 @@ class Outside(unittest.TestCase):
         """The parent's -ffast-math must not reach the kernels, nor any flag of ours the parent."""
         folder = self.folder / "source"
         options = ["-DLINREC_CUDA=OFF", "-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_C_FLAGS=-ffast-math"]
+        options += ["-DLINREC_CPU_ISAS=generic"]
         for way in "subdirectory", "fetch":
             self.build(folder, f"-DWAY={way}", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", *options)
             self.assertNotRegex((folder / "CMakeCache.txt").read_text(), r"(?m)^\w*(CJSON|CMOCKA)")

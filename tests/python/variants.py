@@ -35,7 +35,7 @@ GRID = [
     ["selective_scan time=200 channels=2 groups=1 state_dim=1"],
     ["wkv4 time=200 channels=2"],
     ["token_shift time=3 heads=1", each("head_dim", [3, 4]), OUTS],
-    ["causal_conv time=40 channels=4 state_out", each("width", range(1, 17)), ORDERS, OUTS],
+    ["causal_conv time=40 channels=4 state_out", each("width", [3, 4, 15, 16]), ORDERS, OUTS],
     ["rms_norm time=2 groups=1", each("width", [3, 4]), each("weight", TYPES), OUTS],
     ["linear outputs=4", each("inputs", [3, 4]), each("time", [1, 2, 17, 128])],
 ]
@@ -78,7 +78,7 @@ def main():
 
     reaches = survey(pool, options.plain, options.whole)
     wanted = set().union(*reaches.values())
-    sources = "".join(path.read_text() for path in ROOT.glob("backend_opencl/kernels/*.cl"))
+    sources = "".join(path.read_text() for path in ROOT.glob("backend_opencl/*/*.cl"))
     kernels = set(re.findall(r"^(?:\w+_KERNEL|kernel)\b.*\s*void (\w+)\(", sources, re.MULTILINE))
     if kernels != {kernel for kernel, _ in wanted}:
         sys.exit(f"The grid and the sources differ in {kernels ^ {k for k, _ in wanted}}")

@@ -4,14 +4,12 @@
 #include "presets.h"
 #include "shape.h"
 
+#include <cjson/cJSON.h>
 #include <getopt.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
-#ifdef LINREC_WITH_CJSON
-#include <cjson/cJSON.h>
-#endif
 
 enum { MAX_CASES = 256, WORDS_BYTES = 4096, MAX_THREADS = 4096 };
 
@@ -100,7 +98,6 @@ static void print_row(const row *r) {
     putchar('\n');
 }
 
-#ifdef LINREC_WITH_CJSON
 static void print_json(const bench *b, const row *r) {
     const timing *t = r->timing;
     cJSON *line = cJSON_CreateObject();
@@ -127,7 +124,6 @@ static void print_json(const bench *b, const row *r) {
     cJSON_free(text);
     cJSON_Delete(line);
 }
-#endif
 
 /* NULL clears the line. */
 static void show_progress(const request *r, int index, const char *name) {
@@ -146,11 +142,9 @@ static bool report(const bench *b, request *r, row line, const problem *p, const
     if (!r->json && !r->rows)
         print_heading(b, r->check);
     r->rows++;
-#ifdef LINREC_WITH_CJSON
     if (r->json)
         print_json(b, &line);
-#endif
-    if (!r->json)
+    else
         print_row(&line);
     fflush(stdout);
     return v.error <= v.bound ||
@@ -247,7 +241,7 @@ int command_bench(int argc, char **argv) {
         else if (flag == 'p')
             accepted = choose_pass(&r, optarg);
         else if (flag == 'j')
-            accepted = r.json = has_cjson("--json");
+            r.json = true;
         else if (flag == 's')
             r.scaling = true;
         else if (flag == 'w')

@@ -14,9 +14,6 @@ int command_selftest(int argc, char **argv);
 /* Prints the complaint, and returns the status. */
 int give_up(int status);
 
-/* Whether this build has cJSON. If not, complains that `what` needs it. */
-bool has_cjson(const char *what);
-
 /* Answers what getopt_long, called with a leading colon, returned for help or for a bad flag. */
 int other_flag(int flag, char **argv);
 

@@ -76,24 +76,6 @@ static int command_devices(int argc, char **argv) {
     return created ? 0 : give_up(EXIT_FAILED);
 }
 
-#ifdef LINREC_WITH_CJSON
-bool has_cjson(const char *what) {
-    (void)what;
-    return true;
-}
-#else
-bool has_cjson(const char *what) {
-    return COMPLAIN("%s needs cJSON, which this build lacks: install libcjson-dev and build again",
-                    what);
-}
-
-int command_run(int argc, char **argv) {
-    (void)argc;
-    has_cjson(argv[0]);
-    return give_up(EXIT_USAGE);
-}
-#endif
-
 static int dispatch(int argc, char **argv) {
     static const struct {
         const char *name;

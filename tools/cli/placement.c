@@ -34,12 +34,14 @@ static int axis_at(int place, int rank, arrangement how, bool transposed, bool t
     return rank - 1 - place;
 }
 
-/* Sets a view's strides and offset, and returns the elements of its buffer. */
-static int64_t lay_out(lr_tensor *view, arrangement how, bool transposed, bool time_fastest) {
+int64_t lay_out(const placement *placed, const operand *x, arrangement how) {
+    const problem *p = placed->problem;
+    lr_tensor *view = placed_view(placed, x);
+    const bool transposed = p->transposed && has_role(field_of(p, x), LR_FIELD_STATE);
     int64_t stride = 1;
     int64_t first = how.margin;
     for (int from_fastest = 0; from_fastest < view->rank; from_fastest++) {
-        const int axis = axis_at(from_fastest, view->rank, how, transposed, time_fastest);
+        const int axis = axis_at(from_fastest, view->rank, how, transposed, x->time_fastest);
         view->strides[axis] = how.backwards ? -stride : stride;
         first += how.backwards && view->shape[axis] ? (view->shape[axis] - 1) * stride : 0;
         stride *= view->shape[axis] + (from_fastest ? 0 : how.padding);
@@ -68,8 +70,7 @@ static bool place_operand(placement *placed, const operand *x, arrangement how) 
     }
     if (how.widened && x->info.type != LR_TYPE_INDEX)
         view->dtype = LR_F32;
-    const bool transposed = p->transposed && has_role(field_of(p, x), LR_FIELD_STATE);
-    const int64_t elements = lay_out(view, how, transposed, x->time_fastest);
+    const int64_t elements = lay_out(placed, x, how);
     lr_tensor *buffer = &placed->buffers[x - p->operands];
     if (!ok(lr_tensor_alloc(placed->context, view->dtype, 1, &elements, buffer)))
         return false;

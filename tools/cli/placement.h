@@ -23,6 +23,9 @@ typedef struct {
 
 /* Uploads a problem. Call `unplace` whether or not it succeeds. */
 bool place(lr_context *context, const problem *p, arrangement how, placement *placed);
+/* Sets the strides and offset of an operand's view, and returns the elements of its buffer. */
+int64_t lay_out(const placement *placed, const operand *x, arrangement how);
+
 void unplace(placement *placed);
 
 /* The same with dense views and no data, for queries. */

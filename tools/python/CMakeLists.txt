@@ -19,16 +19,9 @@ endif()
 
 # A wheel cannot hold symbolic links, so each library goes in under its soname alone.
 set_target_properties(linrec PROPERTIES VERSION 0)
-set_target_properties(linrec_python linrec_command PROPERTIES INSTALL_RPATH $ORIGIN)
-install(TARGETS linrec linrec_python linrec_command
-        LIBRARY DESTINATION linrec NAMELINK_SKIP RUNTIME DESTINATION linrec)
-
-# The command's cJSON comes along, with the licence that heads its header.
-if(LINREC_CJSON_HEADERS AND LINREC_CJSON_LIBRARY)
-  file(REAL_PATH ${LINREC_CJSON_LIBRARY} cjson)
-  install(FILES ${cjson} DESTINATION linrec RENAME libcjson.so.1)
-  file(READ ${LINREC_CJSON_HEADERS}/cjson/cJSON.h header)
-  string(REGEX MATCH "Copyright[^*]*" licence "${header}")
-  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/LICENSE.cJSON "${licence}")
-  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/LICENSE.cJSON DESTINATION linrec)
+set(programs linrec_python)
+if(LINREC_TOOLS)
+  list(APPEND programs linrec_command)
 endif()
+set_target_properties(${programs} PROPERTIES INSTALL_RPATH $ORIGIN)
+install(TARGETS linrec ${programs} LIBRARY DESTINATION linrec NAMELINK_SKIP RUNTIME DESTINATION linrec)

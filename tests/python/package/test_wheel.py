@@ -32,12 +32,13 @@ def test_wheel(tmp_path):
         return done.stdout
 
     quickly = ["-Ccmake.build-type=Debug", "-Ccmake.define.LINREC_CUDA=OFF"]
+    quickly += ["-Ccmake.define.LINREC_CPU_ISAS=generic"]
     output(sys.executable, "-m", "pip", "wheel", "--no-deps", *quickly, f"git+{ROOT.as_uri()}")
     (wheel,) = tmp_path.glob(f"linrec-{linrec.__version__}-cp310-abi3-*.whl")
     names = [Path(name).name for name in zipfile.ZipFile(wheel).namelist()]
     libraries = sorted(name for name in names if ".so" in name or name.endswith(".a"))
-    assert libraries == ["_native.abi3.so", "libcjson.so.1", "liblinrec.so.0"]
-    assert {"py.typed", "_native.pyi", "LICENSE", "LICENSE.cJSON"} <= set(names)
+    assert libraries == ["_native.abi3.so", "liblinrec.so.0"]
+    assert {"py.typed", "_native.pyi", "LICENSE"} <= set(names)
 
     # The system's Python, which need not be the version that built the wheel.
     output("/usr/bin/python3", "-m", "venv", "venv")

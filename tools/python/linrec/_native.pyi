@@ -24,8 +24,8 @@ def copy(context: Handle, to: View, source: View, /) -> None: ...
 def read_dlpack(capsule: object, /) -> tuple[View, bool]:
     """A view that lasts as long as the capsule, and whether a write to it reaches the array."""
 
-def ops() -> list[tuple[str, bool, list[tuple[str, int, int, list[str], list[str]]]]]:
-    """Each op's name, if it has a backward, and its fields: name, role, type, axes, choices."""
+def ops() -> list[tuple[str, bool, list[tuple[str, int, int, int, list[str], list[str]]]]]:
+    """Each op's name, whether it has a backward, and its fields as in `_schema.Field`."""
 
 def query(
     context: Handle, op: int, values: Values, gradients: Values | None, /

@@ -13,6 +13,7 @@ F32, F16, BF16, I32, I64, BYTE = 1, 2, 3, 4, 5, 6
 HOST, CUDA = 0, 1
 IN, OUT, OPTION, OPTIONAL, STATE = 1, 2, 4, 8, 16
 ACT, INDEX, NUMBER, FLAG, CHOICE = 1, 4, 5, 6, 7
+RESULT, STATE_IN, STATE_OUT, SLOTS_IN, SLOTS_OUT = 1, 2, 3, 5, 6
 
 # The smallest normal f32. A descriptor reads 0 as an option's default, so this stands in for zero.
 NEARLY_ZERO = 2.0**-126
@@ -23,6 +24,7 @@ class Field:
     name: str
     role: int
     type: int
+    purpose: int
     axes: list[str]
     choices: list[str]
 
@@ -41,11 +43,15 @@ class Op:
         self.outputs = [i for i in self.tensors if fields[i].role & OUT]
         self.inputs = [i for i in self.tensors if fields[i].role & IN]
         self.activations = [i for i in self.inputs if fields[i].type == ACT]
-        self.out, *self.states_out = self.outputs
-        self.states_in = [i - 1 for i in self.states_out]
-        self.slots = [i for i in self.inputs if fields[i].name in ("slots_in", "slots_out")]
+        (self.out,) = self._with_purpose(RESULT)
+        self.states_in = self._with_purpose(STATE_IN)
+        self.states_out = self._with_purpose(STATE_OUT)
+        self.slots = self._with_purpose(SLOTS_IN, SLOTS_OUT)
         # These have kernels for [batch, channels, time] in memory, so results keep that order.
         self.keeps_time_last = name in ("causal_conv", "selective_scan")
+
+    def _with_purpose(self, *purposes: int) -> list[int]:
+        return [i for i, field in enumerate(self.fields) if field.purpose in purposes]
 
     def get(self, values: list[Any], name: str) -> Any:
         return values[self.position[name]] if name in self.position else None

@@ -1,7 +1,7 @@
 """The ops as `torch.ops.linrec`, for the compiler and for export.
 
 The package imports this when it is first traced. Import it yourself before you load an exported
-program. Each op has up to three forms, which take its fields in their order:
+program. Each op has up to three forms, whose arguments are its fields:
 
 - `NAME` is functional and has autograd. It takes no outputs and no slots.
 - `NAME_` updates the pools that it is given, and returns `out`. With `in_place`, each pool is read
@@ -19,13 +19,22 @@ from torch.autograd import forward_ad
 from . import _native, _torch, _torch_pools, _torch_validate
 from ._call import time_is_last
 from ._context import named_context
-from ._schema import HOST, INDEX, NUMBER, OPS, OPTION, OPTIONAL, STATE, Op
+from ._schema import HOST, INDEX, OPS, STATE, Op
 from ._torch_autograd import no_forward_mode, no_second_derivative
+from ._torch_signature import Signature
 
-_PURE = {
-    name: [i for i in range(len(op.fields)) if i not in op.outputs and i not in op.slots]
-    for name, op in OPS.items()
-}
+
+def _signatures(own: str, in_place: bool = False) -> dict[str, Signature]:
+    def taken(op: Op) -> list[int]:
+        left_out = [op.out] if in_place else op.outputs + op.slots
+        return [i for i in range(len(op.fields)) if i not in left_out]
+
+    return {name: Signature(op, taken(op), own) for name, op in OPS.items()}
+
+
+_FUNCTIONAL = _signatures("bool return_state, ScalarType? out_dtype")
+_BACKWARD = _signatures("Tensor?[] incoming, int[] wanted")
+_IN_PLACE = _signatures("bool in_place, ScalarType? out_dtype", in_place=True)
 
 # The compiler calls it on its fake tensors, whose storages still show what overlaps. It leaves
 # nothing in the graph.
@@ -33,24 +42,21 @@ validate = torch.compiler.allow_in_graph(_torch_validate.validate)
 
 
 def functional(op: Op, values: list[Any], with_state: bool, out_dtype: Any) -> Any:
-    arguments = [values[i] for i in _PURE[op.name]]
-    return getattr(torch.ops.linrec, op.name)(*arguments, with_state, out_dtype)
+    arguments = _FUNCTIONAL[op.name].arguments(values, with_state, out_dtype)
+    return getattr(torch.ops.linrec, op.name)(*arguments)
 
 
 def backward(op: Op, values: list[Any], wanted: Sequence[int]) -> Any:
     """In the place of each output, `values` holds that output's gradient."""
-    arguments, incoming = [values[i] for i in _PURE[op.name]], [values[i] for i in op.outputs]
-    return getattr(torch.ops.linrec, op.name + "_backward")(*arguments, incoming, wanted)
+    arguments = _BACKWARD[op.name].arguments(values, [values[i] for i in op.outputs], wanted)
+    return getattr(torch.ops.linrec, op.name + "_backward")(*arguments)
 
 
 def in_place(op: Op, values: list[Any], out_dtype: Any) -> Any:
     same = all([values[i - 1] is values[i] for i in op.states_out])
-    arguments = [
-        None if same and i in op.states_in else value
-        for i, value in enumerate(values)
-        if i != op.out
-    ]
-    return getattr(torch.ops.linrec, op.name + "_")(*arguments, same, out_dtype)
+    once = [None if same and i in op.states_in else value for i, value in enumerate(values)]
+    arguments = _IN_PLACE[op.name].arguments(once, same, out_dtype)
+    return getattr(torch.ops.linrec, op.name + "_")(*arguments)
 
 
 @torch.library.custom_op("linrec::copy", mutates_args=())
@@ -76,23 +82,6 @@ def _check_each(info: Any, axes: Any, slots: Tensor, *others: Any) -> tuple[Tens
 
 checked_slots.register_fake(lambda slots, *others: torch.empty_like(slots))
 checked_slots.register_vmap(_check_each)
-
-
-def _parameters(op: Op, positions: list[int]) -> str:
-    def declare(i: int) -> str:
-        field = op.fields[i]
-        if field.role & OPTION:
-            return f"{'float' if field.type == NUMBER else 'int'} {field.name}"
-        if i in op.states_out:
-            return f"Tensor(a{i}!) {field.name}"
-        return f"Tensor{'?' if field.role & OPTIONAL else ''} {field.name}"
-
-    return ", ".join(map(declare, positions))
-
-
-def _spread(op: Op, positions: list[int], arguments: Any) -> list[Any]:
-    given = dict(zip(positions, arguments, strict=True))
-    return [given.get(i) for i in range(len(op.fields))]
 
 
 def _refuse_forward_mode(op: Op) -> None:
@@ -122,33 +111,35 @@ def _fake_outputs(op: Op, values: list[Any], with_state: bool, out_dtype: Any) -
 
 
 def _define_functional(op: Op) -> None:
-    positions = _PURE[op.name]
-    tensors = [n for n, i in enumerate(positions) if i in op.tensors]
+    signature = _FUNCTIONAL[op.name]
 
     def run(*arguments: Any) -> list[Tensor]:
         _refuse_forward_mode(op)
-        values = _spread(op, positions, arguments[:-2])
-        _torch.forward(op, values, *arguments[-2:])
+        values, with_state, out_dtype = signature.values(arguments)
+        _torch.forward(op, values, with_state, out_dtype)
         return [values[i] for i in op.outputs if values[i] is not None]
 
     def fake(*arguments: Any) -> list[Tensor]:
-        return _fake_outputs(op, _spread(op, positions, arguments[:-2]), *arguments[-2:])
+        return _fake_outputs(op, *signature.values(arguments))
 
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.options = [None if n in tensors else value for n, value in enumerate(inputs[:-2])]
-        ctx.save_for_backward(*(inputs[n] for n in tensors))
+        values = signature.values(inputs)[0]
+        ctx.options = [value if i in op.options else None for i, value in enumerate(values)]
+        ctx.save_for_backward(*(values[i] for i in op.inputs))
         ctx.set_materialize_grads(False)
 
     def differentiate(ctx: Any, incoming: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-        arguments = list(ctx.options)
-        for n, tensor in zip(tensors, ctx.saved_tensors, strict=True):
-            arguments[n] = tensor
-        wanted = [positions[n] for n in tensors if ctx.needs_input_grad[n]]
-        gradients = getattr(torch.ops.linrec, op.name + "_backward")(*arguments, incoming, wanted)
+        values = list(ctx.options)
+        for i, tensor in zip(op.inputs, ctx.saved_tensors, strict=True):
+            values[i] = tensor
+        given = list(zip(signature.fields, ctx.needs_input_grad, strict=False))
+        wanted = [i for i, needed in given if needed]
+        arguments = _BACKWARD[op.name].arguments(values, incoming, wanted)
+        gradients = getattr(torch.ops.linrec, op.name + "_backward")(*arguments)
         found = dict(zip(wanted, gradients, strict=True))
-        return *(found.get(i) for i in positions), None, None
+        return tuple(found.get(i) for i, _ in given)
 
-    schema = f"({_parameters(op, positions)}, bool return_state, ScalarType? out_dtype) -> Tensor[]"
+    schema = signature.schema("Tensor[]")
     defined = torch.library.custom_op(f"linrec::{op.name}", run, mutates_args=(), schema=schema)
     defined.register_fake(fake)
     defined.register_autograd(differentiate, setup_context=setup_context)
@@ -156,46 +147,46 @@ def _define_functional(op: Op) -> None:
 
 def _define_backward(op: Op) -> None:
     """An op without a backward has one too, which refuses when it runs, not when it is traced."""
-    positions = _PURE[op.name]
+    signature = _BACKWARD[op.name]
 
     def run(*arguments: Any) -> list[Tensor]:
         _refuse_forward_mode(op)
-        values = _spread(op, positions, arguments[:-2])
-        for i, gradient in zip(op.outputs, arguments[-2], strict=False):
+        values, incoming, wanted = signature.values(arguments)
+        for i, gradient in zip(op.outputs, incoming, strict=False):
             values[i] = gradient
         # The dispatcher resolves the negative bit, but not in a list of optional tensors.
-        return _torch.backward(op, _torch.resolve_negation(op, values), arguments[-1])
+        return _torch.backward(op, _torch.resolve_negation(op, values), wanted)
 
     def fake(*arguments: Any) -> list[Tensor]:
-        values = _spread(op, positions, arguments[:-2])
-        return [_torch.empty_gradient(op, i, values[i]) for i in arguments[-1]]
+        values, _, wanted = signature.values(arguments)
+        return [_torch.empty_gradient(op, i, values[i]) for i in wanted]
 
     def differentiate(ctx: Any, incoming: Any) -> None:
         raise no_second_derivative(op)
 
-    name = f"linrec::{op.name}_backward"
-    schema = f"({_parameters(op, positions)}, Tensor?[] incoming, int[] wanted) -> Tensor[]"
+    name, schema = f"linrec::{op.name}_backward", signature.schema("Tensor[]")
     defined = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
     defined.register_fake(fake)
     defined.register_autograd(differentiate)
 
 
 def _define_in_place(op: Op) -> None:
-    positions = [i for i in range(len(op.fields)) if i != op.out]
+    signature = _IN_PLACE[op.name]
 
     def run(*arguments: Any) -> Any:
         _refuse_forward_mode(op)
-        values = _spread(op, positions, arguments[:-2])
-        for i in op.states_out if arguments[-2] else ():
+        values, same, out_dtype = signature.values(arguments)
+        for i in op.states_out if same else ():
             values[i - 1] = values[i]
-        _torch.forward(op, values, False, arguments[-1])
+        _torch.forward(op, values, False, out_dtype)
         return values[op.out]
 
     def fake(*arguments: Any) -> Tensor:
-        return _fake_outputs(op, _spread(op, positions, arguments[:-2]), False, arguments[-1])[0]
+        values, _, out_dtype = signature.values(arguments)
+        return _fake_outputs(op, values, False, out_dtype)[0]
 
     name, pools = f"linrec::{op.name}_", [op.fields[i].name for i in op.states_out]
-    schema = f"({_parameters(op, positions)}, bool in_place, ScalarType? out_dtype) -> Tensor"
+    schema = signature.schema("Tensor")
     torch.library.custom_op(name, run, mutates_args=pools, schema=schema).register_fake(fake)
 
 

@@ -21,8 +21,9 @@ static PyObject *fields_of(const lr_op *op) {
     for (int32_t i = 0; fields && i < info.field_count; i++) {
         lr_field_info f = {.size = sizeof f};
         lr_op_field(op, i, &f);
-        append(&fields, Py_BuildValue("siiNN", f.name, f.role, f.type, strings_of(f.axes, f.rank),
-                                      strings_of(f.choices, INT32_MAX)));
+        append(&fields,
+               Py_BuildValue("siiiNN", f.name, f.role, f.type, f.purpose,
+                             strings_of(f.axes, f.rank), strings_of(f.choices, INT32_MAX)));
     }
     return Py_BuildValue("sNN", info.name, PyBool_FromLong(info.has_backward), fields);
 }
