@@ -6,7 +6,7 @@
 
 #define STATES "state_in state_out "
 #define RAGGED "packed=1+150+0+3+64+17 "
-/* Among more sequences than a GPU walks at once. */
+/* Among more sequences than a GPU takes at once. */
 #define FEW_PROMPTS(a, b, c) "packed=300x1+" #a "+300x1+" #b "+2x0+" #c " shuffled "
 #define MOST_PROMPTS "packed=66000x13"
 

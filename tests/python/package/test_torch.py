@@ -165,7 +165,7 @@ def test_opcheck(name, device):
         values_[op.states_out[0]] = torch.zeros_like(given["state_in"])
         del values_[op.out]
         torch.library.opcheck(getattr(torch.ops.linrec, name + "_"), (*values_, False, None))
-    pure = [values[i] for i in torch_library._PURE[name]]
+    pure = [values[i] for i in torch_library._FUNCTIONAL[name].first]
     incoming = [getattr(linrec, name)(**given)]
     torch.library.opcheck(getattr(torch.ops.linrec, name + "_backward"), (*pure, incoming, [0, 1]))
     leaves(given)

@@ -11,7 +11,17 @@ from typing import Any
 from ._schema import NUMBER, OPTION, OPTIONAL, Op
 
 # How many fields each op had when it was first released. These numbers never change.
-FIRST_FIELDS = AttributeError: module 'triton' has no attribute 'language'
+FIRST_FIELDS = {
+    "gated_delta": 14,
+    "selective_scan": 15,
+    "wkv4": 10,
+    "token_shift": 9,
+    "ssd": 18,
+    "causal_conv": 10,
+    "rms_norm": 6,
+    "linear": 4,
+    "mamba2": 27,
+}
 
 
 class Signature:
