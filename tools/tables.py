@@ -1,6 +1,6 @@
 """Rewrites the tables of a page from the lines of `linrec bench --json`.
 
-Each backend in the results replaces what lies between `<!-- BACKEND -->` and the next `<!-- end -->`.
+Each backend replaces what lies between `<!-- BACKEND -->` and the next `<!-- end -->`.
 A case that was run several times gets its median.
 """
 
