@@ -2,13 +2,9 @@
 #ifndef CORE_ARITHMETIC_H
 #define CORE_ARITHMETIC_H
 
-#include <stdint.h>
+#include "core/anywhere.h"
 
-#ifdef __CUDACC__
-#define ANYWHERE __host__ __device__ static inline
-#else
-#define ANYWHERE static inline
-#endif
+#include <stdint.h>
 
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof((array)[0])))
 

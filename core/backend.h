@@ -23,7 +23,10 @@ typedef struct {
     void *queue;
     int threads;
     int vector_bits;
-    char description[256];
+    /* A call that would need a larger workspace runs in portions (core/portions.h). It is 0 if
+     * there is no limit. */
+    int64_t most_workspace_bytes;
+    char description[512];
 } device;
 
 /* The fields that say where sequences lie and which rows of a pool they use. Any of them may be

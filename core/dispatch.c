@@ -1,7 +1,8 @@
 /* The path of every op call: validate, plan, stage, run. A query stops after the plan. */
-#include "core/compose.h"
+#include "core/execute.h"
 #include "core/gradients.h"
 #include "core/indices.h"
+#include "core/portions.h"
 #include "core/request.h"
 #include "core/serving/cache.h"
 #include "core/validate.h"
@@ -10,11 +11,13 @@
 static lr_status prepare_request(lr_context *context, const void *args, const void *grads,
                                  bool query, request *r) {
     TRY(validate_request(context, args, grads, query, r));
-    TRY(r->job.op->composition ? plan_composed(context, &r->job, &r->plan)
-                               : plan_request(context, r));
-    if (r->plan.workspace_bytes >= MAX_BYTES)
-        return FAIL(LR_ERROR_UNSUPPORTED, "the workspace would pass the limit of 2^56 bytes");
-    return LR_OK;
+    TRY(plan_any(context, r));
+    /* No buffer could hold such a `saved`, so the forward pass keeps nothing. */
+    const int64_t limit = context->device->most_workspace_bytes;
+    if (limit && r->plan.saved_bytes > limit)
+        r->plan.saved_bytes = 0;
+    r->in_portions = needs_portions(r);
+    return r->in_portions ? plan_portions(context, args, grads, r) : LR_OK;
 }
 
 static lr_status run(lr_context *context, const void *args, const void *grads,
@@ -28,18 +31,20 @@ static lr_status run(lr_context *context, const void *args, const void *grads,
     if (call.flags & LR_VALIDATE_ONLY)
         return LR_OK;
     TRY(accept_saved(context, &call, p, j));
-    if (j->saved.dtype)
+    if (j->saved.dtype && !r->in_portions)
         r->plan.workspace_bytes = r->spare_saved;
+    if (r->in_portions) /* which would number a bad index by their own sequences */
+        call.flags |= LR_CHECK_INDICES;
     TRY(report_index_fault(context, j->queue, false));
     TRY(check_cached_batch(context, j));
     TRY(check_indices(context, j, &call));
-    if (has_work(j))
+    if (!r->in_portions)
+        return run_any(context, &call, r);
+    if (call.workspace.dtype)
         TRY(workspace_acquire(context, &call, workspace_needed(p), j));
     if (j->backward)
         TRY(clear_unused_gradients(context, j));
-    if (p->skips_empty)
-        TRY(pass_empty_sequences(context, j));
-    return j->op->composition ? run_composed(context, r) : run_request(context, r);
+    return run_portions(context, args, grads, &call, j);
 }
 
 /* Each element counts once, however it is broadcast, and a pool counts only the rows in use. */

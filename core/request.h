@@ -10,6 +10,7 @@ typedef struct {
     plan plan;
     staged_offsets staged;
     int64_t spare_saved; /* room in the workspace for a `saved` that a backward call is not given */
+    bool in_portions;    /* see portions.h */
 } request;
 
 /* Reads and checks the caller's descriptors. The request's job must have its op and its pass. */

@@ -19,8 +19,8 @@ PLAIN_KERNEL void copy(const copy_call c, global void *to, const global void *fr
         }
     }
 
-    const int to_type = (int)c.to.dtype;
-    const int from_type = (int)c.from.dtype;
+    const int to_type = c.to.dtype;
+    const int from_type = c.from.dtype;
     if (to_type == BYTE)
         ((global char *)to)[to_at] = ((const global char *)from)[from_at];
     else if (to_type == I64)

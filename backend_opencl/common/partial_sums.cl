@@ -24,5 +24,5 @@ PLAIN_KERNEL void partial_sums(const partial_sums_call c, global void *to,
     for (; part < c.count; part++)
         sum += parts[part * c.pitch];
     const long token = take_digit(&i, c.time);
-    store_float(to, (int)c.to.dtype, position(c.to, i, token, group) + row * c.to.strides[3], sum);
+    store_float(to, c.to.dtype, position(c.to, i, token, group) + row * c.to.strides[3], sum);
 }

@@ -44,7 +44,7 @@ PLAIN_KERNEL void schedule(const schedule_call c, const global void *offsets, gl
         const long column = take_digit(&outsider, c.columns);
         const long row = take_digit(&outsider, c.rows);
         const long token = outsider < begin ? outsider : outsider + inside;
-        store_float(out, (int)c.out.dtype,
-                    position(c.out, 0, token, row) + column * c.out.strides[3], 0);
+        store_float(out, c.out.dtype, position(c.out, 0, token, row) + column * c.out.strides[3],
+                    0);
     }
 }

@@ -96,7 +96,7 @@ INLINE state_view in_pool(global void *data, layout pool, slot_list slots, layou
         record_fault(slots.fault, sequence, slots.fault_kind);
     const bool exists = row >= 0 && row < pool.rows;
     const state_view view = {data, position(pool, exists ? row : 0, head, 0), pool.strides[2],
-                             pool.strides[3], exists ? (int)pool.dtype : 0};
+                             pool.strides[3], exists ? pool.dtype : 0};
     return view;
 }
 

@@ -3,9 +3,12 @@
 #include "backend_opencl/common/partial_sums.h"
 #include "backend_opencl/linear_attention/passes.h"
 #include "backend_opencl/linear_attention/state_pass.h"
+#include "backend_opencl/linear_attention/tiles.h"
 
 EMBEDDED linear_attention_backward_state_cl[], linear_attention_backward_gradients_cl[],
-    linear_attention_backward_finish_cl[], linear_attention_backward_epilogue_cl[];
+    linear_attention_backward_finish_cl[], linear_attention_backward_epilogue_cl[],
+    linear_attention_tiles_intra_cl[], linear_attention_tiles_state_cl[],
+    linear_attention_tiles_gradients_cl[];
 
 enum {
     GATES = STATE_PASS_REGIONS,
@@ -50,6 +53,21 @@ static int32_t kept_type(const job *j) {
     return j->act == LR_BF16 ? LR_BF16 : LR_F32;
 }
 
+/* Returns a state's keys or columns in a checkpoint, which matrix units pad to whole tiles. */
+static int64_t kept_size(bool on_tiles, int64_t size) {
+    return round_up(size, on_tiles ? 16 : 1);
+}
+
+static int32_t count_slabs(const recurrence *r, bool on_tiles) {
+    return on_tiles ? 1 : (int32_t)ceil_div(r->key_dim, LONG_CHUNK);
+}
+
+static bool is_on_tiles(const plan *p) {
+    backward_choice choice;
+    LOAD_CHOICE(p, choice);
+    return choice.passes.on_tiles;
+}
+
 /* The state pass takes a gradient of the activation type. If that comes through ssd's gate or from
  * a wider type, f16 may not hold it, so all activations are then staged as f32. */
 static job with_enough_range(const job *j) {
@@ -60,7 +78,7 @@ static job with_enough_range(const job *j) {
     return wide;
 }
 
-static lr_status plan_backward(const job *j, plan *p) {
+static lr_status plan_backward(const job *j, bool on_tiles, plan *p) {
     recurrence r = describe_recurrence(j);
     const job forward = forward_of(j, r.algorithm);
     const bool one_strip = device_of(j)->sub_groups || r.delta_rule || r.value_dim <= LANES;
@@ -69,22 +87,24 @@ static lr_status plan_backward(const job *j, plan *p) {
     const int64_t kept_tokens = needs_checkpoints(&r) ? count_tokens(j) : 0;
     const int64_t columns = (int64_t)r.heads * r.value_dim;
     const int64_t kept_bytes = columns * float_bytes(kept_type(j));
+    const int64_t state_bytes = r.heads * kept_size(on_tiles, r.key_dim) *
+                                kept_size(on_tiles, r.value_dim) * float_bytes(kept_type(j));
     const int64_t shares = r.heads / r.group * ceil_div(r.group, SHARE_HEADS);
     const int64_t size = sizeof(float);
     backward_choice choice = {0};
     r.algorithm = LR_ALGORITHM_CHUNKED;
-    TRY(plan_state_pass(j, &r, &backward_program, one_strip ? 1 : 2, p, &choice.passes));
-    p->name = "chunked";
+    TRY(plan_state_pass(j, &r, &backward_program, one_strip ? 1 : 2, on_tiles, p, &choice.passes));
+    p->name = on_tiles ? "chunked, on matrix units" : "chunked";
     p->skips_empty = true;
     p->region[GATES] = plan_reserve(p, count_tokens(j), 2 * size * r.heads);
     p->region[NORMS] = plan_reserve(p, count_tokens(j), 2 * size * r.heads / r.group);
-    p->region[STATES] = plan_reserve(p, kept_ids, kept_bytes * r.key_dim);
-    p->region[D_STATES] = plan_reserve(p, kept_ids, kept_bytes * r.key_dim);
+    p->region[STATES] = plan_reserve(p, kept_ids, state_bytes);
+    p->region[D_STATES] = plan_reserve(p, kept_ids, state_bytes);
     p->region[E] = plan_reserve(p, r.delta_rule ? kept_tokens : 0, kept_bytes);
     p->region[W] = plan_reserve(p, kept_tokens, kept_bytes);
     p->region[TRIANGLES] = plan_reserve(p, kept_ids, shares * LONG_CHUNK * LONG_CHUNK * size);
     p->region[TERMS] = plan_reserve(
-        p, kept_ids, r.heads * (2 + 3 * ceil_div(r.key_dim, LONG_CHUNK)) * LONG_CHUNK * size);
+        p, kept_ids, r.heads * (2 + (int64_t)3 * count_slabs(&r, on_tiles)) * LONG_CHUNK * size);
     p->region[KEY_PARTS] = plan_reserve(p, kept_tokens, 2 * shares * r.key_dim * size);
     p->region[HEAD_SUMS] = plan_reserve(p, kept_ids, 2 * size * r.heads);
     p->region[SKIP_SUMS] = plan_reserve(p, r.grads.D.dtype ? ids + 1 : 0, columns * size);
@@ -117,9 +137,10 @@ static checkpoints find_checkpoints(const job *j, const plan *p, const recurrenc
                                     bool backwards) {
     if (!needs_checkpoints(r))
         return (checkpoints){0};
-    const lr_tensor states =
-        workspace_tensor(j, region_floats(j, p, backwards ? D_STATES : STATES), kept_type(j), 4,
-                         (int64_t[]){long_chunk_ids(j), r->heads, r->key_dim, r->value_dim});
+    const lr_tensor states = workspace_tensor(
+        j, region_floats(j, p, backwards ? D_STATES : STATES), kept_type(j), 4,
+        (int64_t[]){long_chunk_ids(j), r->heads, kept_size(is_on_tiles(p), r->key_dim),
+                    kept_size(is_on_tiles(p), r->value_dim)});
     const lr_tensor tokens = workspace_tensor(j, region_floats(j, p, backwards ? W : E),
                                               kept_type(j), 4, r->args.v.shape);
     return (checkpoints){make_layout(&states), make_layout(&tokens)};
@@ -144,7 +165,7 @@ static chunk_call describe_chunks(const job *j, const plan *p, const recurrence 
         .key_dim = r->key_dim,
         .value_dim = r->value_dim,
         .shares = (int32_t)ceil_div(r->group, SHARE_HEADS),
-        .slabs = (int32_t)ceil_div(r->key_dim, LONG_CHUNK),
+        .slabs = count_slabs(r, is_on_tiles(p)),
         .delta_rule = r->delta_rule,
         .first_side = !r->wants_gates && !r->grads.q.dtype,
         .sides = r->wants_gates || (r->grads.q.dtype && r->grads.k.dtype) ? 2 : 1,
@@ -155,13 +176,17 @@ static chunk_call describe_chunks(const job *j, const plan *p, const recurrence 
 }
 
 /* Launches a kernel over long chunks, whose work-groups each do `updates` FMAs. */
+static lr_status launch_recipe(const job *j, const recipe *r, const char *name, arguments a,
+                               int64_t groups, int64_t items, int64_t updates) {
+    cl_kernel function;
+    TRY(opencl_kernel(device_of(j), r, name, &function));
+    a.most_groups = max64(LAUNCH_UPDATES / updates, 1);
+    return opencl_launch(j->queue, function, &a, groups, items);
+}
+
 static lr_status launch(const job *j, const char *const *sources, const char *name, arguments a,
                         int64_t groups, int64_t updates) {
-    const recipe r = {.sources = sources};
-    cl_kernel function;
-    TRY(opencl_kernel(device_of(j), &r, name, &function));
-    a.most_groups = max64(LAUNCH_UPDATES / updates, 1);
-    return opencl_launch(j->queue, function, &a, groups, PLAIN_ITEMS);
+    return launch_recipe(j, &(recipe){.sources = sources}, name, a, groups, PLAIN_ITEMS, updates);
 }
 
 static lr_status undo_gate(const job *j, const plan *p, const recurrence *r,
@@ -208,15 +233,22 @@ static int64_t chunk_updates(const recurrence *r) {
     return (int64_t)2 * SHARE_HEADS * LONG_CHUNK * LONG_CHUNK * (r->value_dim + r->key_dim);
 }
 
-static lr_status multiply_chunks(const job *j, const recurrence *r, const chunk_call *c) {
+static lr_status multiply_chunks(const job *j, const recurrence *r, const chunk_call *c,
+                                 bool on_tiles) {
     void *const buffers[] = {r->args.q.data, r->args.k.data, r->grads.out.data, buffer_of_e(j, r),
                              j->workspace.data};
     const arguments a = {c, sizeof *c, buffers, COUNT_OF(buffers), 0};
     const int64_t tasks = long_chunk_ids(j) * (c->heads / c->group) * c->shares;
-    TRY(launch(j, linear_attention_backward_gradients_cl, "backward_triangles", a,
-               tasks * (1 + c->delta_rule), chunk_updates(r)));
-    return launch(j, linear_attention_backward_gradients_cl, "backward_keys", a,
-                  tasks * c->sides * c->slabs, chunk_updates(r));
+    recipe program = {.sources = linear_attention_backward_gradients_cl};
+    if (on_tiles) {
+        program = tile_recipe(device_of(j), linear_attention_tiles_gradients_cl);
+        append_text(program.options, sizeof program.options, " -DKEYS=%d", tile_keys(r->key_dim));
+    }
+    const int64_t items = on_tiles ? 2 * tile_items(device_of(j), LONG_CHUNK) : PLAIN_ITEMS;
+    TRY(launch_recipe(j, &program, on_tiles ? "tiles_triangles" : "backward_triangles", a,
+                      tasks * (1 + c->delta_rule), items, chunk_updates(r)));
+    return launch_recipe(j, &program, on_tiles ? "tiles_keys" : "backward_keys", a,
+                         tasks * c->sides * c->slabs, items, chunk_updates(r));
 }
 
 static lr_status finish_keys(const job *j, const recurrence *r, const chunk_call *c, bool is_k) {
@@ -262,7 +294,7 @@ static lr_status run_chunks(const job *j, const plan *p, recurrence *r, const lr
         return LR_OK;
     const chunk_call c = describe_chunks(j, p, r);
     TRY(pass_state(j, p, r, false));
-    TRY(multiply_chunks(j, r, &c));
+    TRY(multiply_chunks(j, r, &c, is_on_tiles(p)));
     TRY(finish_keys(j, r, &c, false));
     TRY(finish_keys(j, r, &c, true));
     return r->wants_gates ? finish_gates(j, p, r, &c) : LR_OK;
@@ -285,9 +317,16 @@ static lr_status run_backward(const job *j, const plan *p) {
     return sum_matrix_parts(j, &r.grads.D, r.value_dim, region_floats(j, p, SKIP_SUMS), ids);
 }
 
+/* The trial leaves out z, whose gradient comes from the forward pass, which has its own. */
 lr_status opencl_attention_plan_backward(const job *j, plan *p) {
+    static const trial t = {{linear_attention_tiles_intra_cl, linear_attention_tiles_state_cl,
+                             linear_attention_tiles_gradients_cl},
+                            shrink_attention,
+                            "z",
+                            plan_backward,
+                            run_backward};
     const job wide = with_enough_range(j);
-    return plan_backward(&wide, p);
+    return plan_backward(&wide, attention_takes_tiles(&wide, &t), p);
 }
 
 lr_status opencl_attention_backward(const job *j, const plan *p) {

@@ -10,7 +10,7 @@
 // Without a gate nothing is stored, so the loads need not wait for each other.
 INLINE float sum_skips(chunk_call c, long_chunk own, int head, int column, const global void *x,
                        const global void *d_out) {
-    const int act = (int)c.d_out.dtype;
+    const int act = c.d_out.dtype;
     const int tokens = (int)own.tokens.length;
     float sum = 0;
     for (int first = 0; first < tokens; first += IN_FLIGHT) {
@@ -36,7 +36,7 @@ PLAIN_KERNEL void backward_epilogue(const epilogue_call g, const global void *x,
     if (id >= g.ids)
         return;
     const long_chunk own = find_long_chunk(g.chunks.sequences, workspace, id);
-    const int act = (int)g.chunks.d_out.dtype;
+    const int act = g.chunks.d_out.dtype;
     float d_D = g.z.dtype ? 0.0f : sum_skips(g.chunks, own, head, column, x, d_out);
     for (int i = 0; g.z.dtype && i < own.tokens.length; i++) {
         float d_y = load_float(d_out, act, AT(g.chunks.d_out));
@@ -44,7 +44,7 @@ PLAIN_KERNEL void backward_epilogue(const epilogue_call g, const global void *x,
             g.skip_sums < 0 ? 0.0f : load_float(x, act, AT(g.chunks.forwards.tokens));
         const float gate = load_float(z, act, AT(g.z));
         if (g.d_z.dtype)
-            store_float(d_z, (int)g.d_z.dtype, AT(g.d_z),
+            store_float(d_z, g.d_z.dtype, AT(g.d_z),
                         d_y * load_float(workspace, act, AT(g.y)) * silu_slope(gate));
         d_y *= silu(gate);
         store_float(workspace, act, AT(g.y), d_y);

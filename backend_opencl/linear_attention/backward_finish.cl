@@ -31,12 +31,25 @@ INLINE float dot_arrays(const global void *a, int a_type, long a_at, const globa
     return sum;
 }
 
+// Does the same for two arrays of bf16 that consist of aligned pieces.
+INLINE float dot_pieces(const global void *a, long a_at, const global void *b, long b_at, int first,
+                        int count, int apart) {
+    float sum = 0;
+    for (int at = 8 * first; at < count; at += 8 * apart) {
+        const uint4 x = *(const global uint4 *)((const global ushort *)a + a_at + at);
+        const uint4 y = *(const global uint4 *)((const global ushort *)b + b_at + at);
+        sum = dot4(as_float4(x << 16), as_float4(y << 16), sum);
+        sum = dot4(as_float4(x & 0xffff0000), as_float4(y & 0xffff0000), sum);
+    }
+    return sum;
+}
+
 // Returns the gradient of ssd's dt, from those of the step size and of the log decay.
 INLINE float through_step(finish_gates_call f, float dt, int head, const global void *A,
                           const global void *dt_bias, float d_delta, float d_log_decay) {
-    const float rate = bits_to_float(parameter_bits(A, f.A, head, 0), (int)f.A.dtype);
+    const float rate = bits_to_float(parameter_bits(A, f.A, head, 0), f.A.dtype);
     const float raw =
-        dt + bits_to_float(parameter_bits(dt_bias, f.dt_bias, head, 0), (int)f.dt_bias.dtype);
+        dt + bits_to_float(parameter_bits(dt_bias, f.dt_bias, head, 0), f.dt_bias.dtype);
     const float slope = find_step(raw, rate, f.softplus, f.dt_min, f.dt_max).slope;
     const float d_free = d_delta + (isinf(rate) ? 0.0f : rate * d_log_decay);
     return slope == 0 ? 0.0f : d_free * slope;
@@ -57,15 +70,19 @@ PLAIN_KERNEL void finish_gates(const finish_gates_call given, const global void 
     const int tokens = (int)own.tokens.length;
     const checkpoints forwards = f.chunks.forwards;
     const checkpoints backwards = f.chunks.backwards;
+    const int type = forwards.states.dtype;
+    const long at = position(forwards.states, id, head, 0);
+    const long d_at = position(backwards.states, id, head, 0);
+    const int count = tokens ? f.chunks.key_dim * (int)forwards.states.strides[2] : 0;
     traces[OWN] =
-        dot_arrays(workspace, (int)forwards.states.dtype, position(forwards.states, id, head, 0),
-                   workspace, (int)backwards.states.dtype, position(backwards.states, id, head, 0),
-                   OWN, tokens ? f.chunks.key_dim * f.chunks.value_dim : 0, PLAIN_ITEMS);
+        type == BF16 && forwards.states.has_pieces
+            ? dot_pieces(workspace, at, workspace, d_at, OWN, count, PLAIN_ITEMS)
+            : dot_arrays(workspace, type, at, workspace, type, d_at, OWN, count, PLAIN_ITEMS);
     for (int i = OWN / LANES; i < tokens; i += ROWS_AT_ONCE)
         by_token[i][OWN % LANES] =
-            dot_arrays(e, (int)forwards.tokens.dtype,
+            dot_arrays(e, forwards.tokens.dtype,
                        chunk_at(forwards.tokens, own, head) + i * forwards.tokens.strides[1],
-                       workspace, (int)backwards.tokens.dtype,
+                       workspace, backwards.tokens.dtype,
                        chunk_at(backwards.tokens, own, head) + i * backwards.tokens.strides[1],
                        OWN % LANES, f.chunks.value_dim, LANES);
     if (OWN < tokens) {
@@ -102,15 +119,14 @@ PLAIN_KERNEL void finish_gates(const finish_gates_call given, const global void 
         d_factor = add_row(by_token[OWN]);
         if (!f.chunks.delta_rule)
             d_factor = through_step(
-                f,
-                load_float(dt, (int)f.dt.dtype, chunk_at(f.dt, own, head) + OWN * f.dt.strides[1]),
+                f, load_float(dt, f.dt.dtype, chunk_at(f.dt, own, head) + OWN * f.dt.strides[1]),
                 head, A, dt_bias, d_factor, d_step);
         if (f.d_log_decay.dtype)
-            store_float(d_log_decay, (int)f.d_log_decay.dtype,
+            store_float(d_log_decay, f.d_log_decay.dtype,
                         chunk_at(f.d_log_decay, own, head) + OWN * f.d_log_decay.strides[1],
                         d_step);
         if (f.d_beta.dtype)
-            store_float(d_beta, (int)f.d_beta.dtype,
+            store_float(d_beta, f.d_beta.dtype,
                         chunk_at(f.d_beta, own, head) + OWN * f.d_beta.strides[1], d_factor);
     }
     local_barrier();
@@ -153,7 +169,7 @@ PLAIN_KERNEL void finish_keys(const finish_keys_call f, const global void *keys,
 
     float sums[2] = {0, 0};
     for (int key = OWN % LANES; key < key_dim && f.l2norm; key += LANES) {
-        const float x = load_float(keys, (int)l.dtype, from + key);
+        const float x = load_float(keys, l.dtype, from + key);
         sums[0] = fma(x, add_shares(f.chunks, parts + key), sums[0]);
         sums[1] = fma(x, x, sums[1]);
     }
@@ -165,10 +181,9 @@ PLAIN_KERNEL void finish_keys(const finish_keys_call f, const global void *keys,
     for (int key = OWN % LANES; key < key_dim; key += LANES) {
         float gradient = add_shares(f.chunks, parts + key);
         if (f.l2norm) // in a row of one element the two terms cancel, and only the epsilon is left
-            gradient = key_dim == 1
-                           ? gradient * (1e-6f / length)
-                           : fma(-factor, load_float(keys, (int)l.dtype, from + key), gradient);
-        store_float(to, (int)f.to.dtype, position(f.to, row, token, key_head) + key, gradient);
+            gradient = key_dim == 1 ? gradient * (1e-6f / length)
+                                    : fma(-factor, load_float(keys, l.dtype, from + key), gradient);
+        store_float(to, f.to.dtype, position(f.to, row, token, key_head) + key, gradient);
     }
     local_barrier();
 }

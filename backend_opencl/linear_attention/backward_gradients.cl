@@ -5,11 +5,7 @@
 // a GEMM of LONG_CHUNK x LONG_CHUNK, of which an item holds a register tile of 4 x 4.
 // `backward_triangles` computes M or N, summed over the heads. `backward_keys` then computes dq or
 // dk for one slab of the keys.
-#include "backend_opencl/linear_attention/backward_chunks.cl"
-
-#define CHUNK_PARAMETERS                                                                           \
-    const chunk_call given, const global void *q, const global void *k, const global void *d_out,  \
-        const global void *e, global float *workspace, long first_group
+#include "backend_opencl/linear_attention/backward_tasks.cl"
 
 #define DEPTH 16                    // of the operands in local memory
 #define SIDE_PITCH (LONG_CHUNK + 4) // the padding spreads the banks
@@ -38,8 +34,8 @@ typedef struct {
 } side;
 
 INLINE side token_side(const global void *data, layout l, long_chunk own, int head) {
-    const side s = {data,         chunk_at(l, own, head), l.strides[1], 1,
-                    (int)l.dtype, (int)own.tokens.length, WHOLE,        0};
+    const side s = {data,    chunk_at(l, own, head), l.strides[1], 1,
+                    l.dtype, (int)own.tokens.length, WHOLE,        0};
     return s;
 }
 
@@ -48,8 +44,6 @@ typedef struct {
     float right[DEPTH][SIDE_PITCH];
     float row_sums[ACROSS][LONG_CHUNK + 1];
     float column_sums[ACROSS][LONG_CHUNK + 1];
-    // The running sum of log_decay, to base 2. It is in fixed point, so that a difference is as
-    // accurate after strong steps as before them.
     int level[LONG_CHUNK];
     long steps[LONG_CHUNK];
     float beta[LONG_CHUNK];
@@ -111,13 +105,6 @@ INLINE vec16 multiply(side a, side b, int depth, local shared_chunk *s) {
     return sum;
 }
 
-#define LEVEL_UNIT 0x1p19f // a chunk of the strongest steps sums to -2771
-#define GUARD_BITS 20      // so that rounding does not add up along the chunk
-
-INLINE float decay_over(int levels) {
-    return power_of_two((float)levels / LEVEL_UNIT);
-}
-
 // Loads one head's gates into local memory. The next GEMM's barriers make them visible.
 INLINE void load_gates(chunk_call c, long_chunk own, int head, const global float *workspace,
                        local shared_chunk *s) {
@@ -125,7 +112,7 @@ INLINE void load_gates(chunk_call c, long_chunk own, int head, const global floa
     if (OWN < LONG_CHUNK) {
         const long at = gates_at(c, own, OWN, head);
         const float step = OWN < own.tokens.length ? bounded_decay(workspace[at]) : 0.0f;
-        s->steps[OWN] = isnan(step) ? 0 : (long)(step * (LOG2_E * LEVEL_UNIT * (1 << GUARD_BITS)));
+        s->steps[OWN] = fixed_step(step);
         s->beta[OWN] = isnan(step) ? step : OWN < own.tokens.length ? workspace[at + 1] : 0.0f;
     }
     local_barrier();
@@ -136,25 +123,10 @@ INLINE void load_gates(chunk_call c, long_chunk own, int head, const global floa
         s->level[OWN] = (int)(sum >> GUARD_BITS);
 }
 
-typedef struct {
-    long_chunk chunk;
-    long triangles;
-    int key_head;
-    int share;
-    int first_head;
-    int heads;
-} chunk_task;
-
 // Finds a work-group's task, and also loads its norms.
 INLINE chunk_task find_chunk_task(chunk_call c, const global float *workspace, long index,
                                   local shared_chunk *s) {
-    chunk_task t;
-    t.triangles = c.triangles + index * (LONG_CHUNK * LONG_CHUNK);
-    t.share = (int)take_digit(&index, c.shares);
-    t.key_head = (int)take_digit(&index, c.heads / c.group);
-    t.chunk = find_long_chunk(c.sequences, workspace, index);
-    t.first_head = t.key_head * c.group + t.share * SHARE_HEADS;
-    t.heads = min(c.group - t.share * SHARE_HEADS, SHARE_HEADS);
+    const chunk_task t = chunk_task_at(c, workspace, index);
     const long token = (t.chunk.tokens.number + OWN / 2) * (c.heads / c.group) + t.key_head;
     if (OWN < 2 * LONG_CHUNK)
         s->norms[OWN % 2][OWN / 2] =
@@ -223,28 +195,19 @@ ROOMY_KERNEL(PLAIN_ITEMS) void backward_triangles(CHUNK_PARAMETERS) {
     local_barrier();
 }
 
-// Returns the factor on token i's row of a product with a state.
-INLINE float state_factor(const local shared_chunk *s, int kind, int i) {
-    const float decay =
-        decay_over(kind == BY_U ? s->level[LONG_CHUNK - 1] - s->level[i] : s->level[i]);
-    return decay * s->norms[kind != BY_OUT][i] *
-           (kind == BY_OUT ? 1.0f
-            : kind == BY_U ? s->beta[i]
-                           : -s->beta[i]);
-}
-
 // Adds one head's dO S^T, E dS^T or W S^T to the gradient, and writes its terms.
 INLINE void add_state(vec16 *gradient, chunk_call c, chunk_task t, int head, int slab, int kind,
                       side tokens, side keys, global float *workspace, local shared_chunk *s) {
     const layout l = kind == BY_U ? c.backwards.states : c.forwards.states;
     const side state = {workspace,    position(l, t.chunk.id, head, slab * LONG_CHUNK),
                         l.strides[2], 1,
-                        (int)l.dtype, c.key_dim - slab * LONG_CHUNK,
+                        l.dtype,      c.key_dim - slab * LONG_CHUNK,
                         WHOLE,        0};
     const vec16 product = multiply(tokens, state, c.value_dim, s);
     UNROLLED (r, 4) {
         const int i = OWN_ROW + r;
-        const float factor = state_factor(s, kind, i);
+        const float factor = state_factor(kind, s->level[i], s->level[LONG_CHUNK - 1], s->beta[i],
+                                          s->norms[kind != BY_OUT][i]);
         float term = 0;
         UNROLLED (n, 4) {
             gradient->at[4 * r + n] = fma(factor, product.at[4 * r + n], gradient->at[4 * r + n]);
@@ -264,14 +227,10 @@ INLINE void add_state(vec16 *gradient, chunk_call c, chunk_task t, int head, int
 
 // Returns a slab of q or k as an operand, with keys as its rows.
 INLINE side key_side(chunk_call c, chunk_task t, int slab, const global void *data, layout l) {
-    const side s = {data,
-                    chunk_at(l, t.chunk, t.key_head) + slab * LONG_CHUNK,
-                    1,
-                    l.strides[1],
-                    (int)l.dtype,
-                    c.key_dim - slab * LONG_CHUNK,
-                    WHOLE,
-                    0};
+    const side s = {data,    chunk_at(l, t.chunk, t.key_head) + slab * LONG_CHUNK,
+                    1,       l.strides[1],
+                    l.dtype, c.key_dim - slab * LONG_CHUNK,
+                    WHOLE,   0};
     return s;
 }
 

@@ -29,25 +29,12 @@ INLINE void load_gates(attention_call c, intra_task own, int j, int head,
                        const global void *log_decay, const global void *beta, const global void *A,
                        const global void *dt_bias, global float *workspace, local float *steps,
                        local float *betas) {
-    const long t = own.first + j;
-    float step = bits_to_float(gate_bits(log_decay, c.log_decay, own.tokens, t, head),
-                               (int)c.log_decay.dtype);
-    const uint given = gate_bits(beta, c.beta, own.tokens, t, head);
-    float factor = bits_to_float(given, (int)c.beta.dtype);
-    const bool is_token = j < CHUNK && t < own.tokens.length;
-    if (!c.delta_rule && is_token) {
-        const ssd_step own_step = step_from_bits(
-            c, given, parameter_bits(dt_bias, c.dt_bias, head, 0), parameter_bits(A, c.A, head, 0));
-        factor = own_step.delta;
-        step = own_step.log_decay;
-    }
-    steps[j] = is_token ? decay_factor(step) : 1.0f;
-    betas[j] = is_token ? factor : 0.0f;
-    if (is_token) {
-        const long at = c.gates + 2 * ((own.tokens.number + t) * c.pass.heads + head);
-        workspace[at] = step;
-        workspace[at + 1] = factor;
-    }
+    const token_gates g = load_token_gates(c, own, j, head, log_decay, beta, A, dt_bias);
+    const bool is_token = j < CHUNK && own.first + j < own.tokens.length;
+    steps[j] = is_token ? decay_factor(g.log_decay) : 1.0f;
+    betas[j] = is_token ? g.beta : 0.0f;
+    if (is_token)
+        keep_gates(c, own, j, head, g.log_decay, g.beta, workspace);
 }
 
 PLAIN_KERNEL void backward_intra(ATTENTION_PARAMETERS) {
@@ -59,8 +46,8 @@ PLAIN_KERNEL void backward_intra(ATTENTION_PARAMETERS) {
     const intra_task own = find_intra_task(c.pass, workspace, first_group);
     if (!own.exists)
         return;
-    load_tile(k_tile, k, c.pass.k, own, c.pass.key_dim);
-    load_tile(q_tile, q, c.pass.q, own, c.pass.key_dim);
+    load_key_rows(k_tile, k, c.pass.k, own, c.pass.key_dim);
+    load_key_rows(q_tile, q, c.pass.q, own, c.pass.key_dim);
     local_barrier();
 
     const int i = (int)(get_local_id(0) / LANES);
@@ -73,14 +60,10 @@ PLAIN_KERNEL void backward_intra(ATTENTION_PARAMETERS) {
         k_norm[i] = norm_factor(c.l2norm, gram.kk);
         q_norm[i] = c.scale * norm_factor(c.l2norm, gram.qq);
     }
-    if (i == j && i < CHUNK && own.first + i < own.tokens.length) {
-        const long number = own.tokens.number + own.first + i;
-        const long at = c.norms + 2 * (number * (c.pass.heads / c.pass.group) + own.key_head);
-        workspace[at] = q_norm[i];
-        workspace[at + 1] = k_norm[i];
-    }
+    if (i == j && i < CHUNK && own.first + i < own.tokens.length)
+        keep_norms(c, own, i, q_norm[i], k_norm[i], workspace);
 
-    // otherwise the state pass reads neither matrix.
+    // ssd's forward direction reads neither matrix.
     const bool recalls = c.delta_rule || c.backwards;
     for (int head = own.key_head * c.pass.group; head < (own.key_head + 1) * c.pass.group; head++) {
         if (i == 0)
@@ -218,7 +201,7 @@ SUB_GROUP_KERNEL(KEYS) void backward_state_pass(ATTENTION_PARAMETERS) {
     float skip[STRIPS];
     UNROLLED (strip, STRIPS) {
         const int column = min(t.first_column + strip * LANES + LANE, call.pass.value_dim - 1);
-        skip[strip] = bits_to_float(parameter_bits(D, call.D, t.head, column), (int)call.D.dtype);
+        skip[strip] = bits_to_float(parameter_bits(D, call.D, t.head, column), call.D.dtype);
         state[strip] =
             open_state(call.pass, t, strip, work, state_in, SLOTS_IN, workspace, scratch);
         local_barrier();

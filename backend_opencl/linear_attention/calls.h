@@ -40,6 +40,35 @@ typedef struct {
 #define LONG_CHUNK 64 /* the tokens between checkpoints, and also the keys of a slab */
 #define SHARE_HEADS 8 /* that one work-group of the gradient kernels takes in turn */
 
+/* ---- The kernels on matrix units ---- */
+
+#define TILE_CHUNK 32
+#define TRIANGLE_ELEMENTS (3 * 16 * 16) /* a panel of three tiles: (0, 0), (1, 0) and (1, 1) */
+
+/* What a state pass is built for. */
+#define WITH_OUTPUTS 0
+#define WITH_CHECKPOINTS 1
+#define BACKWARDS 2
+
+/* The results of tiles_intra.cl for one chunk of one head. The vectors have the norms and the scale
+ * multiplied in. Where there are two, the first is for the forward direction. */
+typedef struct {
+    int16_t p[TRIANGLE_ELEMENTS]; /* bf16 */
+    float recall[2][TILE_CHUNK];  /* the factors on K S */
+    float write[2][TILE_CHUNK];   /* the factors on what K^T adds to the state */
+    float query[TILE_CHUNK];
+    float beta[TILE_CHUNK];
+    float decay; /* over the whole chunk */
+    int32_t is_ill_conditioned;
+    int32_t padding[30];
+} tile_results;
+
+/* For the delta rule, the two terms of -Z follow, each a triangle. */
+#define TILE_RESULT_BYTES(delta_rule)                                                              \
+    (sizeof(tile_results) + ((delta_rule) ? 2 * 2 * TRIANGLE_ELEMENTS : 0))
+
+/* ---- The calls ---- */
+
 /* What a state pass stores for the gradient kernels, in elements of its own type. */
 typedef struct {
     layout states; /* S or dS: [long chunks, heads, key_dim, value_dim] */
@@ -67,7 +96,7 @@ typedef struct {
     int64_t gates;     /* [tokens, heads, 2]: log_decay and beta */
     int64_t norms;     /* [tokens, key heads, 2]: the factors on q and k */
     int32_t backwards; /* this pass takes dS from the last chunk to the first */
-    int32_t unused;
+    int32_t keeps_gates;
 } attention_call;
 
 /* What every kernel that takes long chunks is given. */

@@ -10,7 +10,7 @@
 // chunks at once, with `scale` and the l2 norm multiplied in. Decays are products of steps, so any
 // strength is exact. `delta_state_pass` then needs five barriers for a chunk, where the decode
 // kernel needs two for a token. It takes one strip.
-#include "backend_opencl/linear_attention/split.cl"
+#include "backend_opencl/linear_attention/split_state.cl"
 
 // The intra-chunk results, in rows of LANES floats.
 enum { KEY_WRITE_ROWS = 0, OUTPUT_ROWS = CHUNK, RECALL_ROW = 2 * CHUNK, QUERY_ROW, DECAY_ROW };
@@ -26,8 +26,8 @@ PLAIN_KERNEL void delta_intra(ATTENTION_PARAMETERS) {
     const intra_task own = find_intra_task(c.pass, workspace, first_group);
     if (!own.exists)
         return;
-    load_tile(k_tile, k, c.pass.k, own, c.pass.key_dim);
-    load_tile(q_tile, q, c.pass.q, own, c.pass.key_dim);
+    load_key_rows(k_tile, k, c.pass.k, own, c.pass.key_dim);
+    load_key_rows(q_tile, q, c.pass.q, own, c.pass.key_dim);
     local_barrier();
 
     const int i = (int)(get_local_id(0) / LANES);
@@ -45,9 +45,9 @@ PLAIN_KERNEL void delta_intra(ATTENTION_PARAMETERS) {
         if (i == 0) {
             steps[j] = decay_factor(
                 bits_to_float(gate_bits(log_decay, c.log_decay, own.tokens, own.first + j, head),
-                              (int)c.log_decay.dtype));
+                              c.log_decay.dtype));
             betas[j] = bits_to_float(gate_bits(beta, c.beta, own.tokens, own.first + j, head),
-                                     (int)c.beta.dtype);
+                                     c.beta.dtype);
         }
         local_barrier();
 
@@ -95,8 +95,8 @@ INLINE void recall(vec16 state, local shared_chunk *s) {
         float by_k[RECALLED_AT_ONCE];
         float by_q[RECALLED_AT_ONCE];
         UNROLLED (i, RECALLED_AT_ONCE) {
-            by_k[i] = dot16(broadcast_row(s->in.k[first + i] + SUB_GROUP_ID * LANES), state);
-            by_q[i] = dot16(broadcast_row(s->in.q[first + i] + SUB_GROUP_ID * LANES), state);
+            by_k[i] = dot16(broadcast_keys(s->in.k[first + i]), state);
+            by_q[i] = dot16(broadcast_keys(s->in.q[first + i]), state);
         }
         UNROLLED (i, RECALLED_AT_ONCE) {
             s->by_k[first + i][ITEM] = by_k[i];
@@ -137,7 +137,7 @@ INLINE void solve(attention_call c, task t, long first, local shared_chunk *s, g
 INLINE vec16 update(vec16 state, const local shared_chunk *s) {
     state = scale16(state, s->in.intra[DECAY_ROW * LANES + CHUNK - 1]);
     STEPPED (i, CHUNK)
-        state = add16(state, s->written[i][LANE], broadcast_row(s->in.k[i] + SUB_GROUP_ID * LANES));
+        state = add16(state, s->written[i][LANE], broadcast_keys(s->in.k[i]));
     return state;
 }
 

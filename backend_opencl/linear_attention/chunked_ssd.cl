@@ -9,7 +9,7 @@
 // `ssd_intra` computes C B^T once for all heads of a group, and from it each head's P. Decays are
 // products of steps, so any strength is exact. `ssd_state_pass` then needs three barriers for a
 // chunk. With two strips, it uses each row that it reads from local memory twice.
-#include "backend_opencl/linear_attention/split.cl"
+#include "backend_opencl/linear_attention/split_state.cl"
 
 // The intra-chunk results, in rows of LANES floats.
 enum { P_ROWS = 0, QUERY_ROW = CHUNK, KEY_WRITE_ROW };
@@ -41,8 +41,8 @@ PLAIN_KERNEL void ssd_intra(ATTENTION_PARAMETERS) {
     const intra_task own = find_intra_task(c.pass, workspace, first_group);
     if (!own.exists)
         return;
-    load_tile(B, k, c.pass.k, own, c.pass.key_dim);
-    load_tile(C, q, c.pass.q, own, c.pass.key_dim);
+    load_key_rows(B, k, c.pass.k, own, c.pass.key_dim);
+    load_key_rows(C, q, c.pass.q, own, c.pass.key_dim);
     local_barrier();
 
     const int i = (int)(get_local_id(0) / LANES);
@@ -171,7 +171,7 @@ SUB_GROUP_KERNEL(KEYS) void ssd_state_pass(ATTENTION_PARAMETERS) {
     float skip[STRIPS];
     UNROLLED (strip, STRIPS) {
         const int column = min(t.first_column + strip * LANES + LANE, call.pass.value_dim - 1);
-        skip[strip] = bits_to_float(parameter_bits(D, call.D, t.head, column), (int)call.D.dtype);
+        skip[strip] = bits_to_float(parameter_bits(D, call.D, t.head, column), call.D.dtype);
         state[strip] =
             open_work_tile(call.pass, own, strip, state_in, SLOTS_IN, workspace, scratch);
         local_barrier();

@@ -1,40 +1,16 @@
-// What the chunked kernels share. A program is built for chunks of CHUNK tokens. Its intra-chunk
-// kernel leaves INTRA_FLOATS results for each chunk of each head, and its state pass then takes the
-// state through the chunks.
+// What the chunked kernels in f32 FMAs share. A program is built for chunks of CHUNK tokens. Its
+// intra-chunk kernel takes all chunks at once, and its state pass then takes them in order.
+#include "backend_opencl/linear_attention/intra_tasks.cl"
 #include "backend_opencl/linear_attention/state.cl"
-
-INLINE long intra_at(pass_layout c, long id, int head) {
-    return c.intra_results + (id * c.heads + head) * INTRA_FLOATS;
-}
 
 // ---- The intra-chunk pass: a work-group for each chunk and key head, and an item for each entry
 // (i, j) ----
 
-typedef struct {
-    span tokens;
-    long id;
-    long first; // the chunk's first token, within its sequence
-    int key_head;
-    int exists;
-} intra_task;
-
-INLINE intra_task find_intra_task(pass_layout c, const global void *workspace, long first_group) {
-    long group = first_group + (long)get_group_id(0);
-    intra_task p;
-    p.key_head = (int)take_digit(&group, c.heads / c.group);
-    p.id = c.first_chunk + group;
-    const long sequence = sequence_of_chunk(c.sequences, workspace, p.id, CHUNK);
-    p.tokens = sequence_span(c.sequences, workspace, sequence);
-    p.first = (p.id - first_chunk_id(p.tokens.number, sequence, CHUNK)) * CHUNK;
-    p.exists = p.first >= 0 && p.first < p.tokens.length && p.tokens.length >= c.shortest;
-    return p;
-}
-
 // The pitch of a token's keys, in float4s. It is odd, to spread the rows over the banks.
 #define PITCH (KEYS / 4 + 1)
 
-INLINE void load_tile(local float4 *tile, const global void *data, layout l, intra_task p,
-                      int key_dim) {
+INLINE void load_key_rows(local float4 *tile, const global void *data, layout l, intra_task p,
+                          int key_dim) {
     const int rows = (int)min(p.tokens.length - p.first, (long)CHUNK);
     const long corner = token_at(l, p.tokens, p.first, p.key_head);
     UNROLLED (pass, CHUNK * KEYS / PLAIN_ITEMS) {
@@ -91,9 +67,25 @@ INLINE void solve_column(local float (*t)[LANES], const local float (*l)[LANES],
 #define OWN_TOKENS ((CHUNK + SUB_GROUP_COUNT - 1) / SUB_GROUP_COUNT)
 #define INTRA_SHARE ((INTRA_FLOATS + KEYS - 1) / KEYS)
 
+// Intel's GPUs keep 16-bit keys as they are. A work-group then fits in 32 KiB of local memory, and
+// twice as many run on a core as at 48 KiB.
+#if SUB_GROUPS && ACT != 1 // F32
+typedef ushort stored_key;
+
+INLINE vec16 broadcast_keys(const local ushort *keys) {
+    return broadcast_lanes(bits_to_float(keys[ITEM], ACT));
+}
+#else
+typedef float stored_key;
+
+INLINE vec16 broadcast_keys(const local float *keys) {
+    return broadcast_row(keys + SUB_GROUP_ID * LANES);
+}
+#endif
+
 typedef struct {
-    float k[CHUNK][KEYS];
-    float q[CHUNK][KEYS];
+    stored_key k[CHUNK][KEYS];
+    stored_key q[CHUNK][KEYS];
     float intra[INTRA_FLOATS];
     float v[COLUMNS][LANES + 4]; // by column; the padding spreads the banks
 } chunk_inputs;
@@ -140,24 +132,50 @@ INLINE chunk_source find_chunk(pass_layout c, task t, long chunk) {
 typedef int fetched;
 
 #define fetch(...)
-#define TOKEN_BITS(name, i) load_bits(name, ACT, from.name + min(i, from.last) * c.name.strides[1])
+
+#define PIECE_KEYS (16 / (int)sizeof(stored_key))
+#define KEY_PASSES ((CHUNK + PIECE_KEYS - 1) / PIECE_KEYS)
+#define INTRA_PASSES ((INTRA_FLOATS / 4 + KEYS - 1) / KEYS)
+
+// Copies a chunk's q or k, given this item's key of its first token. Where rows are aligned, an
+// item has all its pieces of 16 bytes in flight at once. It uses 32-bit offsets, since Arc A
+// emulates 64-bit arithmetic.
+INLINE void load_keys(local stored_key (*to)[KEYS], const global void *data, layout l, long own,
+                      int last, int key_dim) {
+    const global stored_key *first =
+        (const global stored_key *)data + (own - min(ITEM, key_dim - 1));
+    if (!l.has_pieces || abs(l.strides[1]) > INT_MAX / (4 * CHUNK)) {
+        ROLLED (i, CHUNK)
+            to[i][ITEM] = ITEM < key_dim ? first[min(i, last) * l.strides[1] + ITEM] : 0;
+        return;
+    }
+    const int key = ITEM * PIECE_KEYS & (KEYS - 1);
+    const int token = (uint)ITEM * PIECE_KEYS / KEYS;
+    uint4 pieces[KEY_PASSES];
+    UNROLLED (pass, KEY_PASSES)
+        pieces[pass] = *(const global uint4 *)(first + (min(pass * PIECE_KEYS + token, last) *
+                                                            (int)l.strides[1] +
+                                                        min(key, key_dim - PIECE_KEYS)));
+    UNROLLED (pass, KEY_PASSES)
+        if (pass * PIECE_KEYS + token < CHUNK)
+            *(local uint4 *)&to[pass * PIECE_KEYS + token][key] = key < key_dim ? pieces[pass] : 0;
+}
 
 INLINE void load_chunk(local chunk_inputs *s, pass_layout c, chunk_source from, bool with_q,
                        const global void *q, const global void *k, const global void *v,
                        const global float *workspace) {
-    ROLLED (i, CHUNK) {
-        s->k[i][ITEM] = key_value(c, TOKEN_BITS(k, i));
-        if (with_q)
-            s->q[i][ITEM] = key_value(c, TOKEN_BITS(q, i));
-    }
+    load_keys(s->k, k, c.k, from.k, from.last, c.key_dim);
+    if (with_q)
+        load_keys(s->q, q, c.q, from.q, from.last, c.key_dim);
     ROLLED (n, OWN_TOKENS)
         UNROLLED (strip, STRIPS)
             if (n * SUB_GROUP_COUNT + SUB_GROUP_ID < CHUNK)
                 s->v[strip * LANES + LANE][n * SUB_GROUP_COUNT + SUB_GROUP_ID] =
                     bits_to_float(VALUE_BITS(strip, n * SUB_GROUP_COUNT + SUB_GROUP_ID), ACT);
-#pragma unroll 1
-    for (int row = SUB_GROUP_ID; row < INTRA_FLOATS / LANES; row += SUB_GROUP_COUNT)
-        s->intra[row * LANES + LANE] = block_read(workspace + from.intra + row * LANES);
+    ROLLED (pass, INTRA_PASSES)
+        if (pass * KEYS + ITEM < INTRA_FLOATS / 4)
+            ((local uint4 *)s->intra)[pass * KEYS + ITEM] =
+                ((const global uint4 *)(workspace + from.intra))[pass * KEYS + ITEM];
 }
 #else
 // Other devices prefetch each chunk into registers while they work on the previous one.
@@ -230,13 +248,13 @@ INLINE void next_chunk(fetched *x, local chunk_inputs *s, pass_layout c, task t,
 #define RECALLED_AT_ONCE (SUB_GROUPS ? 1 : 4)
 
 // Writes each sub-group's part of the product of q or k with the state, for each lane.
-INLINE void recall_strips(const vec16 state[STRIPS], const local float (*keys)[KEYS],
+INLINE void recall_strips(const vec16 state[STRIPS], const local stored_key (*keys)[KEYS],
                           local float (*parts)[STRIPS][KEYS]) {
     STEPPED (part, CHUNK / RECALLED_AT_ONCE) {
         const int first = part * RECALLED_AT_ONCE;
         float sums[RECALLED_AT_ONCE][STRIPS];
         UNROLLED (i, RECALLED_AT_ONCE) {
-            const vec16 own = broadcast_row(keys[first + i] + SUB_GROUP_ID * LANES);
+            const vec16 own = broadcast_keys(keys[first + i]);
             UNROLLED (strip, STRIPS)
                 sums[i][strip] = dot16(own, state[strip]);
         }
@@ -247,10 +265,10 @@ INLINE void recall_strips(const vec16 state[STRIPS], const local float (*keys)[K
 }
 
 // Computes state += keys^T diag(factors) rows.
-INLINE void add_tokens(vec16 state[STRIPS], const local float (*keys)[KEYS],
+INLINE void add_tokens(vec16 state[STRIPS], const local stored_key (*keys)[KEYS],
                        const local float *factors, const local float (*rows)[LANES + 4]) {
     STEPPED (i, CHUNK) {
-        const vec16 own = broadcast_row(keys[i] + SUB_GROUP_ID * LANES);
+        const vec16 own = broadcast_keys(keys[i]);
         UNROLLED (strip, STRIPS)
             state[strip] = add16(state[strip], rows[strip * LANES + LANE][i] * factors[i], own);
     }

@@ -53,10 +53,9 @@ INLINE token load_token(attention_call c, task t, bool exists, cursor at, const 
     x.q = load_bits(q, ACT, at.q + key);
     x.k = load_bits(k, ACT, at.k + key);
     x.v = load_bits(v, ACT, at.v + column);
-    x.log_decay = DELTA_RULE && c.log_decay.dtype
-                      ? load_bits(log_decay, (int)c.log_decay.dtype, at.log_decay)
-                      : 0;
-    x.beta = c.beta.dtype ? load_bits(beta, (int)c.beta.dtype, at.beta) : 0;
+    x.log_decay =
+        DELTA_RULE && c.log_decay.dtype ? load_bits(log_decay, c.log_decay.dtype, at.log_decay) : 0;
+    x.beta = c.beta.dtype ? load_bits(beta, c.beta.dtype, at.beta) : 0;
     return x;
 }
 
@@ -77,10 +76,10 @@ INLINE float delta_step(vec16 *state, attention_call c, token x, const local flo
     local_barrier();
 
     const float k_norm = norm_factor(c.l2norm, sum_over_sub_groups(grams[0], 1));
-    const float decay = decay_factor(bits_to_float(x.log_decay, (int)c.log_decay.dtype));
+    const float decay = decay_factor(bits_to_float(x.log_decay, c.log_decay.dtype));
     const float residual =
         fma(-decay * k_norm, sum_over_sub_groups(by_k + LANE, LANES), bits_to_float(x.v, ACT));
-    const float u = bits_to_float(x.beta, (int)c.beta.dtype) * k_norm * residual;
+    const float u = bits_to_float(x.beta, c.beta.dtype) * k_norm * residual;
     *state = add16(scale16(*state, decay), u, broadcast_row(k_row));
     if (SUB_GROUP_ID)
         return 0;
@@ -107,8 +106,7 @@ INLINE float additive_step(vec16 *state, attention_call c, token x, const local 
     local_barrier();
     if (SUB_GROUP_ID)
         return 0;
-    return fma(bits_to_float(own.D, (int)c.D.dtype), value,
-               sum_over_sub_groups(scratch + LANE, LANES));
+    return fma(bits_to_float(own.D, c.D.dtype), value, sum_over_sub_groups(scratch + LANE, LANES));
 }
 
 SUB_GROUP_KERNEL(KEYS) void decode(ATTENTION_PARAMETERS) {

@@ -24,7 +24,6 @@ INLINE ssd_step find_step(float raw, float A, bool uses_softplus, float low, flo
 
 // Does the same from the bits that a kernel has loaded.
 INLINE ssd_step step_from_bits(attention_call c, uint dt, uint dt_bias, uint A) {
-    const float raw =
-        bits_to_float(dt, (int)c.beta.dtype) + bits_to_float(dt_bias, (int)c.dt_bias.dtype);
-    return find_step(raw, bits_to_float(A, (int)c.A.dtype), c.softplus, c.dt_min, c.dt_max);
+    const float raw = bits_to_float(dt, c.beta.dtype) + bits_to_float(dt_bias, c.dt_bias.dtype);
+    return find_step(raw, bits_to_float(A, c.A.dtype), c.softplus, c.dt_min, c.dt_max);
 }

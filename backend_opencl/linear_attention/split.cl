@@ -10,8 +10,8 @@
 //
 // The reduction updates the state a second time, so with very few heads a split call stays well
 // above its floor.
-#include "backend_opencl/linear_attention/chunks.cl"
 #include "backend_opencl/linear_attention/split_boundaries.cl"
+#include "backend_opencl/linear_attention/tasks.cl"
 
 typedef struct {
     task t;
@@ -66,35 +66,38 @@ INLINE state_view in_boundary(pass_layout c, task t, long chunk, global void *wo
     return boundary;
 }
 
-INLINE vec16 open_work_tile(pass_layout c, work_tile own, int strip, global void *pool,
-                            slot_list slots, global void *workspace, local float *scratch) {
-    const int column = own.t.first_column + strip * LANES;
+// A summary starts from zero, or from the identity in M's columns.
+INLINE state_view work_tile_start(pass_layout c, work_tile own, global void *pool, slot_list slots,
+                                  global void *workspace) {
     state_view from = range_start(c, own.t, own.whole, pool, slots, workspace);
     if (own.first > own.whole.first) {
         from = in_boundary(c, own.t, own.first - c.part_chunks, workspace);
         from.dtype = own.reduces ? 0 : F32;
     }
-    vec16 state = load_state_tile(from, c.key_dim, column, c.value_dim, scratch);
-    UNROLLED (key, LANES)
-        state.at[key] =
-            SUB_GROUP_ID * LANES + key == column + LANE - c.transfer_at ? 1.0f : state.at[key];
-    return state;
+    return from;
 }
 
-INLINE void close_work_tile(vec16 state, pass_layout c, work_tile own, int strip, global void *pool,
-                            slot_list slots, global void *workspace, local float *scratch) {
+INLINE bool starts_as_one(pass_layout c, int key, int column) {
+    return key == column - c.transfer_at;
+}
+
+INLINE state_view work_tile_end(pass_layout c, work_tile own, global void *pool, slot_list slots,
+                                global void *workspace) {
     state_view to = range_end(c, own.t, own.whole, pool, slots, workspace);
     const bool is_last = own.end == own.whole.end;
     if (!is_last)
         to = in_boundary(c, own.t, own.first, workspace);
     to.dtype = c.second_pass && !is_last ? 0 : to.dtype;
-    store_state_tile(state, to, c.key_dim, own.t.first_column + strip * LANES,
-                     own.reduces ? c.transfer_at + c.transfer : c.value_dim, scratch);
+    return to;
+}
+
+INLINE int stored_columns(pass_layout c, work_tile own) {
+    return own.reduces ? c.transfer_at + c.transfer : c.value_dim;
 }
 
 // Stores the M of a summary, where that is a scalar.
 INLINE void store_transfer(float m, pass_layout c, work_tile own, global float *workspace) {
-    if (own.t.first_column == 0 && ITEM == 0)
+    if (own.t.first_column == 0 && get_local_id(0) == 0)
         workspace[in_boundary(c, own.t, own.first, workspace).at +
                   (long)c.transfer_at * c.key_dim] = m;
 }

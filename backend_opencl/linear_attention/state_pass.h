@@ -26,14 +26,17 @@ typedef struct {
 /* What the plan chooses. The fields that pass_layout also has mean the same there. */
 typedef struct {
     const chunked_program *program;
-    int64_t keys; /* padded, which is also the number of items in a work-group */
+    bool on_tiles; /* the kernels on matrix units stand in for the program's */
+    int64_t keys;  /* padded for the kernels in FMAs, whose work-groups have that many items */
     int64_t chunk;
     int64_t shortest;
     int64_t chunk_ids; /* 0 if no sequence is long enough for chunks */
     int64_t state_floats;
     int64_t intra_floats;
-    int64_t strips; /* of a work-group */
-    int64_t slices; /* the work-groups across the values' columns */
+    int64_t intra_items; /* of a work-group */
+    int64_t items;       /* of a work-group of the state pass */
+    int64_t columns;     /* the same */
+    int64_t slices;      /* the work-groups across the values' columns */
     int64_t transfer_at;
     int64_t transfer;
     int64_t side_by_side; /* the segments that fill the device, or 0 if too few to split any */
@@ -42,9 +45,15 @@ typedef struct {
     int64_t part_chunks;
 } geometry;
 
-/* `strips` is the most that a work-group may take. */
+/* Returns the fewest tokens with which a sequence is taken in chunks. */
+static inline int64_t shortest_in_chunks(const recurrence *r) {
+    enum { BREAK_EVEN = 8 }; /* decode steps that cost as much as one chunk */
+    return shortest_chunked(r->algorithm, BREAK_EVEN);
+}
+
+/* `strips` is the most that a work-group may take in FMAs. */
 lr_status plan_state_pass(const job *j, const recurrence *r, const chunked_program *program,
-                          int strips, plan *p, geometry *chosen);
+                          int strips, bool on_tiles, plan *p, geometry *chosen);
 
 /* Returns the call on the recurrence's arguments, without the fields of the backward pass. */
 attention_call describe_attention(const job *j, const recurrence *r, const plan *p,

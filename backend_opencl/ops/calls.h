@@ -82,7 +82,8 @@ typedef struct {
 /* ---- The GEMM ---- */
 
 #define DOT_ITEMS 128
-#define DOT_OUTPUTS 4 /* of a work-group */
+#define LINEAR_TILE_SIDE 128 /* the tokens and the outputs of a work-group on matrix units */
+#define DOT_OUTPUTS 4        /* of a work-group */
 
 typedef struct {
     layout x;

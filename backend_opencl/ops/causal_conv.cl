@@ -7,8 +7,6 @@
 #include "backend_opencl/primitives/functions.cl"
 #include "backend_opencl/primitives/vec4.cl"
 
-#define CONV_KERNEL kernel __attribute__((reqd_work_group_size(CONV_ITEMS, 1, 1)))
-
 #define LAG (TAPS - 1) // the earlier inputs that a sum needs
 #define UNUSED_TAPS(c) (PADDED ? TAPS - (c).width : 0)
 
@@ -31,7 +29,7 @@ INLINE table padded(table t, int unused_taps) {
 }
 
 INLINE table parameter_table(global void *data, layout l, int channel) {
-    const table t = {data, position(l, channel, 0, 0), l.strides[0], l.strides[1], (int)l.dtype};
+    const table t = {data, position(l, channel, 0, 0), l.strides[0], l.strides[1], l.dtype};
     return t;
 }
 
@@ -52,7 +50,7 @@ INLINE table inputs_before(global void *x, layout l, segment run, long token, in
 // Returns one channel of a run's tokens.
 INLINE row line_of(global void *data, layout l, segment run, int channel) {
     const row line = {data, position(l, run.tokens.row, run.tokens.begin, channel), l.strides[1],
-                      (int)l.dtype, INT_MAX};
+                      l.dtype, INT_MAX};
     return line;
 }
 

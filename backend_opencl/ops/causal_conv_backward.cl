@@ -13,7 +13,7 @@
 
 INLINE table own_state(global void *data, layout pool, segment run, int channel) {
     const table t = {data, position(pool, run.sequence, channel, 0), pool.strides[1],
-                     pool.strides[2], (int)pool.dtype};
+                     pool.strides[2], pool.dtype};
     return t;
 }
 
@@ -33,7 +33,7 @@ INLINE void store_behind(conv_backward_call b, segment run, int left, int channe
     if (t - left >= after.first && after.dtype)
         value += load_float(d_state_out, after.dtype, entry_at(after, 0, t - left));
     table to = inputs_before(d_x, b.d_x, run, 0, channel);
-    to.dtype = (int)b.d_x.dtype;
+    to.dtype = b.d_x.dtype;
     if (t < LAG)
         to = padded(own_state(d_state_in, b.d_state_in, run, channel), UNUSED_TAPS(b.conv));
     if (to.dtype && t >= to.first && (t >= LAG || run.first))

@@ -37,7 +37,8 @@ INLINE void request_batch(cell_bits bits[BATCH], conv_call c, global void *x, lo
         bits[t] = request_cell(x, ACT, from + t * c.x.strides[1]);
 }
 
-CONV_KERNEL void conv_by_channel(CONV_PARAMETERS) {
+// Xe2's compiler would choose 32 lanes, and spill.
+SUB_GROUP_KERNEL(CONV_ITEMS) void conv_by_channel(CONV_PARAMETERS) {
     const sequences_layout s = c.segments.sequences;
     long id = first_group + (long)get_group_id(0);
     const int slab = (int)take_digit(&id, (c.channels - 1) / (CONV_ITEMS * SIDE) + 1);
@@ -142,7 +143,7 @@ INLINE float entry_or_zero(table from, int entry) {
                : 0.0f;
 }
 
-CONV_KERNEL void conv_by_time(CONV_PARAMETERS) {
+kernel __attribute__((reqd_work_group_size(CONV_ITEMS, 1, 1))) void conv_by_time(CONV_PARAMETERS) {
     enum { CHANNELS = CONV_ITEMS / LANES };
     local float shared[CHANNELS][5 * LANES] ROWS; // the taps, and up to 60 inputs
     const sequences_layout s = c.segments.sequences;

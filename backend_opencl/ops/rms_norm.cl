@@ -33,13 +33,13 @@ INLINE task find_task(norm_call c, long first_group, int run) {
 }
 
 INLINE row token_row(global void *data, layout l, task t) {
-    const row r = {data, position(l, t.row, t.token, t.group), l.strides[3], (int)l.dtype,
+    const row r = {data, position(l, t.row, t.token, t.group), l.strides[3], l.dtype,
                    l.dtype ? t.width : 0};
     return r;
 }
 
 INLINE row weight_row(global void *weight, layout l, task t) {
-    const row r = {weight, position(l, t.group, 0, 0), l.strides[1], (int)l.dtype,
+    const row r = {weight, position(l, t.group, 0, 0), l.strides[1], l.dtype,
                    l.dtype ? t.width : 0};
     return r;
 }

@@ -62,8 +62,8 @@ INLINE task find_task(shift_call c, const global void *workspace, long first_gro
 }
 
 INLINE row token_row(global void *data, layout l, shift_call c, task t, long token, bool exists) {
-    const row r = {data, position(l, t.segment.tokens.row, token, t.head), l.strides[3],
-                   (int)l.dtype, exists && l.dtype ? c.head_dim : 0};
+    const row r = {data, position(l, t.segment.tokens.row, token, t.head), l.strides[3], l.dtype,
+                   exists && l.dtype ? c.head_dim : 0};
     return r;
 }
 
@@ -75,13 +75,13 @@ INLINE row state_row(global void *data, layout pool, slot_list slots, layout slo
 }
 
 INLINE float load_weight(const global void *data, layout l, task t, long token, bool exists) {
-    return exists ? load_float(data, (int)l.dtype, position(l, t.segment.tokens.row, token, t.head))
+    return exists ? load_float(data, l.dtype, position(l, t.segment.tokens.row, token, t.head))
                   : 0.0f;
 }
 
 INLINE void store_weight(global void *data, layout l, task t, float value) {
     if (l.dtype)
-        store_float(data, (int)l.dtype, position(l, t.segment.tokens.row, t.token, t.head), value);
+        store_float(data, l.dtype, position(l, t.segment.tokens.row, t.token, t.head), value);
 }
 
 // Takes the first token of a sequence, and reads and writes its states.

@@ -67,7 +67,7 @@ INLINE long load_index(const global void *data, int dtype, long at) {
 
 // Returns entry i of an index tensor.
 INLINE long index_at(const global void *data, layout l, long i) {
-    return load_index(data, (int)l.dtype, l.offset + i * l.strides[0]);
+    return load_index(data, l.dtype, l.offset + i * l.strides[0]);
 }
 
 // Returns the position of element [a, b, c, 0].
@@ -77,7 +77,7 @@ INLINE long position(layout l, long a, long b, long c) {
 
 // Loads the bits of a parameter [heads] or [heads, columns], or 0 if it is absent.
 INLINE uint parameter_bits(const global void *data, layout l, int head, int column) {
-    return l.dtype ? load_bits(data, (int)l.dtype, position(l, head, column, 0)) : 0;
+    return l.dtype ? load_bits(data, l.dtype, position(l, head, column, 0)) : 0;
 }
 
 // Returns exp(log_decay). Near 1 the error of exp would add up over a long memory, so there it uses
@@ -182,22 +182,21 @@ INLINE vec16 add16(vec16 x, float factor, vec16 y) {
 // register for each step's address, and spill.
 #define STEPPED ROLLED
 
-INLINE vec16 broadcast_row(const local float *row) {
-    const float own = row[LANE];
+INLINE vec16 broadcast_lanes(float own) {
     vec16 x;
     UNROLLED (i, LANES)
         x.at[i] = intel_sub_group_shuffle(own, i);
     return x;
 }
 
+INLINE vec16 broadcast_row(const local float *row) {
+    return broadcast_lanes(row[LANE]);
+}
+
 INLINE float row_dot(const local float *a, const local float *b) {
     return sub_group_reduce_add(a[LANE] * b[LANE]);
 }
 
-// Returns this lane's float of LANES adjacent ones that are aligned to 16 bytes, in one block read.
-INLINE float block_read(const global float *row) {
-    return as_float(intel_sub_group_block_read((const global uint *)row));
-}
 #else
 #define SUB_GROUP_KERNEL(items) kernel __attribute__((reqd_work_group_size(items, 1, 1)))
 #define ROOMY_KERNEL SUB_GROUP_KERNEL

@@ -1,7 +1,6 @@
 #include "backend_opencl/runtime/cache.h"
 
 #include <inttypes.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -84,4 +83,17 @@ void cache_write(uint64_t key, const unsigned char *bytes, size_t size) {
         write(file, &h, sizeof h) == sizeof h && write(file, bytes, size) == (ssize_t)size;
     if (close(file) || !written || rename(draft, path))
         unlink(draft);
+}
+
+bool cache_read_verdict(uint64_t key, bool *passed) {
+    size_t size;
+    unsigned char *entry = cache_read(key, &size);
+    const bool found = entry != NULL;
+    *passed = found && *entry;
+    free(entry);
+    return found;
+}
+
+void cache_write_verdict(uint64_t key, bool passed) {
+    cache_write(key, &(unsigned char){passed}, 1);
 }

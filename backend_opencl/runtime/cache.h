@@ -6,6 +6,7 @@
 #ifndef BACKEND_OPENCL_RUNTIME_CACHE_H
 #define BACKEND_OPENCL_RUNTIME_CACHE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -15,5 +16,9 @@ uint64_t hash_text(uint64_t hash, const char *text);
 /* Returns the bytes stored under a key, which the caller frees, or NULL. */
 unsigned char *cache_read(uint64_t key, size_t *size);
 void cache_write(uint64_t key, const unsigned char *bytes, size_t size);
+
+/* The same for whether a check passed. The first returns false if there is no entry. */
+bool cache_read_verdict(uint64_t key, bool *passed);
+void cache_write_verdict(uint64_t key, bool passed);
 
 #endif

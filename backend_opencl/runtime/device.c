@@ -2,6 +2,7 @@
 #include "backend_opencl/runtime/device.h"
 
 #include "backend_opencl/runtime/cache.h"
+#include "backend_opencl/runtime/matrix_units.h"
 #include "backend_opencl/runtime/program.h"
 #include "core/settings.h"
 
@@ -42,32 +43,96 @@ static lr_status find_sub_groups(cl_device_id id, int *sub_groups) {
     return LR_OK;
 }
 
-static lr_status describe(cl_device_id id, device_summary *summary, int *sub_groups) {
-    cl_device_type type;
-    cl_bool available;
-    cl_bool compiler;
-    char *name;
-    TRY(ASK_DEVICE(id, CL_DEVICE_TYPE, type));
-    TRY(ASK_DEVICE(id, CL_DEVICE_AVAILABLE, available));
-    TRY(ASK_DEVICE(id, CL_DEVICE_COMPILER_AVAILABLE, compiler));
-    TRY(find_sub_groups(id, sub_groups));
-    TRY(opencl_device_text(id, CL_DEVICE_NAME, &name));
-    summary->usable = available && compiler;
-    summary->preferred = type & CL_DEVICE_TYPE_GPU;
-    append_text(summary->text, sizeof summary->text, "%s, %s%s%s", name,
-                summary->preferred ? "a GPU" : "not a GPU", *sub_groups ? ", with sub-groups" : "",
-                summary->usable ? "" : ", but its driver cannot build or run kernels");
-    free(name);
+static lr_status read_limits(opencl_device *d) {
+    cl_ulong buffer_bytes;
+    cl_ulong local_bytes;
+    size_t group_items;
+    cl_uint units;
+    TRY(ASK_DEVICE(d->id, CL_DEVICE_MAX_COMPUTE_UNITS, units));
+    TRY(ASK_DEVICE(d->id, CL_DEVICE_MAX_MEM_ALLOC_SIZE, buffer_bytes));
+    TRY(ASK_DEVICE(d->id, CL_DEVICE_LOCAL_MEM_SIZE, local_bytes));
+    TRY(ASK_DEVICE(d->id, CL_DEVICE_MAX_WORK_GROUP_SIZE, group_items));
+    d->max_buffer_bytes = (int64_t)buffer_bytes;
+    d->local_bytes = (int64_t)local_bytes;
+    d->max_group_items = (int64_t)group_items;
+    d->compute_units = units;
+    return find_sub_groups(d->id, &d->sub_groups);
+}
+
+/* Adds a property to the device's identity, and to its description unless `before` is null. */
+static lr_status add_identity(opencl_device *d, cl_device_info name, const char *before) {
+    char *text;
+    TRY(opencl_device_text(d->id, name, &text));
+    d->identity = hash_text(d->identity, text);
+    if (before)
+        append_text(d->base.description, sizeof d->base.description, "%s%s", before, text);
+    free(text);
     return LR_OK;
 }
 
-void opencl_summarize(int index, device_summary *summary) {
+static lr_status read_properties(opencl_device *d) {
+    cl_device_type type;
+    TRY(ASK_DEVICE(d->id, CL_DEVICE_TYPE, type));
+    TRY(read_limits(d));
+    d->is_gpu = type & CL_DEVICE_TYPE_GPU;
+    d->identity = EMPTY_HASH;
+    TRY(add_identity(d, CL_DEVICE_NAME, ""));
+    TRY(add_identity(d, CL_DEVICE_VERSION, NULL));
+    TRY(add_identity(d, CL_DRIVER_VERSION,
+                     d->is_gpu ? ", a GPU, driver " : ", not a GPU, driver "));
+    if (d->sub_groups)
+        append_text(d->base.description, sizeof d->base.description, ", with sub-groups");
+    return LR_OK;
+}
+
+static lr_status read_settings(opencl_device *d) {
+    enum { LEAST_KIB = 64 };
+    int kib = 0;
+    TRY(setting_switch("LINREC_LOG", &d->log));
+    TRY(setting_count("LINREC_OPENCL_WORKSPACE_KIB", INT32_MAX, &kib));
+    if (kib && kib < LEAST_KIB)
+        return FAIL(LR_ERROR_INVALID, "LINREC_OPENCL_WORKSPACE_KIB is %d, but must be at least %d",
+                    kib, LEAST_KIB);
+    d->base.most_workspace_bytes =
+        min64(kib ? (int64_t)kib * 1024 : INT64_MAX, d->max_buffer_bytes);
+    return find_matrix_units(d);
+}
+
+static void release_objects(opencl_device *d) {
+    opencl_release_kernels(d);
+    if (d->faults)
+        cl.ReleaseMemObject(d->faults);
+    if (d->base.queue)
+        cl.ReleaseCommandQueue(d->base.queue);
+    if (d->context)
+        cl.ReleaseContext(d->context);
+}
+
+/* A bad setting leaves the device usable, so that opening it reports the setting. */
+static lr_status describe(opencl_device *d, int index, device_summary *summary) {
     const cl_device_id *ids;
     int devices;
-    int sub_groups;
-    if (opencl_devices(&ids, &devices) != LR_OK ||
-        describe(ids[index], summary, &sub_groups) != LR_OK)
-        append_text(summary->text, sizeof summary->text, "%s", lr_last_error());
+    cl_bool available;
+    cl_bool compiler;
+    TRY(opencl_devices(&ids, &devices));
+    d->id = ids[index];
+    TRY(ASK_DEVICE(d->id, CL_DEVICE_AVAILABLE, available));
+    TRY(ASK_DEVICE(d->id, CL_DEVICE_COMPILER_AVAILABLE, compiler));
+    TRY(read_properties(d));
+    summary->usable = available && compiler;
+    summary->preferred = d->is_gpu;
+    if (!summary->usable)
+        return FAIL(LR_ERROR_UNAVAILABLE, "%s, but its driver cannot build or run kernels",
+                    d->base.description);
+    return read_settings(d);
+}
+
+void opencl_summarize(int index, device_summary *summary) {
+    opencl_device d = {0};
+    const lr_status status = describe(&d, index, summary);
+    append_text(summary->text, sizeof summary->text, "%s",
+                status == LR_OK ? d.base.description : lr_last_error());
+    release_objects(&d);
 }
 
 static lr_status inspect_queue(void *queue, cl_context *context, cl_device_id *id) {
@@ -113,46 +178,9 @@ static lr_status create_queue(opencl_device *d, int index) {
     return opencl_checked(error, "create a queue");
 }
 
-static lr_status read_properties(opencl_device *d) {
-    cl_ulong buffer_bytes;
-    cl_ulong local_bytes;
-    size_t group_items;
-    cl_uint units;
-    device_summary summary = {0};
-    TRY(ASK_DEVICE(d->id, CL_DEVICE_MAX_COMPUTE_UNITS, units));
-    TRY(ASK_DEVICE(d->id, CL_DEVICE_MAX_MEM_ALLOC_SIZE, buffer_bytes));
-    TRY(ASK_DEVICE(d->id, CL_DEVICE_LOCAL_MEM_SIZE, local_bytes));
-    TRY(ASK_DEVICE(d->id, CL_DEVICE_MAX_WORK_GROUP_SIZE, group_items));
-    TRY(describe(d->id, &summary, &d->sub_groups));
-    d->max_buffer_bytes = (int64_t)buffer_bytes;
-    d->local_bytes = (int64_t)local_bytes;
-    d->max_group_items = (int64_t)group_items;
-    d->compute_units = units;
-    d->is_gpu = summary.preferred;
-    append_text(d->base.description, sizeof d->base.description, "%s", summary.text);
-
-    static const cl_device_info identifying[] = {CL_DEVICE_NAME, CL_DEVICE_VERSION,
-                                                 CL_DRIVER_VERSION};
-    d->identity = EMPTY_HASH;
-    for (int i = 0; i < COUNT_OF(identifying); i++) {
-        char *text;
-        TRY(opencl_device_text(d->id, identifying[i], &text));
-        d->identity = hash_text(d->identity, text);
-        free(text);
-    }
-    return setting_switch("LINREC_LOG", &d->log);
-}
-
 void opencl_close(device *base) {
-    opencl_device *d = (opencl_device *)base;
-    opencl_release_kernels(d);
-    if (d->faults)
-        cl.ReleaseMemObject(d->faults);
-    if (base->queue)
-        cl.ReleaseCommandQueue(base->queue);
-    if (d->context)
-        cl.ReleaseContext(d->context);
-    free(d);
+    release_objects((opencl_device *)base);
+    free(base);
 }
 
 lr_status opencl_open(int index, const lr_context_options *options, device **opened) {
@@ -163,6 +191,8 @@ lr_status opencl_open(int index, const lr_context_options *options, device **ope
                                                      : create_queue(d, index);
     if (status == LR_OK)
         status = read_properties(d);
+    if (status == LR_OK)
+        status = read_settings(d);
     if (status == LR_OK)
         status = open_faults(d);
     if (status == LR_OK)
@@ -249,8 +279,16 @@ lr_status opencl_accept_view(device *base, const char *name, const lr_tensor *vi
         error = QUERY(GetMemObjectInfo, view->data, CL_MEM_CONTEXT, context);
     if (error != CL_INVALID_MEM_OBJECT)
         TRY(opencl_checked(error, "inspect a buffer"));
-    if (context != ((const opencl_device *)base)->context)
+    const opencl_device *d = (const opencl_device *)base;
+    if (context != d->context)
         return FAIL(LR_ERROR_INVALID, "%s is not a buffer of this OpenCL context", name);
+    /* Intel's driver makes such buffers on request, but only programs that are built for them can
+     * address them. */
+    if (d->sub_groups && (int64_t)size > d->max_buffer_bytes)
+        return FAIL(
+            LR_ERROR_UNSUPPORTED,
+            "%s is in a buffer of %zu bytes, which is more than this device's limit of %" PRId64,
+            name, size, d->max_buffer_bytes);
     int64_t low;
     int64_t high;
     view_reach(view, &low, &high);

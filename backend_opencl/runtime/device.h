@@ -7,6 +7,15 @@
 #include "backend_opencl/runtime/loader.h"
 #include "core/backend.h"
 
+/* What the programs on matrix units are built with, and how far the device is trusted with them. */
+typedef struct {
+    int body; /* of primitives/tile.cl, or 0 if matrix units are not used */
+    int lanes;
+    bool emulated;
+    /* For each op, pass and variant: 1 if it has passed its trial, -1 if not, and 0 until then. */
+    int8_t verdicts[OP_COUNT][2][4];
+} matrix_units;
+
 typedef struct {
     device base;
     cl_device_id id;
@@ -18,6 +27,7 @@ typedef struct {
     /* 0 without Intel's sub-groups of 16. With them, the narrowest that the device has: 8 or 16. */
     int sub_groups;
     bool is_gpu;
+    matrix_units tiles;
     bool log;
     uint64_t identity; /* a hash of the device and its driver, for the program cache */
     struct built_kernel *kernels;

@@ -11,6 +11,10 @@ layout make_layout(const lr_tensor *tensor) {
         l.offset = (int64_t)tensor->offset / lr_dtype_size(tensor->dtype);
     for (int axis = 0; axis < COUNT_OF(l.strides); axis++)
         l.strides[axis] = tensor->strides[axis];
+    const int last = tensor->rank - 1;
+    l.has_pieces = tensor->dtype && last >= 0 && view_has_dense_rows(tensor) &&
+                   tensor->shape[last] * lr_dtype_size(tensor->dtype) % 16 == 0 &&
+                   view_alignment(tensor, last) == 16;
     return l;
 }
 

@@ -5,6 +5,7 @@
 #ifdef __OPENCL_VERSION__
 #define int64_t long
 #define int32_t int
+#define int16_t short
 #else
 #include <stdint.h>
 #endif
@@ -12,12 +13,20 @@
 #define LANES 16        /* the work-items of a sub-group */
 #define PLAIN_ITEMS 256 /* the work-items of a work-group that uses no sub-groups */
 
+/* The bodies of primitives/tile.cl, and the size of its self-test. */
+#define TILE_PLAIN 1
+#define TILE_DPAS 2
+#define TILE_PTX 3
+#define TILE_CHECK_SIDE 32
+
 /* Where a tensor of rank 4 or less lies in its buffer, in elements. */
 typedef struct {
     int64_t offset;
     int64_t strides[4];
     int64_t rows;  /* shape[0] */
-    int64_t dtype; /* 0 if the tensor is absent */
+    int32_t dtype; /* 0 if the tensor is absent */
+    /* Its last axis is dense, and each row consists of pieces that are aligned to 16 bytes. */
+    int32_t has_pieces;
 } layout;
 
 #endif

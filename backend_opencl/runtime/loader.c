@@ -28,17 +28,26 @@ static bool load_functions(void) {
     return complete;
 }
 
-static void add_devices(cl_platform_id platform, bool gpus) {
+typedef enum { DISCRETE_GPU, INTEGRATED_GPU, OTHER_DEVICE, RANKS } rank;
+
+static rank rank_of(cl_device_id id) {
+    cl_device_type type = 0;
+    cl_bool shares_memory = CL_FALSE;
+    cl.GetDeviceInfo(id, CL_DEVICE_TYPE, sizeof type, &type, NULL);
+    cl.GetDeviceInfo(id, CL_DEVICE_HOST_UNIFIED_MEMORY, sizeof shares_memory, &shares_memory, NULL);
+    return !(type & CL_DEVICE_TYPE_GPU) ? OTHER_DEVICE
+           : shares_memory              ? INTEGRATED_GPU
+                                        : DISCRETE_GPU;
+}
+
+static void add_devices(cl_platform_id platform, rank wanted) {
     cl_device_id ids[MAX_DEVICES];
     cl_uint count = 0;
     if (cl.GetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, MAX_DEVICES, ids, &count) != CL_SUCCESS)
         return;
-    for (int i = 0; i < min64(count, MAX_DEVICES) && found_count < MAX_DEVICES; i++) {
-        cl_device_type type = 0;
-        cl.GetDeviceInfo(ids[i], CL_DEVICE_TYPE, sizeof type, &type, NULL);
-        if (((type & CL_DEVICE_TYPE_GPU) != 0) == gpus)
+    for (int i = 0; i < min64(count, MAX_DEVICES) && found_count < MAX_DEVICES; i++)
+        if (rank_of(ids[i]) == wanted)
             found[found_count++] = ids[i];
-    }
 }
 
 static void discover(void) {
@@ -52,9 +61,9 @@ static void discover(void) {
     cl_uint count = 0;
     if (cl.GetPlatformIDs(MAX_PLATFORMS, platforms, &count) != CL_SUCCESS)
         return;
-    for (int gpus = 1; gpus >= 0; gpus--)
+    for (rank wanted = DISCRETE_GPU; wanted < RANKS; wanted++)
         for (int i = 0; i < min64(count, MAX_PLATFORMS); i++)
-            add_devices(platforms[i], gpus);
+            add_devices(platforms[i], wanted);
 }
 
 lr_status opencl_devices(const cl_device_id **devices, int *count) {

@@ -27,8 +27,8 @@ typedef struct {
 /* Valid once opencl_devices has succeeded. */
 extern opencl_functions cl;
 
-/* Lists every device of every platform, GPUs first. If there is none, it fails and says what to
- * install. */
+/* Lists every device of every platform, discrete GPUs first and then integrated ones. If there is
+ * none, it fails and says what to install. */
 lr_status opencl_devices(const cl_device_id **devices, int *count);
 
 /* Returns LR_OK, or a failure that says what was being done. */

@@ -34,6 +34,10 @@ static build spell_out(const opencl_device *d, const recipe *r) {
     return b;
 }
 
+uint64_t opencl_program_key(const opencl_device *d, const recipe *r) {
+    return spell_out(d, r).key;
+}
+
 static cl_program load_cached(const opencl_device *d, const build *b) {
     size_t size;
     unsigned char *binary = cache_read(b->key, &size);

@@ -10,7 +10,7 @@
 typedef const char *const source_text;
 #define EMBEDDED extern source_text
 
-enum { MAX_OPTIONS = 128 };
+enum { MAX_OPTIONS = 192 };
 
 typedef struct {
     const char *const *sources; /* an embedded file */
@@ -20,6 +20,10 @@ typedef struct {
 /* Builds the program on first use, from the disk cache if it is there. The device keeps the kernel.
  */
 lr_status opencl_kernel(opencl_device *d, const recipe *r, const char *name, cl_kernel *result);
+
+/* Returns a hash of the program's sources and options, and of the device and its driver. */
+uint64_t opencl_program_key(const opencl_device *d, const recipe *r);
+
 void opencl_release_kernels(opencl_device *d);
 
 #endif

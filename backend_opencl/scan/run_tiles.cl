@@ -179,6 +179,6 @@ INLINE void flush(global void *data, layout l, group_task t, int index, const lo
 // not exist.
 INLINE float load_parameter(const global void *data, layout l, group_task t) {
     return l.dtype && OWN < t.channels
-               ? load_float(data, (int)l.dtype, position(l, t.channel + OWN, 0, 0))
+               ? load_float(data, l.dtype, position(l, t.channel + OWN, 0, 0))
                : 0.0f;
 }

@@ -83,7 +83,7 @@ INLINE void store_column(states_view to, const local float *column, int states) 
 // Loads A times log2(e).
 INLINE void load_rates(local float *rates, global void *A, scan_call c, group_task t) {
     const states_view from = {A, position(c.A, t.channel + OWN, 0, 0), c.A.strides[1],
-                              OWN < t.channels ? (int)c.A.dtype : 0};
+                              OWN < t.channels ? c.A.dtype : 0};
     load_column(rates, from, c.states);
     ROLLED (n, c.states)
         rates[CELL(n)] = finite_decay(rates[CELL(n)] * LOG2_E);

@@ -10,9 +10,11 @@
 #ifndef CORE_FAMILIES_CONDITIONING_H
 #define CORE_FAMILIES_CONDITIONING_H
 
-#include "core/arithmetic.h"
+#include "core/anywhere.h"
 
+#ifndef __OPENCL_VERSION__
 #include <stdbool.h>
+#endif
 
 /* From a diagonal entry of L: the square of the token's negative eigenvalue, if it has one. */
 ANYWHERE float reflection_of(float entry) {

@@ -1,0 +1,31 @@
+#include "backend_opencl/linear_attention/tiles.h"
+
+#include "backend_opencl/linear_attention/state_pass.h"
+
+#include <math.h>
+
+bool attention_takes_tiles(const job *j, const trial *t) {
+    if (!device_of(j)->tiles.body)
+        return false;
+    const recurrence r = describe_recurrence(j);
+    const int variant =
+        2 * (tile_keys(r.key_dim) == WIDE_TILES) + (tile_columns(device_of(j), &r) == WIDE_TILES);
+    return r.key_dim <= WIDE_TILES &&
+           job_sequence_bound(j, j->backward ? 1 : shortest_in_chunks(&r)) &&
+           passes_trial(j, t, variant);
+}
+
+/* The tokens make a whole long chunk and a partial one, whose last tile is partial too. */
+void shrink_attention(const job *real, job *small) {
+    const recurrence r = describe_recurrence(real);
+    int64_t *size = small->size.of;
+    size[TIME] = LONG_CHUNK + TILE_CHUNK + 4;
+    size[HEADS] = 2;
+    size[KEY_HEADS] = size[GROUPS] = 1;
+    size[KEY_DIM] = size[STATE_DIM] = tile_keys(r.key_dim);
+    size[VALUE_DIM] = size[HEAD_DIM] = tile_columns(device_of(real), &r);
+    if (r.delta_rule)
+        small->args.gated_delta = (lr_gated_delta_args){.scale = 1, .qk_l2norm = true};
+    else
+        small->args.ssd = (lr_ssd_args){.dt_softplus = true, .dt_max = INFINITY};
+}

@@ -1,0 +1,62 @@
+// Tiles for matrix units: C [16, TILE_N] in f32 += A [16, 16] B [16, TILE_N] in bf16, held by a
+// sub-group of TILE_LANES work-items. Every lane must call these functions together.
+//
+// One rule shapes the kernels: whatever depends on the state is a B or a C, and whatever does not
+// is an A. A C becomes a B without leaving its lanes, so a sub-group can take TILE_N columns of a
+// state through a whole sequence with no exchange.
+//
+// An A always comes from a panel, which is a bf16 matrix in local memory whose sides are multiples
+// of 16. The body chooses its order, but keeps each aligned piece of 8 elements of a row adjacent.
+//
+// A body defines the three tile types, panel_at, the four loads, to_b and multiply_add. It also
+// says which elements of a C a lane holds: AT(c, r, w), for r < TALL and w < WIDE, lies in row
+// LANE_ROW + ROW_STEP(r) and column LANE_COLUMN + w. TILE_BODY chooses the body:
+//
+//     TILE_DPAS    Intel's XMX units, at 8 or 16 lanes
+//     TILE_PTX     NVIDIA's mma.sync, on which the same kernels can be timed
+//     TILE_PLAIN   loops in which nothing crosses lanes, for checkers such as Oclgrind
+#include "backend_opencl/primitives/tile_dpas.cl"
+#include "backend_opencl/primitives/tile_plain.cl"
+#include "backend_opencl/primitives/tile_ptx.cl"
+
+#define EACH_ELEMENT(r, w)                                                                         \
+    TILE_UNROLLED (r, TALL)                                                                        \
+        TILE_UNROLLED (w, WIDE)
+
+INLINE tile_c zero_tile(void) {
+    tile_c c;
+    EACH_ELEMENT (r, w)
+        AT(c, r, w) = 0;
+    return c;
+}
+
+// Returns the tile whose element (i, j) is the panel's (row + j, column + i).
+INLINE tile_c load_c_transposed(const local ushort *panel, int columns, int row, int column) {
+    return from_b(load_b_transposed(panel, columns, row, column));
+}
+
+// Returns x + factor y.
+INLINE tile_c add_tiles(tile_c x, float factor, tile_c y) {
+    EACH_ELEMENT (r, w)
+        AT(x, r, w) = fma(factor, AT(y, r, w), AT(x, r, w));
+    return x;
+}
+
+// Returns what rounding c to the operand b has lost, which is the low one of its two terms.
+INLINE tile_c remainder_of(tile_c c, tile_b b) {
+    return add_tiles(c, -1, from_b(b));
+}
+
+INLINE tile_c scale_tile(tile_c c, float factor) {
+    EACH_ELEMENT (r, w)
+        AT(c, r, w) *= factor;
+    return c;
+}
+
+// Returns diag(factors) c.
+INLINE tile_c scale_rows(tile_c c, const local float *factors) {
+    const local float *own = factors + LANE_ROW;
+    EACH_ELEMENT (r, w)
+        AT(c, r, w) *= own[ROW_STEP(r)];
+    return c;
+}
