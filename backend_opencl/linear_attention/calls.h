@@ -42,30 +42,21 @@ typedef struct {
 
 /* ---- The kernels on matrix units ---- */
 
-#define TILE_CHUNK 32
-#define TRIANGLE_ELEMENTS (3 * 16 * 16) /* a panel of three tiles: (0, 0), (1, 0) and (1, 1) */
+/* The tokens of a chunk. Beside a state of 128 keys, Intel's registers hold only one tile of them.
+ */
+#define TILE_CHUNK(body) ((body) == TILE_PTX ? 32 : 16)
+
+/* A triangle is a panel of one tile, or of three: (0, 0), (1, 0) and (1, 1). */
+#define TRIANGLE_ELEMENTS(chunk) ((chunk) * ((chunk) + 16) / 2)
+
+/* The intra-chunk results for one head, as tiles_chunks.cl lays them out. */
+#define TILE_RESULT_FLOATS(chunk, delta_rule)                                                      \
+    (((delta_rule) ? 3 : 1) * TRIANGLE_ELEMENTS(chunk) / 2 + 6 * (chunk) + 32)
 
 /* What a state pass is built for. */
 #define WITH_OUTPUTS 0
 #define WITH_CHECKPOINTS 1
 #define BACKWARDS 2
-
-/* The results of tiles_intra.cl for one chunk of one head. The vectors have the norms and the scale
- * multiplied in. Where there are two, the first is for the forward direction. */
-typedef struct {
-    int16_t p[TRIANGLE_ELEMENTS]; /* bf16 */
-    float recall[2][TILE_CHUNK];  /* the factors on K S */
-    float write[2][TILE_CHUNK];   /* the factors on what K^T adds to the state */
-    float query[TILE_CHUNK];
-    float beta[TILE_CHUNK];
-    float decay; /* over the whole chunk */
-    int32_t is_ill_conditioned;
-    int32_t padding[30];
-} tile_results;
-
-/* For the delta rule, the two terms of -Z follow, each a triangle. */
-#define TILE_RESULT_BYTES(delta_rule)                                                              \
-    (sizeof(tile_results) + ((delta_rule) ? 2 * 2 * TRIANGLE_ELEMENTS : 0))
 
 /* ---- The calls ---- */
 

@@ -47,7 +47,7 @@ static int64_t filling_groups(const job *j, const geometry *g) {
     const opencl_device *d = device_of(j);
     if (!d->sub_groups)
         return g->on_tiles ? 2 * d->compute_units : d->compute_units * 512 / g->items;
-    const int64_t kib = g->on_tiles ? 32 : round_up(ceil_div(pass_bytes(j, g), 1024), 16);
+    const int64_t kib = g->on_tiles ? 16 : round_up(ceil_div(pass_bytes(j, g), 1024), 16);
     return min64(d->compute_units * 8 * LANES / g->items, ceil_div(d->compute_units * 8, kib));
 }
 
@@ -81,9 +81,9 @@ static void shape_for_fmas(const recurrence *r, int strips, geometry *g) {
 }
 
 static void shape_for_tiles(const opencl_device *d, const recurrence *r, geometry *g) {
-    g->chunk = TILE_CHUNK;
-    g->intra_floats = TILE_RESULT_BYTES(r->delta_rule) / sizeof(float);
-    g->intra_items = 2 * tile_items(d, TILE_CHUNK);
+    g->chunk = TILE_CHUNK(d->tiles.body);
+    g->intra_floats = TILE_RESULT_FLOATS(g->chunk, r->delta_rule);
+    g->intra_items = 2 * tile_items(d, g->chunk);
     choose_columns(r, tile_columns(d, r), g);
     g->items = tile_items(d, g->columns);
 }

@@ -19,7 +19,7 @@ bool attention_takes_tiles(const job *j, const trial *t) {
 void shrink_attention(const job *real, job *small) {
     const recurrence r = describe_recurrence(real);
     int64_t *size = small->size.of;
-    size[TIME] = LONG_CHUNK + TILE_CHUNK + 4;
+    size[TIME] = 100;
     size[HEADS] = 2;
     size[KEY_HEADS] = size[GROUPS] = 1;
     size[KEY_DIM] = size[STATE_DIM] = tile_keys(r.key_dim);

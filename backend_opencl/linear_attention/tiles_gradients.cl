@@ -107,25 +107,26 @@ INLINE void add_head(tile_c sum[2], const tile_c product[2], const tile_c gram[2
                      bool is_n, local shared_gates *g, local shared_triangle *s) {
     const int first = OWN_TOKEN + LANE_COLUMN;
     float by_column[WIDE] = {0};
-    TILE_UNROLLED (n, 2)
+    EACH_TILE(n, 2, {
         TILE_UNROLLED (r, TALL) {
             const int i = 32 * OWN_HALF + 16 * n + LANE_ROW + ROW_STEP(r);
             const float row_factor = (is_n ? -g->beta[member][i] : 1.0f) * g->norms[is_n][i];
             float by_row = 0;
             TILE_UNROLLED (w, WIDE) {
-                const int j = first + w;
-                const float factor = row_factor * (g->beta[member][j] * g->norms[1][j]) *
-                                     decay_over(g->level[member][i] - g->level[member][j]);
-                const float weight = j + is_n <= i ? AT(product[n], r, w) * factor : 0.0f;
-                const float term = j < i ? weight * AT(gram[n], r, w) : 0.0f;
-                AT(sum[n], r, w) += weight;
-                by_row += term;
-                by_column[w] += term;
+        const int j = first + w;
+        const float factor = row_factor * (g->beta[member][j] * g->norms[1][j]) *
+                             decay_over(g->level[member][i] - g->level[member][j]);
+        const float weight = j + is_n <= i ? AT(product[n], r, w) * factor : 0.0f;
+        const float term = j < i ? weight * AT(gram[n], r, w) : 0.0f;
+        AT(sum[n], r, w) += weight;
+        by_row += term;
+        by_column[w] += term;
             }
             s->row_sums[i][first / WIDE] = by_row;
-        }
-    TILE_UNROLLED (w, WIDE)
-        g->column_sums[OWN_PART][first + w] = by_column[w];
+}
+});
+TILE_UNROLLED (w, WIDE)
+    g->column_sums[OWN_PART][first + w] = by_column[w];
 }
 
 TILE_KERNEL(ITEMS) void tiles_triangles(CHUNK_PARAMETERS) {
@@ -163,7 +164,7 @@ TILE_KERNEL(ITEMS) void tiles_triangles(CHUNK_PARAMETERS) {
     } while (++member < t.heads);
     TILE_UNROLLED (n, 2)
         store_whole_tile(triangle_of(t, is_n, workspace), 32 * OWN_HALF + 16 * n, OWN_TOKEN,
-                         sum[n]);
+                         to_b(sum[n]));
     local_barrier();
 }
 
@@ -198,7 +199,7 @@ INLINE void add_state(tile_c gradient[OWN_TILES], matrix state, matrix tokens, i
         tile_b right[SIDE / 16];
         TILE_UNROLLED (d, SIDE / 16)
             right[d] = load_b_transposed(s->right, SIDE, OWN_TOKEN, 16 * d);
-        TILE_UNROLLED (n, OWN_TILES) {
+        EACH_TILE(n, OWN_TILES, {
             tile_c product = zero_tile();
             TILE_UNROLLED (d, SIDE / 16)
                 product =
@@ -209,7 +210,7 @@ INLINE void add_state(tile_c gradient[OWN_TILES], matrix state, matrix tokens, i
                 AT(gradient[n], r, w) += scaled;
                 term[w] = fma(scaled, AT(keys, r, w), term[w]);
             }
-        }
+        });
     } while ((first += SIDE) < tokens.columns);
     TILE_UNROLLED (w, WIDE)
         g->column_sums[OWN_PART][OWN_TOKEN + LANE_COLUMN + w] = term[w];
@@ -287,7 +288,6 @@ TILE_KERNEL(ITEMS) void tiles_keys(CHUNK_PARAMETERS) {
     const long token_step = (long)(c.heads / c.group) * c.shares * c.key_dim;
     const matrix to = {workspace, part, 1, token_step, F32, c.key_dim, (int)t.chunk.tokens.length,
                        false};
-    TILE_UNROLLED (n, OWN_TILES)
-        store_elements(to, OWN_KEY(n), OWN_TOKEN, gradient[n]);
+    EACH_TILE(n, OWN_TILES, { store_elements(to, OWN_KEY(n), OWN_TOKEN, gradient[n]); });
     local_barrier();
 }

@@ -45,11 +45,13 @@ INLINE void find_grams(attention_call c, local shared_chunk *s) {
     const bool of_q = TILE_GROUP >= ACROSS;
     const int column = (TILE_GROUP & (ACROSS - 1)) * TILE_N;
     const local ushort *rows = of_q ? s->panels.q : s->panels.k;
-    tile_c gram[2] = {zero_tile(), zero_tile()};
+    tile_c gram[TOKEN_TILES];
+    TILE_UNROLLED (i, TOKEN_TILES)
+        gram[i] = zero_tile();
     tile_c squares = zero_tile();
     TILE_UNROLLED (d, KEYS / 16) {
         const tile_b keys = load_b_transposed(s->panels.k, KEYS, column, 16 * d);
-        TILE_UNROLLED (i, 2)
+        TILE_UNROLLED (i, TOKEN_TILES)
             gram[i] = multiply_add(load_a(rows, KEYS, 16 * i, 16 * d), keys, gram[i]);
         if (DELTA_RULE)
             squares = multiply_add(load_a(rows, KEYS, column & 16, 16 * d),
@@ -62,10 +64,10 @@ INLINE void find_grams(attention_call c, local shared_chunk *s) {
         const int i = LANE_ROW + ROW_STEP(r);
         const int j = column + LANE_COLUMN + w;
         own_squares[w] = i == (j & 15) ? AT(squares, r, w) : own_squares[w];
-        TILE_UNROLLED (half_, 2) {
-            const int row = 16 * half_ + i;
+        TILE_UNROLLED (n, TOKEN_TILES) {
+            const int row = 16 * n + i;
             *(of_q ? &s->grams.qk[row][j] : &s->grams.kk[row][(j - row - 1) & (CHUNK - 1)]) =
-                AT(gram[half_], r, w);
+                AT(gram[n], r, w);
         }
     }
     TILE_UNROLLED (w, WIDE) {
@@ -102,7 +104,7 @@ INLINE bool needs_two_terms(const local shared_chunk *s, const local float *beta
 }
 
 // Stores one piece of row i of a triangle. The tile above the diagonal does not exist.
-INLINE void store_piece(global short *triangle, int i, int first, const float entries[8]) {
+INLINE void store_piece(global ushort *triangle, int i, int first, const float entries[8]) {
     if (first >= 16 && i < 16)
         return;
     global aligned_words *to =
@@ -148,7 +150,7 @@ INLINE void write_p(global tile_results *results, const local shared_chunk *s, i
 //
 // `window[n]` holds y_m g_mj for m = j + 1 + n. Each step shifts it as it applies the next decay,
 // so the loop needs no index into registers.
-INLINE void write_z(global short *high, const local shared_chunk *s, int set, int i) {
+INLINE void write_z(global ushort *high, const local shared_chunk *s, int set, int i) {
     float window[CHUNK];
     UNROLLED (n, CHUNK)
         window[n] = 0;
@@ -175,7 +177,7 @@ INLINE void write_z(global short *high, const local shared_chunk *s, int set, in
         store_piece(high, i, first, entries);
         UNROLLED (n, 8)
             entries[n] -= half_of(round_pair(entries[n], 0), 0);
-        store_piece(high + TRIANGLE_ELEMENTS, i, first, entries);
+        store_piece(high + TRIANGLE, i, first, entries);
     }
 }
 
@@ -215,7 +217,7 @@ TILE_KERNEL(ITEMS) void tiles_intra(ATTENTION_PARAMETERS) {
         global tile_results *results =
             (global tile_results *)(workspace + intra_at(c.pass, own.id, head));
         if (member < c.pass.group && solves)
-            write_z((global short *)(results + 1), &s, set, i);
+            write_z((global ushort *)(results + 1), &s, set, i);
         if (member < c.pass.group && !solves) {
             write_p(results, &s, set, i);
             if (keeps)

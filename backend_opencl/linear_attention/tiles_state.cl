@@ -35,7 +35,7 @@ typedef struct {
     ushort q[USES_Q ? CHUNK * KEYS : 64];
     ushort v[CHUNK * COLUMNS];
     tile_results intra;
-    ushort z[DELTA_RULE ? TRIANGLE_ELEMENTS : 64];
+    ushort z[DELTA_RULE ? TRIANGLE : 64];
 } stage;
 
 // Returns the work tile's part of a tensor [batch, time, heads, size], from a chunk on.
@@ -66,144 +66,164 @@ INLINE void fill_stage(local stage *s, pass_layout c, task t, int key_head, long
                sizeof s->intra + (DELTA_RULE ? sizeof s->z : 0), ITEMS);
 }
 
-// ---- Products. The tokens of a chunk are two tiles. ----
+// ---- Products ----
 
-INLINE tile_c load_values(const local stage *s, int i) {
-    return load_c(s->v, COLUMNS, 16 * i, OWN_COLUMN);
+#define EACH_TOKEN_TILE(i) TILE_UNROLLED (i, TOKEN_TILES)
+
+// Both have one row for each token of the chunk.
+typedef struct {
+    tile_c at[TOKEN_TILES];
+} token_sums;
+
+typedef struct {
+    tile_b at[TOKEN_TILES];
+} token_operand;
+
+INLINE token_sums load_values(const local stage *s) {
+    token_sums v;
+    EACH_TOKEN_TILE (i)
+        v.at[i] = load_c(s->v, COLUMNS, 16 * i, OWN_COLUMN);
+    return v;
 }
 
-// Computes sums += keys S, with one term of S.
-INLINE void add_recalled(tile_c sums[2], const local ushort *keys, const tile_c state[DEPTH],
-                         bool low) {
-    TILE_UNROLLED (d, DEPTH) {
-        const tile_b high = to_b(state[d]);
-        const tile_b term = low ? to_b(remainder_of(state[d], high)) : high;
-        TILE_UNROLLED (i, 2)
-            sums[i] = multiply_add(load_a(keys, KEYS, 16 * i, 16 * d), term, sums[i]);
-    }
+INLINE token_sums scale_tokens(token_sums x, const local float *factors) {
+    EACH_TOKEN_TILE (i)
+        x.at[i] = scale_rows(x.at[i], factors + 16 * i);
+    return x;
+}
+
+INLINE token_operand high_term(token_sums x) {
+    token_operand term;
+    EACH_TOKEN_TILE (i)
+        term.at[i] = to_b(x.at[i]);
+    return term;
+}
+
+INLINE token_operand low_term(token_sums x) {
+    EACH_TOKEN_TILE (i)
+        x.at[i] = remainder_of(x.at[i]);
+    return high_term(x);
 }
 
 // Computes sums += triangle x, or the same with its transpose for the backward direction.
-INLINE void add_triangle(tile_c sums[2], const local void *triangle, const tile_b x[2]) {
-    TILE_UNROLLED (i, 2)
-        TILE_UNROLLED (j, 2)
+INLINE void add_triangle(token_sums *sums, const local ushort *triangle, token_operand x) {
+    EACH_TOKEN_TILE (i)
+        EACH_TOKEN_TILE (j)
             if (IS_BACKWARD ? j >= i : j <= i)
-                sums[i] =
+                sums->at[i] =
                     multiply_add(IS_BACKWARD ? load_a_transposed(triangle, 16, 16 * (i + j), 0)
                                              : load_a(triangle, 16, 16 * (i + j), 0),
-                                 x[j], sums[i]);
+                                 x.at[j], sums->at[i]);
 }
 
-// Computes S += keys^T x.
-INLINE void add_tokens(tile_c state[DEPTH], const local ushort *keys, const tile_b x[2]) {
-    TILE_UNROLLED (i, 2)
-        TILE_UNROLLED (d, DEPTH)
-            state[d] = multiply_add(load_a_transposed(keys, KEYS, 16 * i, 16 * d), x[i], state[d]);
+INLINE void store_tokens(matrix to, token_sums x) {
+    EACH_TILE(i, TOKEN_TILES, store_tile(to, 16 * i, OWN_COLUMN, x.at[i]));
 }
 
-// Makes one term of the operand diag(factors) rows.
-INLINE void find_term(tile_b term[2], const tile_c rows[2], const local float *factors, bool low) {
-    TILE_UNROLLED (i, 2) {
-        const tile_c scaled = scale_rows(rows[i], factors + 16 * i);
-        term[i] = low ? to_b(remainder_of(scaled, to_b(scaled))) : to_b(scaled);
-    }
+// ---- The steps of a chunk ----
+
+// Calls function(two_terms, ...). NVIDIA's warps need straight code to overlap their products, so
+// there the flag is a constant. Intel's compiler spills if one branch has all of the state's tiles.
+#define WITH_TERMS(function, two_terms, ...)                                                       \
+    (TILE_BODY != TILE_PTX ? function(two_terms, __VA_ARGS__)                                      \
+     : (two_terms)         ? function(true, __VA_ARGS__)                                           \
+                           : function(false, __VA_ARGS__))
+
+// Computes K S and Q S, as far as the pass needs them, and stores the checkpoint. The state is
+// rounded only here, because Intel's compiler would keep a second copy of it for a second place.
+INLINE void recall(bool two_terms, token_sums *by_k, token_sums *by_q, const tile_c state[DEPTH],
+                   const local stage *s, matrix checkpoint) {
+    EACH_TOKEN_TILE (i)
+        by_k->at[i] = by_q->at[i] = zero_tile();
+    EACH_TILE(d, DEPTH, {
+        const tile_b high = to_b(state[d]);
+        if (PASS != WITH_OUTPUTS && 16 * d < checkpoint.rows)
+            store_whole_tile(checkpoint, 16 * d, 0, high);
+        EACH_TOKEN_TILE (i) {
+            if (PASS == WITH_OUTPUTS)
+                by_q->at[i] = multiply_add(load_a(s->q, KEYS, 16 * i, 16 * d), high, by_q->at[i]);
+            if (DELTA_RULE || IS_BACKWARD) {
+                const tile_a keys = load_a(s->k, KEYS, 16 * i, 16 * d);
+                by_k->at[i] = multiply_add(keys, high, by_k->at[i]);
+                if (two_terms)
+                    by_k->at[i] = multiply_add(keys, to_b(remainder_of(state[d])), by_k->at[i]);
+            }
+        }
+    });
 }
 
-// ---- The steps of a chunk. `y` holds R, and then E or W. ----
-
-INLINE void find_residual(tile_c y[2], const tile_c state[DEPTH], const local stage *s, bool ill) {
-    y[0] = y[1] = zero_tile();
-    if (DELTA_RULE || IS_BACKWARD) {
-        add_recalled(y, s->k, state, false);
-        if (ill)
-            add_recalled(y, s->k, state, true);
-        TILE_UNROLLED (i, 2)
-            y[i] = scale_rows(y[i], s->intra.recall[IS_BACKWARD] + 16 * i);
-    }
-    if (IS_BACKWARD) {
-        const tile_b d_out[2] = {to_b(load_values(s, 0)), to_b(load_values(s, 1))};
-        add_triangle(y, s->intra.p, d_out);
-    } else {
-        TILE_UNROLLED (i, 2)
-            y[i] = DELTA_RULE ? add_tiles(y[i], 1, load_values(s, i)) : load_values(s, i);
-    }
+INLINE token_sums find_residual(token_sums by_k, const local stage *s) {
+    const token_sums v = load_values(s);
+    token_sums r = scale_tokens(by_k, s->intra.recall[IS_BACKWARD]);
+    if (IS_BACKWARD)
+        add_triangle(&r, s->intra.p, high_term(v));
+    else
+        EACH_TOKEN_TILE (i)
+            r.at[i] = DELTA_RULE ? add_tiles(r.at[i], 1, v.at[i]) : v.at[i];
+    return r;
 }
 
-// Local memory has no room for Z's low term, so it takes the place of the high one.
-INLINE void solve(tile_c y[2], local stage *s, const global tile_results *results, bool ill) {
-    tile_b high[2];
-    tile_b low[2];
-    find_term(high, y, s->intra.beta, false);
+// Turns R into E or W. Local memory has no room for Z's low term, which replaces the high one.
+INLINE void solve(token_sums *y, local stage *s, const global tile_results *results, bool ill) {
+    const token_sums scaled = scale_tokens(*y, s->intra.beta);
+    const token_operand high = high_term(scaled);
     if (ill) {
-        find_term(low, y, s->intra.beta, true);
-        add_triangle(y, s->z, low);
+        add_triangle(y, s->z, low_term(scaled));
         add_triangle(y, s->z, high);
         local_barrier();
-        copy_bytes(s->z, (const global short *)(results + 1) + TRIANGLE_ELEMENTS, sizeof s->z,
-                   ITEMS);
+        copy_bytes(s->z, (const global ushort *)(results + 1) + TRIANGLE, sizeof s->z, ITEMS);
         finish_copies();
     }
     add_triangle(y, s->z, high);
 }
 
-// Returns x + v diag(D).
-INLINE tile_c add_skip(tile_c x, const local stage *s, int i, const float skip[WIDE]) {
-    const tile_c v = load_values(s, i);
-    EACH_ELEMENT (r, w)
-        AT(x, r, w) = fma(skip[w], AT(v, r, w), AT(x, r, w));
+INLINE token_sums find_outputs(token_sums by_q, token_sums y, const local stage *s, bool ill) {
+    const token_sums updates = scale_tokens(y, s->intra.beta);
+    token_sums out = scale_tokens(by_q, s->intra.query);
+    if (ill)
+        add_triangle(&out, s->intra.p, low_term(updates));
+    add_triangle(&out, s->intra.p, high_term(updates));
+    return out;
+}
+
+// ssd's epilogue adds v diag(D) in both directions, and multiplies the outputs by silu(z).
+INLINE token_sums apply_epilogue(token_sums x, const local stage *s, const float skip[WIDE],
+                                 matrix z) {
+    if (DELTA_RULE)
+        return x;
+    const token_sums v = load_values(s);
+    EACH_TOKEN_TILE (i)
+        EACH_ELEMENT (r, w)
+            AT(x.at[i], r, w) = fma(skip[w], AT(v.at[i], r, w), AT(x.at[i], r, w));
+    if (!IS_BACKWARD && z.dtype)
+        EACH_TILE(i, TOKEN_TILES, {
+            const tile_c gate = load_tile(z, 16 * i, OWN_COLUMN);
+            EACH_ELEMENT (r, w)
+                AT(x.at[i], r, w) *= silu(AT(gate, r, w));
+        });
     return x;
 }
 
-INLINE void write_outputs(const tile_c y[2], const tile_c state[DEPTH], const local stage *s,
-                          bool ill, const float skip[WIDE], matrix z, matrix out) {
-    tile_c sums[2] = {zero_tile(), zero_tile()};
-    tile_b updates[2];
-    add_recalled(sums, s->q, state, false);
-    TILE_UNROLLED (i, 2)
-        sums[i] = scale_rows(sums[i], s->intra.query + 16 * i);
-    find_term(updates, y, s->intra.beta, false);
-    add_triangle(sums, s->intra.p, updates);
-    if (ill) {
-        find_term(updates, y, s->intra.beta, true);
-        add_triangle(sums, s->intra.p, updates);
-    }
-    TILE_UNROLLED (i, 2) {
-        if (!DELTA_RULE)
-            sums[i] = add_skip(sums[i], s, i, skip);
-        if (!DELTA_RULE && z.dtype) {
-            const tile_c gate = load_tile_as(lane_part(z, 16 * i, OWN_COLUMN), false);
-            EACH_ELEMENT (r, w)
-                AT(sums[i], r, w) *= silu(AT(gate, r, w));
+INLINE void update_state(bool two_terms, tile_c state[DEPTH], token_sums y, const local stage *s) {
+    const token_sums written = scale_tokens(y, s->intra.write[IS_BACKWARD]);
+    const token_operand high = high_term(written);
+    const token_operand low = two_terms ? low_term(written) : high;
+    const token_operand d_out = high_term(scale_tokens(load_values(s), s->intra.query));
+    const float decay = s->intra.decay;
+    EACH_TILE(d, DEPTH, {
+        state[d] = scale_tile(state[d], decay);
+        EACH_TOKEN_TILE (i) {
+            if (DELTA_RULE || !IS_BACKWARD) {
+                const tile_a keys = load_a_transposed(s->k, KEYS, 16 * i, 16 * d);
+                if (two_terms)
+                    state[d] = multiply_add(keys, low.at[i], state[d]);
+                state[d] = multiply_add(keys, high.at[i], state[d]);
+            }
+            if (IS_BACKWARD)
+                state[d] = multiply_add(load_a_transposed(s->q, KEYS, 16 * i, 16 * d), d_out.at[i],
+                                        state[d]);
         }
-        store_tile(out, 16 * i, OWN_COLUMN, sums[i]);
-    }
-}
-
-INLINE void write_value_gradients(const tile_c y[2], const local stage *s, const float skip[WIDE],
-                                  matrix d_v) {
-    TILE_UNROLLED (i, 2) {
-        const tile_c scaled = scale_rows(y[i], s->intra.beta + 16 * i);
-        store_tile(d_v, 16 * i, OWN_COLUMN, DELTA_RULE ? scaled : add_skip(scaled, s, i, skip));
-    }
-}
-
-INLINE void update_state(tile_c state[DEPTH], const tile_c y[2], const local stage *s, bool ill) {
-    tile_b term[2];
-    TILE_UNROLLED (d, DEPTH)
-        state[d] = scale_tile(state[d], s->intra.decay);
-    if (DELTA_RULE || !IS_BACKWARD) {
-        find_term(term, y, s->intra.write[IS_BACKWARD], false);
-        add_tokens(state, s->k, term);
-    }
-    if (ill) {
-        find_term(term, y, s->intra.write[IS_BACKWARD], true);
-        add_tokens(state, s->k, term);
-    }
-    if (IS_BACKWARD) {
-        const tile_c d_out[2] = {load_values(s, 0), load_values(s, 1)};
-        find_term(term, d_out, s->intra.query, false);
-        add_tokens(state, s->q, term);
-    }
+    });
 }
 
 // ---- The state in memory ----
@@ -214,41 +234,32 @@ INLINE matrix as_matrix(state_view view, int keys, int columns) {
     return m;
 }
 
-// These two loops shift the state's tiles, so that their long bodies need not be unrolled.
 INLINE void load_state(tile_c state[DEPTH], matrix from, pass_layout c, int column) {
-    TILE_UNROLLED (d, DEPTH)
-        state[d] = zero_tile();
-    STEPPED (d, DEPTH) {
-        tile_c own = load_tile(from, 16 * d, column);
+    EACH_TILE(d, DEPTH, {
+        state[d] = load_tile(from, 16 * d, column);
         EACH_ELEMENT (r, w)
             if (DELTA_RULE && PASS == WITH_OUTPUTS &&
                 starts_as_one(c, 16 * d + LANE_ROW + ROW_STEP(r), column + LANE_COLUMN + w))
-                AT(own, r, w) = 1;
-        TILE_UNROLLED (later, DEPTH - 1)
-            state[later] = state[later + 1];
-        state[DEPTH - 1] = own;
-    }
+                AT(state[d], r, w) = 1;
+    });
 }
 
-INLINE void store_state(tile_c state[DEPTH], matrix to, int column) {
-    ROLLED (d, to.dtype ? DEPTH : 0) {
-        store_elements(to, 16 * d, column, state[0]);
-        TILE_UNROLLED (later, DEPTH - 1)
-            state[later] = state[later + 1];
-    }
+INLINE void store_state(const tile_c state[DEPTH], matrix to, int column) {
+    if (to.dtype)
+        EACH_TILE(d, DEPTH, store_elements(to, 16 * d, column, state[d]));
 }
 
-// A checkpoint is padded to whole tiles.
-INLINE void keep_state(const tile_c state[DEPTH], layout l, pass_layout c, task t, long chunk,
-                       global void *workspace) {
+// Returns this sub-group's columns of the checkpoint that is due before a chunk, with no rows if
+// none is. A checkpoint is padded to whole tiles.
+INLINE matrix checkpoint_at(layout l, pass_layout c, task t, long chunk, global void *workspace) {
+    const long edge = (chunk + IS_BACKWARD) * CHUNK; // the token that the state is at
     const long id =
         first_chunk_id(t.tokens.number, t.sequence, LONG_CHUNK) + chunk / (LONG_CHUNK / CHUNK);
-    const matrix to =
-        matrix_in(workspace, l, position(l, id, t.head, 0), l.strides[2], KEYS, COLUMNS);
-    const int keys = t.first_column + OWN_COLUMN < l.strides[2] ? c.key_dim : 0;
-    TILE_UNROLLED (d, DEPTH)
-        if (16 * d < keys)
-            store_whole_tile(to, 16 * d, t.first_column + OWN_COLUMN, state[d]);
+    const int column = t.first_column + OWN_COLUMN;
+    const bool is_due =
+        ((edge & (LONG_CHUNK - 1)) == 0 || edge >= t.tokens.length) && column < l.strides[2];
+    return matrix_in(workspace, l, position(l, id, t.head, 0) + column, l.strides[2],
+                     is_due ? c.key_dim : 0, TILE_N);
 }
 
 // The backward pass does not split time, and enters a window's range at its end.
@@ -288,41 +299,42 @@ TILE_KERNEL(ITEMS) void tiles_state_pass(ATTENTION_PARAMETERS) {
     load_state(state, as_matrix(start, call.pass.key_dim, call.pass.value_dim), call.pass,
                t.first_column + OWN_COLUMN);
 
+    // The loop ends at its top. From its bottom, Intel's compiler would hold the state twice.
     float whole_decay = 1;
-    do {
-        local stage *s = stages + (left & (STAGES - 1));
+    for (;; left--) {
+        local stage *s = stages + (STAGES == 2 ? left & 1 : UNSEEN_ZERO(call.pass.heads));
         finish_copies();
+        if (!left)
+            break;
         if (STAGES == 1 || left > 1)
-            fill_stage(stages + ((left - 1) & (STAGES - 1)), call.pass, t, key_head,
+            fill_stage(STAGES == 2 ? stages + (~left & 1) : s, call.pass, t, key_head,
                        chunk + (STAGES - 1) * step, q, k, v, workspace);
         if (STAGES == 1)
             finish_copies();
 
-        const long edge = (chunk + IS_BACKWARD) * CHUNK; // the token that the state is at
-        if (PASS != WITH_OUTPUTS && call.kept.states.dtype &&
-            ((edge & (LONG_CHUNK - 1)) == 0 || edge >= t.tokens.length))
-            keep_state(state, call.kept.states, call.pass, t, chunk, workspace);
-
         const bool ill = DELTA_RULE && s->intra.is_ill_conditioned;
-        tile_c y[2];
-        find_residual(y, state, s, ill);
+        token_sums by_k;
+        token_sums by_q;
+        WITH_TERMS(recall, ill, &by_k, &by_q, state, s,
+                   checkpoint_at(call.kept.states, call.pass, t, chunk, workspace));
+        token_sums y = find_residual(by_k, s);
         if (DELTA_RULE)
-            solve(y, s, results_of(call.pass, t, chunk, workspace), ill);
+            solve(&y, s, results_of(call.pass, t, chunk, workspace), ill);
 
-        if (PASS == WITH_OUTPUTS && !own.reduces)
-            write_outputs(y, state, s, ill, skip, values_of(z, call.z, call.pass, t, chunk),
-                          values_of(out, call.pass.out, call.pass, t, chunk));
-        if (IS_BACKWARD && call.pass.out.dtype)
-            write_value_gradients(y, s, skip, values_of(out, call.pass.out, call.pass, t, chunk));
+        // Backwards, out is dv.
+        if (PASS != WITH_CHECKPOINTS && call.pass.out.dtype && !own.reduces) {
+            const token_sums x =
+                IS_BACKWARD ? scale_tokens(y, s->intra.beta) : find_outputs(by_q, y, s, ill);
+            store_tokens(values_of(out, call.pass.out, call.pass, t, chunk),
+                         apply_epilogue(x, s, skip, values_of(z, call.z, call.pass, t, chunk)));
+        }
         if ((IS_BACKWARD || (DELTA_RULE && PASS == WITH_CHECKPOINTS)) && call.kept.tokens.dtype)
-            TILE_UNROLLED (i, 2)
-                store_tile(values_of(workspace, call.kept.tokens, call.pass, t, chunk), 16 * i,
-                           OWN_COLUMN, y[i]);
+            store_tokens(values_of(workspace, call.kept.tokens, call.pass, t, chunk), y);
 
-        update_state(state, y, s, ill);
+        WITH_TERMS(update_state, ill, state, y, s);
         whole_decay *= s->intra.decay;
         chunk += step;
-    } while (--left > 0);
+    }
 
     if (!DELTA_RULE && own.reduces)
         store_transfer(whole_decay, call.pass, own, workspace);

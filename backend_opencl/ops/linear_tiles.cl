@@ -88,9 +88,10 @@ TILE_KERNEL(ITEMS) void linear_tiles(LINEAR_PARAMETERS) {
     matrix to = matrix_in(out, c.out, position(c.out, row, first_token, first_output),
                           c.out.strides[1], c.time - first_token, c.outputs - first_output);
     to.column_step = c.out.strides[2];
-    TILE_UNROLLED (j, ACROSS) {
+    EACH_TILE(j, ACROSS, {
         const tile_c offset = bias_tile(bias, c, first_output + output + j * TILE_N);
-        TILE_UNROLLED (i, DOWN)
+        EACH_TILE(i, DOWN, {
             store_tile(to, token + 16 * i, output + j * TILE_N, add_tiles(sums[j][i], 1, offset));
-    }
+        });
+    });
 }

@@ -23,10 +23,14 @@
     TILE_UNROLLED (r, TALL)                                                                        \
         TILE_UNROLLED (w, WIDE)
 
+// The members of `at` may be vectors. Once a tile is taken apart into elements, Intel's compiler
+// tends to keep both forms, for which a state's tiles leave no room.
+#define EACH_MEMBER(i, c) TILE_UNROLLED (i, (int)(sizeof c.at / sizeof c.at[0]))
+
 INLINE tile_c zero_tile(void) {
     tile_c c;
-    EACH_ELEMENT (r, w)
-        AT(c, r, w) = 0;
+    EACH_MEMBER (i, c)
+        c.at[i] = 0;
     return c;
 }
 
@@ -37,19 +41,19 @@ INLINE tile_c load_c_transposed(const local ushort *panel, int columns, int row,
 
 // Returns x + factor y.
 INLINE tile_c add_tiles(tile_c x, float factor, tile_c y) {
-    EACH_ELEMENT (r, w)
-        AT(x, r, w) = fma(factor, AT(y, r, w), AT(x, r, w));
+    EACH_MEMBER (i, x)
+        x.at[i] += factor * y.at[i];
     return x;
 }
 
-// Returns what rounding c to the operand b has lost, which is the low one of its two terms.
-INLINE tile_c remainder_of(tile_c c, tile_b b) {
-    return add_tiles(c, -1, from_b(b));
+// Returns what rounding c to a B loses. That rounded in turn is the low one of c's two terms.
+INLINE tile_c remainder_of(tile_c c) {
+    return add_tiles(c, -1, from_b(to_b(c)));
 }
 
 INLINE tile_c scale_tile(tile_c c, float factor) {
-    EACH_ELEMENT (r, w)
-        AT(c, r, w) *= factor;
+    EACH_MEMBER (i, c)
+        c.at[i] *= factor;
     return c;
 }
 

@@ -5,6 +5,10 @@
 #include "backend_opencl/primitives/tile_emulated.cl"
 
 #if TILE_BODY == TILE_DPAS
+#if !TILE_EMULATED
+ushort8 __attribute__((overloadable)) intel_convert_bfloat168_as_ushort8(float8);
+#endif
+
 #if TILE_LANES == 8
 typedef int8 eight_rows; // lane l has columns 2 l and 2 l + 1
 
@@ -47,10 +51,10 @@ typedef struct {
 typedef int8 tile_b; // component i has rows 2 i and 2 i + 1
 
 typedef struct {
-    float8 rows[2];
+    float8 at[2];
 } tile_c;
 
-#define AT(c, r, w) (c).rows[(r) / 8][(r) % 8]
+#define AT(c, r, w) (c).at[(r) / 8][(r) % 8]
 
 INLINE tile_a load_a(const local ushort *panel, int columns, int row, int column) {
     const local ushort *tile = panel + panel_at(columns, row, column);
@@ -78,10 +82,8 @@ INLINE tile_c load_c(const local ushort *panel, int columns, int row, int column
 }
 
 INLINE tile_b to_b(tile_c c) {
-    tile_b b;
-    TILE_UNROLLED (i, 8)
-        b[i] = as_int(round_pair(AT(c, 2 * i, 0), AT(c, 2 * i + 1, 0)));
-    return b;
+    return as_int8((ushort16)(intel_convert_bfloat168_as_ushort8(c.at[0]),
+                              intel_convert_bfloat168_as_ushort8(c.at[1])));
 }
 
 INLINE tile_c from_b(tile_b b) {
@@ -92,8 +94,8 @@ INLINE tile_c from_b(tile_b b) {
 }
 
 INLINE tile_c multiply_add(tile_a a, tile_b b, tile_c c) {
-    c.rows[0] = intel_sub_group_bf16_bf16_matrix_mad_k16(a.top, b, c.rows[0]);
-    c.rows[1] = intel_sub_group_bf16_bf16_matrix_mad_k16(a.bottom, b, c.rows[1]);
+    c.at[0] = intel_sub_group_bf16_bf16_matrix_mad_k16(a.top, b, c.at[0]);
+    c.at[1] = intel_sub_group_bf16_bf16_matrix_mad_k16(a.bottom, b, c.at[1]);
     return c;
 }
 #endif

@@ -15,6 +15,14 @@ static float8 emulated_dpas(int8 a, int8 b, float8 c) {
 }
 #define intel_sub_group_bf16_bf16_matrix_mad_k16(a, b, c) emulated_dpas(convert_int8(a), b, c)
 
+static ushort8 emulated_conversion(float8 x) {
+    ushort8 rounded;
+    TILE_UNROLLED (i, 8)
+        rounded[i] = (ushort)float_to_bits(x[i], BF16);
+    return rounded;
+}
+#define intel_convert_bfloat168_as_ushort8 emulated_conversion
+
 // From cl_intel_subgroup_local_block_io. Component i of lane l is element i TILE_LANES + l.
 #define EMULATED_BLOCK_READ(name, type)                                                            \
     static type##8 name(const local type *block) {                                                 \

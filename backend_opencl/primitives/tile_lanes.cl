@@ -20,9 +20,29 @@
 #if TILE_BODY == TILE_PLAIN || TILE_EMULATED
 #define TILE_UNROLLED(index, count)                                                                \
     _Pragma("unroll 1") for (int index = 0; index < (count); index++)
+#define EACH_TILE(index, count, ...)                                                               \
+    TILE_UNROLLED (index, count)                                                                   \
+    __VA_ARGS__
 #else
 #define TILE_UNROLLED UNROLLED
+// Debian 12's compiler will not unroll a loop with a long body, so this writes out up to 8 steps.
+#define EACH_TILE(...)                                                                             \
+    do {                                                                                           \
+        TWO_STEPS(0, __VA_ARGS__)                                                                  \
+        TWO_STEPS(2, __VA_ARGS__) TWO_STEPS(4, __VA_ARGS__) TWO_STEPS(6, __VA_ARGS__)              \
+    } while (0)
+#define TWO_STEPS(n, ...) ONE_STEP(n, __VA_ARGS__) ONE_STEP(n + 1, __VA_ARGS__)
+#define ONE_STEP(n, index, count, ...)                                                             \
+    if (n < (count)) {                                                                             \
+        const int index = n;                                                                       \
+        __VA_ARGS__;                                                                               \
+    }
+
 #endif
+
+// This is 0 for a count, but Intel's compiler cannot tell. An address that includes it is computed
+// where it is used. Otherwise dozens are hoisted out of a kernel's loop, and spill.
+#define UNSEEN_ZERO(count) (TILE_BODY == TILE_DPAS && (count) < 0)
 
 // Stores of a piece go through this type, for the same reason as aligned_vec4.
 typedef struct __attribute__((aligned(16))) {

@@ -59,24 +59,25 @@ INLINE void finish_copies(void) {
 
 // All `items` of the work-group copy `bytes`, which like both addresses is a multiple of 16.
 INLINE void copy_bytes(local void *to, const global void *from, int bytes, int items) {
-    const int passes = (bytes / 16 + items - 1) / items;
-    local uint4 *own = (local uint4 *)to + TILE_ITEM;
     uint4 pieces[MOST_PASSES];
     TILE_UNROLLED (pass, MOST_PASSES)
-        if (pass < passes && pass * items + TILE_ITEM < bytes / 16)
-            pieces[pass] = request_piece(
-                own + pass * items, (const global uint4 *)from + pass * items + TILE_ITEM, true);
+        if (pass * items < bytes / 16) {
+            const int piece = min(pass * items + (int)TILE_ITEM, bytes / 16 - 1);
+            pieces[pass] =
+                request_piece((local uint4 *)to + piece, (const global uint4 *)from + piece, true);
+        }
     TILE_UNROLLED (pass, MOST_PASSES)
-        if (pass < passes && pass * items + TILE_ITEM < bytes / 16)
-            land_piece(own + pass * items, pieces[pass]);
+        if (pass * items < bytes / 16 && pass * items + TILE_ITEM < bytes / 16)
+            land_piece((local uint4 *)to + pass * items + TILE_ITEM, pieces[pass]);
 }
 
 // They fill a panel [rows, columns] from the corner of a bf16 matrix. An item keeps its column, so
 // `items` must cover whole rows.
 INLINE void fill_panel(local ushort *panel, int rows, int columns, matrix m, int items) {
     const int rows_at_once = items / (columns / 8);
-    const int first_row = TILE_ITEM / (columns / 8);
-    const int column = TILE_ITEM % (columns / 8) * 8;
+    const uint item = TILE_ITEM + UNSEEN_ZERO(m.rows);
+    const int first_row = item / (columns / 8);
+    const int column = item % (columns / 8) * 8;
     const global ushort *data = m.data;
     if (m.has_pieces) {
         const global ushort *from = data + m.at + first_row * m.row_step + column;
@@ -116,55 +117,72 @@ INLINE matrix lane_part(matrix m, int row, int column) {
     return m;
 }
 
-INLINE tile_c load_tile_as(matrix own, bool is_f32) {
-    tile_c c;
-    EACH_ELEMENT (r, w) {
-        const long at = own.at + ROW_STEP(r) * own.row_step + w * own.column_step;
-        const bool exists = (ROW_STEP(r) < own.rows) & (w < own.columns);
-        AT(c, r, w) = as_float(exists ? load_bits(own.data, is_f32 ? F32 : BF16, at) : 0);
-    }
-    if (!is_f32)
-        EACH_ELEMENT (r, w)
-            AT(c, r, w) = bits_to_float(as_uint(AT(c, r, w)), own.dtype == F16 ? F16 : BF16);
+// The next two functions serve any type and strides, in little code. Their loops shift the tile,
+// because an index that is not constant would send it to memory.
+INLINE tile_c shift_rows(tile_c c, int rows) {
+    EACH_ELEMENT (r, w)
+        if (r + rows < TALL)
+            AT(c, r, w) = AT(c, r + rows, w);
     return c;
 }
 
-INLINE tile_c load_tile(matrix m, int row, int column) {
-    const matrix own = lane_part(m, row, column);
-    return m.dtype == F32 ? load_tile_as(own, true) : load_tile_as(own, false);
+INLINE void request_rows(uint bits[4 * WIDE], matrix own, int dtype) {
+    UNROLLED (n, 4 * WIDE) {
+        const int row = ROW_STEP(n / WIDE);
+        const bool exists = (row < own.rows) & (n % WIDE < own.columns);
+        bits[n] = exists ? load_bits(own.data, dtype,
+                                     own.at + row * own.row_step + n % WIDE * own.column_step)
+                         : 0;
+    }
 }
 
-// This serves any type and strides, in little code. The loop shifts the tile, because an index that
-// is not constant would send it to memory.
+INLINE tile_c load_tile(matrix m, int row, int column) {
+    matrix own = lane_part(m, row, column);
+    tile_c c = zero_tile();
+    STEPPED (four, TALL / 4) {
+        uint bits[4 * WIDE];
+        if (m.dtype == F32)
+            request_rows(bits, own, F32);
+        else
+            request_rows(bits, own, BF16);
+        c = shift_rows(c, 4);
+        UNROLLED (n, 4 * WIDE)
+            AT(c, TALL - 4 + n / WIDE, n % WIDE) = bits_to_float(bits[n], m.dtype);
+        own.at += 4 * own.row_step;
+        own.rows -= 4;
+    }
+    return c;
+}
+
 INLINE void store_elements(matrix m, int row, int column, tile_c c) {
     const matrix own = lane_part(m, row, column);
     ROLLED (r, TALL) {
-        TILE_UNROLLED (w, WIDE)
+        UNROLLED (w, WIDE)
             if ((ROW_STEP(r) < own.rows) & (w < own.columns))
                 store_float(own.data, own.dtype,
                             own.at + ROW_STEP(r) * own.row_step + w * own.column_step, AT(c, 0, w));
-        TILE_UNROLLED (later, TALL - 1)
-            TILE_UNROLLED (w, WIDE)
-                AT(c, later, w) = AT(c, later + 1, w);
+        c = shift_rows(c, 1);
     }
 }
 
 // The matrix must have pieces, and the tile must lie wholly within it.
-INLINE void store_whole_tile(matrix m, int row, int column, tile_c c) {
+INLINE void store_whole_tile(matrix m, int row, int column, tile_b b) {
     global ushort *to =
         (global ushort *)m.data + m.at + (row + LANE_ROW) * m.row_step + column + LANE_COLUMN;
+    const tile_c c = from_b(b);
     TILE_UNROLLED (r, TALL) {
+        const uint first = as_uint(AT(c, r, 0)) >> 16;
         if (WIDE == 2)
-            *(global uint *)to = round_pair(AT(c, r, 0), AT(c, r, WIDE - 1));
+            *(global uint *)to = first | as_uint(AT(c, r, WIDE - 1));
         else
-            *to = (ushort)round_pair(AT(c, r, 0), 0);
+            *to = (ushort)first;
         to += (ROW_STEP(r + 1) - ROW_STEP(r)) * m.row_step;
     }
 }
 
 INLINE void store_tile(matrix m, int row, int column, tile_c c) {
     if (m.has_pieces & (row + 16 <= m.rows) & (column + TILE_N <= m.columns))
-        store_whole_tile(m, row, column, c);
+        store_whole_tile(m, row, column, to_b(c));
     else
         store_elements(m, row, column, c);
 }

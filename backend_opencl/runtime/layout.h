@@ -5,7 +5,6 @@
 #ifdef __OPENCL_VERSION__
 #define int64_t long
 #define int32_t int
-#define int16_t short
 #else
 #include <stdint.h>
 #endif
