@@ -48,7 +48,10 @@ INLINE tile_c add_tiles(tile_c x, float factor, tile_c y) {
 
 // Returns what rounding c to a B loses. That rounded in turn is the low one of c's two terms.
 INLINE tile_c remainder_of(tile_c c) {
-    return add_tiles(c, -1, from_b(to_b(c)));
+    const tile_c rounded = from_b(to_b(c));
+    EACH_MEMBER (i, c)
+        c.at[i] -= rounded.at[i];
+    return c;
 }
 
 INLINE tile_c scale_tile(tile_c c, float factor) {
