@@ -12,8 +12,8 @@ target_link_libraries(linrec_harness PUBLIC linrec_problems ${LINREC_CMOCKA_LIBR
 add_executable(
   linrec_tests
   all.c test_accuracy.c test_api.c test_cache.c test_golden.c test_gradients.c test_host.c test_indices.c
-  test_lanes.c test_ops.c test_properties.c test_refusals.c test_serving.c test_shard.c test_sizes.c
-  test_tensor.c test_training.c test_wkv4.c)
+  test_lanes.c test_ops.c test_portions.c test_properties.c test_refusals.c test_serving.c test_shard.c
+  test_sizes.c test_tensor.c test_training.c test_wkv4.c)
 target_link_libraries(linrec_tests PRIVATE linrec_harness OpenMP::OpenMP_C Threads::Threads)
 if(LINREC_WITH_CUDA)
   target_sources(linrec_tests PRIVATE test_cuda.c)
@@ -55,11 +55,14 @@ endforeach()
 # PoCL's own settings put kernels through other passes, which have gone wrong on a split in time.
 linrec_add_tests(opencl/defaults opencl */case/long-one-head/* ${sharing})
 
+linrec_add_tests(opencl/tiles opencl "@(gated_delta|ssd|linear)/case/*/bf16/*" ${quick}
+                 LINREC_OPENCL_TILES=plain)
+
 get_target_property(objects linrec PARTS)
 list(TRANSFORM objects REPLACE "(.+)" "$<TARGET_OBJECTS:\\1>")
 file(GENERATE OUTPUT objects.txt CONTENT "${objects}")
 
-set(parts command examples structure)
+set(parts command examples gate structure)
 if(NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_C_FLAGS MATCHES -fsanitize) # these link with plain cc
   list(APPEND parts promises)
   if(LINREC_INSTALL)
@@ -70,4 +73,4 @@ foreach(part ${parts})
   add_test(NAME ${part} COMMAND python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/python/test_${part}.py)
   set_tests_properties(${part} PROPERTIES ENVIRONMENT LINREC_BUILD=${PROJECT_BINARY_DIR} TIMEOUT 600)
 endforeach()
-set_property(TEST command examples APPEND PROPERTY ENVIRONMENT ${quick})
+set_property(TEST command examples gate APPEND PROPERTY ENVIRONMENT ${quick})

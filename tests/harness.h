@@ -112,6 +112,8 @@ void add_lane_tests(void);
 void add_cache_tests(void);
 void add_serving_tests(void);
 void add_shard_tests(void);
+void add_portion_tests(void);
+
 void add_api_tests(void);
 void add_tensor_tests(void);
 void add_cuda_tests(void);

@@ -123,6 +123,14 @@ static void is_present(void **state) {
     lr_context_destroy(context);
 }
 
+/* The FMA kernels would pass any test in the place of kernels that had failed the gate. */
+static void passed_its_gate(void **state) {
+    lr_context_info info = {.size = sizeof info};
+    require_ok(lr_context_describe(target_context(((const trial *)*state)->target), &info));
+    require(fnmatch("*@(failed|self-test|emulating)*", info.description, FNM_EXTMATCH) ||
+            COMPLAIN("%s", info.description));
+}
+
 static void give_up_waiting(int signal) {
     (void)signal;
     _exit(write(STDERR_FILENO, overdue, strlen(overdue)) < 0 ? 2 : 1);
@@ -155,7 +163,8 @@ void add_test(CMUnitTestFunction function, trial t, const char *format, ...) {
     va_end(arguments);
     if (t.target)
         append(name, sizeof entries->name, "/%s", t.target->name);
-    if (function != is_present &&
+    if (function != is_present && function != passed_its_gate &&
+
         (fnmatch(pattern, name, FNM_EXTMATCH) || matched++ % shards != shard))
         return;
     entries[test_count].trial = t;
@@ -237,6 +246,8 @@ int main(int argc, char **argv) {
         add_words_test(&words);
     else
         add_all_tests();
+    add_test(passed_its_gate, (trial){.target = target_named("opencl")}, "passed_its_gate");
+
     const bool listing = argc > 2 && !strcmp(argv[2], "--list");
     for (int i = 0; listing && i < test_count; i++)
         puts(tests[i].name);

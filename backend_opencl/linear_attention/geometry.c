@@ -4,6 +4,7 @@
 
 enum {
 
+
     MIN_KEYS = 32,
     /* Of a chunk's k. With q and two partial sums, that makes 32 KiB of local memory. */
     TILE_FLOATS = 2048,

@@ -23,6 +23,11 @@ target_link_libraries(linrec_faked PRIVATE linrec_fakes m OpenMP::OpenMP_C Threa
                                            ${CMAKE_DL_LIBS} $<$<BOOL:${LINREC_WITH_CUDA}>:stdc++>)
 target_link_options(linrec_faked PRIVATE
                     LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=posix_memalign,--wrap=free)
+if(LINREC_WITH_OPENCL)
+  target_sources(linrec_faked PRIVATE verdicts.c)
+  target_link_options(linrec_faked PRIVATE LINKER:--wrap=run_tile_check,--wrap=run_trial)
+endif()
+
 
 # It comes before the library itself, and so takes its place.
 add_executable(linrec_fake_tests test_drivers.c test_failures.c)
@@ -33,3 +38,12 @@ endif()
 add_test(NAME fakes COMMAND tests/summary.sh $<TARGET_FILE:linrec_fake_tests>
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(fakes PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+
+# A failure within the gate changes the work, so the tests that make calls fail are left out.
+if(LINREC_WITH_OPENCL)
+  add_test(NAME fakes/matrix-units WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+           COMMAND tests/summary.sh $<TARGET_FILE:linrec_fake_tests> "!(*fails*|the_cache*)")
+  set_tests_properties(fakes/matrix-units PROPERTIES ENVIRONMENT
+                                                     "FAKE_MATRIX_UNITS=1;LINREC_TEST_BACKENDS=opencl")
+endif()
+

@@ -3,8 +3,9 @@
  *
  * Preloaded, they also replace OpenCL in any program:
  *
- *   FAKE_PLAIN_GPU  if set, the OpenCL device has no sub-groups
- *   FAKE_PROGRAMS   a folder that gets each program's source, with its options on the first line */
+ *   FAKE_PLAIN_GPU     if set, the OpenCL device has no sub-groups
+ *   FAKE_MATRIX_UNITS  if set, it lists those extensions. Only liblinrec_faked passes the gate
+ *   FAKE_PROGRAMS      a folder that gets each program's source, with its options as line 1 */
 #ifndef TESTS_FAKES_FAKES_H
 #define TESTS_FAKES_FAKES_H
 

@@ -1,4 +1,5 @@
-/* The part of OpenCL that the library calls, for one device with the limits of Intel's Arc. */
+/* The part of OpenCL that the library calls, for a device with the limits of Intel's Arc. An
+ * integrated GPU, which is not available, is listed before it. */
 #include "fakes.h"
 
 #define CL_TARGET_OPENCL_VERSION 120
@@ -9,7 +10,7 @@
 
 /* NOLINTBEGIN(misc-unused-parameters) */
 
-enum { SUB_GROUP_SIZES = 0x4108, MAX_PARAMETER_BYTES = 2048, MAX_SOURCES = 16 };
+enum { SUB_GROUP_SIZES = 0x4108, MAX_PARAMETER_BYTES = 2048, MAX_SOURCES = 32 };
 
 /* Any of OpenCL's objects. */
 typedef struct {
@@ -23,6 +24,7 @@ typedef struct {
 } object;
 
 static char the_device;
+static char integrated_device;
 
 #define USUALLY_WORKS                                                                              \
     if (FAILS)                                                                                     \
@@ -83,6 +85,11 @@ static cl_int answer(const void *value, size_t bytes, size_t room, void *to, siz
 
 /* ---- The device ---- */
 
+#define SUB_GROUPS "cl_intel_subgroups cl_intel_required_subgroup_size "
+#define MATRIX_UNITS                                                                               \
+    "cl_intel_subgroup_matrix_multiply_accumulate cl_intel_bfloat16_conversions "                  \
+    "cl_intel_subgroup_local_block_io"
+
 cl_int clGetPlatformIDs(cl_uint room, cl_platform_id *platforms, cl_uint *count) {
     *platforms = NULL;
     *count = 1;
@@ -91,8 +98,9 @@ cl_int clGetPlatformIDs(cl_uint room, cl_platform_id *platforms, cl_uint *count)
 
 cl_int clGetDeviceIDs(cl_platform_id platform, cl_device_type type, cl_uint room, cl_device_id *ids,
                       cl_uint *count) {
-    *ids = (cl_device_id)&the_device;
-    *count = 1;
+    ids[0] = (cl_device_id)&integrated_device;
+    ids[1] = (cl_device_id)&the_device;
+    *count = 2;
     return CL_SUCCESS;
 }
 
@@ -104,7 +112,11 @@ cl_int clGetDeviceInfo(cl_device_id id, QUERY_PARAMETERS) {
         ANSWER(cl_device_type, CL_DEVICE_TYPE_GPU);
     case CL_DEVICE_AVAILABLE:
     case CL_DEVICE_COMPILER_AVAILABLE:
-        ANSWER(cl_bool, CL_TRUE);
+        ANSWER(cl_bool, id == (cl_device_id)&the_device);
+    case CL_DEVICE_HOST_UNIFIED_MEMORY:
+        ANSWER(cl_bool, id == (cl_device_id)&integrated_device);
+    case CL_DEVICE_NAME:
+        ANSWER_TEXT(id == (cl_device_id)&the_device ? "Fake Arc" : "Fake Iris");
     case CL_DEVICE_MAX_COMPUTE_UNITS:
         ANSWER(cl_uint, plain ? 1 : 96);
     case CL_DEVICE_MAX_MEM_ALLOC_SIZE:
@@ -116,7 +128,9 @@ cl_int clGetDeviceInfo(cl_device_id id, QUERY_PARAMETERS) {
     case SUB_GROUP_SIZES:
         ANSWER(size_t, 8, 16, 32);
     case CL_DEVICE_EXTENSIONS:
-        ANSWER_TEXT(plain ? "" : "cl_intel_subgroups cl_intel_required_subgroup_size");
+        ANSWER_TEXT(plain                         ? ""
+                    : getenv("FAKE_MATRIX_UNITS") ? SUB_GROUPS MATRIX_UNITS
+                                                  : SUB_GROUPS);
     case CL_DRIVER_VERSION:
         ANSWER_TEXT(fake.driver_version);
     default:

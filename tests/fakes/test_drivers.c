@@ -196,16 +196,55 @@ static void one_launch_has_bounded_work(void **state) {
     }
 }
 
-static void a_workspace_past_the_limit_is_refused(void **state) {
+/* The fakes note any buffer past the limit. That is 1 GiB under WSL2. */
+static void a_workspace_past_the_limit_is_no_refusal(void **state) {
     (void)state;
-    static const char NARROW[] = "gated_delta key_heads=1 heads=1 key_dim=1 value_dim=1";
+    lr_context *context = context_on("opencl", 1 << 30);
+    require_ok(run_dry(context, "ssd bf16 heads=128 groups=8 head_dim=64 state_dim=128",
+                       "time=32768 D dt_bias", NULL));
+    lr_context_destroy(context);
+}
+
+static void a_token_past_the_limit_is_refused(void **state) {
+    (void)state;
     lr_context *context = context_on("opencl", 1 << 20);
-    fake.trace = 0;
-    require_refusal(run_dry(context, NARROW, "time=100000", NULL), LR_ERROR_UNSUPPORTED,
-                    "gated_delta: workspace: ");
-    assert_non_null(strstr(lr_last_error(), "limit of 1048576 for one buffer"));
-    assert_int_equal(fake.trace, 0);
-    require_ok(run_dry(context, NARROW, "time=100", NULL));
+    require_refusal(run_dry(context, "gated_delta key_heads=1 heads=1000 key_dim=1 value_dim=1",
+                            "time=2", NULL),
+                    LR_ERROR_UNSUPPORTED, "one token needs a workspace of");
+    lr_context_destroy(context);
+}
+
+/* The tensor lies within the limit, but a kernel could not address all of its buffer. */
+static void a_buffer_past_the_limit_is_refused(void **state) {
+    (void)state;
+    lr_context *generous = context_on("opencl", INT64_C(8) << 30);
+    lr_context_info info = {.size = sizeof info};
+    require_ok(lr_context_describe(generous, &info));
+    lr_rms_norm_args args = {.size = sizeof args};
+    lr_tensor arena;
+    require_ok(lr_tensor_alloc(generous, LR_F32, 4, (int64_t[]){1, 3 << 23, 1, 64}, &arena));
+    require_ok(lr_tensor_slice(&arena, 1, 0, 4, &args.x));
+    require_ok(lr_tensor_slice(&arena, 1, 4, 8, &args.out));
+
+    const lr_context_options options = {
+        .size = sizeof options, .backend = "opencl", .queue = info.queue, .flags = LR_USE_QUEUE};
+    lr_context *context;
+    fake.buffer_limit = INT64_C(4) << 30;
+    require_ok(lr_context_create(&options, &context));
+    require_refusal(lr_rms_norm(context, &args, NULL), LR_ERROR_UNSUPPORTED,
+                    "x is in a buffer of 6442450944 bytes");
+    lr_context_destroy(context);
+    lr_tensor_free(generous, &arena);
+    lr_context_destroy(generous);
+}
+
+static void a_discrete_gpu_comes_first(void **state) {
+    (void)state;
+    lr_context *context = context_on("opencl", INT64_MAX);
+    lr_context_info info = {.size = sizeof info};
+    require_ok(lr_context_describe(context, &info));
+    assert_string_equal(info.selector, "opencl:0");
+    assert_non_null(strstr(info.description, "Fake Arc"));
     lr_context_destroy(context);
 }
 
@@ -301,7 +340,11 @@ static void add_driver_tests(void) {
 #endif
     add_test(an_unknown_instruction_set_is_named, on_cuda, "an_unknown_instruction_set_is_named");
     add_test(one_launch_has_bounded_work, t, "one_launch_has_bounded_work");
-    add_test(a_workspace_past_the_limit_is_refused, t, "a_workspace_past_the_limit_is_refused");
+    add_test(a_workspace_past_the_limit_is_no_refusal, t,
+             "a_workspace_past_the_limit_is_no_refusal");
+    add_test(a_token_past_the_limit_is_refused, t, "a_token_past_the_limit_is_refused");
+    add_test(a_buffer_past_the_limit_is_refused, t, "a_buffer_past_the_limit_is_refused");
+    add_test(a_discrete_gpu_comes_first, t, "a_discrete_gpu_comes_first");
     add_test(the_cache_follows_the_driver, t, "the_cache_follows_the_driver");
     for (const case_table *const *table = case_tables; *table; table++)
         for (t.table = *table, t.test_case = t.table->samples; t.test_case->name; t.test_case++)

@@ -63,8 +63,8 @@ static bool add_case(request *r, const char *name) {
 }
 
 static void print_heading(const bench *b, bool check) {
-    printf("%s: %s\nceilings: %.0f GB/s, %.0f GFLOP/s in f32\n\n", b->info.selector,
-           b->info.description, b->ceilings.bytes_per_us / 1e3,
+    print_device(&b->info);
+    printf("ceilings: %.0f GB/s, %.0f GFLOP/s in f32\n\n", b->ceilings.bytes_per_us / 1e3,
            b->ceilings.f32_operations_per_us / 1e3);
     printf("%-18s %-8s %11s %11s %8s %14s %10s%s\n", "case", "pass", "time (us)", "floor (us)",
            "/ floor", "workspace (MB)", "saved (MB)", check ? "  error against the reference" : "");
@@ -141,7 +141,10 @@ static bool report(const bench *b, request *r, row line, const problem *p, const
     line.verdict = r->check ? &v : NULL;
     if (!r->json && !r->rows)
         print_heading(b, r->check);
+    if (!r->json)
+        print_device(&b->info);
     r->rows++;
+
     if (r->json)
         print_json(b, &line);
     else

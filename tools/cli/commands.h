@@ -11,6 +11,12 @@ int command_run(int argc, char **argv);
 int command_bench(int argc, char **argv);
 int command_selftest(int argc, char **argv);
 
+void print_version(void);
+
+/* Prints the device's description, unless that was the last one printed. It changes when a program
+ * fails its trial on matrix units. */
+void print_device(const lr_context_info *info);
+
 /* Prints the complaint, and returns the status. */
 int give_up(int status);
 

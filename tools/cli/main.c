@@ -58,6 +58,19 @@ int refuse_arguments(int argc, char **argv) {
     return give_up(EXIT_USAGE);
 }
 
+void print_version(void) {
+    const int version = lr_version();
+    printf("linrec %d.%d.%d\n", version / 10000, version / 100 % 100, version % 100);
+}
+
+void print_device(const lr_context_info *info) {
+    static lr_device_info last;
+    if (!strcmp(last.description, info->description))
+        return;
+    snprintf(last.description, sizeof last.description, "%s", info->description);
+    printf("%s: %s\n", info->selector, info->description);
+}
+
 static int command_devices(int argc, char **argv) {
     const int refused = refuse_arguments(argc, argv);
     if (refused >= 0)
@@ -94,8 +107,7 @@ static int dispatch(int argc, char **argv) {
     if (is_word(argv[1], "--help") || is_word(argv[1], "-h") || is_word(argv[1], "help"))
         return other_flag('h', argv);
     if (is_word(argv[1], "--version")) {
-        const int version = lr_version();
-        printf("linrec %d.%d.%d\n", version / 10000, version / 100 % 100, version % 100);
+        print_version();
         return 0;
     }
     set_complaint("there is no command \"%s\"; there are devices, run, bench and selftest",

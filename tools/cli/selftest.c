@@ -38,12 +38,14 @@ int command_selftest(int argc, char **argv) {
         return give_up(EXIT_FAILED);
     lr_context_info info = {.size = sizeof info};
     lr_context_describe(context, &info);
-    printf("%s: %s\n", info.selector, info.description);
+    print_version();
+    print_device(&info);
 
     int counts[2] = {0, 0};
     for (int i = 0; selftest_cases[i]; i++)
         for (int32_t act = LR_F32; act <= LR_BF16; act++)
             counts[passes(context, i, act)]++;
+    print_device(&info);
     printf("%d passed, %d failed\n", counts[true], counts[false]);
     lr_context_destroy(context);
     set_complaint("the self-test failed");
