@@ -161,6 +161,9 @@ static inline int64_t job_sequences(const job *j) {
     return j->size.of[j->sequences.offsets ? SEQUENCES : BATCH];
 }
 
+/* Returns the dense view, without data, that an output field should have. */
+lr_tensor output_view(const job *j, int32_t memory, int index);
+
 /* Lists the tensors [batch, time, ...] that the pass writes, and returns how many there are. */
 int job_token_outputs(const job *j, const lr_tensor *outputs[MAX_FIELDS]);
 

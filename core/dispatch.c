@@ -12,12 +12,7 @@ static lr_status prepare_request(lr_context *context, const void *args, const vo
                                  bool query, request *r) {
     TRY(validate_request(context, args, grads, query, r));
     TRY(plan_any(context, r));
-    /* No buffer could hold such a `saved`, so the forward pass keeps nothing. */
-    const int64_t limit = context->device->most_workspace_bytes;
-    if (limit && r->plan.saved_bytes > limit)
-        r->plan.saved_bytes = 0;
-    r->in_portions = needs_portions(r);
-    return r->in_portions ? plan_portions(context, args, grads, r) : LR_OK;
+    return plan_portions(context, args, grads, r);
 }
 
 static lr_status run(lr_context *context, const void *args, const void *grads,
@@ -31,8 +26,10 @@ static lr_status run(lr_context *context, const void *args, const void *grads,
     if (call.flags & LR_VALIDATE_ONLY)
         return LR_OK;
     TRY(accept_saved(context, &call, p, j));
-    if (j->saved.dtype && !r->in_portions)
+    if (j->saved.dtype)
         r->plan.workspace_bytes = r->spare_saved;
+    if (r->ignores_saved)
+        j->saved = (lr_tensor){0};
     if (r->in_portions) /* which would number a bad index by their own sequences */
         call.flags |= LR_CHECK_INDICES;
     TRY(report_index_fault(context, j->queue, false));
@@ -44,7 +41,7 @@ static lr_status run(lr_context *context, const void *args, const void *grads,
         TRY(workspace_acquire(context, &call, workspace_needed(p), j));
     if (j->backward)
         TRY(clear_unused_gradients(context, j));
-    return run_portions(context, args, grads, &call, j);
+    return run_portions(context, args, grads, &call, r);
 }
 
 /* Each element counts once, however it is broadcast, and a pool counts only the rows in use. */

@@ -61,3 +61,17 @@ int64_t shortest_chunked(int32_t algorithm, int64_t break_even) {
         return break_even;
     return algorithm == LR_ALGORITHM_CHUNKED ? 1 : INT64_MAX;
 }
+
+lr_tensor output_view(const job *j, int32_t memory, int index) {
+    const field *f = &j->op->fields[index];
+    const lr_tensor *given = job_tensor(j, index);
+    if (given->dtype)
+        return view_dense(memory, given->dtype, given->rank, given->shape);
+    int64_t shape[LR_MAX_RANK];
+    for (int axis = 0; axis < field_rank(f); axis++)
+        shape[axis] = j->size.of[f->axes[axis] == SLOTS ? SEQUENCES : f->axes[axis]];
+    const lr_tensor *pool = f->role & POOL ? job_tensor(j, index - 1) : NULL;
+    if (pool && pool->dtype && j->sequences.slots_out->dtype)
+        shape[0] = pool->shape[0];
+    return view_dense(memory, pool ? LR_F32 : j->act, field_rank(f), shape);
+}

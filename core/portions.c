@@ -22,9 +22,10 @@ typedef struct {
     lr_context *context;
     const job *whole;
     const lr_call *call;
+    int64_t room;     /* for a portion's workspace */
     int64_t *offsets; /* the whole call's, or NULL if it is not packed */
-    float
-        *sums[MAX_FIELDS]; /* each wanted gradient of a parameter, and then room for a portion's */
+    /* Each wanted gradient of a parameter, and then room for a portion's. */
+    float *sums[MAX_FIELDS];
 } runner;
 
 #define EACH_TENSOR(f, op)                                                                         \
@@ -95,25 +96,47 @@ static lr_status plan_portion(lr_context *context, const job *whole, const porti
     return plan_any(context, r);
 }
 
-bool needs_portions(const request *r) {
-    const int64_t limit = r->job.device->most_workspace_bytes;
-    return limit && workspace_needed(&r->plan) > limit;
+/* A backward pass must not read a `saved` that the forward pass left unfilled. The forward pass
+ * needs no more workspace than the backward one, except to stage a result. */
+static bool needs_portions(const request *r, int64_t limit) {
+    const job *j = &r->job;
+    int64_t bytes = workspace_needed(&r->plan);
+    EACH_TENSOR (f, j->op)
+        if (j->backward && r->plan.saved_bytes && f->purpose == LR_PURPOSE_RESULT) {
+            const lr_tensor out = output_view(j, LR_MEMORY_HOST, (int)(f - j->op->fields));
+            bytes += lr_tensor_elements(&out) * (int64_t)sizeof(float) + WORKSPACE_ALIGNMENT;
+        }
+    return bytes > limit || (j->backward && r->ignores_saved);
+}
+
+/* A caller that has `saved` may give a workspace that is smaller by its size. */
+static int64_t room_for_a_portion(const request *whole) {
+    return whole->job.device->most_workspace_bytes - whole->plan.saved_bytes;
 }
 
 lr_status plan_portions(lr_context *context, const void *args, const void *grads, request *r) {
     const job *j = &r->job;
     const int64_t limit = j->device->most_workspace_bytes;
+    if (!limit)
+        return LR_OK;
+    r->ignores_saved = r->plan.saved_bytes > limit / 2;
+    r->plan.saved_bytes = min64(r->plan.saved_bytes, limit / 2);
+    r->in_portions = needs_portions(r, limit);
+    if (!r->in_portions)
+        return LR_OK;
+
     portion least = whole_portion(j, args, grads);
     least = take_sequences(j, least, 0, min64(least.sequences, 1));
     least = take_tokens(j, least, 0, min64(least.tokens, 1));
     request own;
     TRY(plan_portion(context, j, &least, &own));
-    if (needs_portions(&own))
+    if (workspace_needed(&own.plan) > room_for_a_portion(r))
         return FAIL(LR_ERROR_UNSUPPORTED,
                     "one token needs a workspace of %" PRId64
                     " bytes, which is more than this device's limit of %" PRId64,
-                    workspace_needed(&own.plan), limit);
+                    workspace_needed(&own.plan), room_for_a_portion(r));
     r->plan.workspace_bytes = limit - WORKSPACE_ALIGNMENT;
+    r->spare_saved = r->plan.workspace_bytes - (j->backward ? r->plan.saved_bytes : 0);
     return LR_OK;
 }
 
@@ -256,10 +279,11 @@ static lr_status run_portion(const runner *x, const portion *p) {
         return FAIL(LR_ERROR_MEMORY, "no memory for a portion");
     lr_status status = plan_portion(x->context, x->whole, p, &s->request);
     if (status == LR_OK)
-        status = !needs_portions(&s->request) || (p->sequences < 2 && p->tokens < 2)
-                     ? run_at_once(x, &s->buffers, *p, &s->request)
-                 : p->sequences > 1 ? halve_sequences(x, p)
-                                    : halve_time(x, &s->buffers, p);
+        status =
+            workspace_needed(&s->request.plan) <= x->room || (p->sequences < 2 && p->tokens < 2)
+                ? run_at_once(x, &s->buffers, *p, &s->request)
+            : p->sequences > 1 ? halve_sequences(x, p)
+                               : halve_time(x, &s->buffers, p);
     for (int i = 0; i < s->buffers.count; i++)
         lr_tensor_free(x->context, &s->buffers.of[i]);
     free(s);
@@ -290,9 +314,9 @@ static lr_status run_whole(runner *x, portion *p) {
 }
 
 lr_status run_portions(lr_context *context, const void *args, const void *grads,
-                       const lr_call *call, const job *whole) {
-    runner x = {.context = context, .whole = whole, .call = call};
-    portion p = whole_portion(whole, args, grads);
+                       const lr_call *call, const request *whole) {
+    runner x = {context, &whole->job, call, .room = room_for_a_portion(whole)};
+    portion p = whole_portion(&whole->job, args, grads);
     const lr_status status = run_whole(&x, &p);
     free(x.offsets);
     for (int i = 0; i < MAX_FIELDS; i++)

@@ -13,15 +13,13 @@
 
 #include "core/request.h"
 
-/* Returns whether a planned request needs more workspace than its device can give. */
-bool needs_portions(const request *r);
-
-/* Fails if even one token would not fit, and otherwise makes the plan ask for the device's limit.
- */
+/* Keeps a planned request within its device's limit, and decides whether it runs in portions. It
+ * fails if even one token would not fit. The sizes stop growing at the limit, and `saved` at half
+ * of it, from where neither pass uses that buffer. */
 lr_status plan_portions(lr_context *context, const void *args, const void *grads, request *r);
 
 /* `args` and `grads` are the caller's descriptors, from which `whole` was made. */
 lr_status run_portions(lr_context *context, const void *args, const void *grads,
-                       const lr_call *call, const job *whole);
+                       const lr_call *call, const request *whole);
 
 #endif

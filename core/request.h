@@ -11,6 +11,7 @@ typedef struct {
     staged_offsets staged;
     int64_t spare_saved; /* room in the workspace for a `saved` that a backward call is not given */
     bool in_portions;    /* see portions.h */
+    bool ignores_saved;  /* which would be too large for the device */
 } request;
 
 /* Reads and checks the caller's descriptors. The request's job must have its op and its pass. */

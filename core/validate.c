@@ -110,20 +110,6 @@ static lr_status count_sequences(sizes *s, const lr_tensor *offsets) {
     return LR_OK;
 }
 
-lr_tensor output_view(const job *j, int32_t memory, int index) {
-    const field *f = &j->op->fields[index];
-    const lr_tensor *given = job_tensor(j, index);
-    if (given->dtype)
-        return view_dense(memory, given->dtype, given->rank, given->shape);
-    int64_t shape[LR_MAX_RANK];
-    for (int axis = 0; axis < field_rank(f); axis++)
-        shape[axis] = j->size.of[f->axes[axis] == SLOTS ? SEQUENCES : f->axes[axis]];
-    const lr_tensor *pool = f->role & POOL ? job_tensor(j, index - 1) : NULL;
-    if (pool && pool->dtype && j->sequences.slots_out->dtype)
-        shape[0] = pool->shape[0];
-    return view_dense(memory, pool ? LR_F32 : j->act, field_rank(f), shape);
-}
-
 static lr_status check_tensor(lr_context *context, job *j, int index, bool query,
                               const char **act_source) {
     const field *f = &j->op->fields[index];

@@ -16,7 +16,4 @@ lr_status refuse_overlap(const job *j, const char *name, const lr_tensor *view,
 /* Fails unless everything after a descriptor's last field is zero. */
 lr_status check_reserved(const lr_op *op, const char *name, const any_args *descriptor);
 
-/* Returns the dense view, without data, that an output field should have. */
-lr_tensor output_view(const job *j, int32_t memory, int index);
-
 #endif

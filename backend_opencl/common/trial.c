@@ -1,7 +1,6 @@
 #include "backend_opencl/common/trial.h"
 
 #include "core/element.h"
-#include "core/validate.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -4,7 +4,6 @@
 
 enum {
 
-
     MIN_KEYS = 32,
     /* Of a chunk's k. With q and two partial sums, that makes 32 KiB of local memory. */
     TILE_FLOATS = 2048,

@@ -7,7 +7,7 @@
 #define TRIANGLE TRIANGLE_ELEMENTS(CHUNK)
 #define INTRA_FLOATS TILE_RESULT_FLOATS(CHUNK, DELTA_RULE)
 #ifndef COLUMNS
-#define COLUMNS 0 // the intra-chunk pass takes none
+#define COLUMNS 1 // for tasks.cl, though the intra-chunk pass takes none
 #endif
 
 // The intra-chunk results for one head. The vectors have the norms and the scale multiplied in.

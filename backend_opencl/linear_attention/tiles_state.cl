@@ -122,12 +122,18 @@ INLINE void store_tokens(matrix to, token_sums x) {
 
 // ---- The steps of a chunk ----
 
-// Calls function(two_terms, ...). NVIDIA's warps need straight code to overlap their products, so
-// there the flag is a constant. Intel's compiler spills if one branch has all of the state's tiles.
-#define WITH_TERMS(function, two_terms, ...)                                                       \
-    (TILE_BODY != TILE_PTX ? function(two_terms, __VA_ARGS__)                                      \
-     : (two_terms)         ? function(true, __VA_ARGS__)                                           \
-                           : function(false, __VA_ARGS__))
+// Makes a call that uses `two_terms`. NVIDIA's warps need straight code to overlap their products,
+// so there it is a constant. Intel's compiler spills if one branch has all of the state's tiles.
+#define WITH_TERMS(ill, call)                                                                      \
+    do {                                                                                           \
+        if (TILE_BODY == TILE_PTX && (ill)) {                                                      \
+            const bool two_terms = true;                                                           \
+            call;                                                                                  \
+        } else {                                                                                   \
+            const bool two_terms = TILE_BODY != TILE_PTX && (ill);                                 \
+            call;                                                                                  \
+        }                                                                                          \
+    } while (0)
 
 // Computes K S and Q S, as far as the pass needs them, and stores the checkpoint. The state is
 // rounded only here, because Intel's compiler would keep a second copy of it for a second place.
@@ -315,8 +321,8 @@ TILE_KERNEL(ITEMS) void tiles_state_pass(ATTENTION_PARAMETERS) {
         const bool ill = DELTA_RULE && s->intra.is_ill_conditioned;
         token_sums by_k;
         token_sums by_q;
-        WITH_TERMS(recall, ill, &by_k, &by_q, state, s,
-                   checkpoint_at(call.kept.states, call.pass, t, chunk, workspace));
+        WITH_TERMS(ill, recall(two_terms, &by_k, &by_q, state, s,
+                               checkpoint_at(call.kept.states, call.pass, t, chunk, workspace)));
         token_sums y = find_residual(by_k, s);
         if (DELTA_RULE)
             solve(&y, s, results_of(call.pass, t, chunk, workspace), ill);
@@ -331,7 +337,7 @@ TILE_KERNEL(ITEMS) void tiles_state_pass(ATTENTION_PARAMETERS) {
         if ((IS_BACKWARD || (DELTA_RULE && PASS == WITH_CHECKPOINTS)) && call.kept.tokens.dtype)
             store_tokens(values_of(workspace, call.kept.tokens, call.pass, t, chunk), y);
 
-        WITH_TERMS(update_state, ill, state, y, s);
+        WITH_TERMS(ill, update_state(two_terms, state, y, s));
         whole_decay *= s->intra.decay;
         chunk += step;
     }

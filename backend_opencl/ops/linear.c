@@ -79,9 +79,9 @@ typedef struct {
 
 static linear_kernel describe_kernel(const job *j, form chosen) {
     const opencl_device *d = device_of(j);
-    if (chosen == TILES) /* a sub-group has 32 tokens, by 4 tiles of outputs */
+    if (chosen == TILES)
         return (linear_kernel){tile_recipe(d, ops_linear_tiles_cl), "linear_tiles",
-                               LINEAR_TILE_SIDE, LINEAR_TILE_SIDE, tile_items(d, LINEAR_TILE_SIDE)};
+                               LINEAR_TILE_SIDE, LINEAR_TILE_SIDE, LINEAR_TILE_SIDE};
 
     const lr_linear_args *a = &j->args.linear;
     const bool vec4s = has_vec4s(&a->x, j->act) && has_vec4s(&a->weight, j->act);
@@ -122,8 +122,10 @@ lr_status opencl_linear_forward(const job *j, const plan *p) {
                                      ? call.tokens / call.time * ceil_div(call.time, k.tokens)
                                      : ceil_div(call.tokens, k.tokens);
     void *const buffers[] = {a->x.data, a->weight.data, a->bias.data, a->out.data};
+    /* Matrix units do at least four times the work within the same time. */
+    const int64_t updates = chosen == TILES ? 4 * LAUNCH_UPDATES : LAUNCH_UPDATES;
     const arguments list = {&call, sizeof call, buffers, COUNT_OF(buffers),
-                            max64(LAUNCH_UPDATES / (k.tokens * k.outputs * call.inputs), 1)};
+                            max64(updates / (k.tokens * k.outputs * call.inputs), 1)};
     return opencl_launch(j->queue, function, &list,
                          token_blocks * ceil_div(call.outputs, k.outputs), k.items);
 }

@@ -6,7 +6,7 @@
 
 #define SIDE LINEAR_TILE_SIDE
 #define DEPTH 32
-#define DOWN 2
+#define DOWN (TILE_BODY == TILE_PTX ? 4 : 2) // so that any body has SIDE items
 #define ACROSS 4
 #define GROUPS_ACROSS (SIDE / (ACROSS * TILE_N))
 #define ITEMS (SIDE / (16 * DOWN) * GROUPS_ACROSS * TILE_LANES)

@@ -20,24 +20,26 @@
 #if TILE_BODY == TILE_PLAIN || TILE_EMULATED
 #define TILE_UNROLLED(index, count)                                                                \
     _Pragma("unroll 1") for (int index = 0; index < (count); index++)
-#define EACH_TILE(index, count, ...)                                                               \
+#define EACH_TILE(index, count, body)                                                              \
     TILE_UNROLLED (index, count)                                                                   \
-    __VA_ARGS__
+    body
 #else
 #define TILE_UNROLLED UNROLLED
 // Debian 12's compiler will not unroll a loop with a long body, so this writes out up to 8 steps.
-#define EACH_TILE(...)                                                                             \
+// OpenCL C has no variadic macros, so any comma of the body must be within parentheses.
+#define EACH_TILE(index, count, body)                                                              \
     do {                                                                                           \
-        TWO_STEPS(0, __VA_ARGS__)                                                                  \
-        TWO_STEPS(2, __VA_ARGS__) TWO_STEPS(4, __VA_ARGS__) TWO_STEPS(6, __VA_ARGS__)              \
+        FOUR_STEPS(0, index, count, body) FOUR_STEPS(4, index, count, body)                        \
     } while (0)
-#define TWO_STEPS(n, ...) ONE_STEP(n, __VA_ARGS__) ONE_STEP(n + 1, __VA_ARGS__)
-#define ONE_STEP(n, index, count, ...)                                                             \
+#define FOUR_STEPS(n, index, count, body)                                                          \
+    ONE_STEP(n, index, count, body)                                                                \
+    ONE_STEP(n + 1, index, count, body)                                                            \
+    ONE_STEP(n + 2, index, count, body) ONE_STEP(n + 3, index, count, body)
+#define ONE_STEP(n, index, count, body)                                                            \
     if (n < (count)) {                                                                             \
         const int index = n;                                                                       \
-        __VA_ARGS__;                                                                               \
+        body;                                                                                      \
     }
-
 #endif
 
 // This is 0 for a count, but Intel's compiler cannot tell. An address that includes it is computed
@@ -67,7 +69,7 @@ INLINE uint round_pair(float first, float second) {
                              intel_convert_bfloat16_as_ushort(second)));
 #else
     uint word;
-    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+    __asm__("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
     return word;
 #endif
 }

@@ -31,12 +31,13 @@ INLINE matrix matrix_in(const global void *data, layout l, long at, long row_ste
 
 #define COPIES_ARE_ASYNCHRONOUS (TILE_BODY == TILE_PTX)
 
-// A copy has two halves, so that the loads of several are in flight together.
+// A copy has two halves, so that the loads of several are in flight together. NVIDIA's also brings
+// the rest of 256 bytes into the last-level cache, where linear's next steps find them.
 INLINE uint4 request_piece(local void *to, const global void *from, bool exists) {
 #if TILE_BODY == TILE_PTX && !TILE_EMULATED
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::LOCAL_ADDRESS(to),
-                 "l"((ulong)from), "r"(exists ? 16 : 0)
-                 : "memory");
+    __asm__ volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::LOCAL_ADDRESS(to),
+                     "l"((ulong)from), "r"(exists ? 16 : 0)
+                     : "memory");
     return 0;
 #else
     return exists ? *(const global uint4 *)from : 0;
@@ -52,7 +53,7 @@ INLINE void land_piece(local void *to, uint4 piece) {
 
 INLINE void finish_copies(void) {
 #if TILE_BODY == TILE_PTX && !TILE_EMULATED
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    __asm__ volatile("cp.async.wait_all;" ::: "memory");
 #endif
     local_barrier();
 }

@@ -24,10 +24,10 @@ typedef struct {
 #if !TILE_EMULATED
 #define LOCAL_ADDRESS(pointer) "r"((uint)(size_t)(pointer))
 #define LDMATRIX(form)                                                                             \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];"        \
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                                  \
-                 : LOCAL_ADDRESS(panel + row_start)                                                \
-                 : "memory")
+    __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];"    \
+                     : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                              \
+                     : LOCAL_ADDRESS(panel + row_start)                                            \
+                     : "memory")
 
 INLINE uint4 load_matrices(const local ushort *panel, int row_start, bool transposed) {
     uint x[4];
@@ -39,10 +39,10 @@ INLINE uint4 load_matrices(const local ushort *panel, int row_start, bool transp
 }
 
 INLINE void mma_sync(float *d, uint4 a, uint b_low, uint b_high) {
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high));
+    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                     : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+                     : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high));
 }
 #endif
 

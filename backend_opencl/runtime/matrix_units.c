@@ -67,7 +67,7 @@ static lr_status choose_body(opencl_device *d, tile_setting setting) {
 
 static uint64_t key_of(const opencl_device *d, const char *entry) {
     const recipe r = tile_recipe(d, primitives_tile_check_cl);
-        return hash_text(opencl_program_key(d, &r) + LR_VERSION, entry);
+    return hash_text(opencl_program_key(d, &r) + LR_VERSION, entry);
 }
 
 static lr_status take_self_test(opencl_device *d) {
@@ -90,8 +90,7 @@ static void describe_failed_trial(opencl_device *d, const char *what, size_t len
 
 void note_failed_trial(opencl_device *d, const char *what, bool lasting) {
     describe_failed_trial(d, what, strlen(what));
-        if (lasting)
-
+    if (lasting)
 
         cache_write(key_of(d, "failed trial"), (const unsigned char *)what, strlen(what));
 }
