@@ -122,11 +122,8 @@ INLINE void keep_state(const vec16 state[STRIPS], attention_call c, task t, long
                        global void *workspace) {
     const layout l = c.kept.states;
     const long id = first_chunk_id(t.tokens.number, t.sequence, LONG_CHUNK) + first / LONG_CHUNK;
-    // This is always 0. Without it, Intel's compiler would hoist each key's test out of the loop
-    // over chunks, and spill.
-    const int zero = SUB_GROUPS && first < 0;
     UNROLLED (strip, STRIPS) {
-        const int column = t.first_column + strip * LANES + LANE + zero;
+        const int column = t.first_column + strip * LANES + LANE + UNSEEN_ZERO(first);
         const int keys = column < c.pass.value_dim ? c.pass.key_dim - SUB_GROUP_ID * LANES : 0;
         long at = position(l, id, t.head, SUB_GROUP_ID * LANES) + column;
         UNROLLED (key, LANES) {
@@ -163,7 +160,7 @@ INLINE void write_tokens(attention_call c, task t, long first, local shared_chun
     STEPPED (n, OWN_TOKENS)
         UNROLLED (strip, STRIPS) {
             const int i = n * SUB_GROUP_COUNT + SUB_GROUP_ID;
-            const int own = strip * LANES + LANE;
+            const int own = strip * LANES + LANE + UNSEEN_ZERO(first);
 #ifdef POCL_DEVICE_ADDRESS_BITS // PoCL 3.1 leads every item into a branch that holds solve's loop
             const float y = solve(s, min(i, CHUNK - 1), own);
             if (i >= CHUNK)

@@ -73,7 +73,7 @@ INLINE void solve_column(local float (*t)[LANES], const local float (*l)[LANES],
 typedef ushort stored_key;
 
 INLINE vec16 broadcast_keys(const local ushort *keys) {
-    return broadcast_lanes(bits_to_float(keys[ITEM], ACT));
+    return broadcast_lanes(bits_to_float((keys + SUB_GROUP_ID * LANES)[LANE], ACT));
 }
 #else
 typedef float stored_key;
@@ -131,51 +131,53 @@ INLINE chunk_source find_chunk(pass_layout c, task t, long chunk) {
 // Intel's GPUs hide a load behind other threads, and have too few registers to prefetch a chunk.
 typedef int fetched;
 
-#define fetch(...)
+#define fetch(x, c, from, with_q, q, k, v, workspace)
 
 #define PIECE_KEYS (16 / (int)sizeof(stored_key))
-#define KEY_PASSES ((CHUNK + PIECE_KEYS - 1) / PIECE_KEYS)
+#define IN_FLIGHT 2 // pieces, which take 16 of a thread's 128 registers
 #define INTRA_PASSES ((INTRA_FLOATS / 4 + KEYS - 1) / KEYS)
 
 // Copies a chunk's q or k, given this item's key of its first token. Where rows are aligned, an
-// item has all its pieces of 16 bytes in flight at once. It uses 32-bit offsets, since Arc A
-// emulates 64-bit arithmetic.
+// item loads pieces of 16 bytes, at 32-bit offsets, since Arc A emulates 64-bit arithmetic.
 INLINE void load_keys(local stored_key (*to)[KEYS], const global void *data, layout l, long own,
-                      int last, int key_dim) {
+                      int item, int last, int key_dim) {
     const global stored_key *first =
-        (const global stored_key *)data + (own - min(ITEM, key_dim - 1));
+        (const global stored_key *)data + (own - min(item, key_dim - 1));
     if (!l.has_pieces || abs(l.strides[1]) > INT_MAX / (4 * CHUNK)) {
         ROLLED (i, CHUNK)
-            to[i][ITEM] = ITEM < key_dim ? first[min(i, last) * l.strides[1] + ITEM] : 0;
+            to[i][item] = item < key_dim ? first[min(i, last) * l.strides[1] + item] : 0;
         return;
     }
-    const int key = ITEM * PIECE_KEYS & (KEYS - 1);
-    const int token = (uint)ITEM * PIECE_KEYS / KEYS;
-    uint4 pieces[KEY_PASSES];
-    UNROLLED (pass, KEY_PASSES)
-        pieces[pass] = *(const global uint4 *)(first + (min(pass * PIECE_KEYS + token, last) *
-                                                            (int)l.strides[1] +
-                                                        min(key, key_dim - PIECE_KEYS)));
-    UNROLLED (pass, KEY_PASSES)
-        if (pass * PIECE_KEYS + token < CHUNK)
-            *(local uint4 *)&to[pass * PIECE_KEYS + token][key] = key < key_dim ? pieces[pass] : 0;
+    const int key = item * PIECE_KEYS & (KEYS - 1);
+    ROLLED (pass, (CHUNK - 1) / (IN_FLIGHT * PIECE_KEYS) + 1) {
+        const int token = pass * IN_FLIGHT * PIECE_KEYS + (uint)item * PIECE_KEYS / KEYS;
+        uint4 pieces[IN_FLIGHT];
+        UNROLLED (n, IN_FLIGHT) {
+            const int row = min(token + n * PIECE_KEYS, last) * (int)l.strides[1];
+            pieces[n] = *(const global uint4 *)(first + (row + min(key, key_dim - PIECE_KEYS)));
+        }
+        UNROLLED (n, IN_FLIGHT)
+            if (token + n * PIECE_KEYS < CHUNK)
+                *(local uint4 *)&to[token + n * PIECE_KEYS][key] = key < key_dim ? pieces[n] : 0;
+    }
 }
 
 INLINE void load_chunk(local chunk_inputs *s, pass_layout c, chunk_source from, bool with_q,
                        const global void *q, const global void *k, const global void *v,
                        const global float *workspace) {
-    load_keys(s->k, k, c.k, from.k, from.last, c.key_dim);
+    const int item = ITEM + UNSEEN_ZERO(from.last);
+    load_keys(s->k, k, c.k, from.k, item, from.last, c.key_dim);
     if (with_q)
-        load_keys(s->q, q, c.q, from.q, from.last, c.key_dim);
+        load_keys(s->q, q, c.q, from.q, item, from.last, c.key_dim);
     ROLLED (n, OWN_TOKENS)
         UNROLLED (strip, STRIPS)
             if (n * SUB_GROUP_COUNT + SUB_GROUP_ID < CHUNK)
                 s->v[strip * LANES + LANE][n * SUB_GROUP_COUNT + SUB_GROUP_ID] =
                     bits_to_float(VALUE_BITS(strip, n * SUB_GROUP_COUNT + SUB_GROUP_ID), ACT);
     ROLLED (pass, INTRA_PASSES)
-        if (pass * KEYS + ITEM < INTRA_FLOATS / 4)
-            ((local uint4 *)s->intra)[pass * KEYS + ITEM] =
-                ((const global uint4 *)(workspace + from.intra))[pass * KEYS + ITEM];
+        if (pass * KEYS + item < INTRA_FLOATS / 4)
+            ((local uint4 *)s->intra)[pass * KEYS + item] =
+                ((const global uint4 *)(workspace + from.intra))[pass * KEYS + item];
 }
 #else
 // Other devices prefetch each chunk into registers while they work on the previous one.

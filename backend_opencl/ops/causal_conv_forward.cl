@@ -143,7 +143,7 @@ INLINE float entry_or_zero(table from, int entry) {
                : 0.0f;
 }
 
-kernel __attribute__((reqd_work_group_size(CONV_ITEMS, 1, 1))) void conv_by_time(CONV_PARAMETERS) {
+ROOMY_KERNEL(CONV_ITEMS) void conv_by_time(CONV_PARAMETERS) {
     enum { CHANNELS = CONV_ITEMS / LANES };
     local float shared[CHANNELS][5 * LANES] ROWS; // the taps, and up to 60 inputs
     const sequences_layout s = c.segments.sequences;

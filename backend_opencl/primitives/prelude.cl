@@ -65,6 +65,10 @@ INLINE long load_index(const global void *data, int dtype, long at) {
     return dtype == I32 ? ((const global int *)data)[at] : ((const global long *)data)[at];
 }
 
+// This is 0 for a count, but Intel's compiler cannot tell. An address that includes it is computed
+// where it is used. Otherwise dozens are hoisted out of a kernel's loop, and spill.
+#define UNSEEN_ZERO(count) (SUB_GROUPS && (count) < 0)
+
 // Returns entry i of an index tensor.
 INLINE long index_at(const global void *data, layout l, long i) {
     return load_index(data, l.dtype, l.offset + i * l.strides[0]);

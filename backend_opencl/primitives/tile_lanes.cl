@@ -42,10 +42,6 @@
     }
 #endif
 
-// This is 0 for a count, but Intel's compiler cannot tell. An address that includes it is computed
-// where it is used. Otherwise dozens are hoisted out of a kernel's loop, and spill.
-#define UNSEEN_ZERO(count) (TILE_BODY == TILE_DPAS && (count) < 0)
-
 // Stores of a piece go through this type, for the same reason as aligned_vec4.
 typedef struct __attribute__((aligned(16))) {
     uint at[4];

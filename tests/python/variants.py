@@ -37,15 +37,23 @@ GRID = [
     ["token_shift time=3 heads=1", each("head_dim", [3, 4]), OUTS],
     ["causal_conv time=40 channels=4 state_out", each("width", [3, 4, 15, 16]), ORDERS, OUTS],
     ["rms_norm time=2 groups=1", each("width", [3, 4]), each("weight", TYPES), OUTS],
-    ["linear outputs=4", each("inputs", [3, 4]), each("time", [1, 2, 17, 128])],
+        ["linear outputs=4", each("inputs", [3, 4]), each("time", [1, 2, 17, 128])],
+]
+TILE_GRID = [
+    ["gated_delta time=9 key_heads=1 heads=1", each("key_dim", [4, 68]), each("value_dim", [4, 68])],
+    ["ssd time=9 groups=1 heads=1", each("state_dim", [4, 68]), each("head_dim", [4, 68])],
+    ["linear time=17 inputs=4 outputs=4"],
 ]
 
 
-def variants(log, whole):
-    """A kernel with one option's value, or with `whole` with all of them."""
+
+def variants(log, options):
+    """A kernel with one option's value, or with --whole with all of them."""
     found = set()
-    for kernel, options in re.findall(r"opencl kernel: (\w+) \((.*)\)", log):
-        found |= {(kernel, option) for option in ([options] if whole else ["", *options.split()])}
+    for kernel, given in re.findall(r"opencl kernel: (\w+) \((.*)\)", log):
+        words = [word for word in given.split() if not re.match("-DTILE_|-cl-", word)]
+        if ("tiles" in kernel) == options.tiles:
+            found |= {(kernel, w) for w in ([" ".join(words)] if options.whole else ["", *words])}
     return found
 
 
@@ -56,41 +64,47 @@ def run(command, **settings):
     )
 
 
-def survey(pool, plain, whole):
+def survey(pool, options):
     """The variants of each problem of the grid."""
-    fake = {"LD_PRELOAD": str(BUILD / "liblinrec_fakes.so")}
-    fake |= {"LINREC_CACHE_DIR": os.devnull} | ({"FAKE_PLAIN_GPU": "1"} if plain else {})
+    fake = {"LD_PRELOAD": f"{BUILD}/liblinrec_faked.so {BUILD}/liblinrec_fakes.so"}
+    fake |= {"LINREC_CACHE_DIR": os.devnull, "LINREC_OPENCL_TILES": "auto"}
+    fake |= {"FAKE_PLAIN_GPU": "1"} if options.plain else {}
+    fake |= {"FAKE_MATRIX_UNITS": "1"} if options.tiles else {}
+    grid, types = (TILE_GRID, ["bf16"]) if options.tiles else (GRID, TYPES)
     problems = [
-        " ".join([op, *words]) for op, *axes in GRID for words in itertools.product(TYPES, *axes)
+        " ".join([op, *words]) for op, *axes in grid for words in itertools.product(types, *axes)
     ]
     logs = pool.map(lambda p: run([BUILD / "linrec_tests", "--words", p], **fake), problems)
-    return {p: variants(log.stdout, whole) for p, log in zip(problems, logs, strict=True)}
+    return {p: variants(log.stdout, options) for p, log in zip(problems, logs, strict=True)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plain", action="store_true", help="for a GPU without sub-groups")
+    parser.add_argument("--tiles", action="store_true", help="the kernels on matrix units")
     parser.add_argument("--whole", action="store_true", help="every combination of the options")
     parser.add_argument("--logs", type=Path, help="a folder of earlier logs")
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
     pool = ThreadPoolExecutor(os.cpu_count())
 
-    reaches = survey(pool, options.plain, options.whole)
+    reaches = survey(pool, options)
     wanted = set().union(*reaches.values())
     sources = "".join(path.read_text() for path in ROOT.glob("backend_opencl/*/*.cl"))
     kernels = set(re.findall(r"^(?:\w+_KERNEL|kernel)\b.*\s*void (\w+)\(", sources, re.MULTILINE))
+    kernels = {kernel for kernel in kernels if ("tiles" in kernel) == options.tiles}
+    kernels -= {"linear_shuffles" if options.plain else "linear_blocks"}
     if kernels != {kernel for kernel, _ in wanted}:
         sys.exit(f"The grid and the sources differ in {kernels ^ {k for k, _ in wanted}}")
 
     logs = "".join(path.read_text() for path in options.logs.iterdir()) if options.logs else ""
-    missing, chosen = wanted - variants(logs, options.whole), []
+    missing, chosen = wanted - variants(logs, options), []
     while missing:
         chosen.append(max(reaches, key=lambda problem: len(reaches[problem] & missing)))
         missing -= reaches[chosen[-1]]
     runs = list(pool.map(lambda problem: run([*options.command, problem]), chosen))
     failures = [f"{done.args[-1]}\n{done.stdout}" for done in runs if done.returncode]
-    missing = wanted - variants(logs + "".join(done.stdout for done in runs), options.whole)
+    missing = wanted - variants(logs + "".join(done.stdout for done in runs), options)
     if failures or missing:
         sys.exit("\n".join([*failures, f"Not reached: {sorted(missing)}"]))
     print(
