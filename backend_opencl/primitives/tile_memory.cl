@@ -31,11 +31,10 @@ INLINE matrix matrix_in(const global void *data, layout l, long at, long row_ste
 
 #define COPIES_ARE_ASYNCHRONOUS (TILE_BODY == TILE_PTX)
 
-// A copy has two halves, so that the loads of several are in flight together. NVIDIA's also brings
-// the rest of 256 bytes into the last-level cache, where linear's next steps find them.
+// A copy has two halves, so that the loads of several are in flight together.
 INLINE uint4 request_piece(local void *to, const global void *from, bool exists) {
 #if TILE_BODY == TILE_PTX && !TILE_EMULATED
-    __asm__ volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::LOCAL_ADDRESS(to),
+    __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::LOCAL_ADDRESS(to),
                      "l"((ulong)from), "r"(exists ? 16 : 0)
                      : "memory");
     return 0;

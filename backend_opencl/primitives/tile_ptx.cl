@@ -46,12 +46,11 @@ INLINE void mma_sync(float *d, uint4 a, uint b_low, uint b_high) {
 }
 #endif
 
-// A panel is blocks of 8 x 8. A block's rows are swizzled, so that none of these meet in a bank:
-// eight rows in turn or every other row, eight pieces of a row, or four pieces of two rows.
+// A panel is by rows, with the pieces swizzled within each 128 bytes. So cp.async moves whole
+// lines, and eight rows in turn, or every other row, do not meet in a bank.
 INLINE int panel_at(int columns, int row, int column) {
-    const int piece = column >> 3;
-    const int slot = row ^ (row >> 3 & 1) ^ piece << 1 ^ ((piece ^ piece >> 2) & 1);
-    return (row & ~7) * columns + piece * 64 + (slot & 7) * 8 + (column & 7);
+    const int line = (row & 15) * min(columns, 64) / 64;
+    return (row * columns + column) ^ ((line ^ line >> 3) & 7) << 3;
 }
 
 // Each lane gives the start of one piece of a 16 x 16 tile.
