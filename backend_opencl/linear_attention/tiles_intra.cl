@@ -137,6 +137,8 @@ INLINE void write_p(global tile_results *results, const local shared_chunk *s, i
     results->write[1][i] = -from_start * beta * s->k_norm[i];
     results->query[i] = from_start * s->q_norm[i];
     results->beta[i] = beta;
+    if (i < 15) // the state pass copies it
+        results->padding[2 * i] = results->padding[2 * i + 1] = 0;
     if (i == CHUNK - 1) {
         results->decay = from_start;
         results->is_ill_conditioned = DELTA_RULE && needs_two_terms(s, s->beta[set]);

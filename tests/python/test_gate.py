@@ -67,7 +67,9 @@ class Gate(InFolder):
         result = self.run_planted("devices", LINREC_OPENCL_TILES=" Off ")
         self.assertIn("without matrix units (LINREC_OPENCL_TILES is off)", result.stdout)
         self.assertNotIn("check_tiles", result.stderr)
-        self.refuses("LINREC_OPENCL_TILES", "selftest", LINREC_BACKEND="opencl", LINREC_OPENCL_TILES="xmx")
+        self.refuses(
+            "LINREC_OPENCL_TILES", "selftest", LINREC_BACKEND="opencl", LINREC_OPENCL_TILES="xmx"
+        )
 
     def test_a_wrong_layout_fails_the_self_test(self):
         for fault in WRONG_LAYOUTS[TILES]:

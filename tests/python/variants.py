@@ -37,14 +37,17 @@ GRID = [
     ["token_shift time=3 heads=1", each("head_dim", [3, 4]), OUTS],
     ["causal_conv time=40 channels=4 state_out", each("width", [3, 4, 15, 16]), ORDERS, OUTS],
     ["rms_norm time=2 groups=1", each("width", [3, 4]), each("weight", TYPES), OUTS],
-        ["linear outputs=4", each("inputs", [3, 4]), each("time", [1, 2, 17, 128])],
+    ["linear outputs=4", each("inputs", [3, 4]), each("time", [1, 2, 17, 128])],
 ]
 TILE_GRID = [
-    ["gated_delta time=9 key_heads=1 heads=1", each("key_dim", [4, 68]), each("value_dim", [4, 68])],
+    [
+        "gated_delta time=9 key_heads=1 heads=1",
+        each("key_dim", [4, 68]),
+        each("value_dim", [4, 68]),
+    ],
     ["ssd time=9 groups=1 heads=1", each("state_dim", [4, 68]), each("head_dim", [4, 68])],
     ["linear time=17 inputs=4 outputs=4"],
 ]
-
 
 
 def variants(log, options):
