@@ -25,7 +25,7 @@ class Promises(unittest.TestCase):
         return done.stdout
 
     def test_old_program_opens_a_state_of_each_version(self):
-        source = (ROOT / "core/cache_export.c").read_text()
+        source = (ROOT / "core/serving/cache_export.c").read_text()
         latest = int(re.search(r"FORMAT_VERSION = (\d+)", source)[1])
         library = [f"-L{BUILD}", "-llinrec", f"-Wl,-rpath,{BUILD}"]
         for headers in HEADERS:
