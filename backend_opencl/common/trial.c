@@ -85,7 +85,7 @@ static lr_status solve(problem *p, const trial *t, bool on_tiles) {
     TRY(status);
     for (const operand *x = p->operands; x < p->operands + p->count; x++)
         if (x->is_result)
-            TRY(move(j, x, on_tiles, false));
+            TRY(move(j, x, on_tiles ? 1 : 0, false));
     return LR_OK;
 }
 

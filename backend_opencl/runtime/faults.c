@@ -24,6 +24,15 @@ static void CL_CALLBACK free_words(cl_mem buffer, void *words) {
     free(words);
 }
 
+static lr_status clear_word(const opencl_device *d, void *queue) {
+    static const uint64_t none = 0;
+    return opencl_checked(
+        cl.EnqueueWriteBuffer(queue, d->faults, CL_FALSE, 0, sizeof none, &none, 0, NULL, NULL),
+        "write a buffer");
+}
+
+/* The word starts as 0 on the host. It is also written, since Oclgrind knows only of such writes.
+ */
 lr_status open_faults(opencl_device *d) {
     struct fault_words *words;
     if (posix_memalign((void **)&words, PAGE_BYTES, sizeof *words))
@@ -38,11 +47,11 @@ lr_status open_faults(opencl_device *d) {
         d->fault_words = words;
     else
         free(words);
-    return opencl_checked(error, "allocate a buffer");
+    TRY(opencl_checked(error, "allocate a buffer"));
+    return clear_word(d, d->base.queue);
 }
 
 lr_status opencl_take_fault(device *base, void *queue, bool waited, uint64_t *fault) {
-    static const uint64_t none = 0;
     opencl_device *d = (opencl_device *)base;
     struct fault_words *words = d->fault_words;
     if (waited || ++d->calls % CALLS_PER_READING == 0)
@@ -53,7 +62,5 @@ lr_status opencl_take_fault(device *base, void *queue, bool waited, uint64_t *fa
     if (!*fault)
         return LR_OK;
     words->shared = words->read = 0;
-    return opencl_checked(
-        cl.EnqueueWriteBuffer(queue, d->faults, CL_FALSE, 0, sizeof none, &none, 0, NULL, NULL),
-        "write a buffer");
+    return clear_word(d, queue);
 }
