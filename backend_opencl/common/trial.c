@@ -1,9 +1,9 @@
 #include "backend_opencl/common/trial.h"
 
 #include "core/element.h"
+#include "core/host.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 typedef struct {
     lr_tensor *view; /* in the small job */
@@ -51,8 +51,7 @@ static lr_status add_operand(problem *p, int index, bool is_gradient) {
     *x->view = output_view(j, LR_MEMORY_OPENCL, index);
     x->view->dtype = f->type == LR_TYPE_FLOAT ? LR_F32 : LR_BF16;
     for (int side = 0; side < 2; side++)
-        if (!(x->host[side] = malloc((size_t)view_bytes(x->view))))
-            return FAIL(LR_ERROR_MEMORY, "no memory for a trial");
+        TRY(host_allocate(j->device, view_bytes(x->view), &x->host[side]));
     fill(x, (uint32_t)p->count * 2654435761U);
     return opencl_allocate(j->device, view_bytes(x->view), &x->view->data);
 }
@@ -133,8 +132,8 @@ lr_status run_trial(const job *real, const trial *t, bool *agreed) {
     for (const operand *x = p.operands; x < p.operands + p.count; x++) {
         if (x->view->data)
             opencl_release(real->device, x->view->data);
-        free(x->host[0]);
-        free(x->host[1]);
+        host_release(real->device, x->host[0]);
+        host_release(real->device, x->host[1]);
     }
     if (p.job.queue)
         cl.ReleaseCommandQueue(p.job.queue);
