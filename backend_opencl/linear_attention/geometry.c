@@ -42,10 +42,10 @@ static int64_t pass_bytes(const job *j, const geometry *g) {
 
 /* Returns how many work-groups fill the device. Intel's compute unit is one vector engine, of 8
  * threads. 16 of those share 128 KiB of local memory, which a work-group takes in steps of 16 KiB,
- * and that is often the limit. Other vendors' compute unit is a multiprocessor. */
+ * and that is often the limit. Any other compute unit is a multiprocessor or a core. */
 static int64_t filling_groups(const job *j, const geometry *g) {
     const opencl_device *d = device_of(j);
-    if (!d->sub_groups)
+    if (!d->sub_groups || !d->is_gpu)
         return g->on_tiles ? 2 * d->compute_units : d->compute_units * 512 / g->items;
     const int64_t kib = g->on_tiles ? 16 : round_up(ceil_div(pass_bytes(j, g), 1024), 16);
     return min64(d->compute_units * 8 * LANES / g->items, ceil_div(d->compute_units * 8, kib));
