@@ -1,25 +1,30 @@
 linrec_add_part(
   linrec_cuda
-  common/copy.cu common/partial_layouts.c common/partial_sums.cu common/schedule.cu
-  common/schedule_plan.c common/upload.cu
+  common/copy.cu common/partial_layouts.c common/partial_sums.cu common/intervals.cu
+  common/schedule.cu common/schedule_plan.c common/upload.cu
   linear_attention/backward.c linear_attention/backward_epilogue.cu
   linear_attention/backward_finish.cu linear_attention/backward_gradients.cu
   linear_attention/backward_intra.cu linear_attention/backward_state.cu
   linear_attention/checkpoints.c linear_attention/decode.cu linear_attention/forward.c
-  linear_attention/intra_delta.cu linear_attention/intra_ssd.cu linear_attention/passes.c
+  linear_attention/intra_delta.cu linear_attention/intra_ssd.cu linear_attention/mixer.c
+  linear_attention/mixer_conv.cu linear_attention/mixer_step.cu linear_attention/passes.c
   linear_attention/range_judge.cu linear_attention/range_measure.cu
   linear_attention/split_carry_delta.cu linear_attention/split_carry_ssd.cu
   linear_attention/split_reduce_delta.cu linear_attention/split_reduce_ssd.cu
   linear_attention/state_delta.cu linear_attention/state_ssd.cu linear_attention/tf32x3_backward.cu
   linear_attention/tf32x3_forward.cu linear_attention/variants.c
   ops/causal_conv.c ops/causal_conv_backward_by_channel.cu ops/causal_conv_backward_by_time.cu
-  ops/causal_conv_by_channel.cu ops/causal_conv_by_time.cu ops/linear.c ops/rms_norm.c
+  ops/causal_conv_by_channel.cu ops/causal_conv_by_time.cu ops/causal_conv_history.cu
+  ops/linear.c ops/rms_norm.c
   ops/rms_norm_backward.cu ops/rms_norm_forward.cu ops/token_shift.c ops/token_shift_kernels.cu
-  runtime/cublas.c runtime/device.c runtime/view.c
+  runtime/architectures.c runtime/cublas.c runtime/device.c runtime/driver.c runtime/view.c
   scan/carry.cu scan/run_view.c scan/selective_scan.c scan/selective_scan_backward.cu
   scan/selective_scan_decode.cu scan/selective_scan_forward.cu scan/selective_scan_short.cu
   scan/wkv4.c scan/wkv4_backward.cu scan/wkv4_forward.cu
   table.c)
+list(JOIN CMAKE_CUDA_ARCHITECTURES " " listed)
+set_source_files_properties(runtime/architectures.c PROPERTIES COMPILE_DEFINITIONS
+                                                               "LINREC_CUDA_ARCHITECTURES=\"${listed}\"")
 # The range check only compares sizes.
 set_source_files_properties(linear_attention/range_judge.cu linear_attention/range_measure.cu
                             PROPERTIES COMPILE_OPTIONS "-prec-div=false;-prec-sqrt=false")

@@ -9,7 +9,8 @@ add_custom_command(
 
 linrec_add_part(
   linrec_opencl
-  common/copy.c common/partial_sums.c common/sequences.c common/trial.c common/trial_verdicts.c
+  common/copy.c common/partial_sums.c common/sequences.c common/tables.c common/trial.c
+  common/trial_verdicts.c
   linear_attention/backward.c linear_attention/forward.c linear_attention/geometry.c
   linear_attention/state_pass.c linear_attention/tiles.c
   ops/causal_conv.c ops/linear.c ops/rms_norm.c ops/token_shift.c

@@ -1,5 +1,7 @@
 /* The opencl backend: its entry for each op, and the functions that core calls. */
 #include "backend_opencl/common/copy.h"
+#include "backend_opencl/common/sequences.h"
+#include "backend_opencl/common/tables.h"
 #include "backend_opencl/linear_attention/passes.h"
 #include "backend_opencl/ops/passes.h"
 #include "backend_opencl/runtime/device.h"
@@ -18,7 +20,8 @@ static const kernel *kernels(const device *d) {
         [OP_token_shift] = {{opencl_token_shift_plan, opencl_token_shift_forward},
                             {opencl_token_shift_plan, opencl_token_shift_backward}},
         [OP_causal_conv] = {{opencl_causal_conv_plan, opencl_causal_conv_forward},
-                            {opencl_causal_conv_plan, opencl_causal_conv_backward}},
+                            {opencl_causal_conv_plan, opencl_causal_conv_backward},
+                            .store_history = opencl_causal_conv_history},
         [OP_rms_norm] = {{opencl_rms_norm_plan, opencl_rms_norm_forward},
                          {opencl_rms_norm_plan, opencl_rms_norm_backward}},
         [OP_linear] = {.forward = {opencl_linear_plan, opencl_linear_forward}},
@@ -38,6 +41,8 @@ const backend opencl_backend = {
     .allocate = opencl_allocate,
     .release = opencl_release,
     .copy = opencl_copy,
+    .cut_sequences = opencl_cut_sequences,
+    .clear_outside = opencl_clear_outside,
     .transfer = opencl_transfer,
     .upload = opencl_upload,
     .take_fault = opencl_take_fault,

@@ -10,8 +10,8 @@ extern "C" {
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/families/index_tables.h"
 #include "core/families/segments.h"
-#include "core/index_fault.h"
 #include "core/schema.h"
 #include "core/view.h"
 
@@ -30,12 +30,27 @@ typedef struct {
 } device;
 
 /* The fields that say where sequences lie and which rows of a pool they use. Any of them may be
- * absent. For an op without state, the pointers themselves are null. */
+ * absent. For an op without state, `offsets` itself is null. */
 typedef struct {
     const lr_tensor *offsets;
     const lr_tensor *slots_in;
     const lr_tensor *slots_out;
+    const lr_tensor *snapshot_slots;
+    const lr_tensor *snapshot_tokens;
+    const lr_tensor *history_start;
+    const lr_tensor *history_extra;
+    const lr_tensor *conv_slots_in;
+    const lr_tensor *conv_slots_out;
 } sequence_fields;
+
+/* What core adds to a job that is one round of a call (core/rounds.h). It is zero in any other. */
+typedef struct {
+    /* i64 [sequences]: where each sequence ends, which may be before the next one's offset. */
+    lr_tensor ends;
+    lr_tensor snapshot_pool; /* in the place of state_out, for the snapshots alone */
+    bool continues;          /* an earlier round has cleared the tokens outside sequences */
+    bool is_step;            /* the job counts as a decode step */
+} round_fields;
 
 /* One validated call. It points into itself, so a copy is valid only while the original lives. */
 typedef struct {
@@ -49,6 +64,7 @@ typedef struct {
     int32_t act;     /* the activation type */
     uint64_t shared; /* a bit for each field that came without its shared axis */
     sequence_fields sequences;
+    round_fields round;
     device *device;
     void *queue;
     lr_tensor workspace; /* set for `run`, and aligned to WORKSPACE_ALIGNMENT */
@@ -104,6 +120,17 @@ typedef struct {
 typedef struct {
     kernel_pass forward;
     kernel_pass backward;
+
+    /* Returns whether `forward` would store a job's snapshots by itself, at any counts, if the job
+     * were packed. It must be able to plan every job with an f32 pool in that way. */
+    bool (*can_chain)(const job *);
+    /* For causal_conv, the kernel of core/history.h. Without one, `forward` takes those jobs too.
+     */
+    lr_status (*store_history)(const job *, const lr_tensor *lookbacks);
+    /* For an op that is made of others: kernels that take the place of its steps in the jobs that
+     * they suit. They may use the buffers between the steps. */
+    bool (*can_fuse)(const job *);
+    lr_status (*run_fused)(const job *, const lr_tensor *buffers);
 } kernel;
 
 typedef struct {
@@ -132,6 +159,13 @@ typedef struct {
      * `from` is absent and `to` is of a float type. */
     lr_status (*copy)(device *, void *queue, const lr_tensor *to, const lr_tensor *from);
 
+    /* Runs cut_sequence of core/families/intervals.h for every sequence, and for the one after
+     * them. `intervals` is in the job's workspace. */
+    lr_status (*cut_sequences)(const job *, const lr_tensor *intervals, bool drafts_first);
+    /* Zeroes the job's outputs for the tokens outside every sequence. Its workspace has room for
+     * its offsets as i64. */
+    lr_status (*clear_outside)(const job *);
+
     /* The rest are NULL where memory is the host's. */
 
     /* Copies dense bytes to or from the host, and waits. */
@@ -159,6 +193,25 @@ static inline const lr_tensor *job_gradient(const job *j, int index) {
 /* Returns the number of sequences. For an op without state, those are the rows of the batch. */
 static inline int64_t job_sequences(const job *j) {
     return j->size.of[j->sequences.offsets ? SEQUENCES : BATCH];
+}
+
+/* Points the job's sequence_fields at its own descriptor. */
+void link_sequences(job *j);
+
+/* Returns the indices that govern the pool at this field, or the pair of pools that it is in. */
+sequence_fields pool_sequences(const job *j, int index);
+
+/* Returns the same for kernels whose memory has addresses. `pool` is the field of a state_out, or
+ * negative for the op's last. */
+index_tables describe_indices(const job *j, int pool);
+
+/* Returns the pool that a kernel's snapshots go to, or an absent view if it has none to store. */
+lr_tensor job_snapshot_pool(const job *j, const lr_tensor *state_out);
+
+/* Returns how many i64 a backend needs for the job's bounded offsets, and for its ends after
+ * them. */
+static inline int64_t job_bounds(const job *j) {
+    return j->sequences.offsets->shape[0] + j->round.ends.shape[0];
 }
 
 /* Returns the dense view, without data, that an output field should have. */
@@ -191,7 +244,14 @@ segmentation job_runs(const job *j, int64_t length);
 /* A decode step has no more tokens than sequences. If they are packed, one sequence may still have
  * all the tokens. */
 static inline bool is_decode_step(const job *j) {
-    return j->size.of[BATCH] * j->size.of[TIME] <= j->size.of[SEQUENCES];
+    return j->size.of[BATCH] * j->size.of[TIME] <= j->size.of[SEQUENCES] || j->round.is_step;
+}
+
+/* The same, if each sequence may have a token for each of its snapshots. */
+static inline bool is_draft_step(const job *j) {
+    return !j->sequences.snapshot_tokens->dtype &&
+           j->size.of[BATCH] * j->size.of[TIME] <=
+               capped_product(j->size.of[SEQUENCES], j->size.of[SNAPSHOTS]);
 }
 
 /* Returns the fewest tokens with which a sequence takes the chunked form. */

@@ -26,7 +26,10 @@ typedef struct composition {
 lr_status take_step(stepper *s, const lr_op *op, const void *args);
 lr_status take_copy(stepper *s, const lr_tensor *to, const lr_tensor *from);
 
-lr_status plan_composed(lr_context *context, const job *j, plan *p);
-lr_status run_composed(lr_context *context, const request *r);
+/* Zeroes the whole op's outputs for the tokens outside every sequence. */
+lr_status take_clearing(stepper *s);
+
+lr_status plan_composed(lr_context *context, request *r);
+lr_status run_composed(lr_context *context, request *r);
 
 #endif

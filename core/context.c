@@ -155,8 +155,10 @@ lr_status accept_memory(const lr_context *context, const char *name, const lr_te
 }
 
 lr_status report_index_fault(const lr_context *context, void *queue, bool waited) {
-    static const char *const names[] = {
-        [BAD_OFFSET] = "seq_offsets", [BAD_SLOT_IN] = "slots_in", [BAD_SLOT_OUT] = "slots_out"};
+    static const char *const names[] = {[BAD_OFFSET] = "seq_offsets",
+                                        [BAD_SLOT_IN] = "slots_in",
+                                        [BAD_SLOT_OUT] = "slots_out",
+                                        [BAD_SNAPSHOT] = "an entry of snapshot_slots"};
     uint64_t fault = 0;
     if (context->backend->take_fault)
         TRY(context->backend->take_fault(context->device, queue, waited, &fault));

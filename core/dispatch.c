@@ -47,7 +47,9 @@ static lr_status run(lr_context *context, const void *args, const void *grads,
 /* Each element counts once, however it is broadcast, and a pool counts only the rows in use. */
 static uint64_t moved_bytes(const job *j, const field *f, lr_tensor view) {
     if (f->role & POOL)
-        view.shape[0] = min64(view.shape[0], j->size.of[SEQUENCES]);
+        view.shape[0] =
+            min64(view.shape[0], capped_product(j->size.of[SEQUENCES],
+                                                f->role & OUT ? j->size.of[SNAPSHOTS] + 1 : 1));
     for (int axis = 0; axis < view.rank; axis++)
         if (!view.strides[axis])
             view.shape[axis] = min64(view.shape[axis], 1);

@@ -1,6 +1,7 @@
 #include "core/host.h"
 
 #include "core/element.h"
+#include "core/families/intervals.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -91,5 +92,29 @@ lr_status host_copy(device *d, void *queue, const lr_tensor *to, const lr_tensor
         copy_view(to, from);
     else
         host_clear(to);
+    return LR_OK;
+}
+
+/* The host's indices have been checked, so there is no fault to report. */
+lr_status host_cut_sequences(const job *j, const lr_tensor *intervals, bool drafts_first) {
+    const index_tables tables = describe_indices(j, -1);
+    for (int64_t sequence = 0; sequence < intervals->shape[1]; sequence++)
+        cut_sequence(&tables, sequence, view_start(intervals), intervals->shape[0], drafts_first);
+    return LR_OK;
+}
+
+static void clear_tokens(const lr_tensor *out, int64_t begin, int64_t end) {
+    lr_tensor tokens;
+    if (begin < end && lr_tensor_slice(out, 1, begin, end, &tokens) == LR_OK)
+        host_clear(&tokens);
+}
+
+lr_status host_clear_outside(const job *j) {
+    const lr_tensor *offsets = j->sequences.offsets;
+    const lr_tensor *outputs[MAX_FIELDS];
+    for (int i = job_token_outputs(j, outputs); i-- > 0;) {
+        clear_tokens(outputs[i], 0, host_index(offsets, 0));
+        clear_tokens(outputs[i], host_index(offsets, j->size.of[SEQUENCES]), j->size.of[TIME]);
+    }
     return LR_OK;
 }

@@ -4,7 +4,8 @@
 #ifndef CORE_INDEX_FAULT_H
 #define CORE_INDEX_FAULT_H
 
-/* The word is the index's position times INDEX_FAULT_KINDS, plus one of these. */
-enum { BAD_OFFSET = 1, BAD_SLOT_IN, BAD_SLOT_OUT, INDEX_FAULT_KINDS };
+/* The word is the index's position times INDEX_FAULT_KINDS, plus one of these. For a snapshot, the
+ * position is its sequence. */
+enum { BAD_OFFSET = 1, BAD_SLOT_IN, BAD_SLOT_OUT, BAD_SNAPSHOT, INDEX_FAULT_KINDS };
 
 #endif

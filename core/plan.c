@@ -1,6 +1,7 @@
 /* What every backend's `plan` needs: workspace regions, and bounds on the work that offsets hide
  * from the host. */
 #include "core/backend.h"
+#include "core/families/invariance.h"
 
 int64_t plan_reserve(plan *p, int64_t count, int64_t bytes) {
     const int64_t offset = p->workspace_bytes;
@@ -34,7 +35,7 @@ void plan_dense_rows(const job *j, int32_t dtype, plan *p) {
 
 int job_token_outputs(const job *j, const lr_tensor *outputs[MAX_FIELDS]) {
     int count = 0;
-    for (int i = 0; i < j->op->field_count; i++) {
+    for (int i = 0; i < j->op->field_count && !j->round.continues; i++) {
         const field *f = &j->op->fields[i];
         if (f->axes[1] != TIME || !(f->role & (j->backward ? IN : OUT)))
             continue;
@@ -59,6 +60,8 @@ int64_t job_chunk_bound(const job *j, int64_t chunk_tokens, int64_t shortest) {
 int64_t shortest_chunked(int32_t algorithm, int64_t break_even) {
     if (algorithm == LR_ALGORITHM_AUTO)
         return break_even;
+    if (algorithm == LR_ALGORITHM_INVARIANT)
+        return INVARIANT_SHORTEST_CHUNKED;
     return algorithm == LR_ALGORITHM_CHUNKED ? 1 : INT64_MAX;
 }
 
@@ -71,7 +74,8 @@ lr_tensor output_view(const job *j, int32_t memory, int index) {
     for (int axis = 0; axis < field_rank(f); axis++)
         shape[axis] = j->size.of[f->axes[axis] == SLOTS ? SEQUENCES : f->axes[axis]];
     const lr_tensor *pool = f->role & POOL ? job_tensor(j, index - 1) : NULL;
-    if (pool && pool->dtype && j->sequences.slots_out->dtype)
+    const sequence_fields own = pool_sequences(j, index);
+    if (pool && pool->dtype && (own.slots_out->dtype || own.snapshot_slots->dtype))
         shape[0] = pool->shape[0];
     return view_dense(memory, pool ? LR_F32 : j->act, field_rank(f), shape);
 }

@@ -24,7 +24,7 @@ lr_status validate_request(lr_context *context, const void *args, const void *gr
     return j->backward ? validate_gradients(context, j, query) : LR_OK;
 }
 
-lr_status plan_request(const lr_context *context, request *r) {
+lr_status plan_request(lr_context *context, request *r) {
     const job *j = &r->job;
     const kernel_pass *pass = find_pass(context, j);
     if (!pass->plan)
@@ -51,7 +51,7 @@ void log_request(const lr_context *context, const request *r) {
                 context->selector, lr_dtype_name(j->act), r->plan.name);
 }
 
-lr_status run_request(const lr_context *context, request *r) {
+lr_status run_request(lr_context *context, request *r) {
     job *j = &r->job;
     const plan *p = &r->plan;
     if (!has_work(j))

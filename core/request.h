@@ -19,7 +19,7 @@ lr_status validate_request(lr_context *context, const void *args, const void *gr
                            request *r);
 
 /* Has the backend plan a valid request, and reserves room for its staged copies. */
-lr_status plan_request(const lr_context *context, request *r);
+lr_status plan_request(lr_context *context, request *r);
 
 /* Returns whether the job writes anything. */
 bool has_work(const job *j);
@@ -28,6 +28,6 @@ bool has_work(const job *j);
 void log_request(const lr_context *context, const request *r);
 
 /* Stages and runs a planned request. Its job must have its queue and its workspace. */
-lr_status run_request(const lr_context *context, request *r);
+lr_status run_request(lr_context *context, request *r);
 
 #endif

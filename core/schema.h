@@ -8,9 +8,11 @@
 #include <stddef.h>
 
 /* Every op. Each has a descriptor lr_NAME_args, and a schema NAME_op in core/ops/NAME.c. */
+/* clang-format off */
 #define OPS(X)                                                                                     \
-    X(gated_delta)                                                                                 \
-    X(selective_scan) X(wkv4) X(token_shift) X(ssd) X(causal_conv) X(rms_norm) X(linear) X(mamba2)
+    X(gated_delta) X(selective_scan) X(wkv4) X(token_shift) X(ssd) X(causal_conv) X(rms_norm)      \
+    X(linear) X(mamba2) X(gated_delta_mixer)
+/* clang-format on */
 
 #define OP_ID(name) OP_##name,
 typedef enum { OPS(OP_ID) OP_COUNT } op_id;
@@ -28,6 +30,7 @@ typedef enum {
     SEQUENCES,
     BOUNDARIES, /* sequences + 1 */
     SLOTS,      /* each pool has its own number */
+    SNAPSHOTS,  /* for each sequence */
     HEADS,
     KEY_HEADS,
     KEY_DIM,
@@ -37,9 +40,9 @@ typedef enum {
     GROUPS,
     STATE_DIM,
     THREE,
-    TAPS,       /* a filter's width */
-    OLDER_TAPS, /* taps - 1 */
-    WIDTH,      /* a norm's */
+    TAPS,    /* a filter's width */
+    HISTORY, /* the columns of a convolution's pools: taps - 1, or more */
+    WIDTH,   /* a norm's */
     INPUTS,
     OUTPUTS,
     MODEL_DIM,
@@ -47,6 +50,9 @@ typedef enum {
     CONV_DIM,
     PROJECTED,
     NORM_GROUPS,
+    SHARE, /* the heads of one key head */
+    SHARED_VALUES,
+    MIXED_DIM, /* the conv_dim of gated_delta_mixer */
     SIZE_COUNT
 } size_id;
 
@@ -61,7 +67,10 @@ enum {
     MAX_KEY_DIM = 512, /* a state's column stays in registers */
     MAX_VALUE_DIM = 4096,
     MAX_TAPS = 16,
+    MAX_SNAPSHOTS = 4096,
 };
+
+#define USUAL_EPS 1e-5F /* of a norm */
 
 typedef struct {
     const char *name;
@@ -82,6 +91,13 @@ typedef struct {
     int64_t exponentials;
 } token_work;
 
+/* Which snapshots an op's kernels store. Core takes the others in rounds (core/rounds.h). */
+typedef enum {
+    STORES_NO_SNAPSHOTS,
+    STORES_DRAFTS, /* those without snapshot_tokens, for which it takes the recurrent form */
+    STORES_ALL_SNAPSHOTS
+} snapshot_support;
+
 struct lr_op {
     op_id id;
     const char *name;
@@ -90,6 +106,7 @@ struct lr_op {
     const field *fields;
     int field_count;
     bool has_backward;
+    snapshot_support snapshots;
     /* Checks what the table cannot express, and may replace options of 0 by their defaults. It may
      * be NULL. */
     lr_status (*relate)(sizes *, void *args);
@@ -125,11 +142,21 @@ enum { IN = LR_FIELD_IN, OUT = LR_FIELD_OUT, OPTIONAL = LR_FIELD_OPTIONAL, POOL 
 
 #define STATE_FIELDS(args, stem, ...) POOL_FIELDS(args, stem, FLOAT, LR_VALUES_ANY, __VA_ARGS__)
 
+#define INDEX_FIELD(args, member, purpose_, ...)                                                   \
+    FIELD(args, member, IN | OPTIONAL, INDEX, {__VA_ARGS__}, .purpose = LR_PURPOSE_##purpose_)
+
 #define SEQUENCE_FIELDS(args)                                                                      \
-    FIELD(args, seq_offsets, IN | OPTIONAL, INDEX, {BOUNDARIES},                                   \
-          .purpose = LR_PURPOSE_SEQ_OFFSETS),                                                      \
-        FIELD(args, slots_in, IN | OPTIONAL, INDEX, {SEQUENCES}, .purpose = LR_PURPOSE_SLOTS_IN),  \
-        FIELD(args, slots_out, IN | OPTIONAL, INDEX, {SEQUENCES}, .purpose = LR_PURPOSE_SLOTS_OUT)
+    INDEX_FIELD(args, seq_offsets, SEQ_OFFSETS, BOUNDARIES),                                       \
+        INDEX_FIELD(args, slots_in, SLOTS_IN, SEQUENCES),                                          \
+        INDEX_FIELD(args, slots_out, SLOTS_OUT, SEQUENCES)
+
+#define SNAPSHOT_FIELDS(args)                                                                      \
+    INDEX_FIELD(args, snapshot_slots, SNAPSHOT_SLOTS, SEQUENCES, SNAPSHOTS),                       \
+        INDEX_FIELD(args, snapshot_tokens, SNAPSHOT_TOKENS, SEQUENCES, SNAPSHOTS)
+
+#define HISTORY_FIELDS(args)                                                                       \
+    INDEX_FIELD(args, history_start, HISTORY_START, SEQUENCES),                                    \
+        INDEX_FIELD(args, history_extra, HISTORY_EXTRA, SEQUENCES)
 
 /* These define an op's public functions, after its table of `fields`. */
 #define FORWARD_FUNCTIONS(name)                                                                    \
@@ -173,6 +200,18 @@ lr_status divides(const sizes *s, size_id part, size_id whole);
 /* For `relate`: fails if an option is negative, or a size is above the op's own limit. */
 lr_status not_negative(const char *name, float option);
 lr_status at_most(const sizes *s, size_id size, int64_t limit);
+
+static inline bool is_history(const field *f) {
+    return f->axes[2] == HISTORY;
+}
+
+static inline lr_tensor *tensor_in(any_args *descriptor, const field *f) {
+    return (lr_tensor *)((char *)descriptor + f->offset);
+}
+
+#define EACH_TENSOR(f, op)                                                                         \
+    for (const field *f = (op)->fields; f < (op)->fields + (op)->field_count; f++)                 \
+        if (f->role & (IN | OUT))
 
 static inline int field_rank(const field *f) {
     int rank = 0;

@@ -17,6 +17,7 @@ static const size_rule size_table[SIZE_COUNT] = {
     [SEQUENCES] = {"sequences", 0, 0, NULL},
     [BOUNDARIES] = {"sequences + 1", 1, 0, NULL},
     [SLOTS] = {"slots", 0, 0, NULL},
+    [SNAPSHOTS] = {"snapshots", 0, MAX_SNAPSHOTS, NULL},
     [HEADS] = {"heads", 1, 1 << 20, NULL}, /* heads times tiles stays an int */
     [KEY_HEADS] = {"key_heads", 1, 1 << 20, NULL},
     [KEY_DIM] = {"key_dim", 1, MAX_KEY_DIM, NULL},
@@ -27,7 +28,7 @@ static const size_rule size_table[SIZE_COUNT] = {
     [STATE_DIM] = {"state_dim", 1, 1024, NULL},
     [THREE] = {"3", 3, 3, NULL},
     [TAPS] = {"width", 1, MAX_TAPS, NULL},
-    [OLDER_TAPS] = {"width - 1", 0, 0, NULL},
+    [HISTORY] = {"history", 0, 1 << 16, "width - 1"},
     [WIDTH] = {"width", 1, 1 << 24, NULL},
     [INPUTS] = {"inputs", 1, 1 << 24, NULL},
     [OUTPUTS] = {"outputs", 1, 1 << 24, NULL},
@@ -37,6 +38,10 @@ static const size_rule size_table[SIZE_COUNT] = {
     [PROJECTED] = {"inner + conv_dim + heads", 1, 1 << 24,
                    "2 * heads * head_dim + 2 * groups * state_dim + heads"},
     [NORM_GROUPS] = {"norm_groups", 1, 0, NULL},
+    [SHARE] = {"share", 1, 1 << 20, NULL},
+    [SHARED_VALUES] = {"share * value_dim", 1, 1 << 24, NULL},
+    [MIXED_DIM] = {"conv_dim", 1, 1 << 24,
+                   "2 * key_heads * key_dim + key_heads * share * value_dim"},
 };
 
 const char *size_name(size_id size) {
@@ -54,6 +59,10 @@ lr_status bind_size(sizes *s, const field *f, int axis, int64_t extent) {
     if (size == THREE && extent != 3)
         return FAIL(LR_ERROR_INVALID, "%s.shape[%d] is %" PRId64 ", but must be 3", f->name, axis,
                     extent);
+    if (size == HISTORY && extent < s->of[TAPS] - 1)
+        return FAIL(LR_ERROR_INVALID,
+                    "%s.shape[%d] is %" PRId64 ", but width - 1 is %" PRId64 " (from %s)", f->name,
+                    axis, extent, s->of[TAPS] - 1, s->source[TAPS]);
     if (s->source[size] && s->of[size] != extent)
         return FAIL(LR_ERROR_INVALID,
                     "%s.shape[%d] is %" PRId64 ", but %s is %" PRId64 " (from %s)", f->name, axis,
@@ -68,10 +77,8 @@ lr_status bind_size(sizes *s, const field *f, int axis, int64_t extent) {
     if (!s->source[size])
         s->source[size] = f->name;
     s->of[size] = extent;
-    if (size == TAPS) {
-        s->of[OLDER_TAPS] = extent - 1;
-        s->source[OLDER_TAPS] = f->name;
-    }
+    if (size == TAPS) /* until a pool says otherwise */
+        s->of[HISTORY] = extent - 1;
     return LR_OK;
 }
 

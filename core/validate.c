@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-const char *const algorithm_names[] = {"auto", "recurrent", "chunked", NULL};
+const char *const algorithm_names[] = {"auto", "recurrent", "chunked", "invariant", NULL};
 
 static lr_status check_option(const field *f, const void *value) {
     if (f->type == LR_TYPE_NUMBER) {
@@ -131,17 +131,19 @@ static lr_status check_tensor(lr_context *context, job *j, int index, bool query
 }
 
 lr_status check_reserved(const lr_op *op, const char *name, const any_args *descriptor) {
-    const field *last = &op->fields[op->field_count - 1];
-    const size_t end = last->offset + (last->role & LR_FIELD_OPTION ? 4 : sizeof(lr_tensor));
-    for (size_t at = end; at < op->args_size; at++)
-        if (((const char *)descriptor)[at])
-            return FAIL(LR_ERROR_INVALID, "%s.reserved is not zero", name);
+    for (const field *f = op->fields, *last = f + op->field_count - 1; f <= last; f++) {
+        const size_t end = f->offset + (f->role & LR_FIELD_OPTION ? 4 : sizeof(lr_tensor));
+        for (size_t at = end; at < (f < last ? f[1].offset : op->args_size); at++)
+            if (((const char *)descriptor)[at])
+                return FAIL(LR_ERROR_INVALID, "%s.reserved is not zero", name);
+    }
     return LR_OK;
 }
 
 static lr_status check_fields(lr_context *context, job *j, bool query) {
     const char *act_source = "";
     j->size.of[THREE] = 3;
+    link_sequences(j);
     for (int i = 0; i < j->op->field_count; i++) {
         const field *f = &j->op->fields[i];
         if (f->role & LR_FIELD_OPTION) {
@@ -149,14 +151,8 @@ static lr_status check_fields(lr_context *context, job *j, bool query) {
             continue;
         }
         TRY(check_tensor(context, j, i, query, &act_source));
-        if (f->purpose == LR_PURPOSE_SEQ_OFFSETS) {
-            j->sequences.offsets = job_tensor(j, i);
+        if (f->purpose == LR_PURPOSE_SEQ_OFFSETS)
             TRY(count_sequences(&j->size, j->sequences.offsets));
-        } else if (f->purpose == LR_PURPOSE_SLOTS_IN) {
-            j->sequences.slots_in = job_tensor(j, i);
-        } else if (f->purpose == LR_PURPOSE_SLOTS_OUT) {
-            j->sequences.slots_out = job_tensor(j, i);
-        }
     }
     return check_reserved(j->op, "args", &j->args);
 }
@@ -166,28 +162,66 @@ static bool updates_in_place(const job *j, int index) {
            views_equal(job_tensor(j, index), job_tensor(j, index - 1));
 }
 
-static lr_status check_pool(const job *j, int index) {
+const char *name_of_tensor(const job *j, const lr_tensor *tensor) {
+    int index = 0;
+    while (job_tensor(j, index) != tensor)
+        index++;
+    return j->op->fields[index].name;
+}
+
+/* The backward pass takes only sequences that start from their own rows, and end there. */
+static lr_status refuse_serving_fields(const job *j) {
+    for (int i = 0; i < j->op->field_count; i++) {
+        const field *f = &j->op->fields[i];
+        const bool is_slots =
+            f->purpose == LR_PURPOSE_SLOTS_IN || f->purpose == LR_PURPOSE_SLOTS_OUT;
+        if (f->axes[0] == SEQUENCES && job_tensor(j, i)->dtype)
+            return FAIL(LR_ERROR_INVALID, "%s is set, but backward takes no %s", f->name,
+                        is_slots                  ? "slots"
+                        : f->axes[1] == SNAPSHOTS ? "snapshots"
+                                                  : "history");
+    }
+    if (j->size.source[HISTORY] && j->size.of[HISTORY] >= j->size.of[TAPS])
+        return FAIL(LR_ERROR_INVALID,
+                    "%s.shape[2] is %" PRId64 ", but backward needs width - 1, which is %" PRId64,
+                    j->size.source[HISTORY], j->size.of[HISTORY], j->size.of[TAPS] - 1);
+    return LR_OK;
+}
+
+/* A table without columns names no snapshots, and so counts as absent. */
+static lr_status check_snapshot_tables(job *j) {
+    const sequence_fields *s = &j->sequences;
+    if (s->snapshot_tokens->dtype && !s->snapshot_slots->dtype)
+        return FAIL(LR_ERROR_INVALID,
+                    "snapshot_tokens is set, but it needs snapshot_slots, which is absent");
+    if (s->snapshot_slots->dtype && !j->size.of[SNAPSHOTS])
+        *(lr_tensor *)s->snapshot_slots = *(lr_tensor *)s->snapshot_tokens = (lr_tensor){0};
+    return LR_OK;
+}
+
+static lr_status check_pool(const lr_context *context, job *j, int index, bool query) {
     const field *f = &j->op->fields[index];
-    const lr_tensor *pool = job_tensor(j, index);
-    const bool has_in = j->sequences.slots_in->dtype != 0;
-    const bool has_out = j->sequences.slots_out->dtype != 0;
-    if (j->backward && (has_in || has_out))
-        return FAIL(LR_ERROR_INVALID, "%s is set, but backward takes no slots",
-                    has_in ? "slots_in" : "slots_out");
+    const sequence_fields s = pool_sequences(j, index);
+    const lr_tensor *slots = f->role & OUT ? s.slots_out : s.slots_in;
+    lr_tensor *pool = tensor_in(&j->args, f);
+    if (f->role & OUT && s.snapshot_slots->dtype && !pool->dtype) {
+        if (!query)
+            return FAIL(LR_ERROR_INVALID, "snapshot_slots is set, but it needs %s, which is absent",
+                        f->name);
+        *pool = output_view(j, context->backend->memory, index);
+    }
     if (j->backward && updates_in_place(j, index))
         return FAIL(LR_ERROR_INVALID, "%s is updated in place, but backward needs %s as it was",
                     f->name, f[-1].name);
-    if (updates_in_place(j, index) && has_in != has_out)
+    if (updates_in_place(j, index) && !s.slots_in->dtype != !s.slots_out->dtype)
         return FAIL(LR_ERROR_INVALID,
                     "%s is updated in place, so give both slots_in and slots_out, or neither",
                     f->name);
-    if (pool->dtype && !(f->role & OUT ? has_out : has_in) &&
-        pool->shape[0] < j->size.of[SEQUENCES])
+    if (pool->dtype && !slots->dtype && pool->shape[0] < j->size.of[SEQUENCES])
         return FAIL(LR_ERROR_INVALID,
                     "%s.shape[0] is %" PRId64 ", but without %s it needs a row for each of %" PRId64
                     " sequences",
-                    f->name, pool->shape[0], f->role & OUT ? "slots_out" : "slots_in",
-                    j->size.of[SEQUENCES]);
+                    f->name, pool->shape[0], name_of_tensor(j, slots), j->size.of[SEQUENCES]);
     return LR_OK;
 }
 
@@ -221,9 +255,12 @@ lr_status validate(lr_context *context, job *j, bool query) {
     TRY(check_fields(context, j, query));
     if (j->op->relate)
         TRY(j->op->relate(&j->size, &j->args));
+    if (j->backward)
+        TRY(refuse_serving_fields(j));
+    TRY(check_snapshot_tables(j));
     for (int i = 0; i < j->op->field_count; i++) {
         if (j->op->fields[i].role & POOL)
-            TRY(check_pool(j, i));
+            TRY(check_pool(context, j, i, query));
         if (j->op->fields[i].role & OUT && !query && !j->backward)
             TRY(check_output(j, i));
     }

@@ -13,7 +13,10 @@ lr_status validate(lr_context *context, job *j, bool query);
 lr_status refuse_overlap(const job *j, const char *name, const lr_tensor *view,
                          const lr_tensor *except);
 
-/* Fails unless everything after a descriptor's last field is zero. */
+/* Fails unless everything between and after a descriptor's fields is zero. */
 lr_status check_reserved(const lr_op *op, const char *name, const any_args *descriptor);
+
+/* Returns the name of the field that holds one of the job's own tensors. */
+const char *name_of_tensor(const job *j, const lr_tensor *tensor);
 
 #endif

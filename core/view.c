@@ -30,6 +30,45 @@ int64_t lr_tensor_elements(const lr_tensor *tensor) {
     return elements;
 }
 
+lr_tensor wide_pool_like(const lr_tensor *pool, int64_t rows, int32_t memory) {
+    const int last = pool->rank - 1;
+    lr_tensor like = *pool;
+    like.shape[0] = rows;
+    like = view_dense(memory, LR_F32, pool->rank, like.shape);
+    if (pool->strides[last - 1] == 1 && pool->strides[last] != 1) {
+        like.strides[last - 1] = 1;
+        like.strides[last] = pool->shape[last - 1];
+    }
+    return like;
+}
+
+lr_tensor view_rows(lr_tensor view, int64_t first, int64_t count, int64_t width) {
+    view = view_slab(&view, first, count * width);
+    const int last = view.rank++ - 1;
+    view.shape[last] = count;
+    view.shape[last + 1] = width;
+    view.strides[last + 1] = view.strides[last];
+    view.strides[last] *= width;
+    return view;
+}
+
+bool view_join(const lr_tensor *view, int axis, lr_tensor *joined) {
+    const int64_t outer = view->shape[axis];
+    const int64_t inner = view->shape[axis + 1];
+    if (outer > 1 && inner > 1 && view->strides[axis] != inner * view->strides[axis + 1])
+        return false;
+    lr_tensor own = *view;
+    own.shape[axis] = outer * inner;
+    own.strides[axis] = view->strides[axis + (inner > 1)];
+    own.rank--;
+    for (int later = axis + 1; later < view->rank; later++) {
+        own.shape[later] = later < own.rank ? view->shape[later + 1] : 0;
+        own.strides[later] = later < own.rank ? view->strides[later + 1] : 0;
+    }
+    *joined = own;
+    return true;
+}
+
 int64_t view_bytes(const lr_tensor *view) {
     return capped_product(lr_tensor_elements(view), lr_dtype_size(view->dtype));
 }

@@ -16,8 +16,17 @@ lr_status view_accept(const char *name, lr_tensor *view);
 /* A dense row-major view, without data. */
 lr_tensor view_dense(int32_t memory, int32_t dtype, int32_t rank, const int64_t *shape);
 
+/* A dense f32 pool, without data, whose rows have the shape and the memory order of another's. */
+lr_tensor wide_pool_like(const lr_tensor *pool, int64_t rows, int32_t memory);
+
 /* At most `count` indices of the last axis, from `first`. An absent view stays absent. */
 lr_tensor view_slab(const lr_tensor *view, int64_t first, int64_t count);
+
+/* Views the last axis, from `first` on, as two axes [count, width]. */
+lr_tensor view_rows(lr_tensor view, int64_t first, int64_t count, int64_t width);
+
+/* Joins an axis with the next, if one stride can serve both. Returns false otherwise. */
+bool view_join(const lr_tensor *view, int axis, lr_tensor *joined);
 
 int64_t view_bytes(const lr_tensor *view);
 bool view_is_dense(const lr_tensor *view);

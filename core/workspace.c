@@ -28,6 +28,9 @@ static uint64_t address_of(const lr_tensor *view) {
 /* Unlike a workspace, `saved` is not aligned here, because the caller may move its bytes between
  * the passes. */
 lr_status accept_saved(lr_context *context, const lr_call *call, const plan *p, job *j) {
+    if (call->saved.dtype && j->sequences.snapshot_slots->dtype)
+        return FAIL(LR_ERROR_INVALID,
+                    "call.saved is set, but a call with snapshots has no backward pass");
     if (!call->saved.dtype || !p->saved_bytes)
         return LR_OK;
     TRY(accept_buffer(context, j, "call.saved", &call->saved, p->saved_bytes));

@@ -4,8 +4,8 @@ find_library(LINREC_CMOCKA_LIBRARY cmocka REQUIRED)
 add_library(
   linrec_harness OBJECT
   bad_indices.c checks.c main.c
-  cases/causal_conv.c cases/gated_delta.c cases/linear.c cases/mamba2.c cases/rms_norm.c
-  cases/selective_scan.c cases/ssd.c cases/token_shift.c cases/wkv4.c)
+  cases/causal_conv.c cases/gated_delta.c cases/gated_delta_mixer.c cases/linear.c cases/mamba2.c
+  cases/rms_norm.c cases/selective_scan.c cases/ssd.c cases/token_shift.c cases/wkv4.c)
 target_include_directories(linrec_harness SYSTEM PUBLIC ${LINREC_CMOCKA_HEADERS})
 target_link_libraries(linrec_harness PUBLIC linrec_problems ${LINREC_CMOCKA_LIBRARY})
 
@@ -13,7 +13,7 @@ add_executable(
   linrec_tests
   all.c test_accuracy.c test_api.c test_cache.c test_golden.c test_gradients.c test_host.c test_indices.c
   test_lanes.c test_ops.c test_portions.c test_properties.c test_refusals.c test_serving.c test_shard.c
-  test_sizes.c test_tensor.c test_training.c test_wkv4.c)
+  test_sizes.c test_snapshots.c test_speculation.c test_tensor.c test_training.c test_wkv4.c)
 target_link_libraries(linrec_tests PRIVATE linrec_harness OpenMP::OpenMP_C Threads::Threads)
 if(LINREC_WITH_CUDA)
   target_sources(linrec_tests PRIVATE test_cuda.c)
@@ -43,7 +43,8 @@ set(sharing OMP_WAIT_POLICY=passive)
 set(quick ${sharing} POCL_WORK_GROUP_METHOD=loops POCL_WORK_GROUP_SPECIALIZATION=0)
 
 # One test for each op, so that they run side by side and ctest shows how far it has come.
-set(ops gated_delta ssd selective_scan causal_conv wkv4 token_shift rms_norm linear mamba2)
+set(ops gated_delta ssd selective_scan causal_conv wkv4 token_shift rms_norm linear mamba2
+        gated_delta_mixer)
 list(JOIN ops | any_op)
 linrec_add_tests(reference reference * ${sharing})
 foreach(backend opencl cpu cuda)

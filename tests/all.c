@@ -7,6 +7,8 @@ void add_all_tests(void) {
     add_golden_tests();
     add_op_tests();
     add_property_tests();
+    add_snapshot_tests();
+    add_speculation_tests();
     add_gradient_tests();
     add_refusal_tests();
     add_size_tests();

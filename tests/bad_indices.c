@@ -17,14 +17,16 @@ static int64_t slots_of(const problem *p) {
 /* What the kernels make of index i, given what they made of the one before it. */
 static int64_t bounded(const problem *p, const operand *x, int64_t i, int64_t before) {
     const int64_t value = ((const int64_t *)x->values)[i];
-    if (strcmp(x->name, "seq_offsets") != 0)
+    if (strstr(x->name, "slots"))
         return value < slots_of(p) ? value : -1;
+    if (x->info.purpose != LR_PURPOSE_SEQ_OFFSETS)
+        return value;
     return value < before ? before : value > time_of(p) ? time_of(p) : value;
 }
 
 const char *first_bad_index(const problem *p) {
     EACH_OPERAND (x, p)
-        for (int64_t i = 0, before = 0; is_index(x) && i < x->shape[0]; i++) {
+        for (int64_t i = 0, before = 0; is_index(x) && i < operand_elements(x); i++) {
             before = bounded(p, x, i, before);
             if (before != ((const int64_t *)x->values)[i])
                 return x->name;
@@ -37,8 +39,8 @@ void solve_with_bounded_indices(const problem *p, results *r) {
     EACH_OPERAND (x, &valid) {
         if (!is_index(x))
             continue;
-        int64_t *values = allocate(x->shape[0], sizeof *values);
-        for (int64_t i = 0; i < x->shape[0]; i++)
+        int64_t *values = allocate(operand_elements(x), sizeof *values);
+        for (int64_t i = 0; i < operand_elements(x); i++)
             values[i] = bounded(p, x, i, i ? values[i - 1] : 0);
         x->values = values;
     }

@@ -136,6 +136,10 @@ bool is_pool(const operand *x) {
     return x->dtype && x->info.rank && !strcmp(x->info.axes[0], "slots");
 }
 
+int64_t unit_elements(const operand *x) {
+    return operand_elements(x) / (has_time(x) ? x->shape[0] * x->shape[1] : x->shape[0]);
+}
+
 bool is_index(const operand *x) {
     return x->dtype && x->info.type == LR_TYPE_INDEX;
 }

@@ -103,6 +103,8 @@ void add_size_tests(void);
 void add_index_tests(void);
 void add_host_tests(void);
 void add_property_tests(void);
+void add_snapshot_tests(void);
+void add_speculation_tests(void);
 void add_gradient_tests(void);
 void add_refusal_tests(void);
 void add_golden_tests(void);
@@ -150,6 +152,9 @@ void check_benchmark_memory(lr_context *context);
 
 /* A pool, or its gradient. */
 bool is_pool(const operand *x);
+
+/* The elements of one token, or of one slot. */
+int64_t unit_elements(const operand *x);
 
 bool is_index(const operand *x);
 bool is_on_host(const lr_context *context);

@@ -14,10 +14,19 @@
 enum { MAX_TESTS = 16384, EXIT_SKIPPED = 77 };
 
 extern const case_table gated_delta_cases, selective_scan_cases, wkv4_cases, token_shift_cases,
-    ssd_cases, causal_conv_cases, rms_norm_cases, linear_cases, mamba2_cases;
-const case_table *const case_tables[] = {
-    &gated_delta_cases, &selective_scan_cases, &wkv4_cases,   &token_shift_cases, &ssd_cases,
-    &causal_conv_cases, &rms_norm_cases,       &linear_cases, &mamba2_cases,      NULL};
+    ssd_cases, causal_conv_cases, rms_norm_cases, linear_cases, mamba2_cases,
+    gated_delta_mixer_cases;
+const case_table *const case_tables[] = {&gated_delta_cases,
+                                         &selective_scan_cases,
+                                         &wkv4_cases,
+                                         &token_shift_cases,
+                                         &ssd_cases,
+                                         &causal_conv_cases,
+                                         &rms_norm_cases,
+                                         &linear_cases,
+                                         &mamba2_cases,
+                                         &gated_delta_mixer_cases,
+                                         NULL};
 
 const target targets[] = {
     {"reference", "reference", NULL, NULL, false, NULL},
@@ -164,7 +173,6 @@ void add_test(CMUnitTestFunction function, trial t, const char *format, ...) {
     if (t.target)
         append(name, sizeof entries->name, "/%s", t.target->name);
     if (function != is_present && function != passed_its_gate &&
-
         (fnmatch(pattern, name, FNM_EXTMATCH) || matched++ % shards != shard))
         return;
     entries[test_count].trial = t;

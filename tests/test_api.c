@@ -136,6 +136,7 @@ static void reflection_covers_each_descriptor(void **state) {
         uint64_t offset = sizeof(uint64_t);
         p = forward_part(&p);
         EACH_OPERAND (x, &p) {
+            offset += has_role(x, LR_FIELD_OPTION) ? 0 : offset % 8; /* a reserved word */
             assert_int_equal(x->info.offset, offset);
             offset += has_role(x, LR_FIELD_OPTION) ? 4 : sizeof(lr_tensor);
         }

@@ -17,7 +17,7 @@ static const char VERSION_1[] =
 /* clang-format on */
 
 enum { VERSION_1_BYTES = sizeof VERSION_1 - 1, STATE_BYTES = VERSION_1_BYTES + 8 + 128 };
-enum { DATA_BYTES = 12, SLOTS = 3, ROWS = 4 };
+enum { DATA_BYTES = 12, SLOTS = 3, ROWS = 4, SNAPSHOTS = 2 };
 
 /* The same state in version 2, with the tag "tiny". The checksum is from xxHash's own library. */
 static void write_version_2(char bytes[STATE_BYTES]) {
@@ -38,7 +38,7 @@ typedef struct {
 } fixture;
 
 static void set_up_as(const char *tag, lr_context *context, fixture *f) {
-    const lr_cache_options options = {sizeof options, SLOTS, ROWS, tag};
+    const lr_cache_options options = {sizeof options, SLOTS, ROWS, tag, SNAPSHOTS};
     f->context = context;
     require(
         problem_from_words(&f->problem, "token_shift batch=4 time=1 heads=1 head_dim=2", false));
@@ -313,7 +313,7 @@ static void a_tagged_state_needs_its_model(void **state) {
 
     char tag[129] = "";
     lr_cache *none;
-    const lr_cache_options options = {sizeof options, 1, 0, memset(tag, 'a', 128)};
+    const lr_cache_options options = {sizeof options, 1, 0, memset(tag, 'a', 128), 0};
     require_refusal(lr_cache_create(reference_context(), &options, &none), LR_ERROR_INVALID,
                     "options.model_tag has 128 bytes");
     tear_down(&other);
@@ -383,6 +383,77 @@ static void bad_layers_are_named(void **state) {
     tear_down(&f);
 }
 
+/* One request takes the fixture's four tokens. */
+static lr_status prepare_snapshots(const fixture *f, const uint64_t *ids, const int64_t *tokens) {
+    const lr_batch batch = {sizeof batch, (uint64_t[]){1}, (int64_t[]){4}, 1, 0, ids, tokens};
+    return lr_cache_prepare(f->cache, &batch, NULL);
+}
+
+static void set_up_packed(void **state, fixture *f) {
+    set_up(target_context(((const trial *)*state)->target), f);
+    EACH_OPERAND (x, &f->problem)
+        if (has_time(x))
+            require_ok(lr_tensor_permute(placed_view(&f->placed, x), (int32_t[]){1, 0, 2, 3},
+                                         placed_view(&f->placed, x)));
+}
+
+static void a_snapshot_rolls_a_request_back(void **state) {
+    fixture f;
+    set_up_packed(state, &f);
+    require_ok(prepare_snapshots(&f, (uint64_t[]){2, 3}, NULL));
+    run(&f);
+    expect_state(&f, 1, 7, 8);
+    expect_state(&f, 2, 1, -2);
+    require_ok(lr_cache_move(f.cache, 3, 1));
+    require_refusal(lr_cache_move(f.cache, 3, 1), LR_ERROR_INVALID, "request 3 is unknown");
+    require_ok(lr_cache_move(f.cache, 1, 1));
+    expect_state(&f, 1, 3, 4);
+    expect_live(&f, 2);
+
+    /* A live request is overwritten, and a count of 0 names none. */
+    require_ok(prepare_snapshots(&f, (uint64_t[]){1, 2}, (int64_t[]){0, 3}));
+    require_refusal(run_passes(&f.placed, NULL), LR_ERROR_INVALID, "bound without snapshot_tokens");
+    run(&f);
+    require_ok(lr_cache_move(f.cache, 2, 7));
+    expect_state(&f, 7, 5, 6);
+    expect_live(&f, 2);
+    tear_down(&f);
+}
+
+static void a_cancelled_snapshot_reaches_no_newcomer(void **state) {
+    fixture f;
+    set_up_packed(state, &f);
+    require_ok(prepare_snapshots(&f, (uint64_t[]){2, 3}, NULL));
+    require_ok(lr_cache_release(f.cache, 3));
+    require_ok(lr_cache_fork(f.cache, 1, 4, NULL));
+    run(&f);
+    expect_state(&f, 4, 0, 0);
+    tear_down(&f);
+}
+
+static void bad_snapshots_are_named(void **state) {
+    const uint64_t ids[] = {2, 3};
+    fixture f;
+    set_up_packed(state, &f);
+    require_refusal(prepare_snapshots(&f, (uint64_t[]){2, 1}, NULL), LR_ERROR_INVALID,
+                    "request 1 is in the batch twice");
+    require_refusal(prepare_snapshots(&f, ids, (int64_t[]){2, 2}), LR_ERROR_INVALID,
+                    "snapshot_tokens[0, 1] is 2, but must be 0 or above 2");
+    require_refusal(prepare_snapshots(&f, ids, (int64_t[]){5, 0}), LR_ERROR_INVALID,
+                    "snapshot_tokens[0, 0] is 5, but must be 0 or at most the length, 4");
+    require_refusal(prepare_snapshots(&f, NULL, (int64_t[]){1, 2}), LR_ERROR_INVALID,
+                    "snapshot_ids is null");
+    expect_live(&f, 0);
+
+    require_ok(prepare_snapshots(&f, ids, NULL));
+    require_refusal(prepare_snapshots(&f, (uint64_t[]){2, 4}, NULL), LR_ERROR_FULL, "needs 1 more");
+    lr_token_shift_args first_release = {.size = offsetof(lr_token_shift_args, snapshot_slots)};
+    require_refusal(lr_cache_bind(f.cache, 0, &first_release), LR_ERROR_INVALID,
+                    "the batch needs snapshot_slots, but args.size is");
+    assert_int_equal(first_release.state_in.dtype, 0);
+    tear_down(&f);
+}
+
 void add_cache_tests(void) {
 #define ADD(function, where) add_test(function, (trial){.target = (where)}, "cache/" #function)
     ADD(bad_imports_are_named, NULL);
@@ -396,5 +467,8 @@ void add_cache_tests(void) {
         ADD(calls_must_fit_the_batch, t);
         ADD(refusals_change_nothing, t);
         ADD(exports_have_one_format, t);
+        ADD(a_snapshot_rolls_a_request_back, t);
+        ADD(a_cancelled_snapshot_reaches_no_newcomer, t);
+        ADD(bad_snapshots_are_named, t);
     }
 }

@@ -2,7 +2,9 @@
 #include "harness.h"
 
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #include <linrec/serving.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -20,13 +22,8 @@ static void upload_indices(const placement *placed, const problem *p) {
 }
 
 /* The capture is the context's first call, so it also allocates the workspace. The graph must then
- * outlive that workspace's growth, and follow new offsets and slots. */
-static void graph_replays_with_new_indices(void **state) {
-    static const char *const batches[] = {
-        "seq_offsets=0,1,1400,1500 slots_in=0,1,2 slots_out=0,1,2",
-        "seq_offsets=5,700,702,1490 slots_in=3,-1,1 slots_out=3,0,-1",
-    };
-    const trial *t = *state;
+ * outlive that workspace's growth, and follow the second batch's indices. */
+static void replay_batches(const trial *t, const char *const batches[2]) {
     target_context(t->target);
     cudaStream_t stream;
     require_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
@@ -41,7 +38,7 @@ static void graph_replays_with_new_indices(void **state) {
     for (int i = 0; i < 2; i++) {
         char words[256] = "time=1500 ";
         if (has_sequences(t->table))
-            append(words, sizeof words, "in_place slots=4 %s", batches[i]);
+            append(words, sizeof words, "in_place slots=8 %s", batches[i]);
         make_problem(t, words, &p[i]);
     }
     placement placed;
@@ -77,6 +74,54 @@ static void graph_replays_with_new_indices(void **state) {
     problem_free(&p[1]);
     lr_context_destroy(context);
     require_cuda(cudaStreamDestroy(stream));
+}
+
+#define FIRST "seq_offsets=0,1,1400,1500 slots_in=0,1,2 slots_out=0,1,2 "
+#define SECOND "seq_offsets=5,700,702,1490 slots_in=3,-1,1 slots_out=3,0,-1 "
+
+static void graph_replays_with_new_indices(void **state) {
+    replay_batches(*state, (const char *[]){FIRST, SECOND});
+}
+
+static void graph_replays_with_new_snapshots(void **state) {
+    replay_batches(*state, (const char *[]){FIRST "snapshot_slots=3,4/5,6/-1,7",
+                                            SECOND "snapshot_slots=-1,-1/2,4/1,7"});
+    replay_batches(*state,
+                   (const char *[]){FIRST "snapshot_slots=3/5/7 snapshot_tokens=1/1000/0",
+                                    SECOND "snapshot_slots=2/4/1 snapshot_tokens=64/1/788"});
+    replay_batches(
+        *state, (const char *[]){
+                    "packed=2+1+2 slots_in=0,1,2 slots_out=-1,-1,-1 snapshot_slots=0,3/1,4/2,5",
+                    "packed=1+2+2 slots_in=7,-1,2 slots_out=6,-1,-1 snapshot_slots=-1,3/1,4/5,2"});
+}
+
+static void a_mixer_step_takes_two_launches(void **state) {
+    static const char *const steps[] = {
+        "batch=3 time=1 shuffled", "packed=3x1+0 shuffled",
+        "packed=4+1+3 drafts=4 spare_columns=3 history_start=0,1,2"};
+    lr_context *context = new_context(((const trial *)*state)->target, 0);
+    lr_context_info info = {.size = sizeof info};
+    require_ok(lr_context_describe(context, &info));
+    for (int i = 0; i < COUNT_OF(steps); i++) {
+        char words[256] =
+            "gated_delta_mixer bf16 width=4 key_heads=2 share=2 key_dim=128 value_dim=128 ";
+        problem p;
+        placement placed;
+        cudaGraph_t graph;
+        size_t nodes;
+        append(words, sizeof words, "%s", steps[i]);
+        require(problem_from_words(&p, words, false) &&
+                place(context, &p, (arrangement){0}, &placed));
+        require_cuda(cudaStreamBeginCapture(info.queue, cudaStreamCaptureModeGlobal));
+        require_ok(run_passes(&placed, NULL));
+        require_cuda(cudaStreamEndCapture(info.queue, &graph));
+        require_cuda(cudaGraphGetNodes(graph, NULL, &nodes));
+        assert_int_equal(nodes, 2);
+        cudaGraphDestroy(graph);
+        unplace(&placed);
+        problem_free(&p);
+    }
+    lr_context_destroy(context);
 }
 
 /* Handle 0 is a stream like any other, and a call's queue overrides the context's. */
@@ -316,11 +361,47 @@ static void only_products_need_cublas(void **state) {
     lr_context_destroy(context);
 }
 
+typedef struct {
+    lr_context *context;
+    const problem *problem;
+    results got;
+    bool solved;
+    void *current; /* the thread's CUDA context afterwards */
+} thread_work;
+
+static void *solve_on_a_new_thread(void *argument) {
+    thread_work *work = argument;
+    int (*get_current)(void **) = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuCtxGetCurrent");
+    lr_device_info info = {.size = sizeof info};
+    work->solved = lr_device_describe(0, &info) == LR_OK &&
+                   solve(work->context, work->problem, &work->got) && !get_current(&work->current);
+    return NULL;
+}
+
+static void a_thread_without_a_context_gets_none(void **state) {
+    const trial *t = *state;
+    problem p;
+    results want;
+    pthread_t thread;
+    thread_work work = {.context = target_context(t->target), .problem = &p};
+    make_problem(t, "time=100", &p);
+    assert_int_equal(pthread_create(&thread, NULL, solve_on_a_new_thread, &work), 0);
+    pthread_join(thread, NULL);
+    assert_true(work.solved && solve(work.context, &p, &want));
+    assert_null(work.current);
+    require(same_bits(&p, &work.got, &want));
+    results_free(&work.got);
+    results_free(&want);
+    problem_free(&p);
+}
+
 void add_cuda_tests(void) {
     const target *t = target_named("cuda");
     add_test(decode_graph_serves_new_requests, (trial){.target = t}, "cache/decode_graph");
     add_test(a_replay_reaches_no_newcomer_and_prepare_never_waits, (trial){.target = t},
              "cache/replay");
+    add_test(a_mixer_step_takes_two_launches, (trial){.target = t},
+             "gated_delta_mixer/two_launches");
     add_test(each_replay_reports_its_bad_index, (trial){.target = t}, "api/replay_with_bad_index");
     add_test(a_failed_allocation_spoils_nothing, (trial){.target = t}, "api/failed_allocation");
     add_test(only_products_need_cublas, (trial){.target = t}, "api/only_products_need_cublas");
@@ -328,6 +409,11 @@ void add_cuda_tests(void) {
         for (int32_t act = LR_F32; act <= LR_BF16; act++) {
             const trial sample = {t, *table, (*table)->samples, act, "", false};
             add_test(graph_replays_with_new_indices, sample, "%s/graph/%s", (*table)->op,
+                     lr_dtype_name(act));
+            if (has_sequences(*table))
+                add_test(graph_replays_with_new_snapshots, sample, "%s/graph/snapshots/%s",
+                         (*table)->op, lr_dtype_name(act));
+            add_test(a_thread_without_a_context_gets_none, sample, "%s/new_thread/%s", (*table)->op,
                      lr_dtype_name(act));
             add_test(call_runs_on_the_default_stream, sample, "%s/default_stream/%s", (*table)->op,
                      lr_dtype_name(act));

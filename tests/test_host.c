@@ -96,6 +96,8 @@ static void one_head_on_many_threads(void **state) {
     for (int i = 0; i < COUNT_OF(counts); i++)
         if (strstr(t->test_case->words, counts[i]))
             append(words, sizeof words, " %s1", counts[i]);
+    if (strstr(t->test_case->words, "share="))
+        append(words, sizeof words, " share=1");
     make_problem(t, words, &p);
     lr_context *many = crowded_context(t->target, 37);
     lr_context *one = new_context(t->target, 1);

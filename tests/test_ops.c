@@ -35,14 +35,15 @@ static void recall(const trial *t) {
 }
 
 static bool is_stored_to(const problem *p, int64_t slot) {
-    const operand *slots = find_operand(p, "slots_out");
     const operand *offsets = find_operand(p, "seq_offsets");
-    if (!slots->dtype)
-        return slot < (offsets->dtype ? offsets->shape[0] - 1 : p->operands[0].shape[0]);
-    for (int64_t i = 0; i < slots->shape[0]; i++)
-        if (((const int64_t *)slots->values)[i] == slot)
-            return true;
-    return false;
+    EACH_OPERAND (x, p) {
+        const bool stores = strstr(x->name, "slots_out") || !strcmp(x->name, "snapshot_slots");
+        for (int64_t i = 0; stores && is_index(x) && i < operand_elements(x); i++)
+            if (((const int64_t *)x->values)[i] == slot)
+                return true;
+    }
+    return !find_operand(p, "slots_out")->dtype &&
+           slot < (offsets->dtype ? offsets->shape[0] - 1 : p->operands[0].shape[0]);
 }
 
 static void check_other_slots(const problem *p, const results *got) {

@@ -33,6 +33,14 @@ static const test_case cases[] = {
     {"causal_conv/portions/packed",     PATHS, "causal_conv f32 bias silu width=4 channels=400 " STATES RAGGED, 0},
     {"rms_norm/portions/rows",          PATHS, "rms_norm f32 gate weight batch=2 time=400 groups=3 width=400", 0},
     {"mamba2/portions/slots",           PATHS, LAYER "f32 " RAGGED "shuffled", 0},
+    {"mamba2/portions/history",         PATHS, LAYER "f32 time=1000 seq_offsets=40,45,700 in_place "
+                                               "spare_columns=3 history_start=1,3 history_extra=2,3", 0},
+    {"gated_delta/portions/snapshots",  PATHS, DELTA "f32 packed=3+1500+700 in_place slots=8 "
+                                               "snapshot_slots=3,-1/4,5/6,7 snapshot_tokens=2,0/1,1400/350,700", 0},
+    {"gated_delta/portions/drafts",     PATHS, DELTA "bf16 batch=2 time=1200 drafts=3", 0},
+    {"gated_delta_mixer/portions/drafts", PATHS, "gated_delta_mixer f32 width=4 key_heads=1 share=2 key_dim=16 "
+                                               "value_dim=8 a=-6:-2 packed=2+600 drafts=2 spare_columns=2 "
+                                               "conv_slots_in=0,1 conv_slots_out=0,1 history_extra=1,2", 0},
     {NULL, TINY, NULL, 0},
 };
 /* clang-format on */

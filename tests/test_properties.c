@@ -7,11 +7,6 @@
 
 static const arrangement GUARDED = {.margin = 64};
 
-/* The elements of one token or one slot. */
-static int64_t unit_elements(const operand *x) {
-    return operand_elements(x) / x->shape[has_time(x) ? 1 : 0];
-}
-
 static const int64_t *offsets_of(const problem *p, int64_t *sequences) {
     const operand *offsets = find_operand(p, "seq_offsets");
     *sequences = offsets->shape[0] - 1;
@@ -207,8 +202,9 @@ static void run_chain(lr_context *context, const problem *p, piece *pieces, int 
     }
 }
 
-/* Each sequence alone, in one call or cut after its first token and again near its middle. */
-static void compare_with_pieces(const trial *t, const char *words, bool split) {
+/* Each sequence alone: in one call if `unit` is 0, and otherwise cut after that many tokens, and
+ * again at a multiple of them near its middle. */
+static void compare_with_pieces(const trial *t, const char *words, int64_t unit) {
     lr_context *context = target_context(t->target);
     problem p;
     results together;
@@ -222,13 +218,13 @@ static void compare_with_pieces(const trial *t, const char *words, bool split) {
     int64_t sequences;
     const int64_t *offsets = offsets_of(&p, &sequences);
     for (int64_t s = 0; s < sequences; s++) {
-        const int64_t length = split ? offsets[s + 1] - offsets[s] : 0;
-        const int64_t second = offsets[s] + (length > 1);
-        const int64_t middle = offsets[s] + length / 2;
+        const int64_t units = unit ? (offsets[s + 1] - offsets[s]) / unit : 0;
+        const int64_t second = offsets[s] + (units > 0) * unit;
+        const int64_t middle = offsets[s] + (units + 1) / 2 * unit;
         piece pieces[] = {{s, offsets[s], second, {{0}}},
                           {s, second, middle, {{0}}},
                           {s, middle, offsets[s + 1], {{0}}}};
-        run_chain(context, &p, split ? pieces : &pieces[2], split ? 3 : 1, &apart);
+        run_chain(context, &p, unit ? pieces : &pieces[2], unit ? 3 : 1, &apart);
     }
     const problem forward = forward_part(&p);
     require(within_bounds(&p, &apart, &together));
@@ -239,15 +235,27 @@ static void compare_with_pieces(const trial *t, const char *words, bool split) {
 }
 
 static void packed_equals_separate(void **state) {
-    compare_with_pieces(*state, "", false);
+    compare_with_pieces(*state, "", 0);
 }
 
 static void split_equals_whole(void **state) {
-    compare_with_pieces(*state, "", true);
+    compare_with_pieces(*state, "", 1);
 }
 
 static void recurrent_splits_to_the_same_bits(void **state) {
-    compare_with_pieces(*state, "algorithm=recurrent", true);
+    compare_with_pieces(*state, "algorithm=recurrent", 1);
+}
+
+/* Its lengths have every kind of remainder. */
+static void invariant_ignores_neighbours_and_cuts(void **state) {
+    static const char words[] = "algorithm=invariant packed=3+203+1+0+64+76+11+12+129";
+    compare_with_pieces(*state, words, 0);
+    compare_with_pieces(*state, words, 64);
+}
+
+/* With few heads, any other algorithm would split this prompt in time. */
+static void invariant_holds_on_long_prompts(void **state) {
+    compare_with_pieces(*state, "algorithm=invariant packed=70+32768+5", 64);
 }
 
 static void nan_stays_in_its_sequence(void **state) {
@@ -300,11 +308,11 @@ static needs needs_for(const placement *placed, int64_t time, int64_t sequences,
             shape[0] = packed ? 1 : sequences;
             shape[1] = time;
         } else if (is_pool(x) || x->info.type == LR_TYPE_INDEX) {
-            shape[0] = sequences + !is_pool(x);
+            shape[0] = sequences + (x->info.purpose == LR_PURPOSE_SEQ_OFFSETS);
         }
         lr_tensor *view = placed_view(placed, x);
         require_ok(lr_tensor_wrap(NULL, LR_MEMORY_HOST, x->dtype, x->info.rank, shape, view));
-        if (x->info.type == LR_TYPE_INDEX && !packed)
+        if (x->info.purpose == LR_PURPOSE_SEQ_OFFSETS && !packed)
             view->dtype = 0;
     }
     needs n;
@@ -317,12 +325,11 @@ static void check_at_most(needs smaller, needs larger) {
     assert_in_range(smaller.saved_bytes, 0, larger.saved_bytes);
 }
 
-static void workspace_serves_smaller_calls(void **state) {
+static void check_growth(const trial *t, const char *words) {
     static const int64_t counts[] = {0, 1, 2, 7, 11, 12, 13, 63, 64, 65, 511, 513, 4000, 70000};
-    const trial *t = *state;
     problem p;
     placement placed;
-    make_problem(t, "", &p);
+    make_problem(t, words, &p);
     const problem forward = forward_part(&p);
     require(place(target_context(t->target), &p, GUARDED, &placed));
     for (int variant = 0; variant < (p.trains ? 4 : 2); variant++) {
@@ -338,6 +345,22 @@ static void workspace_serves_smaller_calls(void **state) {
     unplace(&placed);
     problem_free(&p);
 }
+
+static void workspace_serves_smaller_calls(void **state) {
+    const trial *t = *state;
+    check_growth(t, "");
+    if (!has_sequences(t->table))
+        return;
+    check_growth(t, "packed=9 drafts=4");
+    check_growth(t, "packed=9 slots=3 snapshot_slots=1,2 snapshot_tokens=3,4");
+}
+
+/* clang-format off */
+static const test_case few_heads[][2] = {
+    {{"few-heads", HUGE, "bf16 state_in state_out key_heads=1 heads=1 key_dim=64 value_dim=16 beta=0:0.1", 0}},
+    {{"few-heads", HUGE, "bf16 state_in state_out groups=1 heads=1 state_dim=64 head_dim=16 dt=0:0.1", 0}},
+};
+/* clang-format on */
 
 void add_property_tests(void) {
 #define ADD(function) add_cases(function, #function, *table, (*table)->samples)
@@ -357,7 +380,12 @@ void add_property_tests(void) {
         ADD(packed_equals_separate);
         ADD(split_equals_whole);
         ADD(nan_stays_in_its_sequence);
-        if (find_operand(&p, "algorithm") && !(*table)->multiplies)
-            ADD(recurrent_splits_to_the_same_bits);
+        if (!find_operand(&p, "algorithm") || (*table)->multiplies)
+            continue;
+        ADD(recurrent_splits_to_the_same_bits);
+        ADD(invariant_ignores_neighbours_and_cuts);
+        if (p.info.has_backward)
+            add_cases(invariant_holds_on_long_prompts, "invariant_holds_on_long_prompts", *table,
+                      few_heads[!strcmp((*table)->op, "ssd")]);
     }
 }

@@ -116,7 +116,12 @@ static void spoil_axes(victim *v, const operand *x) {
         expect(v, LR_ERROR_INVALID, x->info.name);
         view->shape[axis] = INT64_MAX;
         expect(v, LR_ERROR_UNSUPPORTED, "limit");
-        view->shape[axis] = x->info.type == LR_TYPE_INDEX ? 0 : view->shape[axis] - 1;
+        /* A narrower filter would be valid, since its pools may have spare columns. */
+        const bool is_filter =
+            find_operand(&v->problem, "history_start") && !strcmp(x->info.axes[axis], "width");
+        view->shape[axis] += is_filter                       ? 1
+                             : x->info.type == LR_TYPE_INDEX ? -view->shape[axis]
+                                                             : -1;
         expect(v, LR_ERROR_INVALID, x->info.name);
         if (view->shape[axis] == 1)
             continue;
@@ -252,14 +257,17 @@ static void what_backward_cannot_take(void **state) {
             expect(&v, LR_ERROR_INVALID, "in place");
         } else if (!x->is_gradient && x->info.type == LR_TYPE_INDEX && !x->dtype) {
             require_ok(lr_tensor_slice(&offsets, 0, 1, offsets.shape[0], spoiled(&v, x)));
-            expect(&v, LR_ERROR_INVALID, "backward takes no slots");
+            spoiled(&v, x)->rank = x->info.rank;
+            spoiled(&v, x)->shape[1] = 1;
+            expect(&v, LR_ERROR_INVALID, "is set, but backward takes no");
         } else if (x->is_gradient && has_role(field, LR_FIELD_OPTION)) {
             v.args[x->info.offset] = 1;
             expect(&v, LR_ERROR_INVALID, "has no gradient");
         } else if (x->is_gradient && x->info.type == LR_TYPE_INDEX) {
             *spoiled(&v, x) = offsets;
             expect(&v, LR_ERROR_INVALID, "has no gradient");
-        } else if (x->is_gradient && field->info.role == (LR_FIELD_IN | LR_FIELD_OPTIONAL)) {
+        } else if (x->is_gradient && x->dtype &&
+                   field->info.role == (LR_FIELD_IN | LR_FIELD_OPTIONAL)) {
             spoiled(&v, field)->dtype = 0;
             expect(&v, LR_ERROR_INVALID, "is absent");
         }

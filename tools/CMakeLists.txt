@@ -36,6 +36,9 @@ endif()
 add_executable(example_delta_rule examples/delta_rule.c)
 target_link_libraries(example_delta_rule PRIVATE linrec)
 
+add_executable(example_speculative examples/speculative.c)
+target_link_libraries(example_speculative PRIVATE linrec)
+
 add_executable(example_rwkv4 examples/rwkv4.c)
 target_link_libraries(example_rwkv4 PRIVATE linrec_problems)
 

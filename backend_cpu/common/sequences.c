@@ -7,16 +7,6 @@ int64_t plan_offsets(const job *j, plan *p) {
     return plan_reserve(p, j->sequences.offsets->shape[0], sizeof(int64_t));
 }
 
-static void clear_tokens(const lr_tensor *out, int64_t begin, int64_t end) {
-    if (begin == end)
-        return;
-    lr_tensor tokens = *out;
-    tokens.data = element_at(out, 0, begin, 0);
-    tokens.offset = 0;
-    tokens.shape[1] = end - begin;
-    host_clear(&tokens);
-}
-
 void resolve_offsets(const job *j, int64_t *bounds) {
     const lr_tensor *offsets = j->sequences.offsets;
     if (!offsets->dtype)
@@ -26,11 +16,7 @@ void resolve_offsets(const job *j, int64_t *bounds) {
         reached = min64(max64(reached, host_index(offsets, i)), j->size.of[TIME]);
         bounds[i] = reached;
     }
-    const lr_tensor *outputs[MAX_FIELDS];
-    for (int i = job_token_outputs(j, outputs); i-- > 0;) {
-        clear_tokens(outputs[i], 0, bounds[0]);
-        clear_tokens(outputs[i], reached, j->size.of[TIME]);
-    }
+    host_clear_outside(j);
 }
 
 int64_t count_tasks(const job *j, int64_t groups, int64_t units, int64_t most) {
@@ -56,6 +42,8 @@ int64_t count_tasks(const job *j, int64_t groups, int64_t units, int64_t most) {
 }
 
 span sequence_span(const job *j, const int64_t *bounds, int64_t sequence) {
+    if (j->round.ends.dtype)
+        return (span){0, bounds[sequence], host_index(&j->round.ends, sequence)};
     if (j->sequences.offsets->dtype)
         return (span){0, bounds[sequence], bounds[sequence + 1]};
     return (span){sequence, 0, j->size.of[TIME]};

@@ -26,8 +26,10 @@ typedef struct {
     /* g_ij, which is 0 above the diagonal. Its last row is c_j. */
     _Alignas(vec) square g;
     float beta[CHUNK];
-    /* For ssd, the derivative of beta with respect to dt. */
+    /* The derivatives of gates.h. */
     float slope[CHUNK];
+    float decay_slope[CHUNK];
+    float rate_slope[CHUNK];
     float from_start[CHUNK]; /* a_i */
     float A;
 } chunk;
@@ -94,6 +96,19 @@ static inline row gate_row(const chunk *c, const lr_tensor *view) {
                  view->dtype, view->strides[1]};
 }
 
+static inline float head_parameter(const chunk *c, const lr_tensor *view) {
+    return view->dtype ? load_float(element_at(view, c->head, 0, 0), view->dtype, 0) : 0;
+}
+
+/* Returns the head's gates of LANES tokens, from token i of the chunk on. */
+INLINE gates gates_from(const chunk *c, int i) {
+    const recurrence *r = c->task->r;
+    return find_gates(r, row_load(gate_row(c, &r->args.log_decay), 0, i, c->tokens),
+                      row_load(gate_row(c, &r->args.beta), 0, i, c->tokens),
+                      vec_splat(head_parameter(c, &r->args.A)),
+                      vec_splat(head_parameter(c, &r->args.dt_bias)), c->tokens - i);
+}
+
 static inline bool has_ill_conditioned_head(chunk *c) {
     gram_measure keys;
     float beta[CHUNK];
@@ -101,7 +116,7 @@ static inline bool has_ill_conditioned_head(chunk *c) {
     for (int64_t h = 0; h < c->task->heads; h++) {
         c->head = c->task->first_head + h;
         for (int i = 0; i < CHUNK; i += LANES)
-            vec_store(beta + i, row_load(gate_row(c, &c->task->r->args.beta), 0, i, c->tokens));
+            vec_store(beta + i, gates_from(c, i).beta);
         if (needs_f32_products(&keys, beta, CHUNK))
             return true;
     }
@@ -131,10 +146,6 @@ static inline const back_task *take_k(chunk *c) {
     return c->task;
 }
 
-static inline float head_parameter(const chunk *c, const lr_tensor *view) {
-    return view->dtype ? load_float(element_at(view, c->head, 0, 0), view->dtype, 0) : 0;
-}
-
 /* Loads one head's gates and builds its decays. They are products of steps and never quotients, so
  * they are exact at any strength. */
 static inline void load_gates(chunk *c, int64_t head) {
@@ -143,13 +154,11 @@ static inline void load_gates(chunk *c, int64_t head) {
     c->head = head;
     c->A = head_parameter(c, &r->args.A);
     for (int i = 0; i < CHUNK; i += LANES) {
-        const vec given = row_load(gate_row(c, &r->args.beta), 0, i, c->tokens);
-        const vec log_decay = row_load(gate_row(c, &r->args.log_decay), 0, i, c->tokens);
-        const gates own = r->delta_rule ? (gates){given, vec_exp2(log_decay * LOG2_E), {0}}
-                                        : ssd_gates(r, given + head_parameter(c, &r->args.dt_bias),
-                                                    vec_splat(c->A), c->tokens - i);
+        const gates own = gates_from(c, i);
         vec_store(c->beta + i, own.beta);
         vec_store(c->slope + i, own.slope);
+        vec_store(c->decay_slope + i, own.decay_slope);
+        vec_store(c->rate_slope + i, own.rate_slope);
         vec_store(decay + i, own.decay);
     }
 

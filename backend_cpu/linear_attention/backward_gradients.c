@@ -321,6 +321,12 @@ static void store_gates(chunk_gradients *x) {
         d_log_decay[t] = through + vec_sum(sum);
     }
     float sums[2] = {0};
+    for (int t = 0; t < c->tokens && r->delta_rule; t++) {
+        x->d_beta[t] *= c->slope[t];
+        sums[0] += c->rate_slope[t] * d_log_decay[t];
+        d_log_decay[t] *= c->decay_slope[t];
+        sums[1] += d_log_decay[t];
+    }
     for (int t = 0; t < c->tokens && !r->delta_rule; t++) {
         const float d_delta = x->d_beta[t] + (isinf(c->A) ? 0 : c->A * d_log_decay[t]);
         x->d_beta[t] = c->slope[t] == 0 ? 0 : d_delta * c->slope[t];

@@ -27,6 +27,7 @@ typedef struct {
     gram_measure rounded;
     /* These belong to one slice. */
     float beta[CHUNK];
+    float decay[CHUNK];
     float from_start[CHUNK]; /* a_i */
     float to_end[CHUNK];     /* g_last,j */
     /* The Gram matrices times g_ij, on and below the diagonal. */
@@ -63,12 +64,16 @@ static void take_keys(bool bf16_dots, const forward_task *task, const slice *s, 
     WITH_BF16_DOTS(multiply_keys, bf16_dots, task, c);
 }
 
-/* Loads beta and, if they are new, the keys. bf16 dot products are used only where the head's chunk
- * is well conditioned. That is always judged from the bf16 products, so the result does not depend
- * on which slices share a task. */
+/* Loads the gates and, if they are new, the keys. bf16 dot products are used only where the head's
+ * chunk is well conditioned. That is always judged from the bf16 products, so the result does not
+ * depend on which slices share a task. */
 static void start_slice(const forward_task *task, const slice *s, chunk *c) {
-    for (int i = 0; i < CHUNK; i++)
-        c->beta[i] = i < c->tokens ? load_gate(task, &task->r->args.beta, s, c->begin + i) : 0;
+    for (int i = 0; i < CHUNK; i += LANES) {
+        const gates own =
+            load_gates(task, s->head, c->begin + min64(i, c->tokens - 1), c->tokens - i, false);
+        vec_store(c->beta + i, own.beta);
+        vec_store(c->decay + i, own.decay);
+    }
     if (has_new_keys(task, s)) {
         take_keys(task->bf16_dots, task, s, c);
         if (task->bf16_dots)
@@ -79,13 +84,11 @@ static void start_slice(const forward_task *task, const slice *s, chunk *c) {
 }
 
 /* Tokens past the sequence's end have no decay and a beta of 0, so they change nothing. */
-static void apply_gates(const forward_task *task, const slice *s, chunk *c) {
+static void apply_gates(chunk *c) {
     float from_start = 1;
     memset(c->to_end, 0, sizeof c->to_end);
     for (int i = 0; i < CHUNK; i++) {
-        const bool real = i < c->tokens;
-        const float decay =
-            real ? expf(load_gate(task, &task->r->args.log_decay, s, c->begin + i)) : 1;
+        const float decay = c->decay[i];
         from_start *= decay;
         c->from_start[i] = from_start;
         /* Until the last row, to_end holds row i of g. */
@@ -159,7 +162,7 @@ void FOR_ISA(chunked_delta)(const forward_task *task) {
         start_prefetch(&c.next, c.begin + CHUNK, CHUNK);
         EACH_SLICE (s, task) {
             start_slice(task, s, &c);
-            apply_gates(task, s, &c);
+            apply_gates(&c);
             for (int64_t column = 0; column < s->columns; column += PANEL)
                 run_panel(task, s, column, &c);
         }

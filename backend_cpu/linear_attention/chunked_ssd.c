@@ -52,12 +52,11 @@ INLINE void multiply_keys(bool bf16_dots, const forward_task *task, chunk *c) {
 }
 
 static void apply_gates(const forward_task *task, int64_t head, chunk *c) {
-
     float decay[CHUNK];
     vec delta[CHUNK_VECTORS];
     UNROLLED (n, CHUNK_VECTORS) {
-        const gates own = load_ssd_gates(task, head, c->begin + min64(n * LANES, c->tokens - 1),
-                                         c->tokens - n * LANES, false);
+        const gates own = load_gates(task, head, c->begin + min64(n * LANES, c->tokens - 1),
+                                     c->tokens - n * LANES, false);
         vec_store(decay + n * LANES, own.decay);
         delta[n] = own.beta;
     }

@@ -19,20 +19,25 @@ INLINE void apply_ssd_epilogue(const forward_task *task, const slice *s, int64_t
     }
 }
 
-/* For ssd, the first token's gates are already in lane `lane` of `first`. */
+/* The first token's gates are already in lane `lane` of `first`. */
 INLINE void set_gates(const forward_task *task, const slice *s, int64_t t, const gates *first,
                       int lane, step *now) {
-    if (task->r->delta_rule) {
-        now->decay = expf(load_gate(task, &task->r->args.log_decay, s, t));
-        now->beta = load_gate(task, &task->r->args.beta, s, t);
-    } else if (t == task->tokens.begin) {
+    if (t == task->tokens.begin) {
         now->decay = first->decay[lane];
         now->beta = first->beta[lane];
     } else {
-        const gates own = load_ssd_gates(task, s->head, t, 1, false);
+        const gates own = load_gates(task, s->head, t, 1, false);
         now->decay = own.decay[0];
         now->beta = own.beta[0];
     }
+}
+
+static void store_draft(const forward_task *task, const slice *s, int64_t t) {
+    const lr_tensor *pool = &task->r->snapshot_pool;
+    int fault = 0; /* the host's indices have been checked */
+    const int64_t row = draft_row(task->drafts, task->sequence, t - task->tokens.begin, &fault);
+    const matrix to = slice_state(task, s, pool, row < 0 ? NULL : element_at(pool, row, 0, 0));
+    FOR_ISA(store_panels)(&to, s->panels, task->keys);
 }
 
 static void run_slice(const forward_task *task, const slice *s, const gates *first, int lane) {
@@ -45,7 +50,11 @@ static void run_slice(const forward_task *task, const slice *s, const gates *fir
     _Alignas(vec) float out[TASK_COLUMNS];
     step now = {task->k, task->q, v, out, .delta_rule = r->delta_rule};
 
-    moving_state state = FOR_ISA(begin_steps)(&from, &to, count, s->panels);
+    if (task->drafts)
+        FOR_ISA(load_panels)(s->panels, task->keys, &from);
+    moving_state state = task->resumes || task->drafts
+                             ? (moving_state){from, to, s->panels}
+                             : FOR_ISA(begin_steps)(&from, &to, count, s->panels);
     for (int64_t t = task->tokens.begin; t < task->tokens.end; t++) {
         if (count > 1 || has_new_keys(task, s)) {
             load_key(task, &a->k, s, t, 1, task->k);
@@ -58,17 +67,20 @@ static void run_slice(const forward_task *task, const slice *s, const gates *fir
         if (!r->delta_rule)
             apply_ssd_epilogue(task, s, t, v, out);
         store_row(column_at(task, &a->out, s, t, 0), a->out.dtype, out, s->columns);
+        if (task->drafts)
+            store_draft(task, s, t);
     }
     FOR_ISA(end_steps)(&state);
 }
 
-/* The slices belong to consecutive heads, so ssd finds its first gates for LANES heads at once. */
+/* The slices belong to consecutive heads, so their first gates are found for LANES heads at once.
+ */
 void FOR_ISA(attention_recurrent)(const forward_task *task) {
     gates first = {0};
     for (int i = 0; i < task->slice_count; i++) {
-        if (!task->r->delta_rule && i % LANES == 0 && task->tokens.begin < task->tokens.end)
-            first = load_ssd_gates(task, task->slices[i].head, task->tokens.begin,
-                                   task->slice_count - i, true);
+        if (i % LANES == 0 && task->tokens.begin < task->tokens.end)
+            first = load_gates(task, task->slices[i].head, task->tokens.begin,
+                               task->slice_count - i, true);
         run_slice(task, &task->slices[i], &first, i % LANES);
     }
 }

@@ -32,6 +32,7 @@ typedef struct {
     layout layout;
     const int64_t *bounds;
     float *scratch;
+    index_tables tables;
 } forward_call;
 
 /* Narrow units repeat the delta rule's work on q and k, so a head is cut only to use every thread.
@@ -101,8 +102,11 @@ static void list_slices(const layout *l, forward_task *task, int64_t first, int6
     }
 }
 
-static void run_chunked(const forward_task *task) {
+/* The recurrent form takes the tokens from `remainder` on. */
+static void run_chunked(forward_task *task, int64_t remainder) {
     const recurrence_tensors *a = &task->r->args;
+    const span rest = {task->tokens.row, remainder, task->tokens.end};
+    task->tokens.end = remainder;
     EACH_SLICE (s, task) {
         const matrix in = slice_state(task, s, &a->state_in, task->state_in);
         FOR_ISA(load_panels)(s->panels, task->keys, &in);
@@ -111,6 +115,12 @@ static void run_chunked(const forward_task *task) {
         FOR_ISA(chunked_delta)(task);
     else
         FOR_ISA(chunked_ssd)(task);
+    if (rest.begin < rest.end) {
+        task->tokens = rest;
+        task->resumes = true;
+        FOR_ISA(attention_recurrent)(task);
+        return;
+    }
     EACH_SLICE (s, task) {
         const matrix out = slice_state(task, s, &a->state_out, task->state_out);
         FOR_ISA(store_panels)(&out, s->panels, task->keys);
@@ -130,6 +140,8 @@ static void run_task(const void *shared, int64_t index, int thread) {
         .tokens = sequence_span(j, call->bounds, sequence),
         .state_in = sequence_state(&call->r.args.state_in, j->sequences.slots_in, sequence),
         .state_out = sequence_state(&call->r.args.state_out, j->sequences.slots_out, sequence),
+        .drafts = call->r.snapshot_pool.dtype ? &call->tables : NULL,
+        .sequence = sequence,
         .keys = l->keys,
         .bf16_dots = uses_bf16_dots(j),
         .k = call->scratch + thread * l->scratch_floats,
@@ -141,8 +153,11 @@ static void run_task(const void *shared, int64_t index, int thread) {
                 first + (part + 1) * l->group_units / l->group_tasks,
                 task.spare + PANEL / 2 * task.keys);
 
-    if (task.tokens.end - task.tokens.begin >= l->shortest_chunked)
-        run_chunked(&task);
+    const int64_t length = task.tokens.end - task.tokens.begin;
+    const bool invariant = call->r.algorithm == LR_ALGORITHM_INVARIANT;
+    if (length >= l->shortest_chunked)
+        run_chunked(&task,
+                    task.tokens.begin + (invariant ? invariant_chunked_tokens(length) : length));
     else
         FOR_ISA(attention_recurrent)(&task);
 }
@@ -150,7 +165,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
 lr_status FOR_ISA(attention_forward)(const job *j, const plan *p) {
     int64_t *bounds = job_region(j, p, BOUNDS);
     forward_call call = {j, describe_recurrence(j), .bounds = bounds,
-                         .scratch = job_region(j, p, SCRATCH)};
+                         .scratch = job_region(j, p, SCRATCH), .tables = describe_indices(j, -1)};
     LOAD_CHOICE(p, call.layout);
     resolve_offsets(j, bounds);
     parallel_for(j->device->threads,

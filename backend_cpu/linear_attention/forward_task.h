@@ -34,8 +34,11 @@ typedef struct {
     span tokens;
     void *state_in; /* the sequence's row of each pool, or NULL */
     void *state_out;
+    const index_tables *drafts; /* or NULL if there are no snapshots */
+    int64_t sequence;
     int64_t keys; /* key_dim, padded to KEY_MULTIPLE */
     bool bf16_dots;
+    bool resumes; /* the recurrent form finds the states in the slices' panels */
 
     /* These are scratch memory. */
     float *k;     /* [CHUNK, keys] */
@@ -125,28 +128,31 @@ static inline void list_streams(const forward_task *task, prefetcher *next) {
             add_stream(next, values[i], s->head, s->first_column, s->columns);
 }
 
-/* Returns a token's log_decay or beta, or 0 if the tensor is absent. */
-INLINE float load_gate(const forward_task *task, const lr_tensor *view, const slice *s, int64_t t) {
-    return view->dtype ? load_float(element_at(view, task->tokens.row, t, s->head), view->dtype, 0)
-                       : 0;
-}
-
 INLINE vec load_parameter(const lr_tensor *view, int64_t head, int64_t heads, bool by_head) {
+    if (!view->dtype)
+        return (vec){0};
     const void *first = element_at(view, head, 0, 0);
     return by_head ? vec_gather(first, view->dtype, 0, view->strides[0], heads)
                    : vec_splat(load_float(first, view->dtype, 0));
 }
 
-/* Returns ssd's gates of `count` tokens from t on, one in each lane. With `by_head`, the lanes are
+INLINE vec load_gate(const lr_tensor *view, int64_t row, int64_t t, int64_t head, int64_t count,
+                     bool by_head) {
+    return view->dtype ? vec_gather(element_at(view, row, t, head), view->dtype, 0,
+                                    view->strides[by_head ? 2 : 1], count)
+                       : (vec){0};
+}
+
+/* Returns the gates of `count` tokens from t on, one in each lane. With `by_head`, the lanes are
  * `count` heads of token t instead. */
-INLINE gates load_ssd_gates(const forward_task *task, int64_t head, int64_t t, int64_t count,
-                            bool by_head) {
+INLINE gates load_gates(const forward_task *task, int64_t head, int64_t t, int64_t count,
+                        bool by_head) {
     const recurrence_tensors *a = &task->r->args;
-    vec raw = vec_gather(element_at(&a->beta, task->tokens.row, t, head), a->beta.dtype, 0,
-                         a->beta.strides[by_head ? 2 : 1], count);
-    if (a->dt_bias.dtype)
-        raw += load_parameter(&a->dt_bias, head, count, by_head);
-    return ssd_gates(task->r, raw, load_parameter(&a->A, head, count, by_head), count);
+    const int64_t row = task->tokens.row;
+    return find_gates(task->r, load_gate(&a->log_decay, row, t, head, count, by_head),
+                      load_gate(&a->beta, row, t, head, count, by_head),
+                      load_parameter(&a->A, head, count, by_head),
+                      load_parameter(&a->dt_bias, head, count, by_head), count);
 }
 
 /* Returns ssd's D for one vector of a slice's columns. */

@@ -1,4 +1,5 @@
-/* Turns ssd's dt into the gates of the shared recurrence, for both forms and both passes. */
+/* Turns each op's own inputs into the gates of the shared recurrence, for both forms and both
+ * passes. */
 #ifndef BACKEND_CPU_LINEAR_ATTENTION_GATES_H
 #define BACKEND_CPU_LINEAR_ATTENTION_GATES_H
 
@@ -6,9 +7,12 @@
 #include "core/families/recurrence.h"
 
 typedef struct {
-    vec beta; /* the step size, delta */
+    vec beta; /* for ssd, the step size */
     vec decay;
-    vec slope; /* the derivative of beta with respect to dt */
+    vec slope; /* the derivative of beta by the caller's value */
+    /* The derivatives of the delta rule's log_decay by the caller's value, and by A_log. */
+    vec decay_slope;
+    vec rate_slope;
 } gates;
 
 /* `raw` is dt + dt_bias. Lanes from `count` on get gates that change nothing. */
@@ -16,9 +20,45 @@ INLINE gates ssd_gates(const recurrence *r, vec raw, vec A, int64_t count) {
     const vec free = r->softplus ? vec_softplus(raw) : raw;
     const vec clamped = vec_at_most(vec_at_least(free, vec_splat(r->dt_min)), vec_splat(r->dt_max));
     const vec beta = vec_select(vec_indices(0) < (float)count, clamped, (vec){0});
-    return (gates){beta, vec_exp2(beta * vec_finite_decay(A) * LOG2_E),
+    return (gates){beta,
+                   vec_exp2(beta * vec_finite_decay(A) * LOG2_E),
                    vec_select((free < r->dt_min) | (free > r->dt_max), (vec){0},
-                              r->softplus ? vec_sigmoid(raw) : vec_splat(1))};
+                              r->softplus ? vec_sigmoid(raw) : vec_splat(1)),
+                   {0},
+                   {0}};
+}
+
+/* `decay` is log_decay, or dt + dt_bias. Lanes from `count` on get gates that change nothing. */
+INLINE gates delta_gates(const recurrence *r, vec decay, vec A_log, vec beta, int64_t count) {
+    gates g = {.beta = beta, .slope = vec_splat(1), .decay_slope = vec_splat(1)};
+    vec log_decay = decay;
+    if (r->raw_decay) {
+        const vec rate = vec_at_most(vec_exp2(A_log * LOG2_E), vec_splat(FLT_MAX));
+        if (r->decay_floor != 0) {
+            const vec x = vec_at_most(vec_finite_decay(rate * decay), vec_splat(FLT_MAX));
+            log_decay = r->decay_floor * vec_sigmoid(x);
+            const vec by_x = log_decay * vec_sigmoid(-x);
+            g.decay_slope = by_x * rate;
+            g.rate_slope = by_x * x;
+        } else {
+            log_decay = g.rate_slope = vec_finite_decay(-rate * vec_softplus(decay));
+            g.decay_slope = -rate * vec_sigmoid(decay);
+        }
+    }
+    if (r->beta_max != 0) {
+        g.beta = r->beta_max * vec_sigmoid(beta);
+        g.slope = g.beta * vec_sigmoid(-beta);
+    }
+    g.beta = vec_select(vec_indices(0) < (float)count, g.beta, (vec){0});
+    g.decay = vec_exp2(vec_select(vec_indices(0) < (float)count, log_decay, (vec){0}) * LOG2_E);
+    return g;
+}
+
+/* Returns either op's gates, from the values that the call gave. Absent ones are 0. */
+INLINE gates find_gates(const recurrence *r, vec log_decay, vec beta, vec A, vec dt_bias,
+                        int64_t count) {
+    return r->delta_rule ? delta_gates(r, log_decay + dt_bias, A, beta, count)
+                         : ssd_gates(r, beta + dt_bias, A, count);
 }
 
 #endif

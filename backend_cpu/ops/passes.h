@@ -11,6 +11,7 @@ lr_status FOR_ISA(token_shift_backward)(const job *j, const plan *p);
 lr_status FOR_ISA(causal_conv_plan)(const job *j, plan *p);
 lr_status FOR_ISA(causal_conv_forward)(const job *j, const plan *p);
 lr_status FOR_ISA(causal_conv_backward)(const job *j, const plan *p);
+lr_status FOR_ISA(causal_conv_history)(const job *j, const lr_tensor *lookbacks);
 
 lr_status FOR_ISA(rms_norm_plan_forward)(const job *j, plan *p);
 lr_status FOR_ISA(rms_norm_forward)(const job *j, const plan *p);

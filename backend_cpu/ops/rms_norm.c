@@ -31,16 +31,18 @@ lr_status FOR_ISA(rms_norm_plan_forward)(const job *j, plan *p) {
     return LR_OK;
 }
 
-/* Stores y = x silu(gate), and sums the squares of whichever of x and y is normalised. */
-INLINE void apply_gate(int32_t dense, operands r, bool gate_first, float *y, vec *squares,
+/* Stores y, which is x times the gate's factor, and sums the squares of whichever of x and y is
+ * normalised. */
+INLINE void apply_gate(int32_t dense, operands r, const lr_rms_norm_args *a, float *y, vec *squares,
                        int64_t first, int64_t end) {
     vec sum = *squares;
     for (int64_t i = first; i < end; i += LANES) {
         row_prefetch(r.out, dense, i);
         const vec x = row_load(r.x, dense, i, end);
-        const vec gated = r.gate.data ? x * vec_silu(row_load(r.gate, dense, i, end)) : x;
+        const vec z = r.gate.data ? row_load(r.gate, dense, i, end) : (vec){0};
+        const vec gated = !r.gate.data ? x : x * (a->gate_sigmoid ? vec_sigmoid(z) : vec_silu(z));
         vec_store(y + i, gated);
-        sum = gate_first ? vec_fma(gated, gated, sum) : vec_fma(x, x, sum);
+        sum = a->gate_first ? vec_fma(gated, gated, sum) : vec_fma(x, x, sum);
     }
     *squares = sum;
 }
@@ -71,7 +73,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
         next = find_operands(call->job, a, min64(at + 1, call->rows - 1));
         vec squares = {0};
         OVER_ROW(apply_gate, r.x.dtype, is_dense(r.x, r.x.dtype) && is_absent_or_dense(r.gate),
-                 width, r, a->gate_first, y, &squares);
+                 width, r, a, y, &squares);
         const float scale = 1 / __builtin_sqrtf(vec_sum(squares) / (float)width + a->eps);
         OVER_ROW(apply_scale, r.out.dtype,
                  is_dense(r.out, r.out.dtype) && is_absent_or_dense(r.weight), width, r, next, y,

@@ -33,6 +33,12 @@ static inline operands find_operands(const job *j, const lr_rms_norm_args *a, in
         token_row(&a->out, b, t, g)};
 }
 
+/* Returns the gate's factor and its derivative. */
+INLINE silu_pair activate(vec z, bool is_sigmoid) {
+    return is_sigmoid ? (silu_pair){vec_sigmoid(z), vec_sigmoid(z) * vec_sigmoid(-z)}
+                      : vec_silu_and_slope(z);
+}
+
 INLINE bool is_absent_or_dense(row r) {
     return !r.data || r.step == 1;
 }

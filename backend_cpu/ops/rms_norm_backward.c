@@ -56,6 +56,7 @@ typedef struct {
     operands in;
     operands d;
     bool gate_first;
+    bool gate_sigmoid;
 } row_pair;
 
 INLINE void find_sums(int32_t dense, row_pair r, element *elements, vec *sums, int64_t first,
@@ -73,7 +74,7 @@ INLINE void find_sums(int32_t dense, row_pair r, element *elements, vec *sums, i
                            : dense           ? vec_load_as(r.in.weight.data, r.in.weight.dtype, i)
                                              : row_load(r.in.weight, 0, i, end);
         const silu_pair gate = r.in.gate.data
-                                   ? vec_silu_and_slope(row_load(r.in.gate, dense, i, end))
+                                   ? activate(row_load(r.in.gate, dense, i, end), r.gate_sigmoid)
                                    : (silu_pair){vec_splat(1), {0}};
         const vec before = r.gate_first ? gate.value : vec_splat(1);
         const vec d_weighted = r.gate_first ? d_out : d_out * gate.value;
@@ -126,7 +127,8 @@ INLINE void store_gradients(int32_t dense, row_pair r, row_pair next, const elem
 
 static row_pair find_pair(const job *j, int64_t index, float *part) {
     row_pair r = {find_operands(j, &j->args.rms_norm, index),
-                  find_operands(j, &j->grads.rms_norm, index), j->args.rms_norm.gate_first};
+                  find_operands(j, &j->grads.rms_norm, index), j->args.rms_norm.gate_first,
+                  j->args.rms_norm.gate_sigmoid};
     r.d.weight = float_row(part ? part + index % j->size.of[GROUPS] * j->size.of[WIDTH] : NULL);
     return r;
 }

@@ -24,6 +24,7 @@ typedef struct {
 typedef struct {
     recurrence r;
     sequence s;
+    const lr_gated_delta_args *delta; /* valid for the delta rule */
     int64_t length;
     double *q; /* after the norm and the scale */
     double *k;
@@ -85,9 +86,10 @@ static void put_keys(const tape *w, const lr_tensor *view, const lr_tensor *to, 
 static token get_token(const tape *w, int64_t t, int64_t h) {
     const recurrence *r = &w->r;
     const double given = get(&r->args.beta, w->s.row, w->s.begin + t, h, 0);
-    if (r->delta_rule)
-        return (token){
-            exp(get(&r->args.log_decay, w->s.row, w->s.begin + t, h, 0)), given, 1, 0, 0, 0};
+    if (r->delta_rule) {
+        const delta_gates g = get_delta_gates(w->delta, w->s.row, w->s.begin + t, h);
+        return (token){exp(g.log_decay), g.beta, g.by_beta, 0, 0, 0};
+    }
     const double raw = given + get(&r->args.dt_bias, h, 0, 0, 0);
     const double free = r->softplus ? softplus(raw) : raw;
     const double delta = free < r->dt_min ? r->dt_min : free > r->dt_max ? r->dt_max : free;
@@ -101,11 +103,19 @@ static token get_token(const tape *w, int64_t t, int64_t h) {
                    0};
 }
 
-static void put_token(const tape *w, int64_t t, int64_t h) {
+static void put_delta_token(const tape *w, int64_t t, int64_t h) {
+    const token *x = &w->tokens[t];
+    const delta_gates g = get_delta_gates(w->delta, w->s.row, w->s.begin + t, h);
+    put(&w->r.grads.log_decay, w->s.row, w->s.begin + t, h, 0, g.by_dt * x->d_log_decay);
+    put(&w->r.grads.beta, w->s.row, w->s.begin + t, h, 0, g.by_beta * x->d_beta);
+    w->d_A[h] += g.by_A_log * x->d_log_decay;
+    w->d_bias[h] += g.by_dt * x->d_log_decay;
+}
+
+static void put_ssd_token(const tape *w, int64_t t, int64_t h) {
     const token *x = &w->tokens[t];
     const double A = get(&w->r.args.A, h, 0, 0, 0);
     const double d_beta = x->beta_slope * (x->d_beta + (isinf(A) ? 0 : A * x->d_log_decay));
-    put(&w->r.grads.log_decay, w->s.row, w->s.begin + t, h, 0, x->d_log_decay);
     put(&w->r.grads.beta, w->s.row, w->s.begin + t, h, 0, d_beta);
     w->d_A[h] += x->beta * x->d_log_decay;
     w->d_bias[h] += d_beta;
@@ -186,7 +196,7 @@ static void run_key_head(const tape *w, int64_t key_head) {
         for (int64_t c = 0; c < r->value_dim; c++)
             run_column(w, h, c);
         for (int64_t t = 0; t < w->length; t++)
-            put_token(w, t, h);
+            (r->delta_rule ? put_delta_token : put_ssd_token)(w, t, h);
     }
     put_keys(w, &r->args.q, &r->grads.q, key_head, r->scale, w->q, w->d_q);
     put_keys(w, &r->args.k, &r->grads.k, key_head, 1, w->k, w->d_k);
@@ -203,8 +213,12 @@ static void put_parameters(const tape *w) {
 }
 
 lr_status reference_attention_backward(const job *j, const plan *p) {
-    tape w = {describe_recurrence(j), BEFORE_FIRST, .q = job_region(j, p, KEYS),
-              .tokens = job_region(j, p, TOKENS), .d_A = job_region(j, p, SUMS)};
+    tape w = {describe_recurrence(j),
+              BEFORE_FIRST,
+              &j->args.gated_delta,
+              .q = job_region(j, p, KEYS),
+              .tokens = job_region(j, p, TOKENS),
+              .d_A = job_region(j, p, SUMS)};
     const int64_t rows = j->size.of[TIME] * w.r.key_dim;
     w.k = w.q + rows;
     w.d_q = w.k + rows;

@@ -39,12 +39,19 @@ bool next_sequence(const job *j, sequence *s) {
         return true;
     }
     const int64_t begin = min64(max64(s->end, host_index(offsets, index)), time);
-    const int64_t end = min64(max64(begin, host_index(offsets, index + 1)), time);
-    *s = (sequence){index, 0, begin, end};
+    const int64_t end =
+        j->round.ends.dtype ? host_index(&j->round.ends, index) : host_index(offsets, index + 1);
+    *s = (sequence){index, 0, begin, clamped(end, begin, time)};
     return true;
 }
 
 int64_t pool_row(const lr_tensor *pool, const lr_tensor *slots, const sequence *s) {
     const int64_t row = slots->dtype ? host_index(slots, s->index) : s->index;
     return row >= 0 && row < pool->shape[0] ? row : -1;
+}
+
+int64_t snapshot_row(const job *j, const sequence *s, int64_t t) {
+    const index_tables tables = describe_indices(j, -1);
+    int fault = 0;
+    return draft_row(&tables, s->index, t - s->begin, &fault);
 }

@@ -27,6 +27,22 @@ static inline double silu_slope(double x) {
     return sigmoid(x) * (1 + x * sigmoid(-x));
 }
 
+/* The delta rule's gates of one token, with their derivatives by what the call gave. */
+typedef struct {
+    double log_decay;
+    double by_dt; /* or by log_decay itself */
+    double by_A_log;
+    double beta;
+    double by_beta;
+} delta_gates;
+
+delta_gates get_delta_gates(const lr_gated_delta_args *a, int64_t row, int64_t t, int64_t head);
+
+/* With these algorithms, the bits must not depend on where a call ends. */
+static inline bool rounds_each_step(int32_t algorithm) {
+    return algorithm == LR_ALGORITHM_RECURRENT || algorithm == LR_ALGORITHM_INVARIANT;
+}
+
 /* Zeroes the tensors [batch, time, ...] that the pass writes, for the tokens outside sequences. */
 void clear_token_outputs(const job *j);
 
@@ -44,5 +60,8 @@ bool next_sequence(const job *j, sequence *s);
 
 /* Returns the sequence's row of a pool, or -1 if it has none. */
 int64_t pool_row(const lr_tensor *pool, const lr_tensor *slots, const sequence *s);
+
+/* Returns the row for the state after token t, in a job whose snapshots are drafts, or -1. */
+int64_t snapshot_row(const job *j, const sequence *s, int64_t t);
 
 #endif

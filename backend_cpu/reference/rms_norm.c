@@ -20,7 +20,8 @@ typedef struct {
 
 static element get_element(const lr_rms_norm_args *a, int64_t row, int64_t t, int64_t g,
                            int64_t i) {
-    const double gate = gate_factor(&a->gate, row, t, g, i);
+    const double gate = a->gate_sigmoid && a->gate.dtype ? sigmoid(get(&a->gate, row, t, g, i))
+                                                         : gate_factor(&a->gate, row, t, g, i);
     const double before = a->gate_first ? gate : 1;
     return (element){get(&a->x, row, t, g, i) * before,
                      a->weight.dtype ? get(&a->weight, g, i, 0, 0) : 1, before,
@@ -69,8 +70,10 @@ static void backward_group(const lr_rms_norm_args *a, const lr_rms_norm_args *gr
             d_scaled * e.weight * e.after - e.y * d_scale * scale * scale * scale / (double)width;
         const double d_factor =
             a->gate_first ? d_y * get(&a->x, row, t, g, i) : d_scaled * e.y * e.weight;
+        const double z = get(&a->gate, row, t, g, i);
         put(&grads->x, row, t, g, i, d_y * e.before);
-        put(&grads->gate, row, t, g, i, d_factor * silu_slope(get(&a->gate, row, t, g, i)));
+        put(&grads->gate, row, t, g, i,
+            d_factor * (a->gate_sigmoid ? sigmoid(z) * sigmoid(-z) : silu_slope(z)));
         d_weight[i] += d_scaled * e.y * e.after;
     }
 }

@@ -58,4 +58,6 @@ const backend reference_backend = {
     .allocate = host_allocate,
     .release = host_release,
     .copy = host_copy,
+    .cut_sequences = host_cut_sequences,
+    .clear_outside = host_clear_outside,
 };

@@ -3,6 +3,8 @@
 // Block 0 bounds the offsets, and lists chunks and segments by prefix scans over the sequences. The
 // other blocks zero the outputs of the tokens that lie before and after all sequences.
 #include "backend_cuda/common/schedule.cuh"
+#include "backend_cuda/common/tables.cuh"
+#include "core/families/invariance.h"
 
 namespace {
 
@@ -71,7 +73,7 @@ DEVICE void clear_outside(const sequences &s, const token_outputs &outputs) {
     }
 }
 
-DEVICE void bound_offsets(const sequences &s) {
+DEVICE void bound_offsets(const sequences &s, const index_table &ends) {
     Maximum reached;
     for (int64_t i = threadIdx.x; i - threadIdx.x <= s.count; i += THREADS) {
         const int64_t bound = reached.add(clamped_offset(s, i));
@@ -79,24 +81,85 @@ DEVICE void bound_offsets(const sequences &s) {
             s.bounds[i] = bound;
         if (i <= s.count && bound != load_index(s.offsets, i))
             report_index(s.offsets, i);
+        if (i < s.count && ends.dtype)
+            s.ends[i] =
+                clamped(table_entry(ends, i, 0, 0), bound, max64(bound, clamped_offset(s, i + 1)));
     }
     __syncthreads();
 }
 
-DEVICE int64_t chunks_of(const sequences &s, const schedule &work, int64_t sequence) {
-    if (sequence >= s.count)
-        return 0;
-    const span tokens = sequence_span(s, sequence);
-    const int64_t length = tokens.end - tokens.begin;
-    return length < work.shortest ? 0 : ceil_div(length, work.chunk_tokens);
+DEVICE span chunked_span(const sequences &s, const schedule &work, int64_t sequence) {
+    span tokens = sequence_span(s, sequence);
+    if (work.leaves_remainders)
+        tokens.end = tokens.begin + invariant_chunked_tokens(tokens.end - tokens.begin);
+    return tokens;
+}
+
+// The intervals of a sequence that are taken in chunks, in order. Without snapshots it has at most
+// one.
+class Intervals {
+    const device_tables &tables;
+    const int64_t sequence;
+    const int64_t shortest;
+    const span all;
+    int64_t entry = 0;
+    int64_t highest = 0;
+    bool ended = all.end - all.begin < shortest;
+
+  public:
+    span tokens = {all.row, all.begin, all.begin};
+    int64_t row_before = -1;
+    int64_t row_after = -1;
+
+    DEVICE Intervals(const sequences &s, const schedule &work, const device_tables &snapshots,
+                     int64_t index)
+        : tables(snapshots), sequence(index), shortest(work.shortest),
+          all(index < s.count ? chunked_span(s, work, index) : span{}) {}
+
+    // Moves to the next interval, and returns whether there is one.
+    DEVICE bool next() {
+        if (ended)
+            return false;
+        snapshot cut = {0, -1};
+        int fault = 0;
+        while (cut.row < 0 && entry < tables.of.size.snapshots)
+            cut =
+                read_snapshot(&tables.of, sequence, entry++, all.end - all.begin, &highest, &fault);
+        report_fault(tables, sequence, fault);
+        ended = cut.row < 0;
+        tokens = {all.row, tokens.end, ended ? all.end : all.begin + cut.tokens};
+        row_before = row_after;
+        row_after = cut.row;
+        return !ended || tokens.end - tokens.begin >= shortest;
+    }
+
+    DEVICE int64_t chunks(const schedule &work) const {
+        return ceil_div(tokens.end - tokens.begin, work.chunk_tokens);
+    }
+};
+
+DEVICE int64_t count_chunks(Intervals intervals, const schedule &work) {
+    int64_t count = 0;
+    while (intervals.next())
+        count += intervals.chunks(work);
+    return count;
+}
+
+// Returns no tokens for an index past the last chunk.
+DEVICE span find_chunk(Intervals intervals, const schedule &work, int64_t index) {
+    for (; intervals.next(); index -= intervals.chunks(work))
+        if (index < intervals.chunks(work))
+            return cut(intervals.tokens, index, work.chunk_tokens);
+    return {};
 }
 
 // Numbers the chunks, and returns the split that suits them.
-DEVICE split_choice list_chunks(const sequences &s, const schedule &work) {
+DEVICE split_choice list_chunks(const sequences &s, const schedule &work,
+                                const device_tables &snapshots) {
     Sum chunks;
     Maximum longest;
     for (int64_t i = threadIdx.x; i - threadIdx.x < s.count; i += THREADS) {
-        const int64_t own = chunks_of(s, work, i);
+        const int64_t own = count_chunks({s, work, snapshots, i}, work);
         const int64_t through = chunks.add(own);
         longest.add(own);
         if (i < s.count)
@@ -109,19 +172,49 @@ DEVICE split_choice list_chunks(const sequences &s, const schedule &work) {
         for (int64_t step = double_up(s.count, 1) / 2; step; step /= 2)
             if (sequence + step < s.count && work.first_chunk[sequence + step] <= chunk)
                 sequence += step;
-        const span tokens =
-            cut(sequence_span(s, sequence), chunk - work.first_chunk[sequence], work.chunk_tokens);
-        work.chunks[chunk] = chunk < chunks.total ? tokens : span{};
+        work.chunks[chunk] =
+            find_chunk({s, work, snapshots, sequence}, work, chunk - work.first_chunk[sequence]);
     }
     return choose_split(&work.costs, chunks.total, longest.total);
 }
 
-DEVICE void list_segments(const sequences &s, const schedule &work, const split_choice &chosen) {
+DEVICE void list_chains(const sequences &s, const schedule &work, const device_tables &snapshots,
+                        const split_choice &chosen) {
+    Sum chains;
+    Sum followers;
+    for (int64_t i = threadIdx.x; i - threadIdx.x < s.count; i += THREADS) {
+        int64_t left = 0;
+        for (Intervals counted(s, work, snapshots, i); counted.next();)
+            left++;
+        int64_t index = chains.add(left > 0) - 1;
+        int64_t follower = work.first_follower + followers.add(max64(left - 1, 0)) - (left - 1);
+        int64_t chunk = left ? work.first_chunk[i] : 0;
+        for (Intervals own(s, work, snapshots, i); own.next(); chunk += own.chunks(work)) {
+            work.segments[index] = {own.tokens,
+                                    i,
+                                    chunk,
+                                    0,
+                                    0,
+                                    true,
+                                    true,
+                                    --left ? unsigned(follower) : 0,
+                                    own.row_before,
+                                    own.row_after};
+            index = follower++;
+        }
+    }
+    if (threadIdx.x == 0)
+        *work.counts = {chains.total, 0, 0, chosen.shape, 0};
+}
+
+DEVICE void list_segments(const sequences &s, const schedule &work, const device_tables &snapshots,
+                          const split_choice &chosen) {
     Sum segments;
     Sum summaries;
     Sum split_sequences;
     for (int64_t i = threadIdx.x; i - threadIdx.x < s.count; i += THREADS) {
-        const int64_t parts = ceil_div(chunks_of(s, work, i), chosen.segment_chunks);
+        const int64_t parts =
+            ceil_div(count_chunks({s, work, snapshots, i}, work), chosen.segment_chunks);
         const int64_t splits = max64(parts - 1, 0);
         const int64_t first_segment = segments.add(parts) - parts;
         const bool may_split = work.costs.most_summaries;
@@ -132,7 +225,7 @@ DEVICE void list_segments(const sequences &s, const schedule &work, const split_
             work.split_sequences[split_through - 1] = {int32_t(first_summary), int32_t(splits)};
         for (int part = 0; part < parts; part++) {
             const scheduled_segment segment =
-                make_segment(sequence_span(s, i), i, work.first_chunk[i], first_summary, part,
+                make_segment(chunked_span(s, work, i), i, work.first_chunk[i], first_summary, part,
                              int(parts), chosen.segment_chunks, work.chunk_tokens);
             work.segments[first_segment + part] = segment;
             if (!segment.last)
@@ -145,23 +238,30 @@ DEVICE void list_segments(const sequences &s, const schedule &work, const split_
 
 __global__ void __launch_bounds__(THREADS)
     schedule_kernel(const __grid_constant__ sequences s, const __grid_constant__ schedule work,
+                    const __grid_constant__ schedule_cuts cuts,
                     const __grid_constant__ token_outputs outputs) {
     if (blockIdx.x > 0) {
         clear_outside(s, outputs);
         return;
     }
-    bound_offsets(s);
-    if (work.chunk_tokens)
-        list_segments(s, work, list_chunks(s, work));
+    bound_offsets(s, cuts.ends);
+    if (!work.chunk_tokens)
+        return;
+    const split_choice chosen = list_chunks(s, work, cuts.snapshots);
+    if (work.most_followers)
+        list_chains(s, work, cuts.snapshots, chosen);
+    else
+        list_segments(s, work, cuts.snapshots, chosen);
 }
 
 } // namespace
 
-cudaError_t launch_schedule(const sequences *s, const schedule *work, const token_outputs *outputs,
-                            cudaStream_t stream) {
+cudaError_t launch_schedule(const sequences *s, const schedule *work, const schedule_cuts *cuts,
+                            const token_outputs *outputs, cudaStream_t stream) {
     int64_t elements = 0;
     for (int i = 0; i < outputs->count; i++)
         elements += s->time * outputs->rows[i] * outputs->columns[i];
     const int64_t clearing = min64(ceil_div(elements, CLEARED_BY_A_BLOCK), MAX_CLEARING_BLOCKS);
-    return launch(schedule_kernel, unsigned(1 + clearing), THREADS, 0, stream, *s, *work, *outputs);
+    return launch(schedule_kernel, unsigned(1 + clearing), THREADS, 0, stream, *s, *work, *cuts,
+                  *outputs);
 }

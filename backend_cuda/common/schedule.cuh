@@ -16,7 +16,10 @@ DEVICE scheduled_segment make_segment(const span &tokens, int64_t sequence, int6
             int32_t(first_summary) + part,
             int32_t(first_summary) + parts - 1 - part,
             part == 0,
-            part + 1 == parts};
+            part + 1 == parts,
+            0,
+            -1,
+            -1};
 }
 
 // Returns the tokens of a chunk. Any index below `chunk_bound` is valid, and those past the last
@@ -47,6 +50,14 @@ DEVICE schedule_counts counts_of(const sequences &s, const schedule &work) {
 // The block shape does not depend on the condition, so a kernel may read it before pdl_wait.
 DEVICE int shape_of(const sequences &s, const schedule &work) {
     return s.bounds ? work.counts->shape : work.known.shape;
+}
+
+// Returns whether a forward state pass has a segment at this index. Kernels that have no
+// registers to spare set CHAINS to false, here and below, and are given no chains.
+template <bool CHAINS = true>
+DEVICE bool has_segment(const sequences &s, const schedule &work, unsigned index) {
+    return index < counts_of(s, work).segments ||
+           (CHAINS && index - work.first_follower < work.most_followers);
 }
 
 // Returns a segment by its index among all segments, or among those that the split reduction takes.
@@ -83,8 +94,16 @@ struct WorkTile {
 };
 
 // Returns the item that a persistent block takes after `item`. With ragged lengths, the next item
-// goes to whichever block is free first.
+// goes to whichever block is free first, but a block stays with its chain.
+template <bool CHAINS = true>
 DEVICE unsigned next_item(const sequences &s, const schedule &work, unsigned item) {
+    if (CHAINS && RARELY(work.most_followers)) {
+        const unsigned tiles =
+            unsigned(work.costs.heads) * work.costs.state_pass[shape_of(s, work)].slices;
+        const unsigned follower = work.segments[item / tiles].follower;
+        if (follower)
+            return follower * tiles + item % tiles;
+    }
     return gridDim.x + (s.bounds ? atomicAdd(&work.counts->taken, 1) : item);
 }
 

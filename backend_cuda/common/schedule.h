@@ -2,12 +2,17 @@
  *
  * A sequence that is split in time takes three launches. The split reduction summarises every
  * segment but the last, carry propagation turns the summaries into boundary states, and the state
- * pass then takes each segment from its own. */
+ * pass then takes each segment from its own.
+ *
+ * A sequence with snapshots is instead a chain: it is cut at each snapshot into segments that one
+ * block takes one after another. Each ends in its snapshot's row, from which its follower starts.
+ * If few tokens remain after the last snapshot, they are left to the decode kernel. */
 #ifndef BACKEND_CUDA_COMMON_SCHEDULE_H
 #define BACKEND_CUDA_COMMON_SCHEDULE_H
 
 #include "backend_cuda/common/sequences.h"
 #include "backend_cuda/common/split_heuristic.h"
+#include "backend_cuda/common/tables.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -23,6 +28,10 @@ typedef struct {
     int32_t mirror;  /* the same for the backward pass, which counts from the other end */
     bool first;
     bool last;
+    /* In a chain: */
+    unsigned follower;  /* the index of the next segment, or 0 */
+    int64_t row_before; /* the snapshot that it starts from, or -1 */
+    int64_t row_after;  /* the snapshot that it ends in, or -1 */
 } scheduled_segment;
 
 /* The summaries of one split sequence. */
@@ -40,9 +49,13 @@ typedef struct {
 } schedule_counts;
 
 typedef struct {
-    int64_t chunk_tokens; /* 0 if no chunked kernel follows */
-    int64_t shortest;     /* shorter sequences are left to the decode kernel */
+    int64_t chunk_tokens;   /* 0 if no chunked kernel follows */
+    int64_t shortest;       /* shorter sequences are left to the decode kernel */
+    bool leaves_remainders; /* so are those of core/families/invariance.h */
     int64_t chunk_bound;
+    /* Followers are listed from an index that is never handed out to a block. */
+    unsigned first_follower;
+    unsigned most_followers; /* 0 if there are no chains */
     split_costs costs;
     condition condition; /* if it fails, there are no chunks and no segments */
 
@@ -71,9 +84,15 @@ typedef struct {
     int32_t count;
 } token_outputs;
 
+/* What cuts sequences short of their offsets. */
+typedef struct {
+    index_table ends;        /* of a round, or absent */
+    device_tables snapshots; /* it has none unless there are chains */
+} schedule_cuts;
+
 /* Bounds the offsets, zeroes the outputs outside every sequence, and fills in the schedule. */
-cudaError_t launch_schedule(const sequences *s, const schedule *work, const token_outputs *outputs,
-                            cudaStream_t stream);
+cudaError_t launch_schedule(const sequences *s, const schedule *work, const schedule_cuts *cuts,
+                            const token_outputs *outputs, cudaStream_t stream);
 
 #ifdef __cplusplus
 }

@@ -1,5 +1,7 @@
 #include "backend_cuda/common/schedule_plan.h"
 
+#include "core/families/invariance.h"
+
 /* Splitting pays only while each segment has multiprocessors to itself. */
 void allow_splits(const job *j, schedule *work, block_cost reduction) {
     split_costs *p = &work->costs;
@@ -11,8 +13,16 @@ void allow_splits(const job *j, schedule *work, block_cost reduction) {
     p->most_summaries = min64(side_by_side * 3 / 2, work->chunk_bound / MIN_SEGMENT_CHUNKS);
 }
 
+void allow_chains(const job *j, schedule *work) {
+    const int64_t chains = job_sequence_bound(j, work->shortest);
+    const int64_t cuts = min64(capped_product(chains, j->size.of[SNAPSHOTS]), j->size.of[TIME]);
+    work->chunk_bound += cuts;
+    work->first_follower = (unsigned)min64(chains + work->costs.multiprocessors + 1, INT32_MAX);
+    work->most_followers = (unsigned)min64(cuts, INT32_MAX);
+}
+
 void plan_schedule(const job *j, const schedule *work, plan *p) {
-    p->region[BOUNDS] = plan_reserve(p, j->sequences.offsets->shape[0], sizeof(int64_t));
+    p->region[BOUNDS] = plan_reserve(p, job_bounds(j), sizeof(int64_t));
     if (!work->chunk_tokens || !j->sequences.offsets->dtype)
         return;
     const int64_t summaries = work->costs.most_summaries;
@@ -20,9 +30,16 @@ void plan_schedule(const job *j, const schedule *work, plan *p) {
     p->region[FIRST_CHUNK] = plan_reserve(p, j->size.of[SEQUENCES], sizeof(int64_t));
     p->region[CHUNKS] = plan_reserve(p, work->chunk_bound, sizeof(span));
     p->region[REDUCED] = plan_reserve(p, summaries, sizeof(scheduled_segment));
-    p->region[SEGMENTS] = plan_reserve(p, job_sequence_bound(j, work->shortest) + summaries,
+    p->region[SEGMENTS] = plan_reserve(p,
+                                       max64(job_sequence_bound(j, work->shortest) + summaries,
+                                             (int64_t)work->first_follower + work->most_followers),
                                        sizeof(scheduled_segment));
     p->region[SPLIT_SEQUENCES] = plan_reserve(p, summaries, sizeof(split_sequence));
+}
+
+int64_t chunked_time(const job *j, const schedule *work) {
+    const bool shortened = work->leaves_remainders && !j->sequences.offsets->dtype;
+    return shortened ? invariant_chunked_tokens(j->size.of[TIME]) : j->size.of[TIME];
 }
 
 /* With offsets the host cannot see the lengths, so it asks whether one sequence of all the tokens
@@ -31,7 +48,9 @@ void split_rows(const job *j, schedule *work) {
     if (!work->chunk_tokens)
         return;
     const int64_t rows = j->size.of[BATCH];
-    work->row_chunks = ceil_div(j->size.of[TIME], work->chunk_tokens);
+    work->row_chunks = ceil_div(chunked_time(j, work), work->chunk_tokens);
+    if (!j->sequences.offsets->dtype)
+        work->chunk_bound = rows * work->row_chunks;
     const split_choice chosen =
         choose_split(&work->costs, rows * work->row_chunks, work->row_chunks);
     work->row_segment_chunks = chosen.segment_chunks;
@@ -52,7 +71,6 @@ static index_view make_index_view(const job *j, const lr_tensor *tensor, int32_t
 
 sequences place_schedule(const job *j, const int64_t *region, schedule *work) {
     if (work->chunk_tokens) {
-
         work->counts = workspace_at(j, region[COUNTS]);
         work->first_chunk = workspace_at(j, region[FIRST_CHUNK]);
         work->chunks = workspace_at(j, region[CHUNKS]);
@@ -60,19 +78,30 @@ sequences place_schedule(const job *j, const int64_t *region, schedule *work) {
         work->segments = workspace_at(j, region[SEGMENTS]);
         work->split_sequences = workspace_at(j, region[SPLIT_SEQUENCES]);
     }
+    const int64_t offsets = j->sequences.offsets->shape[0];
+    int64_t *bounds = offsets ? workspace_at(j, region[BOUNDS]) : NULL;
     return (sequences){
         .count = j->size.of[SEQUENCES],
         .time = j->size.of[TIME],
         .offsets = make_index_view(j, j->sequences.offsets, BAD_OFFSET),
         .slots_in = make_index_view(j, j->sequences.slots_in, BAD_SLOT_IN),
         .slots_out = make_index_view(j, j->sequences.slots_out, BAD_SLOT_OUT),
-        .bounds = j->sequences.offsets->dtype ? workspace_at(j, region[BOUNDS]) : NULL,
+        .bounds = bounds,
+        .ends = bounds ? bounds + (j->round.ends.dtype ? offsets : 1) : NULL,
     };
+}
+
+device_tables make_tables(const job *j, int pool) {
+    return (device_tables){describe_indices(j, pool), device_of(j)->fault};
 }
 
 cudaError_t enqueue_schedule(const job *j, const sequences *s, const schedule *work) {
     if (!s->bounds)
         return cudaSuccess;
+    const lr_tensor *ends = &j->round.ends;
+    schedule_cuts cuts = {.ends = {view_start(ends), ends->strides[0], 0, ends->dtype}};
+    if (work->most_followers)
+        cuts.snapshots = make_tables(j, -1);
     const lr_tensor *tensors[MAX_FIELDS];
     const int count = job_token_outputs(j, tensors);
     for (int first = 0; first == 0 || first < count; first += MAX_CLEARED) {
@@ -83,7 +112,7 @@ cudaError_t enqueue_schedule(const job *j, const sequences *s, const schedule *w
             outputs.rows[i] = tensor->shape[2];
             outputs.columns[i] = max64(tensor->shape[3], 1);
         }
-        CUDA_TRY(launch_schedule(s, first ? &(schedule){0} : work, &outputs, j->queue));
+        CUDA_TRY(launch_schedule(s, first ? &(schedule){0} : work, &cuts, &outputs, j->queue));
     }
     return cudaSuccess;
 }

@@ -11,6 +11,9 @@ enum { BOUNDS, COUNTS, FIRST_CHUNK, CHUNKS, REDUCED, SEGMENTS, SPLIT_SEQUENCES, 
 /* Lets a schedule split sequences where that could pay. Its state passes must have their costs. */
 void allow_splits(const job *j, schedule *work, block_cost reduction);
 
+/* Makes room in a schedule for chains, which cut sequences at the job's snapshots. */
+void allow_chains(const job *j, schedule *work);
+
 /* Reserves room for the job's offsets, and for a schedule whose sizes are set. */
 void plan_schedule(const job *j, const schedule *work, plan *p);
 
@@ -20,11 +23,17 @@ void split_rows(const job *j, schedule *work);
 /* Points a schedule at its regions, and returns the job's sequences. */
 sequences place_schedule(const job *j, const int64_t *region, schedule *work);
 
+/* Returns the indices that govern a pool, as describe_indices does. */
+device_tables make_tables(const job *j, int pool);
+
 /* Launches the schedule kernel if the job has offsets. */
 cudaError_t enqueue_schedule(const job *j, const sequences *s, const schedule *work);
 
 /* These do the same for an op that has no chunked form. */
 void plan_bounds(const job *j, plan *p);
 cudaError_t enqueue_sequences(const job *j, const plan *p, sequences *s);
+
+/* Returns the tokens of a batch row that the chunked kernels see. */
+int64_t chunked_time(const job *j, const schedule *work);
 
 #endif

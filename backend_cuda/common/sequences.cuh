@@ -7,7 +7,7 @@
 
 DEVICE span sequence_span(const sequences &s, int64_t sequence) {
     if (s.bounds)
-        return {0, s.bounds[sequence], s.bounds[sequence + 1]};
+        return {0, s.bounds[sequence], s.ends[sequence]};
     return {sequence, 0, s.time};
 }
 

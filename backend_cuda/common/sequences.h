@@ -22,6 +22,7 @@ typedef struct {
     index_view slots_out;
     /* With offsets, their [count + 1] values as the schedule kernel has bounded them. */
     int64_t *bounds;
+    int64_t *ends; /* [count]: the bounds from the second on, except in a round */
 } sequences;
 
 #endif

@@ -60,15 +60,14 @@ __global__ void __launch_bounds__(WARPS *WARP)
         const float d_log_decay = (others + (i ? after[0] : through[0])) *
                                   exponential(fminf(own.log_decay - STRONGEST_DECAY, 0));
         float d_beta = terms[GateTerms::BETA][i];
-        if (!c.delta_rule) {
+        if (!c.delta_rule)
             d_beta = d_beta / gates_of(c, chunk, head).k_norm[first + i] +
                      (isinf(own.A) ? 0 : own.A * d_log_decay);
-            d_beta = own.slope == 0 ? 0 : d_beta * own.slope;
-        }
-        store_gate(c.grads.log_decay, tokens, first + i, head, d_log_decay);
+        d_beta = own.slope == 0 ? 0 : d_beta * own.slope;
+        store_gate(c.grads.log_decay, tokens, first + i, head, own.by_dt * d_log_decay);
         store_gate(c.grads.beta, tokens, first + i, head, d_beta);
-        d_A += own.beta * d_log_decay;
-        d_bias += d_beta;
+        d_A += (c.delta_rule ? own.by_A_log : own.beta) * d_log_decay;
+        d_bias += c.delta_rule ? own.by_dt * d_log_decay : d_beta;
     }
     d_A = sum_over_warp(d_A);
     d_bias = sum_over_warp(d_bias);

@@ -24,6 +24,27 @@ cudaError_t with_instance(const attention_call &c, Action action) {
     });
 }
 
+// Returns the row of a pool that an unsplit segment starts from, from `first_column` on.
+template <bool CHAINS = true>
+DEVICE StateView pool_before(const attention_call &c, const scheduled_segment &segment, int head,
+                             int first_column) {
+    const bool follows = CHAINS && segment.row_before >= 0;
+    const int64_t row = follows ? segment.row_before
+                                : pool_row(c.args.state_in, c.sequences.slots_in, segment.sequence);
+    return state_view(follows ? c.args.state_out : c.args.state_in, row, head, c.key_dim,
+                      first_column, c.value_dim);
+}
+
+// The same for the row that a last segment ends in.
+template <bool CHAINS = true>
+DEVICE StateView pool_after(const attention_call &c, const scheduled_segment &segment, int head,
+                            int first_column) {
+    const int64_t row = CHAINS && segment.row_after >= 0
+                            ? segment.row_after
+                            : pool_row(c.args.state_out, c.sequences.slots_out, segment.sequence);
+    return state_view(c.args.state_out, row, head, c.key_dim, first_column, c.value_dim);
+}
+
 // Returns the `blocks` blocks of one strip, in an array that has the layout of the checkpoints.
 template <class T>
 DEVICE Stored<T> *stored_strip(const attention_call &c, void *array, int64_t chunk, int head,

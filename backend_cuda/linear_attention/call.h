@@ -75,6 +75,9 @@ typedef struct {
     float scale;
     float dt_min;
     float dt_max;
+    float decay_floor;
+    float beta_max;
+    bool raw_decay;
     bool delta_rule;
     bool l2norm;
     bool softplus;
@@ -82,6 +85,7 @@ typedef struct {
 
     /* The plan's choices: */
     bool sm90a_state_pass;
+    bool remainders; /* the decode kernel takes those of core/families/invariance.h instead */
     int32_t summary_columns;      /* value_dim, padded to whole blocks */
     int32_t shape_stages[SHAPES]; /* the pipeline stages of the delta rule's state pass on sm_80 */
     int32_t stages;               /* the pipeline stages of ssd's */
@@ -153,8 +157,15 @@ block_needs delta_state_pass_needs(int keys, int shape);
 block_needs delta_reduce_needs(int keys);
 int ssd_state_pass_shared_bytes(int keys, int columns, int stages, bool gated);
 
-/* Takes the sequences that are shorter than `work.shortest`. */
-attention_launcher launch_decode;
+typedef struct {
+    device_tables tables;
+    view pool;
+} snapshot_call;
+
+/* Takes the sequences that are shorter than `work.shortest`. With snapshots, which may be null, it
+ * also takes what remains of longer ones after their last snapshot, if that is as short. */
+cudaError_t launch_decode(const attention_call *c, const snapshot_call *snapshots,
+                          cudaStream_t stream);
 
 attention_launcher launch_delta_intra;
 attention_launcher launch_delta_reduce;

@@ -1,195 +1,128 @@
-// The decode kernel, which takes a token at a time. Its two update rules are
+// The decode kernel, which takes a token at a time by the rules of decode_rules.cuh.
 //
-//     delta rule   u = beta (v - decay S^T k);   S <- decay S + k u^T;   out = scale S^T q
-//     ssd          S <- decay S + k (beta v)^T;   out = (S^T q + D v) silu(z)
-//
-// A warp holds its part of the state as decode_tiles.cuh describes. The state is read once and
-// written once, and nothing else of any size moves. A large batch is bound by that traffic, and a
-// single sequence by the latency of one warp's instructions.
-//
-// Every sum is an explicit fmaf, so that all instances give the same bits.
-#include "backend_cuda/linear_attention/decode_tiles.cuh"
-#include "backend_cuda/linear_attention/gates.cuh"
+// The state is read once, and written at each snapshot and at the end. Nothing else of any size
+// moves. A large batch is bound by that traffic, and a single sequence by the latency of one warp's
+// instructions.
+#include "backend_cuda/common/tables.cuh"
+#include "backend_cuda/linear_attention/decode_rules.cuh"
+#include "core/families/invariance.h"
 
 namespace {
 
-// One token's inputs as they come from memory. Each rule loads its own `rest`.
-template <class Rule>
-struct Token {
-    Vec4<typename Rule::T> q[Rule::TILES];
-    Vec4<typename Rule::T> k[Rule::TILES];
-    Vec4<typename Rule::T> v;
-    PendingLoad beta;
-    typename Rule::Rest rest;
-};
+// A plain step has no instructions to spare for snapshots, and so has instances without them.
+struct NoSnapshots {};
 
-template <class T_>
-struct DeltaRule {
-    using T = T_;
-    using Rest = PendingLoad; // log_decay
-    static constexpr int TILES = MOST_TILES;
-    static constexpr int RESIDENT = DECODE_BLOCKS;
+// Goes through the snapshots of one sequence.
+template <class Snapshots>
+struct Cursor {
+    static constexpr bool ENABLED = std::is_same_v<Snapshots, snapshot_call>;
+    const Snapshots &call;
+    const int64_t sequence;
+    const int64_t length;
+    int entry = 0;
+    int64_t highest = 0;
 
-    DEVICE DeltaRule(const attention_call &, const Place &, int) {}
-
-    template <Order>
-    static DEVICE Rest load_rest(const attention_call &c, const Place &, const span &tokens,
-                                 int head) {
-        return request_gate(c.args.log_decay, tokens, 0, head);
+    // After the last snapshot, this returns the end of the sequence and no row.
+    DEVICE snapshot next() {
+        if constexpr (ENABLED)
+            while (entry < call.tables.of.size.snapshots) {
+                int fault = 0;
+                const snapshot own =
+                    read_snapshot(&call.tables.of, sequence, entry++, length, &highest, &fault);
+                report_fault(call.tables, sequence, fault);
+                if (own.row >= 0)
+                    return own;
+            }
+        return {length, -1};
     }
 
-    // With the old S, out = decay S^T q + (q . k) u, so one exchange between lanes serves the step.
-    DEVICE void step(const attention_call &c, const Place &place, const Token<DeltaRule> &token,
-                     RegisterTile (&state)[TILES], float (&out)[4]) const {
-        enum { BY_K = 0, BY_Q = 4, KK = 8, QQ, QK, SUMS };
-        float sum[SUMS] = {};
-        UNROLLED (i, 4 * TILES) {
-            const float k = float(token.k[i / 4].x[i % 4]);
-            const float q = float(token.q[i / 4].x[i % 4]);
-            UNROLLED (column, 4) {
-                sum[BY_K + column] = fmaf(k, state[i / 4][i % 4][column], sum[BY_K + column]);
-                sum[BY_Q + column] = fmaf(q, state[i / 4][i % 4][column], sum[BY_Q + column]);
-            }
-            sum[KK] = fmaf(k, k, sum[KK]);
-            sum[QQ] = fmaf(q, q, sum[QQ]);
-            sum[QK] = fmaf(q, k, sum[QK]);
-        }
-        place.sum_over_keys(sum);
+    DEVICE snapshot last() {
+        snapshot found = {0, -1};
+        for (snapshot own = next(); own.row >= 0; own = next())
+            found = own;
+        return found;
+    }
 
-        const float k_norm = c.l2norm ? rsqrtf(sum[KK] + L2_EPSILON) : 1;
-        const float q_norm = c.l2norm ? c.scale * rsqrtf(sum[QQ] + L2_EPSILON) : c.scale;
-        const float decay = decay_factor(token.rest.value(c.args.log_decay.dtype));
-        const float beta = token.beta.value(c.args.beta.dtype);
-        float u[4]; // times k's norm
-        UNROLLED (column, 4) {
-            const float residual =
-                fmaf(-decay * k_norm, sum[BY_K + column], float(token.v.x[column]));
-            u[column] = beta * k_norm * residual;
-            out[column] = q_norm * fmaf(sum[QK], u[column], decay * sum[BY_Q + column]);
-        }
-        UNROLLED (i, 4 * TILES)
-            UNROLLED (column, 4) {
-                float &s = state[i / 4][i % 4][column];
-                s = fmaf(float(token.k[i / 4].x[i % 4]), u[column], decay * s);
-            }
+    // Returns the pool of a snapshot, or `otherwise` if that has no row.
+    DEVICE const view &pool(const snapshot &own, const view &otherwise) const {
+        if constexpr (ENABLED)
+            return own.row >= 0 ? call.pool : otherwise;
+        else
+            return otherwise;
     }
 };
 
-template <class T_, int TILES_>
-struct SsdRule {
-    using T = T_;
-    using Rest = Vec4<T>; // z
-    static constexpr int TILES = TILES_;
-    static constexpr int RESIDENT = TILES == MOST_TILES ? 6 : 4; // more blocks would spill
-
-    const HeadRates rates;
-    PendingLoad D[4];
-
-    DEVICE SsdRule(const attention_call &c, const Place &place, int head) : rates(c, head) {
-        UNROLLED (i, 4)
-            D[i] = request_skip(c, head, place.column + i);
-    }
-
-    template <Order ORDER>
-    static DEVICE Rest load_rest(const attention_call &c, const Place &place, const span &tokens,
-                                 int head) {
-        const bool exists = c.args.z.data && tokens.begin < tokens.end;
-        return load_activation<ORDER>(element_at<T>(c.args.z, tokens.row, tokens.begin, head) +
-                                          place.column,
-                                      exists ? c.value_dim - place.column : 0);
-    }
-
-    DEVICE void step(const attention_call &c, const Place &place, const Token<SsdRule> &token,
-                     RegisterTile (&state)[TILES], float (&out)[4]) const {
-        const TokenGates gates = rates.step(c, token.beta);
-        const float decay = decay_factor(gates.log_decay);
-        float u[4];
-        UNROLLED (column, 4) {
-            u[column] = gates.beta * float(token.v.x[column]);
-            out[column] = 0;
-        }
-        UNROLLED (i, 4 * TILES)
-            UNROLLED (column, 4) {
-                float &s = state[i / 4][i % 4][column];
-                s = fmaf(float(token.k[i / 4].x[i % 4]), u[column], decay * s);
-                out[column] = fmaf(float(token.q[i / 4].x[i % 4]), s, out[column]);
-            }
-        place.sum_over_keys(out);
-        UNROLLED (i, 4) {
-            out[i] = fmaf(D[i].value(c.args.D.dtype), float(token.v.x[i]), out[i]);
-            if (c.args.z.data)
-                out[i] *= silu(float(token.rest.x[i]));
-        }
-    }
-};
-
-// Starts loading the first of the tokens, or gives zeros if there is none.
-template <Order ORDER, class Rule>
-DEVICE Token<Rule> load_token(const attention_call &c, const Place &place, const span &tokens,
-                              int head) {
-    using T = typename Rule::T;
-    const bool exists = tokens.begin < tokens.end;
-    const int keys = exists ? c.key_dim : 0;
-    const T *q = element_at<T>(c.args.q, tokens.row, tokens.begin, head / c.group);
-    const T *k = element_at<T>(c.args.k, tokens.row, tokens.begin, head / c.group);
-    const T *v = element_at<T>(c.args.v, tokens.row, tokens.begin, head);
-    Token<Rule> token;
-    UNROLLED (n, Rule::TILES) {
-        token.q[n] = load_activation<ORDER>(q + place.first_key(n), keys - place.first_key(n));
-        token.k[n] = load_activation<ORDER>(k + place.first_key(n), keys - place.first_key(n));
-    }
-    token.v = load_activation<ORDER>(v + place.column, exists ? c.value_dim - place.column : 0);
-    token.beta = request_gate(c.args.beta, tokens, 0, head);
-    token.rest = Rule::template load_rest<ORDER>(c, place, tokens, head);
-    return token;
-}
-
-template <Order ORDER, class Rule>
-DEVICE void run_sequence(const attention_call &c, const Place &place, int64_t sequence, int head) {
+template <Order ORDER, class Rule, class Snapshots>
+DEVICE void run_sequence(const attention_call &c, const Snapshots &snapshots, const Place &place,
+                         int64_t sequence, int head) {
     const attention_views &a = c.args;
     const int64_t row_in = pool_row(a.state_in, c.sequences.slots_in, sequence);
     const int64_t row_out = pool_row(a.state_out, c.sequences.slots_out, sequence);
     span tokens = sequence_span(c.sequences, sequence);
-    if (tokens.end - tokens.begin >= c.work.shortest)
+    const int64_t length = tokens.end - tokens.begin;
+    Cursor<Snapshots> cursor = {snapshots, sequence, length};
+    const auto state_at = [&](const snapshot &own, const view &pool, int64_t row) {
+        return state_view(cursor.pool(own, pool), own.row >= 0 ? own.row : row, head, c.key_dim, 0,
+                          c.value_dim);
+    };
+
+    const snapshot start = length >= c.work.shortest ? cursor.last() : snapshot{0, -1};
+    if ((length - start.tokens >= c.work.shortest) != c.remainders)
         return;
+    tokens.begin += c.remainders ? invariant_chunked_tokens(length) : start.tokens;
 
     Token<Rule> token = load_token<ORDER, Rule>(c, place, tokens, head);
     const Rule rule(c, place, head);
     RegisterTile state[Rule::TILES];
-    load_tiles<ORDER>(state, state_view(a.state_in, row_in, head, c.key_dim, 0, c.value_dim),
-                      place);
+    load_tiles<ORDER>(state, state_at(start, a.state_in, row_in), place);
+    snapshot stop;
 #pragma unroll 1
-    while (tokens.begin < tokens.end) {
-        float out[4];
-        rule.step(c, place, token, state, out);
-        store_output<ORDER, typename Rule::T>(a.out, tokens, head, place, c.value_dim, out);
-        if (++tokens.begin < tokens.end)
-            token = load_token<ORDER, Rule>(c, place, tokens, head);
-    }
-    store_tiles<ORDER>(state, state_view(a.state_out, row_out, head, c.key_dim, 0, c.value_dim),
-                       place);
+    do {
+        stop = cursor.next();
+#pragma unroll 1
+        while (tokens.begin < tokens.end - (length - stop.tokens)) {
+            float out[4];
+            rule.step(c, place, token, state, out);
+            store_output<ORDER, typename Rule::T>(a.out, tokens, head, place, c.value_dim, out);
+            if (++tokens.begin < tokens.end)
+                token = load_token<ORDER, Rule>(c, place, tokens, head);
+        }
+        store_tiles<ORDER>(state, state_at(stop, a.state_out, row_out), place);
+    } while (stop.row >= 0);
 }
 
-template <Order ORDER, class Rule>
-__global__ void
-__launch_bounds__(DecodeGrid<Rule::TILES>::THREADS,
-                  ORDER == IRREGULAR || sizeof(typename Rule::T) == 4 ? 1 : Rule::RESIDENT)
-    decode_kernel(const __grid_constant__ attention_call c, const DecodeGrid<Rule::TILES> grid) {
+// The blocks that a multiprocessor holds without spilling.
+template <Order ORDER, class Rule, class Snapshots>
+constexpr int RESIDENT = ORDER == IRREGULAR || sizeof(typename Rule::T) == 4 ? 1
+                         : Cursor<Snapshots>::ENABLED ? Rule::RESIDENT * 3 / 4
+                                                      : Rule::RESIDENT;
+
+template <Order ORDER, class Rule, class Snapshots>
+__global__ void __launch_bounds__(DecodeGrid<Rule::TILES>::THREADS,
+                                  (RESIDENT<ORDER, Rule, Snapshots>))
+    decode_kernel(const __grid_constant__ attention_call c, const DecodeGrid<Rule::TILES> grid,
+                  const __grid_constant__ Snapshots snapshots) {
     grid.template take<ORDER>(c, [&](const Place &place, int64_t sequence, int head) {
-        run_sequence<ORDER, Rule>(c, place, sequence, head);
+        run_sequence<ORDER, Rule>(c, snapshots, place, sequence, head);
     });
 }
 
 template <class Rule>
-cudaError_t launch_rule(const attention_call &c, cudaStream_t stream) {
+cudaError_t launch_rule(const attention_call &c, const snapshot_call &snapshots,
+                        cudaStream_t stream) {
     const attention_views &a = c.args;
-    const Order order =
-        order_of(c.key_dim, c.value_dim, {&a.q, &a.k, &a.v, &a.z, &a.out}, a.state_in, a.state_out);
-    const auto kernel = order == ALONG_COLUMNS ? decode_kernel<ALONG_COLUMNS, Rule>
-                        : order == ALONG_KEYS  ? decode_kernel<ALONG_KEYS, Rule>
-                                               : decode_kernel<IRREGULAR, Rule>;
-    return DecodeGrid<Rule::TILES>(c.sequences.count, c.heads, c.key_dim, c.value_dim)
-        .run(kernel, c, stream);
+    const Order order = order_of(c.key_dim, c.value_dim, {&a.q, &a.k, &a.v, &a.z, &a.out},
+                                 {&a.state_in, &a.state_out, &snapshots.pool});
+    DecodeGrid<Rule::TILES> grid(c.sequences.count, c.heads, c.key_dim, c.value_dim);
+    const auto launch_regular = [&](const auto &given) {
+        using Snapshots = std::decay_t<decltype(given)>;
+        return grid.run(order == ALONG_KEYS ? decode_kernel<ALONG_KEYS, Rule, Snapshots>
+                                            : decode_kernel<ALONG_COLUMNS, Rule, Snapshots>,
+                        c, given, stream);
+    };
+    if (order == IRREGULAR)
+        return grid.run(decode_kernel<IRREGULAR, Rule, snapshot_call>, c, snapshots, stream);
+    return snapshots.pool.dtype ? launch_regular(snapshots) : launch_regular(NoSnapshots());
 }
 
 } // namespace
@@ -197,12 +130,14 @@ cudaError_t launch_rule(const attention_call &c, cudaStream_t stream) {
 // Fewer tiles to a lane shorten a single step of ssd, as long as a warp still has whole sectors of
 // each key's row. They set the order of the sums, so the choice may depend only on the state's
 // size.
-cudaError_t launch_decode(const attention_call *c, cudaStream_t stream) {
+cudaError_t launch_decode(const attention_call *c, const snapshot_call *snapshots,
+                          cudaStream_t stream) {
+    const snapshot_call given = snapshots ? *snapshots : snapshot_call{};
     return with_float_type(c->args.q.dtype, [&](auto type) {
         using T = decltype(type);
         if (c->delta_rule)
-            return launch_rule<DeltaRule<T>>(*c, stream);
-        return c->key_dim <= 128 ? launch_rule<SsdRule<T, MOST_TILES / 2>>(*c, stream)
-                                 : launch_rule<SsdRule<T, MOST_TILES>>(*c, stream);
+            return launch_rule<DeltaRule<T>>(*c, given, stream);
+        return c->key_dim <= 128 ? launch_rule<SsdRule<T, MOST_TILES / 2>>(*c, given, stream)
+                                 : launch_rule<SsdRule<T, MOST_TILES>>(*c, given, stream);
     });
 }

@@ -36,6 +36,20 @@ struct Place {
     int spacing; // between those lanes in the warp
     int column;
 
+    // Returns the place in the warp that has this index among its head's. Neighbouring lanes take
+    // tiles that are neighbours in memory.
+    template <Order ORDER>
+    static DEVICE Place of(int log2_key_lanes, int warp) {
+        const int key_lanes = 1 << log2_key_lanes;
+        const int column_lanes = WARP >> log2_key_lanes;
+        const int lane = lane_index();
+        const int first_vec4 = warp * column_lanes;
+        return ORDER == ALONG_KEYS ? Place{key_lanes, lane & (key_lanes - 1), 1,
+                                           4 * (first_vec4 + (lane >> log2_key_lanes))}
+                                   : Place{key_lanes, lane * key_lanes / WARP, column_lanes,
+                                           4 * (first_vec4 + (lane & (column_lanes - 1)))};
+    }
+
     DEVICE int first_key(int tile) const {
         return 4 * (tile * key_lanes + key_lane);
     }
@@ -168,11 +182,12 @@ class DecodeGrid {
     int heads;
     int keys;
     int columns;
-    int log2_key_lanes;
-    unsigned head_warps;
     bool prefetches = false;
 
   public:
+    int log2_key_lanes;
+    unsigned head_warps;
+
     static constexpr int THREADS = BLOCK_TILES / TILES * WARP;
 
     DecodeGrid(int64_t sequence_count, int head_count, int key_count, int column_count)
@@ -180,8 +195,9 @@ class DecodeGrid {
           log2_key_lanes(__builtin_ctzll(double_up(keys, LANE_KEYS) / LANE_KEYS)),
           head_warps(unsigned(ceil_div(columns, 4 * WARP >> log2_key_lanes))) {}
 
-    cudaError_t run(void (*kernel)(attention_call, DecodeGrid), const attention_call &call,
-                    cudaStream_t stream) {
+    template <class Snapshots>
+    cudaError_t run(void (*kernel)(attention_call, DecodeGrid, Snapshots),
+                    const attention_call &call, const Snapshots &snapshots, cudaStream_t stream) {
         const int64_t each = int64_t(heads) * head_warps;
         const bool fills = sequences * each * TILES >=
                            call.work.costs.multiprocessors * DECODE_BLOCKS * MOST_TILES;
@@ -190,11 +206,10 @@ class DecodeGrid {
         const int warps = fills ? THREADS / WARP : 1;
         const dim3 grid(unsigned(ceil_div(each, warps)), unsigned(min64(sequences, MAX_GRID_Y)),
                         unsigned(ceil_div(sequences, MAX_GRID_Y)));
-        return launch_dependent(kernel, grid, warps * WARP, 0, stream, call, *this);
+        return launch_dependent(kernel, grid, warps * WARP, 0, stream, call, *this, snapshots);
     }
 
-    // Calls `work(place, sequence, head)` if this warp has work. Neighbouring lanes take tiles that
-    // are neighbours in memory.
+    // Calls `work(place, sequence, head)` if this warp has work.
     template <Order ORDER, class Work>
     DEVICE void take(const attention_call &c, Work work) const {
         pdl_trigger();
@@ -203,15 +218,7 @@ class DecodeGrid {
         const int64_t sequence = int64_t(blockIdx.z) * gridDim.y + blockIdx.y;
         if (head >= heads || sequence >= sequences)
             return;
-        const int key_lanes = 1 << log2_key_lanes;
-        const int column_lanes = WARP >> log2_key_lanes;
-        const int lane = lane_index();
-        const int first_vec4 = int(warp % head_warps) * column_lanes;
-        const Place place = ORDER == ALONG_KEYS
-                                ? Place{key_lanes, lane & (key_lanes - 1), 1,
-                                        4 * (first_vec4 + (lane >> log2_key_lanes))}
-                                : Place{key_lanes, lane * key_lanes / WARP, column_lanes,
-                                        4 * (first_vec4 + (lane & (column_lanes - 1)))};
+        const Place place = Place::of<ORDER>(log2_key_lanes, int(warp % head_warps));
         if (ORDER != IRREGULAR && prefetches)
             prefetch_tiles<ORDER, TILES>(
                 state_view(c.args.state_in,
@@ -224,20 +231,25 @@ class DecodeGrid {
 };
 
 inline bool has_whole_vec4s(const view &v, int axis) {
-    return !v.data || (v.strides[axis] == 1 && (axis == 3 || v.strides[3] != 1) &&
-                       v.alignment >= 4 * lr_dtype_size(v.dtype));
+    return !v.dtype || (v.strides[axis] == 1 && (axis == 3 || v.strides[3] != 1) &&
+                        v.alignment >= 4 * lr_dtype_size(v.dtype));
 }
 
-inline Order order_of(int keys, int columns, std::initializer_list<const view *> activations,
-                      const view &state_in, const view &state_out) {
-    if (keys % 4 || columns % 4)
+using Views = std::initializer_list<const view *>;
+
+inline bool all_have_whole_vec4s(Views views, int axis) {
+    for (const view *v : views)
+        if (!has_whole_vec4s(*v, axis))
+            return false;
+    return true;
+}
+
+inline Order order_of(int keys, int columns, Views activations, Views pools) {
+    if (keys % 4 || columns % 4 || !all_have_whole_vec4s(activations, 3))
         return IRREGULAR;
-    for (const view *activation : activations)
-        if (!has_whole_vec4s(*activation, 3))
-            return IRREGULAR;
-    if (has_whole_vec4s(state_in, 3) && has_whole_vec4s(state_out, 3))
-        return ALONG_COLUMNS;
-    return has_whole_vec4s(state_in, 2) && has_whole_vec4s(state_out, 2) ? ALONG_KEYS : IRREGULAR;
+    return all_have_whole_vec4s(pools, 3)   ? ALONG_COLUMNS
+           : all_have_whole_vec4s(pools, 2) ? ALONG_KEYS
+                                            : IRREGULAR;
 }
 
 #endif

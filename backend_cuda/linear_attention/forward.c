@@ -1,8 +1,9 @@
 #include "backend_cuda/linear_attention/forward.h"
 
 #include "backend_cuda/linear_attention/checkpoints.h"
+#include "backend_cuda/linear_attention/passes.h"
 
-enum { GRAMS = SCHEDULE_REGIONS, INTRA_RESULTS, SUMMARIES, SUMMARY_DECAYS };
+enum { GRAMS = SCHEDULE_REGIONS, INTRA_RESULTS, SUMMARIES, SUMMARY_DECAYS, CARRIED };
 
 view summaries_view(const recurrence *r, const schedule *work, int32_t summary_columns) {
     const int64_t keys = padded_keys(r);
@@ -39,15 +40,36 @@ forward_plan plan_forward(const job *j, plan *p) {
     plan_schedule(j, &unfused.work, p);
     if (unfused.variant)
         reserve_chunks(&r, &unfused, p);
+    if (unfused.work.leaves_remainders)
+        p->region[CARRIED] = plan_reserve(p, j->size.of[SEQUENCES], carried_state_bytes(&r));
 
     forward_plan f = {.blocks = {.work = {.shortest = INT64_MAX, .costs = unfused.work.costs}},
                       .may_take_tiles = unfused.work.chunk_tokens == TILE_CHUNK};
     if (!only_decodes(j, &r))
         f.blocks = fuse_if_faster(j, &r, &unfused);
+    if (f.blocks.work.most_followers)
+        f.blocks.work.costs.most_summaries = 0;
     split_rows(j, &f.blocks.work);
     p->name = f.blocks.variant ? f.blocks.variant->name : "recurrent";
     memcpy(f.region, p->region, sizeof f.region);
     return f;
+}
+
+/* A chain is never split in time, so a call that gains by splitting is faster in rounds. The range
+ * check of f16, the 3xTF32 kernels and those for the most keys know no chains. */
+bool attention_can_chain(const job *j) {
+    enum { FEWEST_BLOCK_COLUMNS = 16 };
+    const recurrence r = describe_recurrence(j);
+    if (r.algorithm == LR_ALGORITHM_RECURRENT)
+        return true;
+    blocking b = choose_unfused(j, &r);
+    split_rows(j, &b.work);
+    const int64_t segments = capped_product(j->size.of[SEQUENCES], j->size.of[SNAPSHOTS] + 1);
+    const int64_t tiles = capped_product(segments + b.work.costs.multiprocessors + 1,
+                                         r.heads * ceil_div(r.value_dim, FEWEST_BLOCK_COLUMNS));
+    return j->act == LR_BF16 && padded_keys(&r) < MAX_TILE_KEYS &&
+           r.algorithm != LR_ALGORITHM_INVARIANT && !b.work.costs.most_summaries &&
+           tiles < INT32_MAX;
 }
 
 static attention_views make_views(const recurrence_tensors *t) {
@@ -69,6 +91,9 @@ attention_call describe_call(const job *j, const recurrence *r) {
         .scale = r->scale,
         .dt_min = r->dt_min,
         .dt_max = r->dt_max,
+        .decay_floor = r->decay_floor,
+        .beta_max = r->beta_max,
+        .raw_decay = r->raw_decay,
         .delta_rule = r->delta_rule,
         .l2norm = r->l2norm,
         .softplus = r->softplus,
@@ -106,6 +131,37 @@ static void place_chunks(const job *j, const recurrence *r, const forward_plan *
     c->summary_decays = workspace_at(j, f->region[SUMMARY_DECAYS]);
 }
 
+static cudaError_t enqueue_chunks(const attention_call *c, const variant *v, cudaStream_t stream) {
+    if (v->intra)
+        CUDA_TRY(v->intra(c, stream));
+    CUDA_TRY(enqueue_split(c, v->reduce, stream));
+    return v->state_pass(c, stream);
+}
+
+/* Redirects the chunked kernels' states to the workspace, and returns the decode kernel's call that
+ * takes them from there through the remainders. */
+static attention_call leave_remainders(const job *j, const recurrence *r, const forward_plan *f,
+                                       attention_call *c) {
+    const lr_tensor carried = carried_states(j, r, f->region[CARRIED]);
+    attention_call rest = *c;
+    rest.remainders = true;
+    rest.args.state_in = c->args.state_out = make_view(&carried);
+    rest.sequences.slots_in.data = c->sequences.slots_out.data = NULL;
+    c->sequences.time = chunked_time(j, &c->work);
+    return rest;
+}
+
+/* The decode kernel comes last, since it also takes what the chains leave of long sequences. */
+static cudaError_t enqueue_with_snapshots(const job *j, const recurrence *r, const forward_plan *f,
+                                          attention_call *c) {
+    const snapshot_call snapshots = {make_tables(j, -1), make_view(&r->snapshot_pool)};
+    if (f->blocks.variant) {
+        place_chunks(j, r, f, c);
+        CUDA_TRY(enqueue_chunks(c, f->blocks.variant, j->queue));
+    }
+    return c->sequences.count ? launch_decode(c, &snapshots, j->queue) : cudaSuccess;
+}
+
 cudaError_t enqueue_forward(const job *j, const forward_plan *f, range_check check) {
     const recurrence r = describe_recurrence(j);
     const variant *v = f->blocks.variant;
@@ -113,16 +169,19 @@ cudaError_t enqueue_forward(const job *j, const forward_plan *f, range_check che
     c.work = f->blocks.work;
     c.sequences = place_schedule(j, f->region, &c.work);
     CUDA_TRY(enqueue_schedule(j, &c.sequences, &c.work));
+    if (r.snapshot_pool.dtype)
+        return enqueue_with_snapshots(j, &r, f, &c);
     if (!check.is_fallback && c.sequences.count && (c.sequences.bounds || !v))
-        CUDA_TRY(launch_decode(&c, j->queue));
+        CUDA_TRY(launch_decode(&c, NULL, j->queue));
     if (!v)
         return cudaSuccess;
 
     place_chunks(j, &r, f, &c);
     CUDA_TRY(launch_range_check(&c, check, false, j->queue));
     c.work.condition = (condition){check.exceeded, check.is_fallback};
-    if (v->intra)
-        CUDA_TRY(v->intra(&c, j->queue));
-    CUDA_TRY(enqueue_split(&c, v->reduce, j->queue));
-    return v->state_pass(&c, j->queue);
+    if (!c.work.leaves_remainders)
+        return enqueue_chunks(&c, v, j->queue);
+    const attention_call rest = leave_remainders(j, &r, f, &c);
+    CUDA_TRY(enqueue_chunks(&c, v, j->queue));
+    return launch_decode(&rest, NULL, j->queue);
 }

@@ -12,7 +12,22 @@ struct TokenGates {
     float beta;
     float slope; // the derivative of beta by the caller's value
     float A;
+    // The derivatives of the delta rule's log_decay, as in Decay.
+    float by_dt;
+    float by_A_log;
 };
+
+// The delta rule's log_decay, with its derivatives.
+struct Decay {
+    float log;
+    float by_dt; // or by log_decay itself
+    float by_A_log;
+};
+
+DEVICE float delta_beta(const attention_call &c, PendingLoad given) {
+    const float beta = given.value(c.args.beta.dtype);
+    return c.beta_max != 0 ? c.beta_max * sigmoid(beta) : beta;
+}
 
 // Starts loading one token's element of a gate [batch, time, heads].
 DEVICE PendingLoad request_gate(const view &gate, const span &tokens, int64_t i, int head) {
@@ -20,7 +35,7 @@ DEVICE PendingLoad request_gate(const view &gate, const span &tokens, int64_t i,
     return request_if(t < tokens.end, element_at(gate, tokens.row, t, head), gate.dtype);
 }
 
-// The parameters that turn one head's dt into ssd's step size, which is its beta.
+// The parameters that turn one head's dt into its gates. For the delta rule, A is A_log.
 struct HeadRates {
     PendingLoad A;
     PendingLoad bias;
@@ -30,7 +45,23 @@ struct HeadRates {
         : A(request_if(true, element_at(c.args.A, head, 0, 0), c.args.A.dtype)),
           bias(request_if(true, element_at(c.args.dt_bias, head, 0, 0), c.args.dt_bias.dtype)) {}
 
-    // The clamp keeps a NaN, which fminf and fmaxf would not.
+    // Values are kept finite, so that a gradient of 0 stays 0.
+    DEVICE Decay decay(const attention_call &c, PendingLoad given) const {
+        const float value = given.value(c.args.log_decay.dtype);
+        if (!c.raw_decay)
+            return {value, 1, 0};
+        const float raw = value + bias.value(c.args.dt_bias.dtype);
+        const float negated_rate = finite_decay(-exponential(A.value(c.args.A.dtype)));
+        if (c.decay_floor == 0) {
+            const float log_decay = finite_decay(negated_rate * softplus(raw));
+            return {log_decay, negated_rate * sigmoid(raw), log_decay};
+        }
+        const float x = finite_decay(-finite_decay(negated_rate * raw));
+        const float by_x = c.decay_floor * sigmoid_slope(x);
+        return {c.decay_floor * sigmoid(x), -by_x * negated_rate, by_x * x};
+    }
+
+    // Returns ssd's gates. The clamp keeps a NaN, which fminf and fmaxf would not.
     DEVICE TokenGates step(const attention_call &c, PendingLoad dt, bool exists = true) const {
         const float raw = dt.value(c.args.beta.dtype) + bias.value(c.args.dt_bias.dtype);
         const float free = c.softplus ? softplus(raw) : raw;
@@ -44,12 +75,17 @@ struct HeadRates {
 
 // Loads the gates of token i of a span, for either op.
 DEVICE TokenGates load_token_gates(const attention_call &c, const span &tokens, int i, int head) {
-    const attention_views &a = c.args;
-    const PendingLoad given = request_gate(a.beta, tokens, i, head);
+    const HeadRates rates(c, head);
+    const PendingLoad beta = request_gate(c.args.beta, tokens, i, head);
+    const bool exists = tokens.begin + i < tokens.end;
     if (!c.delta_rule)
-        return HeadRates(c, head).step(c, given, tokens.begin + i < tokens.end);
-    const PendingLoad log_decay = request_gate(a.log_decay, tokens, i, head);
-    return {log_decay.value(a.log_decay.dtype), given.value(a.beta.dtype), 1, 0};
+        return rates.step(c, beta, exists);
+    const Decay decay = rates.decay(c, request_gate(c.args.log_decay, tokens, i, head));
+    const float slope =
+        c.beta_max != 0 ? c.beta_max * sigmoid_slope(beta.value(c.args.beta.dtype)) : 1;
+    return exists
+               ? TokenGates{decay.log, delta_beta(c, beta), slope, 0, decay.by_dt, decay.by_A_log}
+               : TokenGates{};
 }
 
 // Starts loading ssd's D for one column.

@@ -6,13 +6,43 @@
 #include "backend_cuda/linear_attention/gates.cuh"
 #include "backend_cuda/linear_attention/intra_delta.cuh"
 
-// Loads this lane's two tokens of a gate. Past the end of the chunk they are 0, which leaves the
-// state unchanged.
-DEVICE float2 load_gates(const view &gate, const span &tokens, int head) {
-    PendingLoad gates[2];
-    UNROLLED (i, 2)
-        gates[i] = request_gate(gate, tokens, 2 * lane_index() + i, head);
-    return {gates[0].value(gate.dtype), gates[1].value(gate.dtype)};
+// This lane's two tokens of a gate. Past the end of the chunk they are 0, which leaves the state
+// unchanged.
+class GatePair {
+    PendingLoad given[2];
+    const int dtype;
+    const int64_t left;
+
+  public:
+    DEVICE GatePair(const view &gate, const span &tokens, int head)
+        : dtype(gate.dtype), left(tokens.end - tokens.begin - 2 * lane_index()) {
+        UNROLLED (i, 2)
+            given[i] = request_gate(gate, tokens, 2 * lane_index() + i, head);
+    }
+
+    DEVICE float2 as_given() const {
+        return {given[0].value(dtype), given[1].value(dtype)};
+    }
+
+    template <class Activate>
+    DEVICE float2 through(Activate activate) const {
+        return {left > 0 ? activate(given[0]) : 0, left > 1 ? activate(given[1]) : 0};
+    }
+};
+
+DEVICE float2 load_betas(const attention_call &c, const span &tokens, int head) {
+    const GatePair pair(c.args.beta, tokens, head);
+    if (c.beta_max == 0)
+        return pair.as_given();
+    return pair.through([&](PendingLoad x) { return delta_beta(c, x); });
+}
+
+DEVICE float2 load_log_decays(const attention_call &c, const span &tokens, int head) {
+    const GatePair pair(c.args.log_decay, tokens, head);
+    if (!c.raw_decay)
+        return pair.as_given();
+    const HeadRates rates(c, head);
+    return pair.through([&](PendingLoad x) { return rates.decay(c, x).log; });
 }
 
 DEVICE float2 running_log2_decay(float2 steps) {

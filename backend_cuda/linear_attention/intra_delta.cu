@@ -28,11 +28,10 @@ __global__ void __launch_bounds__(INTRA_THREADS, 4)
     float *log2_decay = shared.log2_decay[role % HEADS];
     float *beta = shared.beta[role % HEADS];
     if (has_head && makes_t)
-        reinterpret_cast<float2 *>(beta)[lane_index()] =
-            load_gates(c.args.beta, block.tokens, head);
+        reinterpret_cast<float2 *>(beta)[lane_index()] = load_betas(c, block.tokens, head);
     else if (has_head)
         reinterpret_cast<float2 *>(log2_decay)[lane_index()] =
-            running_log2_decay(load_gates(c.args.log_decay, block.tokens, head));
+            running_log2_decay(load_log_decays(c, block.tokens, head));
     block.measure_rows(c.l2norm, L2_EPSILON);
     if (!has_head)
         return;

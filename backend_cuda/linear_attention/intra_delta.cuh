@@ -77,18 +77,19 @@ DEVICE StateView in_summary(const attention_call &c, const WorkTile &work_tile, 
                       before + c.summary_columns);
 }
 
+template <bool CHAINS = true>
 DEVICE StateView start_state(const attention_call &c, const WorkTile &work_tile,
                              const scheduled_segment &segment) {
     return segment.first && segment.last
-               ? in_pool(c, work_tile, c.args.state_in, c.sequences.slots_in, segment.sequence)
+               ? pool_before<CHAINS>(c, segment, work_tile.head, work_tile.first_column)
                : in_summary(c, work_tile, segment.summary - !segment.first, segment.first);
 }
 
+template <bool CHAINS = true>
 DEVICE StateView end_state(const attention_call &c, const WorkTile &work_tile,
                            const scheduled_segment &segment) {
-    return segment.last
-               ? in_pool(c, work_tile, c.args.state_out, c.sequences.slots_out, segment.sequence)
-               : StateView{};
+    return segment.last ? pool_after<CHAINS>(c, segment, work_tile.head, work_tile.first_column)
+                        : StateView{};
 }
 
 // Returns the number of columns of [N | M] that a segment needs. A first segment needs no M.

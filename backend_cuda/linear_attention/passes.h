@@ -10,4 +10,10 @@ lr_status plan_attention_backward(const job *j, plan *p);
 cudaError_t enqueue_attention_forward(const job *j, const plan *p);
 cudaError_t enqueue_attention_backward(const job *j, const plan *p);
 
+bool attention_can_chain(const job *j);
+
+/* A step of gated_delta_mixer, in two launches. */
+bool mixer_can_fuse(const job *j);
+cudaError_t enqueue_fused_mixer(const job *j, const lr_tensor *buffers);
+
 #endif

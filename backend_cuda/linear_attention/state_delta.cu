@@ -68,7 +68,7 @@ DEVICE void find_work_tile(const attention_call &c, int shape, int columns, unsi
     const unsigned slices = c.work.costs.state_pass[shape].slices;
     const unsigned index = item / slices / c.heads;
     current.work_tile.chunks = 0;
-    if (index >= counts_of(c.sequences, c.work).segments)
+    if (!has_segment(c.sequences, c.work, index))
         return;
     const scheduled_segment segment = segment_at(c.sequences, c.work, false, index);
     const WorkTile work_tile =

@@ -66,21 +66,17 @@ DEVICE void find_work_tile(const attention_call &c, unsigned item, TileWithState
     const unsigned slices = c.summary_columns / c.columns;
     const unsigned index = item / slices / c.heads;
     current = {};
-    if (index >= counts_of(c.sequences, c.work).segments)
+    if (!has_segment(c.sequences, c.work, index))
         return;
     const scheduled_segment segment = segment_at(c.sequences, c.work, false, index);
     const int head = int(item / slices % c.heads);
     const int column = int(item % slices) * c.columns;
-    const auto in_pool = [&](const view &pool, const index_view &slots) {
-        return state_view(pool, pool_row(pool, slots, segment.sequence), head, c.key_dim, column,
-                          c.value_dim);
-    };
     current.work_tile = WorkTile::of<CHUNK>(segment, head, column);
-    current.from = segment.first && segment.last ? in_pool(c.args.state_in, c.sequences.slots_in)
+    current.from = segment.first && segment.last ? pool_before(c, segment, head, column)
                                                  : in_summary(c, segment.summary - !segment.first,
                                                               head, column, segment.first);
     if (segment.last)
-        current.to = in_pool(c.args.state_out, c.sequences.slots_out);
+        current.to = pool_after(c, segment, head, column);
 }
 
 // A state warp that also copies its part of S to shared memory and to the checkpoints.

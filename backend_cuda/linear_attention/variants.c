@@ -83,8 +83,13 @@ static void fit_ssd(const job *j, const recurrence *r, blocking *b) {
 
 /* ---- The variants ---- */
 
+static bool is_invariant(const recurrence *r) {
+    return r->algorithm == LR_ALGORITHM_INVARIANT;
+}
+
+/* The range check has one verdict for a whole call, through which a sequence would feel others. */
 static bool needs_tf32x3(const job *j, const recurrence *r) {
-    return j->act == LR_F32 || r->key_dim > MAX_TILE_KEYS;
+    return j->act == LR_F32 || r->key_dim > MAX_TILE_KEYS || (j->act == LR_F16 && is_invariant(r));
 }
 
 static bool has_wgmma(const job *j, const recurrence *r) {
@@ -94,7 +99,7 @@ static bool has_wgmma(const job *j, const recurrence *r) {
 
 /* The fused state pass splits nothing, so it needs lengths that the host can see. */
 static bool can_fuse(const job *j, const recurrence *r) {
-    return r->delta_rule && has_wgmma(j, r) && !needs_tf32x3(j, r) &&
+    return r->delta_rule && has_wgmma(j, r) && !needs_tf32x3(j, r) && !is_invariant(r) &&
            padded_keys(r) < MAX_TILE_KEYS && !j->sequences.offsets->dtype;
 }
 
@@ -141,6 +146,13 @@ static blocking fit_variant(const job *j, const recurrence *r, const variant *v)
     b.work.chunk_bound = job_chunk_bound(j, v->chunk_tokens, b.work.shortest);
     if (v->fit)
         v->fit(j, r, &b);
+    if (r->snapshot_pool.dtype)
+        allow_chains(j, &b.work);
+    if (is_invariant(r)) { /* so nothing is chosen by the call's lengths */
+        b.work.leaves_remainders = true;
+        b.work.costs.most_summaries = 0;
+        b.work.costs.state_pass[WIDE].slices = 0;
+    }
     return b;
 }
 

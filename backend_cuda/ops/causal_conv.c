@@ -101,3 +101,10 @@ cudaError_t enqueue_causal_conv_backward(const job *j, const plan *p) {
     CUDA_TRY(launch_partial_sums(&weight, j->queue));
     return launch_partial_sums(&bias, j->queue);
 }
+
+cudaError_t enqueue_causal_conv_history(const job *j, const lr_tensor *lookbacks) {
+    const lr_causal_conv_args *a = &j->args.causal_conv;
+    const history_call c = {make_view(&a->x),     make_view(&a->state_in), make_view(&a->state_out),
+                            make_view(lookbacks), make_tables(j, -1),      (int32_t)a->x.shape[2]};
+    return launch_conv_history(&c, j->queue);
+}

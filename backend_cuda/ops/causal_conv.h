@@ -8,6 +8,7 @@
 #define BACKEND_CUDA_OPS_CAUSAL_CONV_H
 
 #include "backend_cuda/common/sequences.h"
+#include "backend_cuda/common/tables.h"
 #include "core/families/segments.h"
 
 #ifdef __cplusplus
@@ -42,6 +43,18 @@ typedef struct {
     view state_out;
     float *filter_parts; /* [ids, width + 1, channels], with the bias last; or null */
 } conv_gradients;
+
+/* For the kernel of core/history.h. */
+typedef struct {
+    view x;
+    view state_in;
+    view state_out;
+    view lookbacks;
+    device_tables tables;
+    int32_t channels;
+} history_call;
+
+cudaError_t launch_conv_history(const history_call *c, cudaStream_t stream);
 
 /* `steps` says that most sequences have about one token. */
 cudaError_t launch_conv_by_channel(const conv_call *c, bool steps, cudaStream_t stream);

@@ -6,8 +6,7 @@
 #include "backend_cuda/common/segments.cuh"
 #include "backend_cuda/ops/causal_conv.h"
 #include "backend_cuda/primitives/cp_async.cuh"
-#include "backend_cuda/primitives/functions.cuh"
-#include "backend_cuda/primitives/vec4.cuh"
+#include "backend_cuda/primitives/filter.cuh"
 
 namespace {
 
@@ -50,112 +49,6 @@ struct Channels {
                 v.data && row >= 0 ? count : 0};
     }
 };
-
-// Starts loading the last `used` of the rows.
-template <class X, int ROWS>
-DEVICE void request_rows(Loaded<X> (&rows)[ROWS], Vec4Ref from, int used) {
-    from.at -= (ROWS - used) * from.pitch;
-    UNROLLED (i, ROWS)
-        rows[i] = from.next(i >= ROWS - used).load<X>();
-}
-
-// A filter or a state, as the last `used` of ENTRIES values of each channel. At the usual width it
-// moves as ENTRIES aligned vec4s, whichever of its axes is adjacent.
-template <int ENTRIES>
-struct Table {
-    Vec4<float> entry[ENTRIES];
-
-    DEVICE void load(const Vec4Ref &from, int used) {
-        with_float_type(from.dtype ? from.dtype : LR_F32, [&](auto type) {
-            using T = decltype(type);
-            if (has_vec4s<T>(from, used)) {
-                load_vec4s<T>(from);
-                return;
-            }
-            Strided<T> rows[ENTRIES];
-            request_rows<Strided<T>>(rows, from, used);
-            take(rows);
-        });
-    }
-
-    DEVICE void store(Vec4Ref to, int used) const {
-        with_float_type(to.dtype, [&](auto type) {
-            using T = decltype(type);
-            if (has_vec4s<T>(to, used)) {
-                store_vec4s<T>(to);
-                return;
-            }
-            to.at -= (ENTRIES - used) * to.pitch;
-            UNROLLED (i, ENTRIES)
-                to.next(i >= ENTRIES - used).store<Strided<T>>(entry[i]);
-        });
-    }
-
-    template <class Row>
-    DEVICE void take(const Row (&rows)[ENTRIES]) {
-        UNROLLED (i, ENTRIES)
-            entry[i] = widened(rows[i]);
-    }
-
-  private:
-    template <class T>
-    static DEVICE bool is_by_channel(const Vec4Ref &f) {
-        return f.step == ENTRIES * sizeof(T) && f.pitch == sizeof(T);
-    }
-
-    template <class T>
-    static DEVICE bool has_vec4s(const Vec4Ref &f, int used) {
-        const bool by_entry = f.step == sizeof(T) && f.pitch % sizeof(Vec4<T>) == 0;
-        return ENTRIES <= USUAL_TAPS && used == ENTRIES && f.count >= 4 &&
-               uintptr_t(f.at) % sizeof(Vec4<T>) == 0 && (by_entry || is_by_channel<T>(f));
-    }
-
-    template <class T>
-    DEVICE void load_vec4s(const Vec4Ref &from) {
-        const bool by_channel = is_by_channel<T>(from);
-        Vec4<T> vec4s[ENTRIES];
-        UNROLLED (i, ENTRIES)
-            vec4s[i] = *reinterpret_cast<Vec4<T> *>(
-                from.at + i * (by_channel ? sizeof(Vec4<T>) : from.pitch));
-        UNROLLED (e, 4 * ENTRIES) {
-            const int i = e % ENTRIES;
-            const int channel = e / ENTRIES;
-            entry[i].x[channel] =
-                by_channel ? float(vec4s[e / 4].x[e % 4]) : float(vec4s[i].x[channel]);
-        }
-    }
-
-    template <class T>
-    DEVICE void store_vec4s(const Vec4Ref &to) const {
-        const bool by_channel = is_by_channel<T>(to);
-        UNROLLED (i, ENTRIES) {
-            Vec4<T> vec4;
-            UNROLLED (k, 4)
-                vec4.x[k] = T(by_channel ? entry[(4 * i + k) % ENTRIES].x[(4 * i + k) / ENTRIES]
-                                         : entry[i].x[k]);
-            *reinterpret_cast<Vec4<T> *>(to.at + i * (by_channel ? sizeof(Vec4<T>) : to.pitch)) =
-                vec4;
-        }
-    }
-};
-
-// Returns a token's output, and shifts the token into the last inputs. An unused tap is skipped and
-// not multiplied by zero, which would spread a NaN further than the filter reaches.
-template <int TAPS>
-DEVICE Vec4<float> convolve(const conv_call &c, const Table<TAPS> &filter, Vec4<float> sum,
-                            Table<TAPS - 1> &last_inputs, const Vec4<float> &now) {
-    UNROLLED (j, TAPS) {
-        const Vec4<float> input = j + 1 < TAPS ? last_inputs.entry[j] : now;
-        UNROLLED (i, 4)
-            if (j + c.width >= TAPS)
-                sum.x[i] = fmaf(filter.entry[j].x[i], input.x[i], sum.x[i]);
-        if (j)
-            last_inputs.entry[j - 1] = input;
-    }
-    UNROLLED (i, 4)
-        sum.x[i] = c.silu ? silu(sum.x[i]) : sum.x[i];
-    return sum;
-}
 
 // X is the type of x, and also of out unless it is Strided.
 template <class X, int TAPS, int BATCH>
@@ -201,7 +94,8 @@ __global__ void __launch_bounds__(THREADS, (RESIDENT<X, TAPS, BATCH>))
 
     Vec4Ref out = own.in_token(c.out, run.tokens.row, run.tokens.begin);
     const auto step = [&](const Loaded<X> &token) {
-        const Vec4<float> y = convolve(c, filter, bias.entry[0], last_inputs, widened(token));
+        const Vec4<float> y =
+            convolve(filter, c.width, c.silu, bias.entry[0], last_inputs, widened(token));
         const Vec4Ref to = out.next(true);
         if (IS_STRIDED<X> && c.out.dtype == LR_F32)
             to.store<Strided<float>>(y);

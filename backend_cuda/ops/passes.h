@@ -8,6 +8,7 @@
 lr_status plan_causal_conv(const job *j, plan *p);
 cudaError_t enqueue_causal_conv_forward(const job *j, const plan *p);
 cudaError_t enqueue_causal_conv_backward(const job *j, const plan *p);
+cudaError_t enqueue_causal_conv_history(const job *j, const lr_tensor *lookbacks);
 
 lr_status plan_rms_norm(const job *j, plan *p);
 cudaError_t enqueue_rms_norm_forward(const job *j, const plan *p);

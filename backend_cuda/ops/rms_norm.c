@@ -34,6 +34,7 @@ static norm_call describe_call(const job *j) {
         .width = (int32_t)size[WIDTH],
         .eps = a->eps,
         .gate_first = a->gate_first,
+        .gate_sigmoid = a->gate_sigmoid,
     };
 }
 

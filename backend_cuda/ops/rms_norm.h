@@ -19,6 +19,7 @@ typedef struct {
     int32_t width;
     float eps;
     bool gate_first;
+    bool gate_sigmoid;
 } norm_call;
 
 /* The tokens that share a partial gradient of the weight, which then adds 5% to the traffic. */

@@ -42,12 +42,16 @@ struct Element {
     Element() = default;
 
     DEVICE Element(const norm_call &c, float x, float z, float d_out, float weight) {
-        const Silu gate(z);
-        const float factor = c.gate.data ? gate.value : 1;
+        const float e = exponential(-z);
+        const float s = reciprocal(1 + e);
+        const float complement = z > 0 ? e * s : 1 - s; // which does not cancel where s is near 1
+        const float value = c.gate_sigmoid ? s : z * s;
+        const float slope = fmaf(value, complement, c.gate_sigmoid ? 0 : s);
+        const float factor = c.gate.data ? value : 1;
         before = c.gate_first ? factor : 1;
         y = x * before;
         d_weighted = c.gate_first ? d_out : d_out * factor;
-        through = x * gate.slope * (c.gate_first ? 1 : d_out * weight);
+        through = x * slope * (c.gate_first ? 1 : d_out * weight);
     }
 };
 

@@ -10,8 +10,8 @@ namespace {
 constexpr int VEC4S = 4; // that a lane has in each slice
 using Part = RowPart<VEC4S>;
 
-// Computes y = x silu(gate) for one slice, and returns this lane's sum of the squares that the norm
-// takes.
+// Computes y, which is x times the gate's factor, for one slice, and returns this lane's sum of the
+// squares that the norm takes.
 template <class X>
 DEVICE float load_slice(const norm_call &c, const Part &part, int slice, Vec4<float> (&y)[VEC4S]) {
     Loaded<X> x[VEC4S];
@@ -23,7 +23,8 @@ DEVICE float load_slice(const norm_call &c, const Part &part, int slice, Vec4<fl
         const Vec4<float> plain = widened(x[q]);
         const Vec4<float> z = widened(gate[q]);
         UNROLLED (i, 4) {
-            y[q].x[i] = c.gate.data ? plain.x[i] * silu(z.x[i]) : plain.x[i];
+            const float factor = (c.gate_sigmoid ? 1 : z.x[i]) * sigmoid(z.x[i]);
+            y[q].x[i] = c.gate.data ? plain.x[i] * factor : plain.x[i];
             const float normalised = c.gate_first ? y[q].x[i] : plain.x[i];
             squares = fmaf(normalised, normalised, squares);
         }

@@ -42,6 +42,12 @@ DEVICE float sigmoid(float x) {
     return reciprocal(1 + exponential(-x));
 }
 
+// Where the sigmoid is near 1, subtracting it from 1 would lose the derivative.
+DEVICE float sigmoid_slope(float x) {
+    const float small = sigmoid(-fabsf(x));
+    return fmaf(-small, small, small);
+}
+
 DEVICE float silu(float x) {
     return x * sigmoid(x);
 }

@@ -5,8 +5,7 @@
 #define BACKEND_CUDA_PRIMITIVES_TMA_CUH
 
 #include "backend_cuda/primitives/wgmma.cuh"
-
-#include <cudaTypedefs.h>
+#include "backend_cuda/runtime/driver.h"
 
 // The coordinates of a panel's first element.
 struct Corner {
@@ -20,16 +19,9 @@ class TensorMap {
     CUtensorMap bits = {};
 
   public:
-    using Encoder = PFN_cuTensorMapEncodeTiled_v12000;
-
-    static cudaError_t find_encoder(Encoder &encode) {
-        return cudaGetDriverEntryPointByVersion(
-            "cuTensorMapEncodeTiled", reinterpret_cast<void **>(&encode), 12000, cudaEnableDefault);
-    }
-
     // Encodes the map of a 16-bit tensor. Returns false if TMA cannot address it, as with rows that
     // are not aligned to 16 bytes.
-    bool describe(Encoder encode, const view &tensor, int64_t time, int heads, int columns) {
+    bool describe(const view &tensor, int64_t time, int heads, int columns) {
         constexpr int64_t MOST_STRIDE = int64_t(1) << 40;
         constexpr cuuint32_t BOX[] = {PANEL, 1, PANEL, 1};
         constexpr cuuint32_t STEPS[] = {1, 1, 1, 1};
@@ -43,10 +35,11 @@ class TensorMap {
             strides[axis - 1] = bytes;
         }
         return tensor.alignment == PIECE &&
-               encode(&bits, CU_TENSOR_MAP_DATA_TYPE_UINT16, COUNT_OF(sizes), tensor.data, sizes,
-                      strides, BOX, STEPS, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+               cuda_driver.cuTensorMapEncodeTiled(
+                   &bits, CU_TENSOR_MAP_DATA_TYPE_UINT16, COUNT_OF(sizes), tensor.data, sizes,
+                   strides, BOX, STEPS, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
     }
 
     // Starts loading `count` panels that lie side by side.

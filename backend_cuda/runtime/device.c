@@ -1,6 +1,10 @@
-/* CUDA's devices, streams and memory. Every function leaves the current device as it found it. */
+/* CUDA's devices, streams and memory.
+ *
+ * Every function leaves the thread's context as it found it, even if there was none. cudaSetDevice
+ * cannot do that, because going back to device 0 would start a context there. */
 #include "backend_cuda/runtime/device.h"
 
+#include "backend_cuda/runtime/architectures.h"
 #include "backend_cuda/runtime/cublas.h"
 #include "core/settings.h"
 
@@ -27,27 +31,38 @@ static lr_status checked(cudaError_t error, const char *doing) {
                 "CUDA failed to %s: %s", doing, cudaGetErrorString(error));
 }
 
+/* The runtime's errors have the numbers of the driver's. */
+static lr_status driver_checked(CUresult result, const char *doing) {
+    return checked((cudaError_t)result, doing);
+}
+
+static bool is_current(const device *d) {
+    CUdevice current;
+    return cuda_driver.cuCtxGetDevice(&current) == CUDA_SUCCESS && current == d->index;
+}
+
 lr_status cuda_enter(const device *d, device_guard *guard) {
-    TRY(checked(cudaGetDevice(&guard->previous), "read the current device"));
-    if (guard->previous != d->index)
-        TRY(checked(cudaSetDevice(d->index), "select the device"));
+    guard->pushed = !is_current(d);
+    if (guard->pushed)
+        TRY(driver_checked(cuda_driver.cuCtxPushCurrent(((const cuda_device *)d)->context),
+                           "select the device"));
     guard->mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&guard->mode);
     return LR_OK;
 }
 
-lr_status cuda_leave(const device *d, device_guard *guard, cudaError_t error, const char *doing) {
+lr_status cuda_leave(device_guard *guard, cudaError_t error, const char *doing) {
     cudaThreadExchangeStreamCaptureMode(&guard->mode);
-    const cudaError_t leaving =
-        guard->previous == d->index ? cudaSuccess : cudaSetDevice(guard->previous);
+    CUcontext own;
+    const CUresult leaving = guard->pushed ? cuda_driver.cuCtxPopCurrent(&own) : CUDA_SUCCESS;
     TRY(checked(error, doing));
-    return checked(leaving, "put the current device back");
+    return driver_checked(leaving, "put the thread's context back");
 }
 
 lr_status cuda_count(int *devices) {
     const cudaError_t error = cudaGetDeviceCount(devices);
     if (error == cudaSuccess && *devices > 0)
-        return LR_OK;
+        return load_cuda_driver();
     cudaGetLastError();
     int driver = 0;
     cudaDriverGetVersion(&driver);
@@ -69,11 +84,27 @@ void cuda_summarize(int index, device_summary *summary) {
         append_text(summary->text, sizeof summary->text, "%s", lr_last_error());
         return;
     }
-    summary->usable = properties.major >= OLDEST_MAJOR;
-    summary->preferred = true;
-    append_text(summary->text, sizeof summary->text, "%s, sm_%d%d%s", properties.name,
-                properties.major, properties.minor,
-                summary->usable ? "" : ", but linrec needs sm_80 or later");
+    const int capability = 10 * properties.major + properties.minor;
+    const char *built = built_architectures();
+    const code_kind code = code_for(built, capability);
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    char *text = summary->text;
+    const size_t room = sizeof summary->text;
+    append_text(text, room, "%s, sm_%d", properties.name, capability);
+    if (properties.major < OLDEST_MAJOR)
+        append_text(text, room, ", but linrec needs sm_80 or later");
+    else if (code == NO_CODE)
+        append_text(text, room,
+                    ", but this build has code only for %s; add %d to LINREC_CUDA_ARCHITECTURES",
+                    built, capability);
+    else if (code == ONLY_PTX && driver < CUDART_VERSION)
+        append_text(text, room,
+                    ", but this build has only PTX for it, which needs a driver for CUDA %d.%d; "
+                    "install one, or add %d to LINREC_CUDA_ARCHITECTURES",
+                    CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10, capability);
+    else
+        summary->usable = summary->preferred = true;
 }
 
 /* Code for sm_90a runs only on compute capability 9.0. */
@@ -126,6 +157,14 @@ static cudaError_t create_resources(const lr_context_options *options, owned_dev
     return cudaSuccess;
 }
 
+/* The primary context is never released, because the caller's memory may outlive this device. */
+static lr_status find_context(cuda_device *d) {
+    return driver_checked(is_current(&d->base)
+                              ? cuda_driver.cuCtxGetCurrent(&d->context)
+                              : cuda_driver.cuDevicePrimaryCtxRetain(&d->context, d->base.index),
+                          "start the device");
+}
+
 static lr_status configure(int index, const lr_context_options *options, owned_device *d) {
     device *base = &d->cuda.base;
     base->index = index;
@@ -133,11 +172,11 @@ static lr_status configure(int index, const lr_context_options *options, owned_d
         TRY(checked(cudaGetDevice(&base->index), "read the current device"));
     TRY(read_limits(&d->cuda));
     TRY(choose_isa(&d->cuda));
+    TRY(find_context(&d->cuda));
     base->queue = options->queue;
     device_guard guard;
     TRY(cuda_enter(base, &guard));
-    return cuda_leave(base, &guard, create_resources(options, d),
-                      "create a stream or pin host memory");
+    return cuda_leave(&guard, create_resources(options, d), "create a stream or pin host memory");
 }
 
 /* CUDA's objects know their device, so they are freed even if it cannot be made current. */
@@ -150,7 +189,7 @@ void cuda_close(device *d) {
         checked(cudaStreamDestroy(d->queue), "destroy a stream");
     checked(cudaFreeHost(owned->cuda.fault), "free host memory");
     if (entered)
-        cuda_leave(d, &guard, cudaSuccess, NULL);
+        cuda_leave(&guard, cudaSuccess, NULL);
     free(d);
 }
 
@@ -171,7 +210,7 @@ lr_status cuda_open(int index, const lr_context_options *options, device **opene
 lr_status cuda_allocate(device *d, int64_t bytes, void **data) {
     device_guard guard;
     TRY(cuda_enter(d, &guard));
-    return cuda_leave(d, &guard, cudaMalloc(data, (size_t)bytes), "allocate device memory");
+    return cuda_leave(&guard, cudaMalloc(data, (size_t)bytes), "allocate device memory");
 }
 
 void cuda_release(device *d, void *data) {
@@ -179,7 +218,7 @@ void cuda_release(device *d, void *data) {
     const bool entered = cuda_enter(d, &guard) == LR_OK;
     checked(cudaFree(data), "free device memory");
     if (entered)
-        cuda_leave(d, &guard, cudaSuccess, NULL);
+        cuda_leave(&guard, cudaSuccess, NULL);
 }
 
 /* The default stream answers this query with an error while a blocking stream is being captured. */
@@ -189,7 +228,7 @@ bool cuda_capturing(device *d, void *queue) {
     if (cuda_enter(d, &guard) != LR_OK)
         return false;
     const cudaError_t error = cudaStreamIsCapturing(queue, &status);
-    cuda_leave(d, &guard, error, "inspect a stream");
+    cuda_leave(&guard, error, "inspect a stream");
     return error == cudaSuccess ? status != cudaStreamCaptureStatusNone
                                 : error == cudaErrorStreamCaptureImplicit;
 }
@@ -199,7 +238,7 @@ lr_status cuda_synchronize(device *d, void *queue) {
         return FAIL(LR_ERROR_INVALID, "cannot wait for a stream while it is being captured");
     device_guard guard;
     TRY(cuda_enter(d, &guard));
-    return cuda_leave(d, &guard, cudaStreamSynchronize(queue), "finish the stream's work");
+    return cuda_leave(&guard, cudaStreamSynchronize(queue), "finish the stream's work");
 }
 
 lr_status cuda_transfer(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
@@ -211,7 +250,7 @@ lr_status cuda_transfer(device *d, void *queue, const lr_tensor *to, const lr_te
     TRY(cuda_enter(d, &guard));
     const cudaError_t error =
         cudaMemcpyAsync(view_start(to), view_start(from), (size_t)view_bytes(to), kind, queue);
-    TRY(cuda_leave(d, &guard, error, "copy with the host"));
+    TRY(cuda_leave(&guard, error, "copy with the host"));
     return cuda_synchronize(d, queue);
 }
 

@@ -3,11 +3,13 @@
 #ifndef BACKEND_CUDA_RUNTIME_DEVICE_H
 #define BACKEND_CUDA_RUNTIME_DEVICE_H
 
+#include "backend_cuda/runtime/driver.h"
 #include "backend_cuda/runtime/launch.h"
 #include "core/backend.h"
 
 typedef struct {
     device base;
+    CUcontext context;
     int multiprocessors;
     int block_shared_bytes; /* the most that a block may have */
     bool sm90a;             /* the kernels for sm_90a may run */
@@ -22,17 +24,17 @@ static inline const cuda_device *device_of(const job *j) {
 /* A pass returns this if it has set the error message itself. */
 #define CUDA_ERROR_REPORTED cudaErrorApiFailureBase
 
-/* What entering a device has changed. Entering makes the device current, and lets this thread
- * allocate while a graph is being captured. */
+/* What entering a device has changed. Entering makes a context of the device current, unless one
+ * is already, and lets this thread allocate while a graph is being captured. */
 typedef struct {
-    int previous;
+    bool pushed;
     enum cudaStreamCaptureMode mode;
 } device_guard;
 
 lr_status cuda_enter(const device *d, device_guard *guard);
 
-/* Restores the current device. Returns the status of `error`, or else that of the restoring. */
-lr_status cuda_leave(const device *d, device_guard *guard, cudaError_t error, const char *doing);
+/* Restores the thread's context. Returns the status of `error`, or else that of the restoring. */
+lr_status cuda_leave(device_guard *guard, cudaError_t error, const char *doing);
 
 lr_status cuda_count(int *devices);
 void cuda_summarize(int index, device_summary *summary);

@@ -22,6 +22,7 @@ typedef struct {
     layout slots_in;
     layout slots_out;
     int64_t bounds;        /* the bounded offsets, in longs */
+    int64_t ends;          /* each sequence's end, which is the next offset except in a round */
     int64_t window_states; /* two states, for one window and for the next */
     int64_t state_floats;
     int64_t window_tokens;
@@ -32,6 +33,7 @@ typedef struct {
 
 typedef struct {
     sequences_layout sequences;
+    layout ends; /* of a round, in the workspace; or absent */
     layout out;
     int64_t rows;
     int64_t columns;

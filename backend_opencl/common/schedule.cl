@@ -34,6 +34,11 @@ PLAIN_KERNEL void schedule(const schedule_call c, const global void *offsets, gl
         workspace[s.bounds + i] = min(before, s.time);
         if (given != min(before, s.time))
             record_fault(faults, i, BAD_OFFSET);
+        if (c.ends.dtype && i < s.count) {
+            const long next = max(before, index_at(offsets, s.offsets, i + 1));
+            workspace[s.ends + i] =
+                min(clamp(index_at(workspace, c.ends, i), before, next), s.time);
+        }
     }
 
     const long begin = clamp(index_at(offsets, s.offsets, 0), 0L, s.time);

@@ -14,19 +14,21 @@ static int64_t window_tokens(int64_t state_floats) {
 
 void plan_sequences(const job *j, int64_t state_floats, plan *p) {
     const bool crosses_windows = j->size.of[BATCH] * j->size.of[TIME] > window_tokens(state_floats);
-    p->region[BOUNDS] = plan_reserve(p, j->sequences.offsets->shape[0], sizeof(int64_t));
+    p->region[BOUNDS] = plan_reserve(p, job_bounds(j), sizeof(int64_t));
     p->region[WINDOW_STATES] =
         plan_reserve(p, crosses_windows ? 2 * state_floats : 0, sizeof(float));
 }
 
 sequences_layout make_sequences(const job *j, int64_t state_floats, const plan *p) {
+    const int64_t bounds = region_floats(j, p, BOUNDS) / 2;
     return (sequences_layout){
         .count = j->size.of[SEQUENCES],
         .time = j->size.of[TIME],
         .offsets = make_layout(j->sequences.offsets),
         .slots_in = make_layout(j->sequences.slots_in),
         .slots_out = make_layout(j->sequences.slots_out),
-        .bounds = region_floats(j, p, BOUNDS) / 2,
+        .bounds = bounds,
+        .ends = bounds + (j->round.ends.dtype ? j->sequences.offsets->shape[0] : 1),
         .window_states = region_floats(j, p, WINDOW_STATES),
         .state_floats = state_floats,
         .window_tokens = window_tokens(state_floats),
@@ -44,7 +46,8 @@ static lr_status schedule_one(const job *j, const sequences_layout *s, const lr_
     TRY(opencl_kernel(device_of(j), &r, "schedule", &function));
     const int64_t clearing =
         min64(ceil_div(lr_tensor_elements(out), CLEARED_BY_A_GROUP), MAX_CLEARING_GROUPS);
-    const schedule_call call = {*s, make_layout(out), out->shape[2], max64(out->shape[3], 1)};
+    const schedule_call call = {*s, make_layout(&j->round.ends), make_layout(out), out->shape[2],
+                                max64(out->shape[3], 1)};
     void *const buffers[] = {j->sequences.offsets->data, out->data, device_of(j)->faults,
                              j->workspace.data};
     const arguments a = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
@@ -58,6 +61,11 @@ lr_status run_schedule(const job *j, const sequences_layout *s) {
     for (int i = 0; i < count && j->sequences.offsets->dtype; i++)
         TRY(schedule_one(j, s, outputs[i]));
     return LR_OK;
+}
+
+lr_status opencl_clear_outside(const job *j) {
+    const sequences_layout s = make_sequences(j, 0, &(plan){0});
+    return run_schedule(j, &s);
 }
 
 int64_t count_windows(const job *j, const sequences_layout *s) {

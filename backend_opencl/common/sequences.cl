@@ -21,7 +21,8 @@ INLINE long first_number(sequences_layout s, const global void *workspace, long 
 
 INLINE span sequence_span(sequences_layout s, const global void *workspace, long sequence) {
     const long number = first_number(s, workspace, sequence);
-    const long length = first_number(s, workspace, sequence + 1) - number;
+    const long length =
+        s.offsets.dtype ? ((const global long *)workspace)[s.ends + sequence] - number : s.time;
     const span tokens = {s.offsets.dtype ? 0 : sequence, s.offsets.dtype ? number : 0, length,
                          number};
     return tokens;

@@ -20,6 +20,8 @@ segments_layout make_segments(const job *j, const plan *p, segmentation split);
 /* If the job has offsets, this bounds them and zeroes the pass's outputs outside the sequences. */
 lr_status run_schedule(const job *j, const sequences_layout *s);
 
+lr_status opencl_clear_outside(const job *j);
+
 int64_t count_windows(const job *j, const sequences_layout *s);
 
 /* Moves `s` to a window, and returns how many sequences a launch has to visit there. */

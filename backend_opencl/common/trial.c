@@ -61,7 +61,7 @@ static lr_status add_operands(problem *p, const trial *t) {
     for (int i = 0; i < j->op->field_count; i++) {
         const field *f = &j->op->fields[i];
         if (!(f->role & (IN | OUT)) || f->type == LR_TYPE_INDEX ||
-            (t->left_out && !strcmp(f->name, t->left_out)))
+            (t->gives && !t->gives(j, f->name)))
             continue;
         if (!j->backward || f->role & IN)
             TRY(add_operand(p, i, false));
@@ -119,12 +119,10 @@ static lr_status compare(problem *p, const trial *t, bool *agreed) {
 }
 
 lr_status run_trial(const job *real, const trial *t, bool *agreed) {
-    static const lr_tensor absent;
-    problem p = {.job = {.op = real->op,
-                         .backward = real->backward,
-                         .act = LR_BF16,
-                         .sequences = {&absent, &absent, &absent},
-                         .device = real->device}};
+    problem p = {
+        .job = {
+            .op = real->op, .backward = real->backward, .act = LR_BF16, .device = real->device}};
+    link_sequences(&p.job);
     p.job.size.of[BATCH] = p.job.size.of[SEQUENCES] = 1;
     t->shrink(real, &p.job);
     const lr_status status = compare(&p, t, agreed);

@@ -8,10 +8,10 @@
 typedef struct {
     const char *const *sources[4]; /* of its programs on matrix units, which key the verdict */
     /* Sets the sizes and options of the small job, which must need the same programs as the real
-     * one. The job then gets every float tensor but `left_out`, and each gradient if it goes
+     * one. The job then gets every float tensor that `gives` accepts, and each gradient if it goes
      * backwards. */
     void (*shrink)(const job *real, job *small);
-    const char *left_out;
+    bool (*gives)(const job *, const char *name); /* NULL accepts all */
     lr_status (*plan)(const job *, bool on_tiles, plan *);
     lr_status (*run)(const job *, const plan *);
 } trial;

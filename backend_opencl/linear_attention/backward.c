@@ -218,11 +218,11 @@ static lr_status pass_state(const job *j, const plan *p, const recurrence *r, bo
         own.args.state_out = r->grads.state_in;
     }
     attention_call call = describe_attention(j, &own, p, &choice.passes);
-    call.kept = find_checkpoints(j, p, r, backwards);
+    call.stores.kept = find_checkpoints(j, p, r, backwards);
     call.gates = region_floats(j, p, GATES);
     call.norms = region_floats(j, p, NORMS);
     call.backwards = backwards;
-    return run_state_pass(j, &own.args, &choice.passes, &call);
+    return run_state_pass(j, &own, &choice.passes, &call);
 }
 
 static void *buffer_of_e(const job *j, const recurrence *r) {
@@ -266,18 +266,17 @@ static lr_status finish_keys(const job *j, const recurrence *r, const chunk_call
 static lr_status finish_gates(const job *j, const plan *p, const recurrence *r,
                               const chunk_call *c) {
     const finish_gates_call call = {*c,
+                                    make_layout(&r->args.log_decay),
                                     make_layout(&r->args.beta),
                                     make_layout(&r->args.A),
                                     make_layout(&r->args.dt_bias),
                                     make_layout(&r->grads.log_decay),
                                     make_layout(&r->grads.beta),
                                     region_floats(j, p, HEAD_SUMS),
-                                    r->dt_min,
-                                    r->dt_max,
-                                    r->softplus};
-    void *const buffers[] = {buffer_of_e(j, r),    r->args.beta.data,       r->args.A.data,
-                             r->args.dt_bias.data, r->grads.log_decay.data, r->grads.beta.data,
-                             j->workspace.data};
+                                    describe_gates(r)};
+    void *const buffers[] = {buffer_of_e(j, r),  r->args.log_decay.data, r->args.beta.data,
+                             r->args.A.data,     r->args.dt_bias.data,   r->grads.log_decay.data,
+                             r->grads.beta.data, j->workspace.data};
     return launch(j, linear_attention_backward_finish_cl, "finish_gates",
                   (arguments){&call, sizeof call, buffers, COUNT_OF(buffers), 0},
                   long_chunk_ids(j) * c->heads, chunk_updates(r));
@@ -317,12 +316,11 @@ static lr_status run_backward(const job *j, const plan *p) {
     return sum_matrix_parts(j, &r.grads.D, r.value_dim, region_floats(j, p, SKIP_SUMS), ids);
 }
 
-/* The trial leaves out z, whose gradient comes from the forward pass, which has its own. */
 lr_status opencl_attention_plan_backward(const job *j, plan *p) {
     static const trial t = {{linear_attention_tiles_intra_cl, linear_attention_tiles_state_cl,
                              linear_attention_tiles_gradients_cl},
                             shrink_attention,
-                            "z",
+                            attention_trial_gives,
                             plan_backward,
                             run_backward};
     const job wide = with_enough_range(j);

@@ -44,22 +44,47 @@ INLINE float dot_pieces(const global void *a, long a_at, const global void *b, l
     return sum;
 }
 
-// Returns the gradient of ssd's dt, from those of the step size and of the log decay.
-INLINE float through_step(finish_gates_call f, float dt, int head, const global void *A,
-                          const global void *dt_bias, float d_delta, float d_log_decay) {
-    const float rate = bits_to_float(parameter_bits(A, f.A, head, 0), f.A.dtype);
-    const float raw =
-        dt + bits_to_float(parameter_bits(dt_bias, f.dt_bias, head, 0), f.dt_bias.dtype);
-    const float slope = find_step(raw, rate, f.softplus, f.dt_min, f.dt_max).slope;
-    const float d_free = d_delta + (isinf(rate) ? 0.0f : rate * d_log_decay);
-    return slope == 0 ? 0.0f : d_free * slope;
+// What the call gave for one token's gates, or that token's terms of their gradients.
+typedef struct {
+    float log_decay;
+    float beta;
+    float A;
+    float dt_bias;
+} gate_values;
+
+// `given` has the call's values, and the last two parameters are the gradients of the gates.
+INLINE gate_values through_gates(gate_values given, bool delta_rule, gate_options o,
+                                 float d_log_decay, float d_beta) {
+    gate_values d;
+    if (delta_rule) {
+        const delta_decay decay = find_decay(given.log_decay + given.dt_bias, given.A, o);
+        d.log_decay = d.dt_bias = decay.by_dt * d_log_decay;
+        d.beta = o.beta_max != 0 ? o.beta_max * sigmoid_slope(given.beta) * d_beta : d_beta;
+        d.A = decay.by_A_log * d_log_decay;
+        return d;
+    }
+    const ssd_step step = find_step(given.beta + given.dt_bias, given.A, o);
+    const float d_delta = d_beta + (isinf(given.A) ? 0.0f : given.A * d_log_decay);
+    d.log_decay = 0;
+    d.beta = d.dt_bias = step.slope == 0 ? 0.0f : d_delta * step.slope;
+    d.A = step.delta * d_log_decay;
+    return d;
+}
+
+INLINE long own_gate_at(layout l, long_chunk own, int head) {
+    return chunk_at(l, own, head) + OWN * l.strides[1];
+}
+
+INLINE float load_own_gate(const global void *gate, layout l, long_chunk own, int head) {
+    return l.dtype ? load_float(gate, l.dtype, own_gate_at(l, own, head)) : 0.0f;
 }
 
 // A work-group takes one chunk of one head. It also finds <S, dS> and each w . e.
 PLAIN_KERNEL void finish_gates(const finish_gates_call given, const global void *e,
-                               const global void *dt, const global void *A,
-                               const global void *dt_bias, global void *d_log_decay,
-                               global void *d_beta, global float *workspace, long first_group) {
+                               const global void *log_decay, const global void *beta,
+                               const global void *A, const global void *dt_bias,
+                               global void *d_log_decay, global void *d_beta,
+                               global float *workspace, long first_group) {
     local float by_token[LONG_CHUNK][LANES + 1];
     local float traces[PLAIN_ITEMS];
     local float through[LONG_CHUNK], after[LONG_CHUNK], steps[LONG_CHUNK], sums[2][LONG_CHUNK];
@@ -104,9 +129,9 @@ PLAIN_KERNEL void finish_gates(const finish_gates_call given, const global void 
         sums[0][OWN] = add_row(traces + OWN * LANES);
     local_barrier();
 
-    float d_step = 0;
-    float d_factor = 0;
+    gate_values d = {0, 0, 0, 0};
     if (OWN < tokens) {
+        float d_step = 0;
         float whole = 0;
         for (int i = 0; i < tokens; i++) {
             whole += bounded_decay(steps[i]);
@@ -116,23 +141,22 @@ PLAIN_KERNEL void finish_gates(const finish_gates_call given, const global void 
         // rest of it is applied here.
         d_step = fma(exp(whole), add_row(sums[0]), d_step) *
                  exp(fmin(steps[OWN] - STRONGEST_DECAY, 0.0f));
-        d_factor = add_row(by_token[OWN]);
-        if (!f.chunks.delta_rule)
-            d_factor = through_step(
-                f, load_float(dt, f.dt.dtype, chunk_at(f.dt, own, head) + OWN * f.dt.strides[1]),
-                head, A, dt_bias, d_factor, d_step);
+        const gate_values values = {
+            load_own_gate(log_decay, f.log_decay, own, head),
+            load_own_gate(beta, f.beta, own, head),
+            bits_to_float(parameter_bits(A, f.A, head, 0), f.A.dtype),
+            bits_to_float(parameter_bits(dt_bias, f.dt_bias, head, 0), f.dt_bias.dtype)};
+        d = through_gates(values, f.chunks.delta_rule, f.options, d_step, add_row(by_token[OWN]));
         if (f.d_log_decay.dtype)
-            store_float(d_log_decay, f.d_log_decay.dtype,
-                        chunk_at(f.d_log_decay, own, head) + OWN * f.d_log_decay.strides[1],
-                        d_step);
+            store_float(d_log_decay, f.d_log_decay.dtype, own_gate_at(f.d_log_decay, own, head),
+                        d.log_decay);
         if (f.d_beta.dtype)
-            store_float(d_beta, f.d_beta.dtype,
-                        chunk_at(f.d_beta, own, head) + OWN * f.d_beta.strides[1], d_factor);
+            store_float(d_beta, f.d_beta.dtype, own_gate_at(f.d_beta, own, head), d.beta);
     }
     local_barrier();
     if (OWN < tokens) {
-        sums[0][OWN] = d_step * workspace[gates_at(f.chunks, own, OWN, head) + 1];
-        sums[1][OWN] = d_factor;
+        sums[0][OWN] = d.A;
+        sums[1][OWN] = d.dt_bias;
     }
     local_barrier();
     float sum = 0;

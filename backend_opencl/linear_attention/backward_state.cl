@@ -120,7 +120,7 @@ typedef struct {
 
 INLINE void keep_state(const vec16 state[STRIPS], attention_call c, task t, long first,
                        global void *workspace) {
-    const layout l = c.kept.states;
+    const layout l = c.stores.kept.states;
     const long id = first_chunk_id(t.tokens.number, t.sequence, LONG_CHUNK) + first / LONG_CHUNK;
     UNROLLED (strip, STRIPS) {
         const int column = t.first_column + strip * LANES + LANE + UNSEEN_ZERO(first);
@@ -175,11 +175,12 @@ INLINE void write_tokens(attention_call c, task t, long first, local shared_chun
                 store_output(
                     out, c.pass, t, first + i, t.first_column + own,
                     fma(s->in.intra[BETA_ROW * LANES + i], y, skip[strip] * s->in.v[own][i]));
-            if (c.kept.tokens.dtype && first + i < t.tokens.length &&
+            if (c.stores.kept.tokens.dtype && first + i < t.tokens.length &&
                 t.first_column + own < c.pass.value_dim)
-                store_float(
-                    workspace, ACT == BF16 ? BF16 : F32,
-                    token_at(c.kept.tokens, t.tokens, first + i, t.head) + t.first_column + own, y);
+                store_float(workspace, ACT == BF16 ? BF16 : F32,
+                            token_at(c.stores.kept.tokens, t.tokens, first + i, t.head) +
+                                t.first_column + own,
+                            y);
         }
 }
 
@@ -213,7 +214,7 @@ SUB_GROUP_KERNEL(KEYS) void backward_state_pass(ATTENTION_PARAMETERS) {
     do {
         const long first = chunk * CHUNK;
         const long edge = first + (c.backwards ? CHUNK : 0); // the token that the state is at
-        if (call.kept.states.dtype && (edge % LONG_CHUNK == 0 || edge >= t.tokens.length))
+        if (call.stores.kept.states.dtype && (edge % LONG_CHUNK == 0 || edge >= t.tokens.length))
             keep_state(state, call, t, first, workspace);
         next_chunk(&x, &shared->in, call.pass, t, chunk, chunk + (left > 1 ? step : 0), c.backwards,
                    q, k, v, workspace);

@@ -35,7 +35,24 @@ typedef struct {
     int32_t slices;      /* the work-groups across the columns in this launch */
     int32_t second_pass;
     int32_t in_place;
+    int32_t range; /* of each sequence that this launch takes: one of the following */
+    int32_t unused;
 } pass_layout;
+
+/* core/families/invariance.h explains the last two. */
+#define WHOLE_SEQUENCE 0
+#define BEFORE_REMAINDER 1
+#define REMAINDER 2
+
+/* What turns an op's own inputs into its gates. */
+typedef struct {
+    float dt_min;
+    float dt_max;
+    float decay_floor;
+    float beta_max;
+    int32_t softplus;
+    int32_t raw_decay;
+} gate_options;
 
 #define LONG_CHUNK 64 /* the tokens between checkpoints, and also the keys of a slab */
 #define SHARE_HEADS 8 /* that one work-group of the gradient kernels takes in turn */
@@ -66,6 +83,12 @@ typedef struct {
     layout tokens; /* e or w: [batch, time, heads, value_dim] */
 } checkpoints;
 
+/* Where the state after each of a sequence's first tokens goes. */
+typedef struct {
+    layout slots;
+    layout pool;
+} draft_pool;
+
 /* The call of the decode kernel, and of every intra-chunk pass and state pass. */
 typedef struct {
     pass_layout pass;
@@ -75,15 +98,18 @@ typedef struct {
     layout dt_bias;
     layout D;
     layout z;
+    gate_options options;
     float scale;
-    float dt_min;
-    float dt_max;
     int32_t delta_rule;
     int32_t l2norm;
-    int32_t softplus;
+    int32_t draft_count;
+    /* Intel's GPUs hold the whole call in registers, so what no kernel needs together overlaps. */
+    union {
+        draft_pool drafts; /* for the decode kernel */
+        checkpoints kept;  /* for the backward pass */
+    } stores;
 
     /* The rest is for the backward pass alone. */
-    checkpoints kept;
     int64_t gates;     /* [tokens, heads, 2]: log_decay and beta */
     int64_t norms;     /* [tokens, key heads, 2]: the factors on q and k */
     int32_t backwards; /* this pass takes dS from the last chunk to the first */
@@ -118,15 +144,14 @@ typedef struct {
 
 typedef struct {
     chunk_call chunks;
-    layout dt;
+    layout log_decay;
+    layout beta;
     layout A;
     layout dt_bias;
     layout d_log_decay;
     layout d_beta;
     int64_t head_sums; /* [long chunks, 2, heads]: partial gradients of A and dt_bias */
-    float dt_min;
-    float dt_max;
-    int64_t softplus;
+    gate_options options;
 } finish_gates_call;
 
 typedef struct {

@@ -43,11 +43,9 @@ PLAIN_KERNEL void delta_intra(ATTENTION_PARAMETERS) {
 
     for (int head = own.key_head * c.pass.group; head < (own.key_head + 1) * c.pass.group; head++) {
         if (i == 0) {
-            steps[j] = decay_factor(
-                bits_to_float(gate_bits(log_decay, c.log_decay, own.tokens, own.first + j, head),
-                              c.log_decay.dtype));
-            betas[j] = bits_to_float(gate_bits(beta, c.beta, own.tokens, own.first + j, head),
-                                     c.beta.dtype);
+            const token_gates g = load_token_gates(c, own, j, head, log_decay, beta, A, dt_bias);
+            steps[j] = decay_factor(g.log_decay);
+            betas[j] = g.beta;
         }
         local_barrier();
 

@@ -4,7 +4,8 @@
 //     delta rule   u = beta (v - decay S^T k);   S <- decay S + k u^T;   out = scale S^T q
 //     ssd          S <- decay S + k (beta v)^T;   out = (S^T q + D v) silu(z)
 //
-// The state is read once and written once, and a token takes two barriers.
+// The state is read once and written once, and a token takes two barriers. With DRAFTS it is also
+// written after each token that has a snapshot.
 #include "backend_opencl/linear_attention/state.cl"
 
 // One item's part of a token, as it comes from memory.
@@ -59,11 +60,18 @@ INLINE token load_token(attention_call c, task t, bool exists, cursor at, const 
     return x;
 }
 
+// The bits of the parameters, for one head and one column.
+typedef struct {
+    uint A;
+    uint dt_bias;
+    uint D;
+} parameters;
+
 // With the old S, out = decay S^T q + (q . k) u, so one exchange between the sub-groups serves the
 // step. Only the first sub-group gets the output.
 INLINE float delta_step(vec16 *state, attention_call c, token x, const local float *k_row,
                         const local float *q_row, local float *scratch,
-                        local float (*grams)[SUB_GROUP_COUNT]) {
+                        local float (*grams)[SUB_GROUP_COUNT], parameters own) {
     local float *by_k = scratch;
     local float *by_q = scratch + KEYS;
     by_k[ITEM] = dot16(broadcast_row(k_row), *state);
@@ -76,10 +84,10 @@ INLINE float delta_step(vec16 *state, attention_call c, token x, const local flo
     local_barrier();
 
     const float k_norm = norm_factor(c.l2norm, sum_over_sub_groups(grams[0], 1));
-    const float decay = decay_factor(bits_to_float(x.log_decay, c.log_decay.dtype));
+    const float decay = decay_factor(log_decay_from_bits(c, x.log_decay, own.dt_bias, own.A));
     const float residual =
         fma(-decay * k_norm, sum_over_sub_groups(by_k + LANE, LANES), bits_to_float(x.v, ACT));
-    const float u = bits_to_float(x.beta, c.beta.dtype) * k_norm * residual;
+    const float u = beta_from_bits(c, x.beta) * k_norm * residual;
     *state = add16(scale16(*state, decay), u, broadcast_row(k_row));
     if (SUB_GROUP_ID)
         return 0;
@@ -88,16 +96,9 @@ INLINE float delta_step(vec16 *state, attention_call c, token x, const local flo
                         decay * sum_over_sub_groups(by_q + LANE, LANES));
 }
 
-// The bits of ssd's parameters, for one head and one column.
-typedef struct {
-    uint A;
-    uint dt_bias;
-    uint D;
-} ssd_parameters;
-
 // Only the first sub-group gets the output, which does not have its gate yet.
 INLINE float additive_step(vec16 *state, attention_call c, token x, const local float *k_row,
-                           const local float *q_row, local float *scratch, ssd_parameters own) {
+                           const local float *q_row, local float *scratch, parameters own) {
     const ssd_step step = step_from_bits(c, x.beta, own.dt_bias, own.A);
     const float value = bits_to_float(x.v, ACT);
     *state = add16(scale16(*state, decay_factor(step.log_decay)), step.delta * value,
@@ -109,24 +110,48 @@ INLINE float additive_step(vec16 *state, attention_call c, token x, const local 
     return fma(bits_to_float(own.D, c.D.dtype), value, sum_over_sub_groups(scratch + LANE, LANES));
 }
 
-SUB_GROUP_KERNEL(KEYS) void decode(ATTENTION_PARAMETERS) {
+// Returns where the state after token i goes.
+INLINE state_view draft_state(attention_call c, task t, long i, global void *pool,
+                              slot_list slots) {
+    layout column = c.stores.drafts.slots;
+    column.offset += min(i, c.draft_count - 1L) * column.strides[1];
+    state_view to = in_pool(pool, c.stores.drafts.pool, slots, column, t.sequence, t.head);
+    to.dtype = i < c.draft_count ? to.dtype : 0;
+    // This adds 0. Otherwise each lane's addresses are kept through the loop, and Iris Xe spills.
+    to.key_stride += i >> 62;
+    return to;
+}
+
+// A sequence that has no chunks has no remainder either, and is then given a length that the kernel
+// skips. An empty remainder belongs to the window of the token before it.
+INLINE task narrowed_to_remainder(pass_layout c, task t) {
+    const long chunked = invariant_chunked_tokens(t.tokens.length);
+    if (c.range == REMAINDER) {
+        t.tokens.begin += chunked;
+        t.tokens.number += min(chunked, t.tokens.length - 1);
+        t.tokens.length = chunked ? t.tokens.length - chunked : c.shortest;
+    }
+    return t;
+}
+
+SUB_GROUP_KERNEL(KEYS)
+void decode(ATTENTION_OPERANDS, const global void *snapshot_slots, global void *snapshot_pool,
+            long first_group) {
     local float scratch[STATE_PITCH * KEYS]; // for the state, and in between for partial sums
     // k and q. The delta rule reads k after its second barrier, so it double-buffers them.
     local float keys[1 + DELTA_RULE][2][KEYS] ROWS;
     local float grams[3][SUB_GROUP_COUNT];
 
-    const task t = find_task(c.pass, workspace, first_group);
+    const task t = narrowed_to_remainder(c.pass, find_task(c.pass, workspace, first_group));
     const window_range work = range_in_window(c.pass.sequences, t.tokens, 1);
     if (!work.is_due || t.tokens.length >= c.pass.shortest)
         return;
     const int column = t.first_column + LANE;
     token next = load_token(c, t, work.first < t.tokens.length, find_token(c, t, work.first), q, k,
                             v, log_decay, beta);
-#if !DELTA_RULE
-    const ssd_parameters own = {parameter_bits(A, c.A, t.head, 0),
-                                parameter_bits(dt_bias, c.dt_bias, t.head, 0),
-                                parameter_bits(D, c.D, t.head, min(column, c.pass.value_dim - 1))};
-#endif
+    const parameters own = {
+        parameter_bits(A, c.A, t.head, 0), parameter_bits(dt_bias, c.dt_bias, t.head, 0),
+        DELTA_RULE ? 0 : parameter_bits(D, c.D, t.head, min(column, c.pass.value_dim - 1))};
     vec16 state = open_state(c.pass, t, 0, work, state_in, SLOTS_IN, workspace, scratch);
     // The factor of 1 keeps the first cursor from taking registers while the state loads.
     cursor at = find_token(c, t, work.first * get_work_dim() + 1);
@@ -145,13 +170,18 @@ SUB_GROUP_KERNEL(KEYS) void decode(ATTENTION_PARAMETERS) {
         local_barrier();
 
 #if DELTA_RULE
-        const float y = delta_step(&state, c, x, k_row, q_row, scratch, grams);
+        const float y = delta_step(&state, c, x, k_row, q_row, scratch, grams, own);
 #else
         const float y = additive_step(&state, c, x, k_row, q_row, scratch, own);
 #endif
         if (SUB_GROUP_ID == 0)
             store_output(out, c.pass, t, i, column,
                          DELTA_RULE ? y : y * gate_factor(z, c, t, i, column));
+#if DRAFTS
+        const slot_list drafts = {snapshot_slots, faults, BAD_SNAPSHOT};
+        store_state_tile(state, draft_state(c, t, i, snapshot_pool, drafts), c.pass.key_dim,
+                         t.first_column, c.pass.value_dim, scratch);
+#endif
     }
     close_state(state, c.pass, t, 0, work, state_out, SLOTS_OUT, workspace, scratch);
 }

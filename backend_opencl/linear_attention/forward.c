@@ -26,7 +26,7 @@ static lr_status plan_forward(const job *j, bool on_tiles, plan *p) {
 lr_status opencl_attention_plan_forward(const job *j, plan *p) {
     static const trial t = {{linear_attention_tiles_intra_cl, linear_attention_tiles_state_cl},
                             shrink_attention,
-                            NULL,
+                            attention_trial_gives,
                             plan_forward,
                             opencl_attention_forward};
     return plan_forward(j, attention_takes_tiles(j, &t), p);
@@ -37,5 +37,5 @@ lr_status opencl_attention_forward(const job *j, const plan *p) {
     geometry g;
     LOAD_CHOICE(p, g);
     attention_call call = describe_attention(j, &r, p, &g);
-    return run_state_pass(j, &r.args, &g, &call);
+    return run_state_pass(j, &r, &g, &call);
 }

@@ -14,10 +14,12 @@ typedef struct {
 } ssd_step;
 
 // `raw` is dt + dt_bias. The clamp keeps a NaN, which fmin and fmax would not.
-INLINE ssd_step find_step(float raw, float A, bool uses_softplus, float low, float high) {
-    const float free = uses_softplus ? softplus(raw) : raw;
-    const float delta = free < low ? low : free > high ? high : free;
-    const float slope = free < low || free > high ? 0.0f : uses_softplus ? sigmoid(raw) : 1.0f;
+INLINE ssd_step find_step(float raw, float A, gate_options o) {
+    const float free = o.softplus ? softplus(raw) : raw;
+    const float delta = free < o.dt_min ? o.dt_min : free > o.dt_max ? o.dt_max : free;
+    const float slope = free < o.dt_min || free > o.dt_max ? 0.0f
+                        : o.softplus                       ? sigmoid(raw)
+                                                           : 1.0f;
     const ssd_step step = {delta, delta * finite_decay(A), slope};
     return step;
 }
@@ -25,5 +27,43 @@ INLINE ssd_step find_step(float raw, float A, bool uses_softplus, float low, flo
 // Does the same from the bits that a kernel has loaded.
 INLINE ssd_step step_from_bits(attention_call c, uint dt, uint dt_bias, uint A) {
     const float raw = bits_to_float(dt, c.beta.dtype) + bits_to_float(dt_bias, c.dt_bias.dtype);
-    return find_step(raw, bits_to_float(A, c.A.dtype), c.softplus, c.dt_min, c.dt_max);
+    return find_step(raw, bits_to_float(A, c.A.dtype), c.options);
+}
+
+// The delta rule's log_decay, with its derivatives.
+typedef struct {
+    float log;
+    float by_dt; // or by log_decay itself
+    float by_A_log;
+} delta_decay;
+
+// `given` is log_decay, or dt + dt_bias. Values are kept finite, so that a gradient of 0 stays 0.
+INLINE delta_decay find_decay(float given, float A_log, gate_options o) {
+    delta_decay decay = {given, 1, 0};
+    if (!o.raw_decay)
+        return decay;
+    const float rate = -finite_decay(-exponential(A_log));
+    if (o.decay_floor == 0) {
+        decay.log = decay.by_A_log = finite_decay(-rate * softplus(given));
+        decay.by_dt = -rate * sigmoid(given);
+        return decay;
+    }
+    const float x = finite_decay(-finite_decay(-rate * given));
+    const float by_x = o.decay_floor * sigmoid_slope(x);
+    decay.log = o.decay_floor * sigmoid(x);
+    decay.by_dt = by_x * rate;
+    decay.by_A_log = by_x * x;
+    return decay;
+}
+
+// These two give the delta rule's gates from the bits that a kernel has loaded.
+INLINE float log_decay_from_bits(attention_call c, uint given, uint dt_bias, uint A_log) {
+    const float sum =
+        bits_to_float(given, c.log_decay.dtype) + bits_to_float(dt_bias, c.dt_bias.dtype);
+    return find_decay(sum, bits_to_float(A_log, c.A.dtype), c.options).log;
+}
+
+INLINE float beta_from_bits(attention_call c, uint given) {
+    const float beta = bits_to_float(given, c.beta.dtype);
+    return c.options.beta_max != 0 ? c.options.beta_max * sigmoid(beta) : beta;
 }

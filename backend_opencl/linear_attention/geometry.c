@@ -57,8 +57,8 @@ static void fill_device(const job *j, const recurrence *r, geometry *g) {
     const int64_t passes = filling_groups(j, g) / max64(j->size.of[HEADS] * g->slices, 1);
     g->transfer_at = g->slices * g->columns;
     g->transfer = g->program->transfer == BY_MATRIX ? r->key_dim : 0;
-    if (g->program->transfer != UNSPLIT && device_of(j)->local_bytes >= CARRY_LOCAL_BYTES &&
-        passes > most_unsplit(g)) {
+    if (g->program->transfer != UNSPLIT && !g->invariant &&
+        device_of(j)->local_bytes >= CARRY_LOCAL_BYTES && passes > most_unsplit(g)) {
         g->side_by_side = passes;
         /* So windows are shorter. */
         g->state_floats += j->size.of[HEADS] * g->transfer * g->transfer;
@@ -96,6 +96,7 @@ static geometry measure(const job *j, const recurrence *r, const chunked_program
         .on_tiles = on_tiles,
         .keys = double_up(r->key_dim, MIN_KEYS),
         .shortest = shortest_in_chunks(r),
+        .invariant = r->algorithm == LR_ALGORITHM_INVARIANT,
         .state_floats = size[HEADS] * r->key_dim * r->value_dim,
     };
     if (on_tiles)
@@ -142,6 +143,8 @@ lr_status plan_state_pass(const job *j, const recurrence *r, const chunked_progr
         plan_reserve(p, boundaries, boundary_columns * r->key_dim * (int64_t)sizeof(float));
     p->region[WORK_LIST] = plan_reserve(p, j->sequences.offsets->shape[0], 2 * sizeof(int64_t));
     *chosen = g;
+    chosen->carried = plan_reserve(p, g.invariant && g.chunk_ids ? j->size.of[SEQUENCES] : 0,
+                                   carried_state_bytes(r));
     cut_segments(j, make_sequences(j, g.state_floats, p).window_tokens, chosen);
     return LR_OK;
 }

@@ -20,7 +20,7 @@ INLINE intra_task find_intra_task(pass_layout c, const global void *workspace, l
     p.key_head = (int)take_digit(&group, c.heads / c.group);
     p.id = c.first_chunk + group;
     const long sequence = sequence_of_chunk(c.sequences, workspace, p.id, CHUNK);
-    p.tokens = sequence_span(c.sequences, workspace, sequence);
+    p.tokens = span_in_pass(c, workspace, sequence);
     p.first = (p.id - first_chunk_id(p.tokens.number, sequence, CHUNK)) * CHUNK;
     p.exists = p.first >= 0 && p.first < p.tokens.length && p.tokens.length >= c.shortest;
     return p;
@@ -52,13 +52,18 @@ INLINE token_gates load_token_gates(attention_call c, intra_task own, int i, int
                                     const global void *log_decay, const global void *beta,
                                     const global void *A, const global void *dt_bias) {
     const long t = own.first + i;
+    token_gates g = {0, 0};
+    if (t >= own.tokens.length)
+        return g;
     const uint given = gate_bits(beta, c.beta, own.tokens, t, head);
-    token_gates g = {
-        bits_to_float(gate_bits(log_decay, c.log_decay, own.tokens, t, head), c.log_decay.dtype),
-        bits_to_float(given, c.beta.dtype)};
-    if (!c.delta_rule && t < own.tokens.length) {
-        const ssd_step step = step_from_bits(c, given, parameter_bits(dt_bias, c.dt_bias, head, 0),
-                                             parameter_bits(A, c.A, head, 0));
+    const uint bias = parameter_bits(dt_bias, c.dt_bias, head, 0);
+    const uint rate = parameter_bits(A, c.A, head, 0);
+    if (c.delta_rule) {
+        g.log_decay = log_decay_from_bits(c, gate_bits(log_decay, c.log_decay, own.tokens, t, head),
+                                          bias, rate);
+        g.beta = beta_from_bits(c, given);
+    } else {
+        const ssd_step step = step_from_bits(c, given, bias, rate);
         g.log_decay = step.log_decay;
         g.beta = step.delta;
     }

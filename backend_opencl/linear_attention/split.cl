@@ -29,7 +29,7 @@ INLINE task listed_task(pass_layout c, const global void *workspace, long group)
     const long place = t.sequence;
     if (c.few)
         t.sequence = ((const global long *)workspace)[c.work_list + place];
-    t.tokens = sequence_span(c.sequences, workspace, max(t.sequence, 0L));
+    t.tokens = span_in_pass(c, workspace, max(t.sequence, 0L));
     // This is the same row, but computed from nothing that was loaded. Otherwise NVIDIA's compiler
     // makes ssd 5% slower.
     t.tokens.row = c.sequences.offsets.dtype ? 0 : place;

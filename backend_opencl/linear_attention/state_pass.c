@@ -41,12 +41,12 @@ attention_call describe_attention(const job *j, const recurrence *r, const plan 
         .dt_bias = make_layout(&t->dt_bias),
         .D = make_layout(&t->D),
         .z = make_layout(&t->z),
+        .options = describe_gates(r),
         .scale = r->scale,
-        .dt_min = r->dt_min,
-        .dt_max = r->dt_max,
         .delta_rule = r->delta_rule,
         .l2norm = r->l2norm,
-        .softplus = r->softplus,
+        .draft_count = (int32_t)j->sequences.snapshot_slots->shape[1],
+        .stores.drafts = {make_layout(j->sequences.snapshot_slots), make_layout(&r->snapshot_pool)},
         .keeps_gates = j->backward,
     };
 }
@@ -54,8 +54,9 @@ attention_call describe_attention(const job *j, const recurrence *r, const plan 
 static lr_status find_decode_kernel(const job *j, const geometry *g, bool delta_rule,
                                     cl_kernel *function) {
     recipe r = {.sources = linear_attention_decode_cl};
-    append_text(r.options, sizeof r.options, "-DACT=%d -DKEYS=%d -DCOLUMNS=%d -DDELTA_RULE=%d",
-                j->act, (int)g->keys, LANES, delta_rule);
+    append_text(r.options, sizeof r.options,
+                "-DACT=%d -DKEYS=%d -DCOLUMNS=%d -DDELTA_RULE=%d -DDRAFTS=%d", j->act, (int)g->keys,
+                LANES, delta_rule, j->sequences.snapshot_slots->dtype != 0);
     return opencl_kernel(device_of(j), &r, "decode", function);
 }
 
@@ -135,37 +136,79 @@ static lr_status launch_split(const job *j, const geometry *g, pass_layout *call
     return LR_OK;
 }
 
-lr_status run_state_pass(const job *j, const recurrence_tensors *t, const geometry *g,
-                         attention_call *call) {
-    pass_layout *pass = &call->pass;
-    cl_kernel decode = NULL;
-    cl_kernel intra = NULL;
-    cl_kernel state_pass = NULL;
-    /* The backward pass takes every sequence that has tokens in chunks, and leaves the others to
-     * core. */
-    if (!j->backward && (j->sequences.offsets->dtype || !g->chunk_ids))
-        TRY(find_decode_kernel(j, g, call->delta_rule, &decode));
-    if (g->chunk_ids)
-        TRY(g->on_tiles ? find_tile_kernels(j, g, call, &intra, &state_pass)
-                        : find_fma_kernels(j, g, &intra, &state_pass));
+/* Only the decode kernel takes the last two. */
+enum { OPERAND_BUFFERS = 16 };
+typedef struct {
+    void *of[OPERAND_BUFFERS + 2];
+} buffer_list;
 
-    void *const buffers[] = {
-        t->q.data,         t->k.data,       t->v.data,         t->out.data,       t->state_in.data,
-        t->state_out.data, SLOT_BUFFERS(j), j->workspace.data, t->log_decay.data, t->beta.data,
-        t->A.data,         t->dt_bias.data, t->D.data,         t->z.data};
-    const arguments a = {call, sizeof *call, buffers, COUNT_OF(buffers), 0};
-    /* The backward pass runs the schedule itself, once for both of its state passes. */
-    if (!j->backward)
-        TRY(run_schedule(j, &pass->sequences));
-    if (decode)
-        TRY(launch_windows(j, &pass->sequences, decode, &a,
-                           pass->heads * ceil_div(pass->value_dim, LANES), g->keys, false));
-    if (!state_pass)
-        return LR_OK;
+static buffer_list list_buffers(const job *j, const recurrence_tensors *t) {
+    return (buffer_list){{t->q.data, t->k.data, t->v.data, t->out.data, t->state_in.data,
+                          t->state_out.data, SLOT_BUFFERS(j), j->workspace.data, t->log_decay.data,
+                          t->beta.data, t->A.data, t->dt_bias.data, t->D.data, t->z.data,
+                          j->sequences.snapshot_slots->data,
+                          job_snapshot_pool(j, &t->state_out).data}};
+}
+
+static lr_status launch_decode(const job *j, const recurrence_tensors *t, const geometry *g,
+                               attention_call *call, cl_kernel decode) {
+    const buffer_list buffers = list_buffers(j, t);
+    const arguments a = {call, sizeof *call, buffers.of, COUNT_OF(buffers.of), 0};
+    const int64_t groups = call->pass.heads * ceil_div(call->pass.value_dim, LANES);
+    return launch_windows(j, &call->pass.sequences, decode, &a, groups, g->keys, false);
+}
+
+static lr_status launch_chunks(const job *j, const recurrence_tensors *t, const geometry *g,
+                               attention_call *call, cl_kernel intra, cl_kernel state_pass) {
+    pass_layout *pass = &call->pass;
+    const buffer_list buffers = list_buffers(j, t);
+    const arguments a = {call, sizeof *call, buffers.of, OPERAND_BUFFERS, 0};
     if (intra)
         TRY(launch_intra(j, g, pass, intra, &a));
     if (g->program->transfer != UNSPLIT)
         return launch_split(j, g, pass, state_pass, &a);
     return launch_windows(j, &pass->sequences, state_pass, &a, pass->heads * g->slices, g->items,
                           call->backwards);
+}
+
+/* The chunks leave their states in the workspace, and the decode kernel takes them from there. */
+static lr_status launch_invariant(const job *j, const recurrence *r, const geometry *g,
+                                  const attention_call *call, cl_kernel intra, cl_kernel state_pass,
+                                  cl_kernel decode) {
+    recurrence_tensors before = r->args;
+    recurrence_tensors after = r->args;
+    attention_call chunks = *call;
+    attention_call remainders = *call;
+    before.state_out = after.state_in = carried_states(j, r, g->carried);
+    chunks.pass.state_out = remainders.pass.state_in = make_layout(&after.state_in);
+    chunks.pass.sequences.slots_out.dtype = remainders.pass.sequences.slots_in.dtype = 0;
+    chunks.pass.range = BEFORE_REMAINDER;
+    remainders.pass.range = REMAINDER;
+    TRY(launch_chunks(j, &before, g, &chunks, intra, state_pass));
+    return launch_decode(j, &after, g, &remainders, decode);
+}
+
+lr_status run_state_pass(const job *j, const recurrence *r, const geometry *g,
+                         attention_call *call) {
+    cl_kernel decode = NULL;
+    cl_kernel intra = NULL;
+    cl_kernel state_pass = NULL;
+    /* The backward pass takes every sequence that has tokens in chunks, and leaves the others to
+     * core. */
+    const bool has_short = !j->backward && (j->sequences.offsets->dtype || !g->chunk_ids);
+    if (has_short || g->invariant)
+        TRY(find_decode_kernel(j, g, call->delta_rule, &decode));
+    if (g->chunk_ids)
+        TRY(g->on_tiles ? find_tile_kernels(j, g, call, &intra, &state_pass)
+                        : find_fma_kernels(j, g, &intra, &state_pass));
+
+    /* The backward pass runs the schedule itself, once for both of its state passes. */
+    if (!j->backward)
+        TRY(run_schedule(j, &call->pass.sequences));
+    if (has_short)
+        TRY(launch_decode(j, &r->args, g, call, decode));
+    if (!state_pass)
+        return LR_OK;
+    return g->invariant ? launch_invariant(j, r, g, call, intra, state_pass, decode)
+                        : launch_chunks(j, &r->args, g, call, intra, state_pass);
 }

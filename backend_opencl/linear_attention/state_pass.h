@@ -30,6 +30,7 @@ typedef struct {
     int64_t keys;  /* padded for the kernels in FMAs, whose work-groups have that many items */
     int64_t chunk;
     int64_t shortest;
+    bool invariant;
     int64_t chunk_ids; /* 0 if no sequence is long enough for chunks */
     int64_t state_floats;
     int64_t intra_floats;
@@ -43,12 +44,18 @@ typedef struct {
     int64_t few;
     int64_t parts;
     int64_t part_chunks;
+    int64_t carried; /* the offset of carried_states in the workspace */
 } geometry;
 
 /* Returns the fewest tokens with which a sequence is taken in chunks. */
 static inline int64_t shortest_in_chunks(const recurrence *r) {
     enum { BREAK_EVEN = 8 }; /* decode steps that cost as much as one chunk */
     return shortest_chunked(r->algorithm, BREAK_EVEN);
+}
+
+static inline gate_options describe_gates(const recurrence *r) {
+    return (gate_options){r->dt_min,   r->dt_max,   r->decay_floor,
+                          r->beta_max, r->softplus, r->raw_decay};
 }
 
 /* `strips` is the most that a work-group may take in FMAs. */
@@ -59,8 +66,8 @@ lr_status plan_state_pass(const job *j, const recurrence *r, const chunked_progr
 attention_call describe_attention(const job *j, const recurrence *r, const plan *p,
                                   const geometry *g);
 
-/* Launches the kernels on the tensors `t`, which `call` must describe.  */
-lr_status run_state_pass(const job *j, const recurrence_tensors *t, const geometry *g,
+/* Launches the kernels on the recurrence's arguments, which `call` must describe. */
+lr_status run_state_pass(const job *j, const recurrence *r, const geometry *g,
                          attention_call *call);
 
 #endif

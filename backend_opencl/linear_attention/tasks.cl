@@ -2,14 +2,16 @@
 // sequence. COLUMNS is a build option.
 #include "backend_opencl/common/sequences.cl"
 #include "backend_opencl/linear_attention/gates.cl"
+#include "core/families/invariance.h"
 
 // The parameters of the decode kernel, and of every intra-chunk pass and state pass.
-#define ATTENTION_PARAMETERS                                                                       \
+#define ATTENTION_PARAMETERS ATTENTION_OPERANDS, long first_group
+#define ATTENTION_OPERANDS                                                                         \
     const attention_call c, const global void *q, const global void *k, const global void *v,      \
         global void *out, global void *state_in, global void *state_out, SLOT_PARAMETERS,          \
         global float *workspace, const global void *log_decay, const global void *beta,            \
         const global void *A, const global void *dt_bias, const global void *D,                    \
-        const global void *z, long first_group
+        const global void *z
 
 typedef struct {
     long sequence;
@@ -17,6 +19,13 @@ typedef struct {
     int first_column;
     span tokens;
 } task;
+
+INLINE span span_in_pass(pass_layout c, const global void *workspace, long sequence) {
+    span tokens = sequence_span(c.sequences, workspace, sequence);
+    if (c.range == BEFORE_REMAINDER)
+        tokens.length = invariant_chunked_tokens(tokens.length);
+    return tokens;
+}
 
 // Returns a work-group's task, except for its tokens.
 INLINE task task_of(pass_layout c, long group, int slices) {
@@ -29,7 +38,7 @@ INLINE task task_of(pass_layout c, long group, int slices) {
 
 INLINE task find_task(pass_layout c, const global void *workspace, long first_group) {
     task t = task_of(c, first_group + (long)get_group_id(0), (c.value_dim + COLUMNS - 1) / COLUMNS);
-    t.tokens = sequence_span(c.sequences, workspace, t.sequence);
+    t.tokens = span_in_pass(c, workspace, t.sequence);
     return t;
 }
 

@@ -16,6 +16,15 @@ bool attention_takes_tiles(const job *j, const trial *t) {
 }
 
 /* The tokens make a whole long chunk and a partial one, whose last tile is partial too. */
+/* The raw gates would exclude log_decay. The gradient of z comes from the forward pass, which has
+ * its own trial. */
+bool attention_trial_gives(const job *j, const char *name) {
+    if (j->op->id == OP_gated_delta)
+        return strcmp(name, "dt") != 0 && strcmp(name, "A_log") != 0 &&
+               strcmp(name, "dt_bias") != 0;
+    return !j->backward || strcmp(name, "z") != 0;
+}
+
 void shrink_attention(const job *real, job *small) {
     const recurrence r = describe_recurrence(real);
     int64_t *size = small->size.of;

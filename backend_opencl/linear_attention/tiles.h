@@ -23,5 +23,6 @@ bool attention_takes_tiles(const job *j, const trial *t);
 
 /* The `shrink` of both passes' trials. */
 void shrink_attention(const job *real, job *small);
+bool attention_trial_gives(const job *j, const char *name);
 
 #endif

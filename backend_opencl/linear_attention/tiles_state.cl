@@ -321,8 +321,9 @@ TILE_KERNEL(ITEMS) void tiles_state_pass(ATTENTION_PARAMETERS) {
         const bool ill = DELTA_RULE && s->intra.is_ill_conditioned;
         token_sums by_k;
         token_sums by_q;
-        WITH_TERMS(ill, recall(two_terms, &by_k, &by_q, state, s,
-                               checkpoint_at(call.kept.states, call.pass, t, chunk, workspace)));
+        WITH_TERMS(ill,
+                   recall(two_terms, &by_k, &by_q, state, s,
+                          checkpoint_at(call.stores.kept.states, call.pass, t, chunk, workspace)));
         token_sums y = find_residual(by_k, s);
         if (DELTA_RULE)
             solve(&y, s, results_of(call.pass, t, chunk, workspace), ill);
@@ -334,8 +335,9 @@ TILE_KERNEL(ITEMS) void tiles_state_pass(ATTENTION_PARAMETERS) {
             store_tokens(values_of(out, call.pass.out, call.pass, t, chunk),
                          apply_epilogue(x, s, skip, values_of(z, call.z, call.pass, t, chunk)));
         }
-        if ((IS_BACKWARD || (DELTA_RULE && PASS == WITH_CHECKPOINTS)) && call.kept.tokens.dtype)
-            store_tokens(values_of(workspace, call.kept.tokens, call.pass, t, chunk), y);
+        if ((IS_BACKWARD || (DELTA_RULE && PASS == WITH_CHECKPOINTS)) &&
+            call.stores.kept.tokens.dtype)
+            store_tokens(values_of(workspace, call.stores.kept.tokens, call.pass, t, chunk), y);
 
         WITH_TERMS(ill, update_state(two_terms, state, y, s));
         whole_decay *= s->intra.decay;

@@ -4,6 +4,7 @@
 #define BACKEND_OPENCL_OPS_CALLS_H
 
 #include "backend_opencl/common/calls.h"
+#include "backend_opencl/common/tables_call.h"
 
 /* ---- The token shift ---- */
 
@@ -46,6 +47,16 @@ typedef struct {
 } conv_call;
 
 typedef struct {
+    tables_layout tables;
+    layout x;
+    layout state_in;
+    layout state_out;
+    layout lookbacks;
+    int64_t channels;
+    int64_t slabs; /* the work-groups of one sequence */
+} history_call;
+
+typedef struct {
     conv_call conv; /* its out and state_out are their gradients */
     layout d_x;
     layout d_state_in;
@@ -69,7 +80,9 @@ typedef struct {
     int32_t log2_row_items;
     int32_t slices;
     int32_t gate_first;
+    int32_t gate_sigmoid;
     float eps;
+    int32_t unused;
 } norm_call;
 
 typedef struct {

@@ -1,11 +1,12 @@
 /* The causal convolution's host code, which chooses the kernels and the length of their runs. */
 #include "backend_opencl/common/partial_sums.h"
 #include "backend_opencl/common/sequences.h"
+#include "backend_opencl/common/tables.h"
 #include "backend_opencl/ops/calls.h"
 #include "backend_opencl/ops/passes.h"
 #include "core/families/convolution.h"
 
-EMBEDDED ops_causal_conv_forward_cl[], ops_causal_conv_backward_cl[];
+EMBEDDED ops_causal_conv_forward_cl[], ops_causal_conv_backward_cl[], ops_causal_conv_history_cl[];
 
 enum { FILTER_PARTS = SEQUENCE_REGIONS };
 
@@ -147,4 +148,25 @@ lr_status opencl_causal_conv_backward(const job *j, const plan *p) {
     TRY(sum_parameter_parts(j, &g->weight, call.filter_parts, ids, filter_floats(j)));
     return sum_parameter_parts(j, &g->bias, call.filter_parts + j->size.of[TAPS] * channels, ids,
                                filter_floats(j));
+}
+
+lr_status opencl_causal_conv_history(const job *j, const lr_tensor *lookbacks) {
+    const lr_causal_conv_args *a = &j->args.causal_conv;
+    const recipe r = {.sources = ops_causal_conv_history_cl};
+    cl_kernel function;
+    TRY(opencl_kernel(device_of(j), &r, "conv_history", &function));
+    const history_call call = {
+        .tables = make_tables_layout(j),
+        .x = make_layout(&a->x),
+        .state_in = make_layout(&a->state_in),
+        .state_out = make_layout(&a->state_out),
+        .lookbacks = make_layout(lookbacks),
+        .channels = j->size.of[CHANNELS],
+        .slabs = ceil_div(j->size.of[CHANNELS], PLAIN_ITEMS),
+    };
+    void *const buffers[] = {TABLE_BUFFERS(j), a->x.data, a->state_in.data, a->state_out.data,
+                             lookbacks->data};
+    const arguments list = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
+    return opencl_launch(j->queue, function, &list, j->size.of[SEQUENCES] * call.slabs,
+                         PLAIN_ITEMS);
 }

@@ -7,6 +7,7 @@
 lr_status opencl_causal_conv_plan(const job *j, plan *p);
 lr_status opencl_causal_conv_forward(const job *j, const plan *p);
 lr_status opencl_causal_conv_backward(const job *j, const plan *p);
+lr_status opencl_causal_conv_history(const job *j, const lr_tensor *lookbacks);
 
 lr_status opencl_rms_norm_plan(const job *j, plan *p);
 lr_status opencl_rms_norm_forward(const job *j, const plan *p);

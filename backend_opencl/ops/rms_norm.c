@@ -59,6 +59,7 @@ static norm_call describe_call(const job *j) {
         .log2_row_items = __builtin_ctzll(row_items),
         .slices = (int32_t)ceil_div(items, row_items),
         .gate_first = a->gate_first,
+        .gate_sigmoid = a->gate_sigmoid,
         .eps = a->eps,
     };
 }

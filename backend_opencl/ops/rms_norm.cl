@@ -60,3 +60,8 @@ INLINE float sum_over_row(float own, int row_items, local float *parts, local fl
         total += sums[(item & -row_items) + i];
     return total;
 }
+
+// Returns the gate's factor.
+INLINE float activate(norm_call c, float gate) {
+    return (c.gate_sigmoid ? 1.0f : gate) * sigmoid(gate);
+}

@@ -11,7 +11,8 @@ INLINE int column_of(task t, int slice, int q) {
     return t.first + (slice * HELD + q) * t.apart;
 }
 
-// Computes y = x silu(gate) for one slice, and returns `squares` plus those that the norm takes.
+// Computes y, which is x times the gate's factor, for one slice, and returns `squares` plus those
+// that the norm takes.
 INLINE float load_slice(vec4 y[HELD], norm_call c, task t, int slice, global void *x,
                         global void *gate, float squares) {
     vec4 z[HELD];
@@ -21,7 +22,7 @@ INLINE float load_slice(vec4 y[HELD], norm_call c, task t, int slice, global voi
     }
     UNROLLED (e, 4 * HELD) {
         const float plain = y[e / 4].at[e % 4];
-        const float gated = c.gate.dtype ? plain * silu(z[e / 4].at[e % 4]) : plain;
+        const float gated = c.gate.dtype ? plain * activate(c, z[e / 4].at[e % 4]) : plain;
         const float normalised = c.gate_first ? gated : plain;
         squares = fma(normalised, normalised, squares);
         y[e / 4].at[e % 4] = gated;

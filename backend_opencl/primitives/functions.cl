@@ -30,6 +30,12 @@ INLINE float sigmoid(float value) {
     return reciprocal(1 + exponential(-value));
 }
 
+// Where the sigmoid is near 1, subtracting it from 1 would lose the derivative.
+INLINE float sigmoid_slope(float value) {
+    const float small = sigmoid(-fabs(value));
+    return fma(-small, small, small);
+}
+
 INLINE float silu(float value) {
     return value * sigmoid(value);
 }

@@ -2,12 +2,7 @@
 #ifndef BACKEND_OPENCL_RUNTIME_LAYOUT_H
 #define BACKEND_OPENCL_RUNTIME_LAYOUT_H
 
-#ifdef __OPENCL_VERSION__
-#define int64_t long
-#define int32_t int
-#else
-#include <stdint.h>
-#endif
+#include "core/anywhere.h"
 
 #define LANES 16        /* the work-items of a sub-group */
 #define PLAIN_ITEMS 256 /* the work-items of a work-group that uses no sub-groups */

@@ -1,9 +1,18 @@
 #include "core/families/recurrence.h"
 
+#include <math.h>
+
 static recurrence_tensors delta_tensors(const lr_gated_delta_args *a) {
-    return (recurrence_tensors){
-        a->q,           a->k, a->v, a->out, a->state_in, a->state_out, .log_decay = a->log_decay,
-        .beta = a->beta};
+    return (recurrence_tensors){a->q,
+                                a->k,
+                                a->v,
+                                a->out,
+                                a->state_in,
+                                a->state_out,
+                                .log_decay = a->dt.dtype ? a->dt : a->log_decay,
+                                .beta = a->beta,
+                                .A = a->A_log,
+                                .dt_bias = a->dt_bias};
 }
 
 static lr_tensor keys_first(const lr_tensor *pool) {
@@ -38,6 +47,9 @@ recurrence describe_recurrence(const job *j) {
                          delta_tensors(&j->grads.gated_delta),
                          .algorithm = delta->algorithm,
                          .scale = delta->scale,
+                         .decay_floor = delta->decay_floor,
+                         .beta_max = delta->beta_max,
+                         .raw_decay = delta->dt.dtype,
                          .delta_rule = true,
                          .l2norm = delta->qk_l2norm};
     else
@@ -46,8 +58,13 @@ recurrence describe_recurrence(const job *j) {
                          .algorithm = ssd->algorithm,
                          .scale = 1,
                          .dt_min = ssd->dt_min,
-                         .dt_max = ssd->dt_max,
+                         .dt_max = ssd->dt_max != 0 ? ssd->dt_max : INFINITY,
                          .softplus = ssd->dt_softplus};
+    r.snapshot_pool = job_snapshot_pool(j, &r.args.state_out);
+    if (!r.delta_rule && j->round.snapshot_pool.dtype)
+        r.snapshot_pool = keys_first(&r.snapshot_pool);
+    if (r.snapshot_pool.dtype && !j->sequences.snapshot_tokens->dtype)
+        r.algorithm = LR_ALGORITHM_RECURRENT;
     r.heads = (int32_t)r.args.v.shape[2];
     r.group = (int32_t)(r.heads / r.args.k.shape[2]);
     r.key_dim = (int32_t)r.args.k.shape[3];
@@ -56,6 +73,20 @@ recurrence describe_recurrence(const job *j) {
     r.wants_gates =
         r.grads.log_decay.dtype || r.grads.beta.dtype || r.grads.A.dtype || r.grads.dt_bias.dtype;
     return r;
+}
+
+int64_t carried_state_bytes(const recurrence *r) {
+    return (int64_t)r->heads * r->key_dim * r->value_dim * (int64_t)sizeof(float);
+}
+
+lr_tensor carried_states(const job *j, const recurrence *r, int64_t offset) {
+    lr_tensor like = r->args.state_in.dtype ? r->args.state_in : r->args.state_out;
+    like.rank = 4;
+    memcpy(like.shape + 1, (int64_t[]){r->heads, r->key_dim, r->value_dim}, 3 * sizeof(int64_t));
+    lr_tensor states = wide_pool_like(&like, j->size.of[SEQUENCES], j->workspace.memory);
+    states.data = j->workspace.data;
+    states.offset = j->workspace.offset + (uint64_t)offset;
+    return states;
 }
 
 job forward_of(const job *j, int32_t algorithm) {

@@ -31,6 +31,7 @@
 #define CORE_FAMILIES_RECURRENCE_H
 
 #include "core/backend.h"
+#include "core/families/invariance.h"
 
 /* The tensors of either op. Those that an op does not have are absent. */
 typedef struct {
@@ -40,9 +41,9 @@ typedef struct {
     lr_tensor out;
     lr_tensor state_in; /* [slots, heads, keys, columns] */
     lr_tensor state_out;
-    lr_tensor log_decay;
-    lr_tensor beta; /* for ssd, dt */
-    lr_tensor A;
+    lr_tensor log_decay; /* with raw_decay, dt */
+    lr_tensor beta;      /* for ssd, dt */
+    lr_tensor A;         /* for the delta rule, A_log */
     lr_tensor dt_bias;
     lr_tensor D;
     lr_tensor z;
@@ -51,6 +52,9 @@ typedef struct {
 typedef struct {
     recurrence_tensors args;
     recurrence_tensors grads;
+    /* Where the snapshots go, if the job has any. Unless the backend has offered to chain them,
+     * they are drafts: the algorithm is recurrent, and there are no snapshot_tokens. */
+    lr_tensor snapshot_pool;
     int32_t heads;
     int32_t group; /* heads for each head of q and k */
     int32_t key_dim;
@@ -59,6 +63,9 @@ typedef struct {
     float scale;
     float dt_min;
     float dt_max;
+    float decay_floor;
+    float beta_max;
+    bool raw_decay;  /* the delta rule's decay comes from dt */
     bool delta_rule; /* the update is the delta rule's, and not additive */
     bool l2norm;
     bool softplus;
@@ -67,6 +74,12 @@ typedef struct {
 } recurrence;
 
 recurrence describe_recurrence(const job *j);
+
+/* With the algorithm `invariant`, a GPU's chunked form leaves each sequence's state in the
+ * workspace, for the remainder. That pool is f32, has a row for each sequence, and has the caller's
+ * order. */
+int64_t carried_state_bytes(const recurrence *r);
+lr_tensor carried_states(const job *j, const recurrence *r, int64_t offset);
 
 /* Returns the forward job on a backward job's inputs, with no outputs and, for ssd, without
  * z. The result points into the backward job. */

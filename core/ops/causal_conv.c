@@ -10,9 +10,11 @@ static const field fields[] = {
     FIELD(args, weight, IN,            FLOAT,      {CHANNELS, TAPS}),
     FIELD(args, bias,   IN | OPTIONAL, FLOAT,      {CHANNELS}),
     RESULT_FIELD(args, BATCH, TIME, CHANNELS),
-    STATE_FIELDS(args, state, CHANNELS, OLDER_TAPS),
+    STATE_FIELDS(args, state, CHANNELS, HISTORY),
     SEQUENCE_FIELDS(args),
     OPTION(args, silu, FLAG, NULL),
+    SNAPSHOT_FIELDS(args),
+    HISTORY_FIELDS(args),
 };
 /* clang-format on */
 
@@ -28,6 +30,7 @@ const lr_op causal_conv_op = {
     .fields = fields,
     .field_count = COUNT_OF(fields),
     .has_backward = true,
+    .snapshots = STORES_ALL_SNAPSHOTS,
     .count_work = count_work,
 };
 

@@ -22,11 +22,33 @@ static const field fields[] = {
     OPTION(args, scale,     NUMBER, NULL),
     OPTION(args, qk_l2norm, FLAG,   NULL),
     OPTION(args, algorithm, CHOICE, algorithm_names),
+    FIELD(args, dt,        IN | OPTIONAL, FLOAT,      {BATCH, TIME, HEADS}),
+    FIELD(args, A_log,     IN | OPTIONAL, FLOAT,      {HEADS}),
+    FIELD(args, dt_bias,   IN | OPTIONAL, FLOAT,      {HEADS}),
+    OPTION(args, decay_floor, NUMBER, NULL),
+    OPTION(args, beta_max,    NUMBER, NULL),
+    SNAPSHOT_FIELDS(args),
 };
 /* clang-format on */
 
+static lr_status check_raw_gates(const args *a) {
+    if (a->dt.dtype && a->log_decay.dtype)
+        return FAIL(LR_ERROR_INVALID, "log_decay and dt are both set, but only one may be");
+    if (!a->dt.dtype && (a->A_log.dtype || a->dt_bias.dtype || a->decay_floor != 0))
+        return FAIL(LR_ERROR_INVALID, "%s is set, but it needs dt, which is absent",
+                    a->A_log.dtype     ? "A_log"
+                    : a->dt_bias.dtype ? "dt_bias"
+                                       : "decay_floor");
+    if (a->decay_floor > 0)
+        return FAIL(LR_ERROR_INVALID, "decay_floor is %g, but must be at most 0", a->decay_floor);
+    if (a->beta_max < 0 || a->beta_max > 2)
+        return FAIL(LR_ERROR_INVALID, "beta_max is %g, but must be from 0 to 2", a->beta_max);
+    return LR_OK;
+}
+
 static lr_status relate(sizes *s, void *descriptor) {
     args *a = descriptor;
+    TRY(check_raw_gates(a));
     if (a->scale == 0)
         a->scale = (float)(1 / sqrt((double)s->of[KEY_DIM]));
     return divides(s, KEY_HEADS, HEADS);
@@ -45,6 +67,7 @@ const lr_op gated_delta_op = {
     .fields = fields,
     .field_count = COUNT_OF(fields),
     .has_backward = true,
+    .snapshots = STORES_DRAFTS,
     .relate = relate,
     .count_work = count_work,
 };

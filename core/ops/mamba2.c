@@ -22,7 +22,7 @@ static const field fields[] = {
           .values = LR_VALUES_UNIT_ROWS),
     FIELD(args, out_bias,    IN | OPTIONAL, FLOAT,      {MODEL_DIM}),
     RESULT_FIELD(args, BATCH, TIME, MODEL_DIM),
-    STATE_FIELDS(args, conv_state, CONV_DIM, OLDER_TAPS),
+    STATE_FIELDS(args, conv_state, CONV_DIM, HISTORY),
     STATE_FIELDS(args, ssm_state, HEADS, HEAD_DIM, STATE_DIM),
     SEQUENCE_FIELDS(args),
     OPTION(args, groups,      COUNT,  NULL),
@@ -33,6 +33,8 @@ static const field fields[] = {
     OPTION(args, algorithm,   CHOICE, algorithm_names),
     OPTION(args, no_silu,     FLAG,   NULL),
     OPTION(args, no_softplus, FLAG,   NULL),
+    SNAPSHOT_FIELDS(args),
+    HISTORY_FIELDS(args),
 };
 /* clang-format on */
 
@@ -42,6 +44,9 @@ static lr_status relate(sizes *s, void *descriptor) {
     const int64_t *size = s->of;
     if (!a->groups)
         return FAIL(LR_ERROR_INVALID, "groups is 0, but is required");
+    if (a->algorithm == LR_ALGORITHM_INVARIANT)
+        return FAIL(LR_ERROR_UNSUPPORTED, "algorithm is invariant, but the sums of this op's "
+                                          "projections depend on the number of tokens");
     TRY(derive_size(s, GROUPS, a->groups, "the option"));
     TRY(derive_size(s, NORM_GROUPS, a->norm_groups ? a->norm_groups : a->groups, "the option"));
     TRY(derive_size(s, PROJECTED, size[INNER] + size[CONV_DIM] + size[HEADS],
@@ -80,17 +85,6 @@ static bool normalises_in_f32(const job *j) {
     return j->act == LR_F16;
 }
 
-/* Views the last axis, from `first` on, as two axes [count, width]. */
-static lr_tensor rows_of(lr_tensor view, int64_t first, int64_t count, int64_t width) {
-    view = view_slab(&view, first, count * width);
-    const int last = view.rank++ - 1;
-    view.shape[last] = count;
-    view.shape[last + 1] = width;
-    view.strides[last + 1] = view.strides[last];
-    view.strides[last] *= width;
-    return view;
-}
-
 static void size_buffers(const job *j, buffer_size *of_buffer) {
     const bool wide = normalises_in_f32(j);
     of_buffer[PROJECTION] = (buffer_size){j->size.of[PROJECTED], j->act};
@@ -105,16 +99,16 @@ static lr_ssd_args scan_step(const job *j, const lr_tensor *buffer) {
     const int64_t inner = size[INNER];
     return (lr_ssd_args){
         .size = sizeof(lr_ssd_args),
-        .x = rows_of(buffer[CONVOLVED], 0, size[HEADS], size[HEAD_DIM]),
+        .x = view_rows(buffer[CONVOLVED], 0, size[HEADS], size[HEAD_DIM]),
         .dt = view_slab(&buffer[PROJECTION], inner + size[CONV_DIM], size[HEADS]),
         .A = a->A,
-        .B = rows_of(buffer[CONVOLVED], inner, size[GROUPS], size[STATE_DIM]),
-        .C = rows_of(buffer[CONVOLVED], inner + size[GROUPS] * size[STATE_DIM], size[GROUPS],
-                     size[STATE_DIM]),
+        .B = view_rows(buffer[CONVOLVED], inner, size[GROUPS], size[STATE_DIM]),
+        .C = view_rows(buffer[CONVOLVED], inner + size[GROUPS] * size[STATE_DIM], size[GROUPS],
+                       size[STATE_DIM]),
         .D = a->D,
-        .z = rows_of(buffer[PROJECTION], 0, size[HEADS], size[HEAD_DIM]),
+        .z = view_rows(buffer[PROJECTION], 0, size[HEADS], size[HEAD_DIM]),
         .dt_bias = a->dt_bias,
-        .out = rows_of(buffer[SCANNED], 0, size[HEADS], size[HEAD_DIM]),
+        .out = view_rows(buffer[SCANNED], 0, size[HEADS], size[HEAD_DIM]),
         .state_in = a->ssm_state_in,
         .state_out = a->ssm_state_out,
         .seq_offsets = a->seq_offsets,
@@ -124,6 +118,8 @@ static lr_ssd_args scan_step(const job *j, const lr_tensor *buffer) {
         .algorithm = a->algorithm,
         .dt_min = a->dt_min,
         .dt_max = a->dt_max,
+        .snapshot_slots = a->snapshot_slots,
+        .snapshot_tokens = a->snapshot_tokens,
     };
 }
 
@@ -147,14 +143,18 @@ static lr_status take_steps(const job *j, const lr_tensor *buffer, stepper *s) {
         .slots_in = a->slots_in,
         .slots_out = a->slots_out,
         .silu = !a->no_silu,
+        .snapshot_slots = a->snapshot_slots,
+        .snapshot_tokens = a->snapshot_tokens,
+        .history_start = a->history_start,
+        .history_extra = a->history_extra,
     };
     const lr_ssd_args scan = scan_step(j, buffer);
     const lr_rms_norm_args normalise = {
         .size = sizeof normalise,
-        .x = rows_of(buffer[SCANNED], 0, groups, inner / groups),
-        .weight = rows_of(a->norm_weight, 0, groups, inner / groups),
-        .out = rows_of(buffer[normalises_in_f32(j) ? NORMALISED : CONVOLVED], 0, groups,
-                       inner / groups),
+        .x = view_rows(buffer[SCANNED], 0, groups, inner / groups),
+        .weight = view_rows(a->norm_weight, 0, groups, inner / groups),
+        .out = view_rows(buffer[normalises_in_f32(j) ? NORMALISED : CONVOLVED], 0, groups,
+                         inner / groups),
         .eps = a->eps,
     };
     const lr_linear_args finish = {sizeof finish, view_slab(&buffer[CONVOLVED], 0, inner),

@@ -10,8 +10,9 @@ static const field fields[] = {
     FIELD(args, gate,   IN | OPTIONAL, ACT,        {BATCH, TIME, GROUPS, WIDTH}),
     FIELD(args, weight, IN | OPTIONAL, FLOAT,      {GROUPS, WIDTH}, .shared_by = GROUPS),
     RESULT_FIELD(args, BATCH, TIME, GROUPS, WIDTH),
-    OPTION(args, eps,        NUMBER, NULL),
-    OPTION(args, gate_first, FLAG,   NULL),
+    OPTION(args, eps,          NUMBER, NULL),
+    OPTION(args, gate_first,   FLAG,   NULL),
+    OPTION(args, gate_sigmoid, FLAG,   NULL),
 };
 /* clang-format on */
 
@@ -19,7 +20,7 @@ static lr_status relate(sizes *s, void *descriptor) {
     (void)s;
     args *a = descriptor;
     if (a->eps == 0)
-        a->eps = 1e-5F;
+        a->eps = USUAL_EPS;
     return not_negative("eps", a->eps);
 }
 

@@ -19,6 +19,7 @@ static const field fields[] = {
     STATE_FIELDS(args, state, CHANNELS, STATE_DIM),
     SEQUENCE_FIELDS(args),
     OPTION(args, dt_softplus, FLAG, NULL),
+    SNAPSHOT_FIELDS(args),
 };
 /* clang-format on */
 

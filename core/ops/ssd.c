@@ -2,8 +2,6 @@
 #include "core/error.h"
 #include "core/schema.h"
 
-#include <math.h>
-
 typedef lr_ssd_args args;
 
 /* clang-format off */
@@ -23,18 +21,17 @@ static const field fields[] = {
     OPTION(args, algorithm,   CHOICE, algorithm_names),
     OPTION(args, dt_min,      NUMBER, NULL),
     OPTION(args, dt_max,      NUMBER, NULL),
+    SNAPSHOT_FIELDS(args),
 };
 /* clang-format on */
 
 /* The state is a matrix like gated_delta's, and has the same limits. */
 static lr_status relate(sizes *s, void *descriptor) {
-    args *a = descriptor;
+    const args *a = descriptor;
     TRY(at_most(s, STATE_DIM, MAX_KEY_DIM));
     TRY(at_most(s, HEAD_DIM, MAX_VALUE_DIM));
     TRY(not_negative("dt_min", a->dt_min));
-    if (a->dt_max == 0)
-        a->dt_max = INFINITY;
-    if (a->dt_max < a->dt_min)
+    if (a->dt_max != 0 && a->dt_max < a->dt_min)
         return FAIL(LR_ERROR_INVALID, "dt_max is %g, but must be 0 (none) or at least dt_min, %g",
                     a->dt_max, a->dt_min);
     return divides(s, GROUPS, HEADS);
@@ -53,6 +50,7 @@ const lr_op ssd_op = {
     .fields = fields,
     .field_count = COUNT_OF(fields),
     .has_backward = true,
+    .snapshots = STORES_DRAFTS,
     .relate = relate,
     .count_work = count_work,
 };

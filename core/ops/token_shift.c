@@ -12,6 +12,7 @@ static const field fields[] = {
     RESULT_FIELD(args, BATCH, TIME, HEADS, HEAD_DIM),
     STATE_FIELDS(args, state, HEADS, HEAD_DIM),
     SEQUENCE_FIELDS(args),
+    SNAPSHOT_FIELDS(args),
 };
 /* clang-format on */
 

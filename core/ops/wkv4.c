@@ -14,6 +14,7 @@ static const field fields[] = {
     RESULT_FIELD(args, BATCH, TIME, CHANNELS),
     POOL_FIELDS(args, state, F32, LR_VALUES_SCALED_SUMS, THREE, CHANNELS),
     SEQUENCE_FIELDS(args),
+    SNAPSHOT_FIELDS(args),
 };
 /* clang-format on */
 

@@ -32,6 +32,7 @@ static lr_status set_up(lr_cache *cache, const lr_cache_options *theirs) {
                     SIZE_THROUGH(lr_cache_options, max_rows)));
     TRY(cache_check_count("options.slots", options.slots, 1, MAX_SLOTS));
     TRY(cache_check_count("options.max_rows", options.max_rows, 0, MAX_SLOTS));
+    TRY(cache_check_count("options.max_snapshots", options.max_snapshots, 0, MAX_SNAPSHOTS));
     const char *tag = options.model_tag ? options.model_tag : "";
     if (strlen(tag) >= sizeof cache->model_tag)
         return FAIL(LR_ERROR_INVALID, "options.model_tag has %zu bytes, but may have only %zu",
@@ -40,9 +41,11 @@ static lr_status set_up(lr_cache *cache, const lr_cache_options *theirs) {
     TRY(slots_create(&cache->table, options.slots));
     cache->max_rows = options.max_rows ? options.max_rows : options.slots;
     cache->batch.rows = -1;
-    const int64_t indices = 2 * cache->max_rows + 1;
+    cache->max_snapshots = options.max_snapshots;
+    const int64_t indices = cache_part(cache, INDEX_PARTS);
     cache->staged = calloc((size_t)indices, sizeof *cache->staged);
-    cache->sorted_ids = calloc((size_t)cache->max_rows, sizeof *cache->sorted_ids);
+    cache->sorted_ids =
+        calloc((size_t)(cache->max_rows * (1 + cache->max_snapshots)), sizeof *cache->sorted_ids);
     if (!cache->staged || !cache->sorted_ids)
         return FAIL(LR_ERROR_MEMORY, "no memory for %" PRId64 " rows", cache->max_rows);
     return lr_tensor_alloc(cache->context, LR_I64, 1, &indices, &cache->indices);

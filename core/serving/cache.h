@@ -19,8 +19,8 @@ enum { NO_SLOT = -1 };
 
 typedef struct {
     uint64_t id;
-    int32_t next; /* in its bucket, or among the free slots */
-    int32_t row;  /* in the last batch that had it */
+    int32_t next;  /* in its bucket, or among the free slots */
+    int64_t place; /* among the indices of the last batch that had it */
 } slot_entry;
 
 typedef struct {
@@ -50,6 +50,9 @@ typedef struct {
     int64_t count;
     int64_t tokens; /* 0 unless it is packed */
     bool packed;
+    bool has_snapshots;
+    bool has_counts;     /* snapshot_tokens */
+    int64_t fewest_time; /* that a row must have for its snapshots, unless it is packed */
 } cache_batch;
 
 enum { MODEL_TAG_BYTES = 128 };
@@ -58,6 +61,7 @@ struct lr_cache {
     lr_context *context;
     lr_cache *next; /* of that context */
     int64_t max_rows;
+    int64_t max_snapshots;
     char model_tag[MODEL_TAG_BYTES]; /* padded with zeros */
     cache_pool *pools;               /* in the order of their layers */
     int32_t pool_count;
@@ -65,13 +69,26 @@ struct lr_cache {
     slot_table table;
 
     cache_batch batch;
-    lr_tensor indices;    /* [max_rows + 1] offsets, then [max_rows] slots */
+    lr_tensor indices;    /* the parts that index_part names */
     int64_t *staged;      /* the same on the host */
-    uint64_t *sorted_ids; /* [max_rows] */
+    uint64_t *sorted_ids; /* [max_rows, 1 + max_snapshots] */
     /* What descriptors and graphs may read of the indices: */
     int64_t most_bound_rows;
     bool has_bound_offsets;
+    bool has_bound_snapshots;
 };
+
+/* The offsets are [max_rows + 1], the slots [max_rows], and the rest [max_rows, max_snapshots]. */
+typedef enum { OFFSETS, ROW_SLOTS, SNAPSHOT_SLOTS, SNAPSHOT_COUNTS, INDEX_PARTS } index_part;
+
+/* Returns where a part starts among the indices. */
+static inline int64_t cache_part(const lr_cache *cache, index_part part) {
+    const int64_t rows = cache->max_rows;
+    return part == OFFSETS ? 0
+           : part == ROW_SLOTS
+               ? rows + 1
+               : 2 * rows + 1 + (part - SNAPSHOT_SLOTS) * rows * cache->max_snapshots;
+}
 
 /* Puts "cache: " before the message of a failure. */
 lr_status cache_status(lr_status status);
@@ -90,8 +107,10 @@ lr_status cache_copy_slot(const lr_cache *cache, void *queue, int64_t to, int64_
 
 /* ---- cache_batch.c ---- */
 
-/* If the batch still has a row for a released request in this slot, makes that row padding. */
+/* If the batch still names this slot for a released request, makes that entry name none. */
 lr_status cache_detach_slot(lr_cache *cache, void *queue, int64_t slot);
+
+/* ---- cache_bind.c ---- */
 
 /* Fails if the job is bound to a cache, but does not fit its prepared batch. */
 lr_status check_cached_batch(const lr_context *context, const job *j);

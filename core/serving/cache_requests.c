@@ -1,4 +1,4 @@
-/* Admitting, releasing and forking the cache's requests. */
+/* Admitting, releasing, forking and moving the cache's requests. */
 #include "core/serving/cache.h"
 
 #include <inttypes.h>
@@ -35,4 +35,17 @@ static lr_status fork_request(lr_cache *cache, uint64_t from, uint64_t to,
 
 lr_status lr_cache_fork(lr_cache *cache, uint64_t from, uint64_t to, const lr_call *call) {
     return cache ? cache_status(fork_request(cache, from, to, call)) : cache_refuse_null();
+}
+
+/* The free slots are a stack, so `to` is admitted to the one that `from` has just left. */
+lr_status lr_cache_move(lr_cache *cache, uint64_t from, uint64_t to) {
+    int64_t slot;
+    if (!cache)
+        return cache_refuse_null();
+    TRY(cache_status(cache_find(cache, from, &slot)));
+    if (to != from && lr_cache_has(cache, to))
+        slots_release(&cache->table, to);
+    slots_release(&cache->table, from);
+    slots_admit(&cache->table, to);
+    return LR_OK;
 }

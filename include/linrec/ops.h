@@ -12,10 +12,17 @@
  *   slots_in?     [sequences]      the row to start from; negative: none; absent: its own index
  *   slots_out?    [sequences]      the row to store to;   negative: none; absent: its own index
  *
+ *   snapshot_slots?   [sequences, snapshots]  further rows of state_out that get a state
+ *   snapshot_tokens?  [sequences, snapshots]  after how many tokens; absent: 1, 2, ...
+ *
+ * A snapshot is skipped if its slot is negative, or if its count is below 1, past the sequence's
+ * length, or not above every count before it.
+ *
  * lr_NAME_backward takes the forward call's descriptor, of which it reads only the inputs, and a
  * second one that holds gradients: grads.out and grads.state_out come in, and the rest go out. A
  * gradient has its field's shape and any float type. An absent one is skipped, or zero if it comes
- * in. Options and index tensors are zero in `grads`. Slots and in-place states are refused.
+ * in. Options and index tensors are zero in `grads`. Slots, snapshots, longer histories and
+ * in-place states are refused.
  *
  * docs/ops.md has the whole contract. */
 #ifndef LINREC_OPS_H
@@ -27,7 +34,12 @@
 extern "C" {
 #endif
 
-enum { LR_ALGORITHM_AUTO = 0, LR_ALGORITHM_RECURRENT = 1, LR_ALGORITHM_CHUNKED = 2 };
+enum {
+    LR_ALGORITHM_AUTO = 0,
+    LR_ALGORITHM_RECURRENT = 1,
+    LR_ALGORITHM_CHUNKED = 2,
+    LR_ALGORITHM_INVARIANT = 3 /* a sequence's bits do not depend on the others in its call */
+};
 
 /* The gated delta rule (Qwen3-Next, Qwen3.5). For each token and head:
  *
@@ -35,7 +47,11 @@ enum { LR_ALGORITHM_AUTO = 0, LR_ALGORITHM_RECURRENT = 1, LR_ALGORITHM_CHUNKED =
  *     S <- S + beta k (v - S^T k)^T
  *     out = scale S^T q
  *
- * Head h uses key head h / (heads / key_heads). */
+ * Head h uses key head h / (heads / key_heads). In the place of log_decay, a call may give the raw
+ * projection dt:
+ *
+ *     log_decay = -exp(A_log) softplus(dt + dt_bias)
+ *     log_decay = decay_floor sigmoid(exp(A_log) (dt + dt_bias))      with decay_floor */
 typedef struct lr_gated_delta_args {
     uint64_t size;
     lr_tensor q;         /* act [batch, time, key_heads, key_dim] */
@@ -53,6 +69,13 @@ typedef struct lr_gated_delta_args {
     int32_t qk_l2norm; /* 1: first multiply q and k by rsqrt(sum of squares + 1e-6) */
     int32_t algorithm; /* LR_ALGORITHM_* */
     int32_t reserved;
+    lr_tensor dt;      /* ?   [batch, time, heads] */
+    lr_tensor A_log;   /* ?   [heads]; needs dt */
+    lr_tensor dt_bias; /* ?   [heads]; needs dt */
+    float decay_floor; /* at most 0; needs dt */
+    float beta_max;    /* up to 2. Unless it is 0, beta stands for beta_max sigmoid(beta) */
+    lr_tensor snapshot_slots;
+    lr_tensor snapshot_tokens;
 } lr_gated_delta_args;
 
 LR_API lr_status lr_gated_delta(lr_context *context, const lr_gated_delta_args *args,
@@ -89,6 +112,8 @@ typedef struct lr_selective_scan_args {
     lr_tensor slots_out;
     int32_t dt_softplus; /* 0: delta = dt + dt_bias */
     int32_t reserved;
+    lr_tensor snapshot_slots;
+    lr_tensor snapshot_tokens;
 } lr_selective_scan_args;
 
 LR_API lr_status lr_selective_scan(lr_context *context, const lr_selective_scan_args *args,
@@ -123,6 +148,8 @@ typedef struct lr_wkv4_args {
     lr_tensor seq_offsets;
     lr_tensor slots_in;
     lr_tensor slots_out;
+    lr_tensor snapshot_slots;
+    lr_tensor snapshot_tokens;
 } lr_wkv4_args;
 
 LR_API lr_status lr_wkv4(lr_context *context, const lr_wkv4_args *args, const lr_call *call);
@@ -148,6 +175,8 @@ typedef struct lr_token_shift_args {
     lr_tensor seq_offsets;
     lr_tensor slots_in;
     lr_tensor slots_out;
+    lr_tensor snapshot_slots;
+    lr_tensor snapshot_tokens;
 } lr_token_shift_args;
 
 LR_API lr_status lr_token_shift(lr_context *context, const lr_token_shift_args *args,
@@ -186,6 +215,8 @@ typedef struct lr_ssd_args {
     int32_t algorithm;   /* LR_ALGORITHM_* */
     float dt_min;        /* at least 0; it always applies */
     float dt_max;        /* 0: none */
+    lr_tensor snapshot_slots;
+    lr_tensor snapshot_tokens;
 } lr_ssd_args;
 
 LR_API lr_status lr_ssd(lr_context *context, const lr_ssd_args *args, const lr_call *call);
@@ -199,7 +230,10 @@ LR_API lr_status lr_ssd_backward_query(lr_context *context, const lr_ssd_args *a
  *
  *     out[t] = silu(bias + sum over j of weight[j] x[t - (width - 1) + j])
  *
- * The state is the last width - 1 inputs, oldest first. */
+ * The state is the last width - 1 inputs, oldest first. The pools may have more columns than that.
+ * A sequence then reads width - 1 of them, from history_start on, and stores its last
+ * width - 1 + history_extra inputs from column 0. Both are clamped to what the row and the sequence
+ * hold. A snapshot has width - 1 columns. Other columns keep their bits. */
 typedef struct lr_causal_conv_args {
     uint64_t size;
     lr_tensor x;         /* act [batch, time, channels] */
@@ -213,6 +247,10 @@ typedef struct lr_causal_conv_args {
     lr_tensor slots_out;
     int32_t silu; /* 0: out is the sum itself */
     int32_t reserved;
+    lr_tensor snapshot_slots;
+    lr_tensor snapshot_tokens;
+    lr_tensor history_start; /* ? [sequences]; absent: 0 */
+    lr_tensor history_extra; /* ? [sequences]; absent: 0 */
 } lr_causal_conv_args;
 
 LR_API lr_status lr_causal_conv(lr_context *context, const lr_causal_conv_args *args,
@@ -236,6 +274,8 @@ typedef struct lr_rms_norm_args {
     lr_tensor out;    /*       [batch, time, groups, width] */
     float eps;        /* 0: 1e-5 */
     int32_t gate_first;
+    int32_t gate_sigmoid; /* 1: sigmoid(gate) takes the place of silu(gate) */
+    int32_t reserved;
 } lr_rms_norm_args;
 
 LR_API lr_status lr_rms_norm(lr_context *context, const lr_rms_norm_args *args,
@@ -296,10 +336,61 @@ typedef struct lr_mamba2_args {
     int32_t algorithm;
     int32_t no_silu; /* in the convolution */
     int32_t no_softplus;
+    lr_tensor snapshot_slots;
+    lr_tensor snapshot_tokens;
+    lr_tensor history_start; /* these two as in causal_conv */
+    lr_tensor history_extra;
 } lr_mamba2_args;
 
 LR_API lr_status lr_mamba2(lr_context *context, const lr_mamba2_args *args, const lr_call *call);
 LR_API lr_status lr_mamba2_query(lr_context *context, const lr_mamba2_args *args, lr_query *query);
+
+/* All that lies between the projections of a gated-delta layer (Qwen3-Next, Qwen3.5), for serving:
+ *
+ *     [q | k | v] = causal_conv([q | k | v], silu)
+ *     y = gated_delta(q, k, v, -exp(A_log) softplus(a + dt_bias), beta_max sigmoid(b), qk_l2norm)
+ *     out = rms_norm(y, by head) norm_weight silu(z)
+ *
+ * share is heads / key_heads. conv_dim is 2 * key_heads * key_dim + heads * value_dim, and has all
+ * of q, then k, then v. Tokens outside every sequence give 0. */
+typedef struct lr_gated_delta_mixer_args {
+    uint64_t size;
+    lr_tensor q;              /* act [batch, time, key_heads, key_dim] */
+    lr_tensor k;              /* act [batch, time, key_heads, key_dim] */
+    lr_tensor v;              /* act [batch, time, key_heads, share * value_dim] */
+    lr_tensor z;              /* act [batch, time, key_heads, share * value_dim] */
+    lr_tensor a;              /*     [batch, time, key_heads, share] */
+    lr_tensor b;              /*     [batch, time, key_heads, share] */
+    lr_tensor conv_weight;    /*     [conv_dim, width] */
+    lr_tensor A_log;          /*     [heads] */
+    lr_tensor dt_bias;        /*     [heads] */
+    lr_tensor norm_weight;    /*     [value_dim] */
+    lr_tensor out;            /*     [batch, time, heads, value_dim] */
+    lr_tensor conv_state_in;  /* ?   [slots, conv_dim, width - 1] */
+    lr_tensor conv_state_out; /* ?   [slots, conv_dim, width - 1] */
+    lr_tensor ssm_state_in;   /* ?   [slots, heads, key_dim, value_dim] */
+    lr_tensor ssm_state_out;  /* ?   [slots, heads, key_dim, value_dim] */
+    lr_tensor seq_offsets;
+    lr_tensor slots_in;
+    lr_tensor slots_out;
+    lr_tensor snapshot_slots;
+    lr_tensor snapshot_tokens;
+    lr_tensor history_start; /* these two as in causal_conv */
+    lr_tensor history_extra;
+    lr_tensor conv_slots_in;  /* ? [sequences]: the convolution's rows, in the place of slots_in */
+    lr_tensor conv_slots_out; /* ? [sequences]: the same; the convolution then takes no snapshots */
+    float scale;              /* as in gated_delta */
+    float beta_max;           /* up to 2; 0: 1 */
+    float eps;                /* these two as in rms_norm */
+    int32_t gate_sigmoid;
+    int32_t algorithm; /* LR_ALGORITHM_* */
+    int32_t reserved;
+} lr_gated_delta_mixer_args;
+
+LR_API lr_status lr_gated_delta_mixer(lr_context *context, const lr_gated_delta_mixer_args *args,
+                                      const lr_call *call);
+LR_API lr_status lr_gated_delta_mixer_query(lr_context *context,
+                                            const lr_gated_delta_mixer_args *args, lr_query *query);
 
 #ifdef __cplusplus
 }

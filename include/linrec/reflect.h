@@ -62,7 +62,13 @@ enum {
     LR_PURPOSE_SEQ_OFFSETS = 4,
     LR_PURPOSE_SLOTS_IN = 5,
     LR_PURPOSE_SLOTS_OUT = 6,
-    LR_PURPOSE_WEIGHT = 7 /* the matrix of a projection */
+    LR_PURPOSE_WEIGHT = 7, /* the matrix of a projection */
+    LR_PURPOSE_SNAPSHOT_SLOTS = 8,
+    LR_PURPOSE_SNAPSHOT_TOKENS = 9,
+    LR_PURPOSE_HISTORY_START = 10,
+    LR_PURPOSE_HISTORY_EXTRA = 11,
+    LR_PURPOSE_CONV_SLOTS_IN = 12,
+    LR_PURPOSE_CONV_SLOTS_OUT = 13
 };
 
 typedef struct lr_field_info {

@@ -25,6 +25,7 @@ typedef struct lr_cache_options {
     /* Names the model, in up to 127 bytes, or is NULL. Exports carry it, and only a cache with the
      * same tag imports those. */
     const char *model_tag;
+    int64_t max_snapshots; /* that one row of a batch may name */
 } lr_cache_options;
 
 LR_API lr_status lr_cache_create(lr_context *context, const lr_cache_options *options,
@@ -46,6 +47,12 @@ typedef struct lr_batch {
     const int64_t *lengths;
     int64_t count;
     int64_t rows; /* count and then padding, which touches no slot; 0: count */
+    /* [count, max_snapshots], or NULL for none. Each snapshot is a request, which gets the row's
+     * state after that many of its tokens. It may be live, but no id may come twice in a batch. */
+    const uint64_t *snapshot_ids;
+    /* The same shape. A row's counts increase, up to its length, and a count of 0 names no
+     * snapshot. NULL: 1, 2, ..., as far as the row has tokens, which is the fastest for drafts. */
+    const int64_t *snapshot_tokens;
 } lr_batch;
 
 /* Gives each id that is not live a slot with an empty state, and writes the batch's offsets and
@@ -53,9 +60,9 @@ typedef struct lr_batch {
  * be captured. The batch holds until the next. */
 LR_API lr_status lr_cache_prepare(lr_cache *cache, const lr_batch *batch, const lr_call *call);
 
-/* Sets the states, offsets and slots of a descriptor of the layer's op, for the batch. They stay
- * good for later batches with as many rows, packed or not alike, and so does a graph captured with
- * them. A call with fewer rows or tokens than the batch is refused. */
+/* Sets the states, offsets, slots and snapshots of a descriptor of the layer's op, for the batch.
+ * They stay good for later batches with as many rows and the same members NULL, and so does a graph
+ * captured with them. A call with fewer rows or tokens than the batch is refused. */
 LR_API lr_status lr_cache_bind(const lr_cache *cache, int32_t layer, void *args);
 
 /* It may come in the middle of a step. If the slot gets a new owner before the next batch, the
@@ -64,6 +71,10 @@ LR_API lr_status lr_cache_release(lr_cache *cache, uint64_t id);
 
 /* Makes a request that is not live, with a copy of another's state. The copy is enqueued. */
 LR_API lr_status lr_cache_fork(lr_cache *cache, uint64_t from, uint64_t to, const lr_call *call);
+
+/* Gives the slot of `from` to `to`, without a copy. `from` is then no longer live, and the slot
+ * that `to` had, if it was live, is free. With a snapshot as `from`, this rolls a request back. */
+LR_API lr_status lr_cache_move(lr_cache *cache, uint64_t from, uint64_t to);
 
 /* A request's state as lr_cache_info.state_bytes plain bytes on the host, at any alignment. Any
  * cache with the same layers and model_tag can import them, on any backend, as a request that is

@@ -18,6 +18,7 @@ static const test_case cases[] = {
     {"huge-sums",       TINY, "f32 " SMALL "time=20 x=-1e30:1e30", 0},
     {"narrow-filter",   TINY, "bf16 " SMALL "time=20 weight=f16", 0},
     SEQUENCE_CASES(SMALL),
+    HISTORY_CASES(SMALL),
 
     {"mamba",           FULL, MAMBA STATES "batch=2 time=200", 0},
     {"mamba-pool",      FULL, MAMBA RAGGED "shuffled state=bf16", 0},
@@ -40,6 +41,8 @@ static const test_case cases[] = {
     {"long-by-time",    PATHS, SMALL "packed=4100+5+2049+1 shuffled time-fastest", 0},
     {"long-16",         FULL, "bf16 " SMALL "packed=4100+5+2049 width=16 shuffled", 0},
     {"long-16-time",    FULL, "bf16 " SMALL "packed=4100+5+2049+1 width=16 shuffled time-fastest", 0},
+    {"wide-history",    FULL, "bf16 " MAMBA "channels=2500 packed=9+1+30 shuffled width=7 spare_columns=8 "
+                              "history_start=8,0,3 history_extra=8,1,5", 0},
     {"many-channels",   FULL, "f32 " SMALL STATES "time=9 channels=17001", 0},
     {"many-sequences",  FULL, SMALL STATES "packed=300x1+200x13+100x0+70", 0},
 

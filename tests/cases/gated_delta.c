@@ -5,6 +5,7 @@
 #define NARROW "key_heads=1 heads=2 key_dim=16 value_dim=8 "
 #define SLIM STATES "key_heads=1 heads=1 key_dim=4 value_dim=2 "
 #define QWEN "key_heads=2 heads=4 key_dim=128 value_dim=128 qk_l2norm "
+#define RAW "dt=-6:-2 A_log=-3:0 dt_bias beta=-3:3 beta_max=1 "
 /* The CPU's tasks take several heads, and part of one. */
 #define BROAD STATES "packed=1+40+0+3 key_heads=7 heads=21 key_dim=24 value_dim=136 qk_l2norm "
 
@@ -32,6 +33,14 @@ static const test_case cases[] = {
     {"strong-decay",    TINY, NARROW STATES "packed=40+2 log_decay=-60:0", 0},
     {"total-decay",     TINY, NARROW STATES "packed=20+2 log_decay=-inf:-inf", 0},
     {"zero-keys",       TINY, NARROW STATES "packed=20+2 k=0:0 qk_l2norm", 0},
+    {"raw-gates",       TINY, NARROW STATES RAW "packed=20+1+3", 0},
+    {"raw-floor",       TINY, "bf16 " NARROW STATES RAW "packed=20+2 decay_floor=-0.5 beta_max=2 dt=bf16", 0},
+    {"raw-bare",        TINY, "f32 " NARROW STATES "packed=20+2 dt=-9:-3", 0},
+    {"raw-extremes",    TINY, "f32 " NARROW STATES RAW "packed=20+2 dt=-200:200 beta=-100:100", 0},
+    {"invariant",       TINY, NARROW STATES "packed=69+3+0+30 algorithm=invariant", 0},
+    {"invariant-rows",  TINY, "bf16 " NARROW "batch=2 time=67 algorithm=invariant shuffled transposed", 0},
+    {"snapshots-16",    TINY, "bf16 " NARROW SNAPSHOTS "state=bf16", 0},
+    {"drafts-16",       TINY, "bf16 " NARROW MIXED_DRAFTS "state=f16 key_dim=7", 0},
     SEQUENCE_CASES(NARROW),
 
     {"qwen",            FULL, QWEN STATES "batch=2 time=200", 0},
@@ -41,6 +50,13 @@ static const test_case cases[] = {
     {"qwen-bf16-pool",  FULL, QWEN RAGGED "shuffled state=bf16", 0},
     {"qwen-f16-pool",   FULL, QWEN RAGGED "shuffled state=f16 transposed out=f32", 0},
     {"qwen-recurrent",  FULL, QWEN RAGGED "shuffled algorithm=recurrent", 0},
+    {"qwen-raw",        FULL, QWEN STATES RAW "batch=2 time=200", 0},
+    {"qwen-raw-packed", FULL, QWEN STATES RAW RAGGED "dt=bf16 beta=bf16", 0},
+    {"qwen-drafts",     FULL, QWEN RAW "batch=5 time=4 drafts=4", 0},
+    {"drafts-by-keys",  FULL, QWEN "packed=4+2+4 drafts=4 transposed", 0},
+    {"qwen-snapshots", FULL, QWEN SNAPSHOTS "transposed", 0},
+    {"qwen-invariant",  FULL, QWEN STATES "packed=1+133+0+700+64 algorithm=invariant", 0},
+    {"snapshots-256",   FULL, "bf16 " QWEN SNAPSHOTS "key_dim=256", 0},
     {"every-length",    PATHS, SMALL STATES "packed=7+8+11+12+15+16+17+31+33+63+64+65+127+128+129", 0},
     {"head-60",         FULL, STATES RAGGED "key_heads=4 heads=4 key_dim=60 value_dim=100", 0},
     {"head-100",        FULL, STATES RAGGED "key_heads=2 heads=6 key_dim=100 value_dim=60 transposed", 0},
@@ -120,6 +136,7 @@ static const test_case cases[] = {
     {"wide-alike",      HUGE, "bf16 " QWEN STATES "batch=17 time=200 heads=8 k=cosine:0.99 beta=0:2", 0},
     {"wide-alike-64",   HUGE, "f16 " QWEN STATES "batch=40 time=130 key_dim=64 value_dim=64 k=cosine:1", 0},
     {"wide-alike-ragged", HUGE, "bf16 " QWEN STATES "packed=35x70+1+200 k=cosine:0.999 beta=1:2", 0},
+    {"wide-snapshots", HUGE, "bf16 " QWEN WIDE_SNAPSHOTS "key_heads=8 heads=72", 0},
     {"broad",           HUGE, BROAD, 0},
     /* More tokens than OpenCL takes in one launch, and more sequences than a CUDA grid's axis. */
     {"windows",         HUGE, "f32 " NARROW "packed=65530+20+65522+0+3+70000 shuffled", 0},
@@ -138,6 +155,7 @@ static const test_case cases[] = {
 
 static const test_case samples[] = {
     {"small",           TINY, NARROW STATES "packed=2+18+1 key_dim=12 qk_l2norm", 0},
+    {"raw",             TINY, "f32 " NARROW STATES RAW "packed=2+18+1 key_dim=12", 0},
     {"model",           FULL, QWEN STATES "packed=3+140+1+0+70 value_dim=80", 0},
     {"broad",           HUGE, "f32 " BROAD, 0},
     {NULL, TINY, NULL, 0},

@@ -16,6 +16,7 @@ static const test_case cases[] = {
     {"other-types",     TINY, "f16 " SMALL "packed=18+1 out=f32 in_bias=f16 norm_weight=bf16 A=bf16 "
                               "conv_state_out=bf16 ssm_state_out", 0},
     SEQUENCE_CASES(SMALL),
+    HISTORY_CASES(SMALL),
 
     {"nemotron",        FULL, NEMOTRON STATES "batch=2 time=100", 0},
     {"nemotron-pool",   FULL, NEMOTRON RAGGED "shuffled A=-16:-1 dt_bias=-7:-2", 0},

@@ -5,6 +5,8 @@
 
 /* clang-format off */
 static const test_case cases[] = {
+    {"sigmoid",         TINY, SMALL "gate_sigmoid", 0},
+    {"sigmoid-first",   TINY, SMALL "gate_sigmoid gate_first", 0},
     {"plain",           TINY, "batch=2 time=5 groups=3 width=20", 0},
     {"gate-last",       TINY, SMALL "weight=shared", 0},
     {"gate-first",      TINY, SMALL "gate_first", 0},

@@ -28,6 +28,8 @@ static const test_case cases[] = {
     {"softplus-high",   TINY, "bf16 " NARROW STATES "packed=20+2 dt=15:100 x=-0.1:0.1", 0},
     {"softplus-low",    TINY, "f32 " NARROW "packed=20+2 dt=-30:-12 D=none state_out", 0},
     {"wide-gate",       TINY, "f32 " NARROW "packed=20+2 z=-100:100", 0},
+    {"invariant",       TINY, NARROW STATES "packed=69+3+0+30 algorithm=invariant z", 0},
+    {"snapshots-16",    TINY, "bf16 " NARROW SNAPSHOTS "state=bf16", 0},
     SEQUENCE_CASES(NARROW),
 
     {"nemotron",        FULL, NEMOTRON STATES "batch=2 time=200", 0},
@@ -53,6 +55,13 @@ static const test_case cases[] = {
                               "grad.C=f32", 0},
     {"wide-gradients",  FULL, "f16 " NEMOTRON "time=200 out=f32 grad.out=-1e6:1e6 x=-0.01:0.01 "
                               "B=-0.003:0.003 C=-0.003:0.003 D=none", 0},
+    {"nemotron-drafts", FULL, NEMOTRON "batch=5 time=4 drafts=4 z", 0},
+    {"drafts-by-rows",  FULL, NEMOTRON "packed=4+2+4 drafts=4 transposed", 0},
+    {"drafts-256",      FULL, NEMOTRON "batch=2 time=3 drafts=3 state_dim=256", 0},
+    {"drafts-256-rows", FULL, NEMOTRON "batch=2 time=3 drafts=3 state_dim=256 transposed", 0},
+    {"nemotron-snapshots", FULL, NEMOTRON SNAPSHOTS, 0},
+    {"nemotron-invariant", FULL, NEMOTRON STATES "packed=1+133+0+700+64 algorithm=invariant", 0},
+    {"wide-snapshots", HUGE, "bf16 " NEMOTRON WIDE_SNAPSHOTS "groups=2 heads=140", 0},
     {"every-length",    PATHS, SMALL STATES "packed=7+8+11+12+15+16+17+31+33+47+49+63+64+65+127+128+129", 0},
     {"no-gate",         PATHS, SMALL STATES "packed=70+0+130 z=none head_dim=40", 0},
     {"one-group",       PATHS, ALL STATES RAGGED "heads=21 groups=1 head_dim=40 state_dim=64", 0},

@@ -22,7 +22,8 @@ set_target_properties(linrec_faked PROPERTIES LINKER_LANGUAGE C)
 target_link_libraries(linrec_faked PRIVATE linrec_fakes m OpenMP::OpenMP_C Threads::Threads
                                            ${CMAKE_DL_LIBS} $<$<BOOL:${LINREC_WITH_CUDA}>:stdc++>)
 target_link_options(linrec_faked PRIVATE
-                    LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=posix_memalign,--wrap=free)
+                    LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=posix_memalign,--wrap=free
+                    LINKER:--wrap=dlopen,--wrap=built_architectures)
 if(LINREC_WITH_OPENCL)
   target_sources(linrec_faked PRIVATE verdicts.c)
   target_link_options(linrec_faked PRIVATE LINKER:--wrap=run_tile_check,--wrap=run_trial)

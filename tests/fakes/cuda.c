@@ -1,6 +1,7 @@
-/* The part of CUDA 13's runtime that the library and nvcc's launch stubs call. */
+/* The part of CUDA 13's runtime and driver that the library and nvcc's launch stubs call. */
 #include "fakes.h"
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <string.h>
 
@@ -9,10 +10,13 @@
 enum { DEVICES = 2, MAX_KERNELS = 1024, USUAL_SHARED_BYTES = 48 * 1024 };
 
 static const struct {
-    int major;
     int multiprocessors;
     int shared_bytes;
-} devices[DEVICES] = {{9, 132, 227 * 1024}, {8, 28, 99 * 1024}};
+} devices[DEVICES] = {{132, 227 * 1024}, {28, 99 * 1024}};
+
+static int capability_of(int device) {
+    return device ? 80 : fake.capability;
+}
 
 struct CUstream_st {
     int device;
@@ -31,7 +35,13 @@ static cudaError_t outcome(bool failure, cudaError_t error) {
     if (FAILS)                                                                                     \
     return outcome(true, cudaErrorUnknown)
 
+/* On a thread without a context, the runtime starts that of device 0. */
+static void need_context(void) {
+    fake.started |= !fake.contexts;
+}
+
 static void use(cudaStream_t stream) {
+    need_context();
     obeys(stream->device == fake.current_device, "a stream's device must be current");
 }
 
@@ -46,7 +56,7 @@ const char *cudaGetErrorString(cudaError_t error) {
 }
 
 cudaError_t cudaDriverGetVersion(int *version) {
-    *version = CUDART_VERSION;
+    *version = fake.cuda_version ? fake.cuda_version : CUDART_VERSION;
     return cudaSuccess;
 }
 
@@ -64,32 +74,67 @@ cudaError_t cudaGetDevice(int *device) {
     return cudaSuccess;
 }
 
-/* The way back to 0 never fails, or nothing could be asked of the library. */
-cudaError_t cudaSetDevice(int device) {
-    if (device)
-        USUALLY_WORKS;
-    fake.current_device = device;
-    return cudaSuccess;
-}
-
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
     USUALLY_WORKS;
-    *properties = (struct cudaDeviceProp){.name = "Fake", .major = devices[device].major};
+    *properties = (struct cudaDeviceProp){
+        .name = "Fake", .major = capability_of(device) / 10, .minor = capability_of(device) % 10};
     return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr which, int device) {
     USUALLY_WORKS;
     *value = which == cudaDevAttrMultiProcessorCount      ? devices[device].multiprocessors
-             : which == cudaDevAttrComputeCapabilityMajor ? devices[device].major
-             : which == cudaDevAttrComputeCapabilityMinor ? 0
+             : which == cudaDevAttrComputeCapabilityMajor ? capability_of(device) / 10
+             : which == cudaDevAttrComputeCapabilityMinor ? capability_of(device) % 10
                                                           : devices[device].shared_bytes;
     return cudaSuccess;
+}
+
+/* ---- Contexts, of which the host has none ---- */
+
+struct CUctx_st {
+    int device;
+};
+
+static struct CUctx_st primary[DEVICES] = {{0}, {1}};
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    if (FAILS)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    fake.started |= 1U << device;
+    *context = &primary[device];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    *context = fake.contexts ? &primary[fake.current_device] : NULL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+    *device = fake.current_device;
+    return fake.contexts ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+    if (FAILS)
+        return CUDA_ERROR_UNKNOWN;
+    obeys(!fake.contexts++, "one context is enough");
+    fake.current_device = context->device;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context) {
+    cuCtxGetCurrent(context);
+    obeys(fake.contexts-- > 0, "only a context that was pushed is popped");
+    fake.current_device = 0;
+    return CUDA_SUCCESS;
 }
 
 /* ---- Memory, which has addresses but no bytes ---- */
 
 cudaError_t cudaMalloc(void **data, size_t bytes) {
+    need_context();
     static uintptr_t next = (uintptr_t)1 << 48;
     if (FAILS)
         return outcome(true, cudaErrorMemoryAllocation);
@@ -101,11 +146,13 @@ cudaError_t cudaMalloc(void **data, size_t bytes) {
 }
 
 cudaError_t cudaFree(void *data) {
+    need_context();
     fake.alive--;
     return outcome(FAILS, cudaErrorUnknown);
 }
 
 cudaError_t cudaHostAlloc(void **data, size_t bytes, unsigned flags) {
+    need_context();
     if (FAILS)
         return outcome(true, cudaErrorMemoryAllocation);
     *data = new_object(bytes);
@@ -113,6 +160,7 @@ cudaError_t cudaHostAlloc(void **data, size_t bytes, unsigned flags) {
 }
 
 cudaError_t cudaFreeHost(void *data) {
+    need_context();
     delete_object(data);
     return outcome(FAILS, cudaErrorUnknown);
 }
@@ -129,6 +177,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaM
 /* ---- Streams ---- */
 
 cudaError_t cudaStreamCreate(cudaStream_t *stream) {
+    need_context();
     USUALLY_WORKS;
     *stream = new_object(sizeof **stream);
     (*stream)->device = streaming_device = fake.current_device;
@@ -141,6 +190,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
+    need_context();
     *status = cudaStreamCaptureStatusInvalidated; /* unspecified after a failure */
     USUALLY_WORKS;
     *status = cudaStreamCaptureStatusNone;
@@ -148,6 +198,7 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureSta
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    need_context();
     return outcome(FAILS, cudaErrorLaunchFailure);
 }
 
@@ -176,29 +227,23 @@ int forget_launches(void (*note_unlaunched)(const char *name)) {
 }
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel) {
+    need_context();
     USUALLY_WORKS;
     *attributes = (struct cudaFuncAttributes){.maxDynamicSharedSizeBytes = USUAL_SHARED_BYTES};
     return cudaSuccess;
 }
 
-/* Of cuTensorMapEncodeTiled's parameters, those that come first. */
-static int encode_map(void *map, int type, uint32_t rank, void *data, const uint64_t *sizes,
-                      const uint64_t *strides) {
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
+                                void *data, const cuuint64_t *sizes, const cuuint64_t *strides,
+                                const cuuint32_t *box, const cuuint32_t *steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
     obeys((uintptr_t)map % 64 == 0 && (uintptr_t)data % 16 == 0, "a tensor map is aligned");
     for (uint32_t axis = 0; axis < rank; axis++)
         obeys(sizes[axis] - 1 <= UINT32_MAX &&
                   (!axis || (strides[axis - 1] % 16 == 0 && !(strides[axis - 1] >> 40))),
               "a tensor map has sizes from 1 to 2^32, and strides of whole 16 bytes under 2^40");
-    return 0;
-}
-
-cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
-                                             unsigned long long flags,
-                                             enum cudaDriverEntryPointQueryResult *result) {
-    USUALLY_WORKS;
-    obeys(!strcmp(name, "cuTensorMapEncodeTiled"), "the fake has the driver's function");
-    *function = (void *)encode_map;
-    return cudaSuccess;
+    return CUDA_SUCCESS;
 }
 
 cudaError_t cudaFuncSetAttribute(const void *kernel, enum cudaFuncAttribute which, int value) {

@@ -1,10 +1,16 @@
-/* What the fakes share, and the allocator that the linker's --wrap gives the library. */
+/* What the fakes share, and the allocator and the loader that the linker's --wrap gives the
+ * library. */
 #include "fakes.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
-fake_state fake = {.driver_version = "1", .buffer_limit = INT64_C(4) << 30};
+fake_state fake = {.capability = 90,
+                   .architectures = "80-real 90",
+                   .driver_version = "1",
+                   .buffer_limit = INT64_C(4) << 30};
 
 bool fails(const char *call) {
     if (!fake.countdown || --fake.countdown)
@@ -58,5 +64,13 @@ int __wrap_posix_memalign(void **memory, size_t alignment, size_t bytes) {
 
 void __wrap_free(void *memory) {
     delete_object(memory);
+}
+
+void *__wrap_dlopen(const char *name, int flags) {
+    return dlopen(name && !strcmp(name, "libcuda.so.1") ? "liblinrec_fakes.so" : name, flags);
+}
+
+const char *__wrap_built_architectures(void) {
+    return fake.architectures;
 }
 /* NOLINTEND(bugprone-reserved-identifier) */

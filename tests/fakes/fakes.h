@@ -20,8 +20,13 @@ typedef struct {
     const char *misuse; /* a rule that was broken */
     uint64_t trace;     /* a hash of the launches */
 
-    int current_device; /* CUDA's. 0, the host's choice, is like an H100, and 1 like a small sm_86
-                         */
+    /* CUDA's device 0 is like an H100, and device 1 like a small sm_80. */
+    int contexts;              /* that have been pushed and not popped */
+    int current_device;        /* that of the context on top, or else 0 */
+    unsigned started;          /* a bit for each device that has a context */
+    int capability;            /* of device 0 */
+    int cuda_version;          /* the driver's, if it is not the runtime's */
+    const char *architectures; /* that the library believes it was built for */
 
     const char *driver_version; /* OpenCL's */
     int64_t buffer_limit;

@@ -163,6 +163,66 @@ static void the_state_pass_is_fused_where_that_pays(void **state) {
     }
 }
 
+static void the_second_gpu_does_not_start_the_first(void **state) {
+    (void)state;
+    lr_device_info info = {.size = sizeof info};
+    fake.started = 0;
+    for (int i = 0; i < lr_device_count(); i++)
+        require_ok(lr_device_describe(i, &info));
+    assert_int_equal(fake.started, 0);
+    lr_context *context = context_on("cuda:1", INT64_MAX);
+    require_ok(run_dry(context, "linear bf16", "time=4 inputs=8 outputs=8", NULL));
+    require_ok(lr_synchronize(context, NULL));
+    lr_context_destroy(context);
+    assert_int_equal(fake.started, 1 << 1);
+}
+
+/* Every list has code for the second GPU, which `auto` takes if it passes over the first. */
+static void a_gpu_without_code_is_unavailable(void **state) {
+    (void)state;
+    static const struct {
+        const char *architectures;
+        int capability;
+        int cuda_version;
+        const char *reason;
+    } builds[] = {
+        {"80-real", 89, 0, NULL},
+        {"80-real", 90, 0, "code only for 80-real; add 90 to"},
+        {"80", 120, 0, NULL},
+        {"80", 75, 0, "needs sm_80"},
+        {"80", 120, 12080, "only PTX"},
+        {"80 120-real", 121, 12080, NULL},
+        {"80-real 90-virtual", 90, 12080, "only PTX"},
+        {"80-real 90a", 90, 0, NULL},
+        {"80-real 90a", 100, 0, "add 100"},
+        {"80-real 100f", 103, 0, NULL},
+        {"80-real 100f", 120, 0, "add 120"},
+        {"103 80-real", 100, 0, "add 100"},
+    };
+    const fake_state usual = fake;
+    for (int i = 0; i < COUNT_OF(builds); i++) {
+        const char *reason = builds[i].reason;
+        lr_device_info first = {.size = sizeof first};
+        lr_context_info chosen = {.size = sizeof chosen};
+        lr_context *context;
+        fake.architectures = builds[i].architectures;
+        fake.capability = builds[i].capability;
+        fake.cuda_version = builds[i].cuda_version;
+        require_ok(lr_device_describe(0, &first));
+        assert_int_equal(first.available, !reason);
+        if (reason) {
+            const lr_context_options named = {.size = sizeof named, .backend = "cuda:0"};
+            assert_non_null(strstr(first.description, reason));
+            require_refusal(lr_context_create(&named, &context), LR_ERROR_UNAVAILABLE, reason);
+        }
+        context = context_on("auto", INT64_MAX);
+        require_ok(lr_context_describe(context, &chosen));
+        assert_string_equal(chosen.selector, reason ? "cuda:1" : "cuda:0");
+        lr_context_destroy(context);
+    }
+    fake = usual;
+}
+
 static void an_unknown_instruction_set_is_named(void **state) {
     (void)state;
     static const char ISA[] = "LINREC_CUDA_ISA";
@@ -338,6 +398,9 @@ static void add_driver_tests(void) {
 #ifdef LINREC_WITH_CUDA
     add_test(the_cases_launch_every_cuda_kernel, on_cuda, "the_cases_launch_every_cuda_kernel");
 #endif
+    add_test(the_second_gpu_does_not_start_the_first, on_cuda,
+             "the_second_gpu_does_not_start_the_first");
+    add_test(a_gpu_without_code_is_unavailable, on_cuda, "a_gpu_without_code_is_unavailable");
     add_test(an_unknown_instruction_set_is_named, on_cuda, "an_unknown_instruction_set_is_named");
     add_test(one_launch_has_bounded_work, t, "one_launch_has_bounded_work");
     add_test(a_workspace_past_the_limit_is_no_refusal, t,

@@ -13,7 +13,7 @@ typedef struct {
 
 static bool is_settled(lr_status status, int tries, outcome *o) {
     require(!fake.misuse || COMPLAIN("%s", fake.misuse));
-    require(!fake.current_device || COMPLAIN("the current device has changed"));
+    require(!fake.contexts || COMPLAIN("the thread's context has changed"));
     if (status == LR_OK) {
         o->trace = o->trace * 31 + fake.trace;
         return true;
@@ -95,7 +95,7 @@ static void live(const trial *t, const problem *p, outcome *o) {
         shard(&placed, o);
     unplace(&placed);
     lr_context_destroy(context);
-    assert_int_equal(fake.current_device, 0);
+    assert_int_equal(fake.contexts, 0);
 }
 
 void fail_each_call(const trial *t, const char *words) {

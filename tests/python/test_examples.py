@@ -1,4 +1,4 @@
-"""The RWKV-4 generator and the tensor-parallel example, as a user runs them.
+"""The RWKV-4 generator, the serving loop and the tensor-parallel example, as a user runs them.
 
 LINREC_BUILD names the build folder, and LINREC_TEST_DATA one whose models/ has a real model.
 """
@@ -187,6 +187,15 @@ class TensorParallel(unittest.TestCase):
         result = self.on_ranks(3)
         self.assertNotEqual(result.returncode, 0)
         self.assertIn("3 ranks cannot share 8 heads", result.stderr)
+
+
+class Speculative(unittest.TestCase):
+    def test_drafts_and_a_shared_prefix_give_plain_decoding(self):
+        for backend in BACKENDS:
+            done = run(BUILD / "example_speculative", backend=backend)
+            self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+            steps = re.search(r"40 tokens each in (\d+) steps, and 0 differ", done.stdout)[1]
+            self.assertIn(int(steps), range(11, 20))
 
 
 if __name__ == "__main__":

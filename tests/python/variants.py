@@ -29,6 +29,9 @@ def each(name, values):
 GRID = [
     ["gated_delta qk_l2norm packed=9+1 key_heads=1 heads=1 value_dim=4", each("key_dim", KEYS)],
     ["ssd z packed=9+1 groups=1 heads=1 head_dim=4", each("state_dim", KEYS)],
+    ["gated_delta packed=9+1 drafts=2 key_heads=1 heads=1 value_dim=4", each("key_dim", KEYS)],
+    ["ssd z packed=9+1 drafts=2 groups=1 heads=1 head_dim=4", each("state_dim", KEYS)],
+    ["causal_conv time=2 channels=4 width=4 drafts=2"],
     ["gated_delta time=300 key_heads=1 heads=1 key_dim=4 value_dim=4"],
     ["ssd time=300 groups=1 heads=1 head_dim=4 state_dim=4"],
     ["ssd packed=9+140x0 groups=1 heads=8 head_dim=4 state_dim=4"],

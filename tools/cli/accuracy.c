@@ -38,10 +38,14 @@ double relative_error(const float *got, const float *want, int64_t count) {
 
 /* ---- The delta rule, where keys are alike or beta is above 1 ---- */
 
-static bool has_beta_above_one(const operand *beta) {
-    for (int64_t i = 0, count = operand_elements(beta); i < count; i++)
-        if (((const float *)beta->values)[i] > 1)
+static bool has_beta_above_one(const problem *p) {
+    const operand *beta = find_operand(p, "beta");
+    const float most = find_operand(p, "beta_max")->option.number;
+    for (int64_t i = 0, count = operand_elements(beta); i < count; i++) {
+        const float given = ((const float *)beta->values)[i];
+        if ((most != 0 ? most / (1 + expf(-given)) : given) > 1)
             return true;
+    }
     return false;
 }
 
@@ -70,9 +74,7 @@ static bool has_similar_keys(const operand *k) {
 static double conditioning_factor(const problem *p) {
     if (p->op != lr_op_find("gated_delta") || p->act == LR_F32)
         return 1;
-    return has_beta_above_one(find_operand(p, "beta")) ? 3
-           : has_similar_keys(find_operand(p, "k"))    ? 2
-                                                       : 1;
+    return has_beta_above_one(p) ? 3 : has_similar_keys(find_operand(p, "k")) ? 2 : 1;
 }
 
 static bool is_gate_gradient(const problem *p, const operand *x) {
@@ -87,8 +89,9 @@ static double cancelled_squares(const problem *p, const operand *x, const result
         return 0;
     const operand *v = find_operand(p, "v");
     const float *d_v = want->of[find_operand(p, "grad.v") - p->operands];
+    const int64_t rows = d_v ? operand_elements(v) / v->shape[3] : 0;
     double sum = 0;
-    for (int64_t row = 0, rows = d_v ? operand_elements(x) : 0; row < rows; row++) {
+    for (int64_t row = 0; row < rows; row++) {
         double term = 0;
         for (int64_t i = row * v->shape[3]; i < (row + 1) * v->shape[3]; i++)
             term += (double)((const float *)v->values)[i] * d_v[i];

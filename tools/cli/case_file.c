@@ -128,16 +128,28 @@ static bool read_answer(const tensor_file *file, const cJSON *entry, const char 
     return done;
 }
 
+/* Returns an input with which the call leaves parts of a pool as they were, or NULL. */
+static const operand *find_partial_store(const problem *p) {
+    EACH_OPERAND (x, p) {
+        const int32_t purpose = x->dtype ? x->info.purpose : LR_PURPOSE_NONE;
+        if (purpose == LR_PURPOSE_SLOTS_OUT || purpose == LR_PURPOSE_CONV_SLOTS_OUT ||
+            purpose == LR_PURPOSE_SNAPSHOT_SLOTS || purpose == LR_PURPOSE_HISTORY_START ||
+            purpose == LR_PURPOSE_HISTORY_EXTRA)
+            return x;
+    }
+    return NULL;
+}
+
 static bool add_outputs(problem *p) {
-    const operand *slots_out = find_operand(p, "slots_out");
-    p->in_place = slots_out && slots_out->dtype;
+    const operand *partial = find_partial_store(p);
+    p->in_place = partial;
     EACH_OPERAND (x, p) {
         if (!has_role(x, LR_FIELD_OUT))
             continue;
         if (!x->is_gradient || (p->trains && field_of(p, x)->dtype))
             x->dtype = usual_float_type(p, x);
         if (p->in_place && has_role(x, LR_FIELD_STATE) && !x[-1].dtype)
-            return COMPLAIN("with slots_out, it needs the pool %s", x[-1].name);
+            return COMPLAIN("with %s, it needs the pool %s", partial->name, x[-1].name);
     }
     return shape_outputs(p);
 }

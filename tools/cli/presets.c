@@ -16,6 +16,11 @@
 #define LAYER "mamba2 conv_bias conv_state_out ssm_state_out width=4 head_dim=64 state_dim=128 "
 #define NEMOTRON_LAYER LAYER "bf16 model_dim=4096 heads=128 groups=8 "
 #define CPU_LAYER LAYER "f32 model_dim=1536 heads=48 groups=1 "
+#define MIXER "gated_delta_mixer conv_state_in conv_state_out ssm_state_in ssm_state_out width=4 "
+#define QWEN_MIXER                                                                                 \
+    MIXER "bf16 key_heads=16 heads=32 key_dim=128 value_dim=128 conv_state_in=bf16 "               \
+          "conv_state_out=bf16 "
+#define ONE_SNAPSHOT "packed=8192 slots=2 in_place snapshot_slots=1 snapshot_tokens=5000"
 #define LINEAR_IN "linear bf16 inputs=4096 outputs=18560 "
 #define LINEAR_OUT "linear bf16 inputs=8192 outputs=4096 "
 
@@ -28,10 +33,19 @@ const bench_case bench_cases[] = {
     {"gdn-decode-1", QWEN "time=1 shuffled", false, true},
     {"gdn-decode-64", QWEN "batch=64 time=1 shuffled", false, true},
     {"gdn-mixed", QWEN "packed=2048+63x1 shuffled", false, false},
+    {"gdn-drafts-64", QWEN "batch=64 time=4 drafts=4", false, true},
+    {"gdn-snapshot", QWEN ONE_SNAPSHOT, false, false},
+    {"gdn-invariant", QWEN "time=8192 algorithm=invariant", false, false},
+    {"mixer-decode-1", QWEN_MIXER "time=1 shuffled", false, true},
+    {"mixer-decode-8", QWEN_MIXER "batch=8 time=1 shuffled", false, true},
+    {"mixer-decode-64", QWEN_MIXER "batch=64 time=1 shuffled", false, true},
     {"ssd-prefill", NEMOTRON "time=8192", false, false},
     {"ssd-batch", SSD "bf16 batch=4 time=2048 heads=80 groups=1", false, false},
     {"ssd-decode-1", NEMOTRON "time=1 shuffled", false, true},
     {"ssd-decode-64", NEMOTRON "batch=64 time=1 shuffled", false, true},
+    {"ssd-drafts-64", NEMOTRON "batch=64 time=4 drafts=4", false, true},
+    {"ssd-snapshot", NEMOTRON ONE_SNAPSHOT, false, false},
+    {"ssd-invariant", NEMOTRON "time=8192 algorithm=invariant", false, false},
     {"scan-mamba", MAMBA "bf16 batch=8 time=2048 channels=4096 time-fastest", false, false},
     {"scan-long", MAMBA "bf16 time=8192 channels=1536 time-fastest", false, false},
     {"scan-vmamba-f32", VMAMBA "f32 time=3136 channels=384 state_dim=8", false, false},
@@ -149,5 +163,7 @@ const char *const selftest_cases[] = {
     "linear bias batch=2 time=37 inputs=300 outputs=100",
     "linear time=2 inputs=300 outputs=100",
     LAYER "packed=1+70+0+3 model_dim=96 heads=4 groups=2 out_bias shuffled",
+    MIXER "packed=1+70+0+3 key_heads=2 heads=4 key_dim=64 value_dim=32 shuffled",
+    MIXER "packed=3+1+2 key_heads=2 heads=4 key_dim=64 value_dim=32 drafts=3",
     NULL,
 };

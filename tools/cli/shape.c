@@ -25,6 +25,8 @@ typedef struct {
     double cosines[MAX_OPERANDS]; /* between a head's unit rows */
     bool shuffled;
     bool time_fastest;
+    int64_t drafts;
+    int64_t spare_columns;
     uint64_t random;
 } draft;
 
@@ -114,14 +116,28 @@ static void restart_list(operand *x) {
     x->shape[0] = 0;
 }
 
+/* A table is kept as a list until its shape is settled, with the length of a row in shape[1]. */
 static bool read_list(operand *x, char *text) {
+    int64_t rows = 1;
+    for (const char *c = text; *c; c++)
+        rows += *c == '/';
+    if (rows > 1 && x->info.rank < 2)
+        return COMPLAIN("%s has only one row", x->name);
     restart_list(x);
-    char *rest;
-    for (char *item = strtok_r(text, ",", &rest); item; item = strtok_r(NULL, ",", &rest)) {
-        int64_t value;
-        if (!parse_integer(item, &value))
-            return COMPLAIN("\"%s\" is not a whole number", item);
-        push_index(x, value);
+    x->shape[1] = 0;
+    char *later;
+    for (char *row = strtok_r(text, "/", &later); row; row = strtok_r(NULL, "/", &later)) {
+        const int64_t before = x->shape[0];
+        char *rest;
+        for (char *item = strtok_r(row, ",", &rest); item; item = strtok_r(NULL, ",", &rest)) {
+            int64_t value;
+            if (!parse_integer(item, &value))
+                return COMPLAIN("\"%s\" is not a whole number", item);
+            push_index(x, value);
+        }
+        if (x->info.rank > 1 && before && x->shape[0] - before != x->shape[1])
+            return COMPLAIN("its rows differ in length");
+        x->shape[1] = x->info.rank > 1 ? x->shape[0] - before : 0;
     }
     return true;
 }
@@ -180,6 +196,8 @@ static bool read_tensor_word(draft *d, operand *x, char *value) {
     if (!(x->info.role & (LR_FIELD_IN | LR_FIELD_OUT)))
         return COMPLAIN("%s has no gradient", field_of(d->p, x)->name);
     want(x);
+    if (!strcmp(x->name, "dt") && find_operand(d->p, "log_decay")) /* whose place it takes */
+        find_operand(d->p, "log_decay")->dtype = 0;
     if (!value && x->is_gradient)
         x->dtype = TYPE_UNDECIDED;
     if (!value)
@@ -247,6 +265,10 @@ static bool read_word(draft *d, char *name) {
     }
     if (!value && is_word(name, "tenfold"))
         return multiply_tokens(d, 10);
+    if (!size && is_word(name, "drafts") && find_operand(d->p, "snapshot_slots"))
+        size = &d->drafts;
+    if (!size && is_word(name, "spare_columns") && find_operand(d->p, "history_start"))
+        size = &d->spare_columns;
     if (size)
         return (value && parse_integer(value, size) && *size >= 0) ||
                COMPLAIN("a size needs a whole number that is not negative");
@@ -286,9 +308,27 @@ static void shuffle_slots(draft *d, int64_t sequences) {
         push_index(out, ((int64_t *)in->values)[i]);
 }
 
-static bool can_train(const problem *p) {
-    const operand *slots = find_operand(p, "slots_in");
-    return p->info.has_backward && !p->in_place && !(slots && (slots[0].dtype || slots[1].dtype));
+/* Each sequence starts from its first snapshot's row, and has no final state, as in vLLM. */
+static void list_drafts(draft *d, int64_t sequences) {
+    operand *in = find_operand(d->p, "slots_in");
+    operand *out = find_operand(d->p, "slots_out");
+    operand *table = find_operand(d->p, "snapshot_slots");
+    shuffle_slots(d, sequences);
+    restart_list(table);
+    table->shape[1] = d->drafts;
+    for (int64_t i = 0; i < sequences; i++) {
+        for (int64_t column = 0; column < d->drafts; column++)
+            push_index(table, ((int64_t *)in->values)[i] + column * sequences);
+        ((int64_t *)out->values)[i] = -1;
+    }
+}
+
+static bool can_train(const draft *d) {
+    EACH_OPERAND (x, d->p)
+        if (x->dtype && !x->is_gradient && x->info.type == LR_TYPE_INDEX &&
+            x->info.purpose != LR_PURPOSE_SEQ_OFFSETS)
+            return false;
+    return d->p->info.has_backward && !d->p->in_place && !d->spare_columns;
 }
 
 /* Fields come before gradients, so theirs is settled by now. */
@@ -304,26 +344,49 @@ static void settle_type(const draft *d, operand *x) {
     x->time_fastest |= has_time(x) && (d->time_fastest || field->time_fastest);
 }
 
+/* The mixer's heads are key_heads times share, and either of the two may be given. */
+static bool relate_heads(draft *d) {
+    const int64_t key_heads = *size_named(d, "key_heads");
+    int64_t *heads = size_named(d, "heads");
+    int64_t *share = size_named(d, "share");
+    if (key_heads <= 0 || key_heads > INT32_MAX || *share > INT32_MAX)
+        return true; /* which the library refuses */
+    if (*share < 0 && *heads >= 0 && *heads % key_heads)
+        return COMPLAIN("heads must be a multiple of key_heads");
+    *share = *share < 0 && *heads >= 0 ? *heads / key_heads : *share;
+    *heads = *heads < 0 && *share >= 0 ? key_heads * *share : *heads;
+    return true;
+}
+
 static bool settle_shapes(draft *d) {
     problem *p = d->p;
     const operand *offsets = find_operand(p, "seq_offsets");
+    if (size_named(d, "share") && !relate_heads(d))
+        return false;
     if (offsets) {
         const int64_t sequences = offsets->dtype ? offsets->shape[0] - 1 : *size_named(d, "batch");
         int64_t *slots = size_named(d, "slots");
-        *slots = *slots < 0 && sequences >= 0 ? sequences : *slots;
-        if (d->shuffled && sequences > MAX_LISTED)
+        const int64_t each = d->drafts ? d->drafts : 1;
+        if ((d->shuffled || d->drafts) && (each > MAX_LISTED || sequences > MAX_LISTED / each))
             return COMPLAIN("cannot shuffle more than %d sequences", MAX_LISTED);
-        if (d->shuffled)
+        *slots = *slots < 0 && sequences >= 0 ? sequences * each : *slots;
+        if (d->drafts)
+            list_drafts(d, sequences);
+        else if (d->shuffled)
             shuffle_slots(d, sequences);
     }
     EACH_OPERAND (x, p) {
         const bool index = x->info.type == LR_TYPE_INDEX;
         settle_type(d, x);
-        if (index && x->dtype && !x->values && !d->shuffled)
+        if (index && x->dtype && !x->values && !d->shuffled && !d->drafts)
             return COMPLAIN("%s needs its values, as in %s=0,1", x->name, x->name);
+        if (index && x->shape[1])
+            x->shape[0] /= x->shape[1];
         for (int axis = 0; axis < x->info.rank && x->dtype && !index; axis++)
             if (!find_extent(d, x->info.axes[axis], &x->shape[axis]))
                 return false;
+        if (x->dtype && x->info.rank == 3 && !strcmp(x->info.axes[2], "width - 1"))
+            x->shape[2] += d->spare_columns < INT32_MAX ? d->spare_columns : INT32_MAX;
     }
     problem trial = *p; /* so that bad sizes are refused before memory is spent on them */
     return shape_outputs(&trial);
@@ -390,7 +453,9 @@ static bool read_words(problem *p, char *words, bool train, bool draws) {
         if (!read_word(&d, word))
             return COMPLAIN("\"%s\": %s", typed, complaint());
     }
-    p->trains = train && can_train(p);
+    if (d.drafts && !read_pool_word(&d, "in_place", NULL))
+        return false;
+    p->trains = train && can_train(&d);
     if (!settle_shapes(&d))
         return false;
     /* Outputs come last, so that `in_place` changes no input. */

@@ -21,10 +21,13 @@
     "  FIELD=LOW:HIGH      the range of its values: beta=0:2\n"                                    \
     "  k=cosine:0.99       keys that share a direction, at this cosine from one another\n"         \
     "  FIELD=A,B,...       an index tensor's values: slots_in=3,-1\n"                              \
+    "  FIELD=A,B/C,D       the same by rows: snapshot_slots=2,3/4,-1\n"                            \
     "  time-fastest        memory order [batch, ..., time]; for one tensor, dt=time-fastest\n"     \
     "  grad.FIELD=...      the same for a gradient, which is otherwise like its field\n"           \
     "  in_place            updates the pools where they are\n"                                     \
     "  shuffled            the same, through slots in random order\n"                              \
+    "  drafts=N            the same, with a snapshot after each of the first N tokens\n"           \
+    "  spare_columns=N     a convolution's pools have this many more than width - 1\n"             \
     "  transposed          pools in their other memory order\n"
 
 /* With `train` it has every gradient, if it has a backward pass and no slots or in-place states.

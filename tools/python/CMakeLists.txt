@@ -11,7 +11,7 @@ set_target_properties(linrec_python PROPERTIES OUTPUT_NAME _native SUFFIX .abi3.
 if(NOT SKBUILD)
   file(MAKE_DIRECTORY ${package})
   file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/linrec linrec/*.py*)
-  foreach(name ${sources} _transformers compat)
+  foreach(name ${sources} _transformers _vllm compat)
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/linrec/${name} ${package}/${name} SYMBOLIC)
   endforeach()
   return()

@@ -13,6 +13,7 @@ struct Backward {
     using Stage = PassStage<Diagonals, PLAIN, SM90A_BACKWARD_KEYS>;
     using IntraProducer = IntraLoader<Backward>;
     static constexpr bool BACKWARD = true;
+    static constexpr bool CHAINS = false;
     static constexpr bool REDUCES = MODE == DELTA_REDUCTION;
     static constexpr EpiloguePath USUAL_PATH = REDUCES ? ANY_PATH : DRAINED_AND_KEPT;
 

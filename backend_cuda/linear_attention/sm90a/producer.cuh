@@ -28,21 +28,17 @@ struct Maps {
     // Results leave through the pipeline stages. Otherwise they are stored an element at a time.
     bool drains;
 
-    cudaError_t describe(const attention_call &c, const PassTensors &tensors) {
-        TensorMap::Encoder encode = nullptr;
-        CUDA_TRY(TensorMap::find_encoder(encode));
+    void describe(const attention_call &c, const PassTensors &tensors) {
         const auto reach = [&](TensorMap &map, const view *tensor, int heads, int columns) {
-            return !tensor || map.describe(encode, *tensor, c.sequences.time, heads, columns);
+            return !tensor || map.describe(*tensor, c.sequences.time, heads, columns);
         };
         const view *to = tensors.results;
         drains = to && to->data && to->dtype != LR_F32 && to->alignment >= HALF_PIECE &&
                  c.value_dim % 4 == 0;
-        usable = encode && c.value_dim % 8 == 0 &&
-                 reach(q, tensors.q, c.heads / c.group, c.key_dim) &&
+        usable = c.value_dim % 8 == 0 && reach(q, tensors.q, c.heads / c.group, c.key_dim) &&
                  reach(k, tensors.k, c.heads / c.group, c.key_dim) &&
                  reach(values, tensors.values, c.heads, c.value_dim) &&
                  reach(results, drains ? to : nullptr, c.heads, c.value_dim);
-        return cudaSuccess;
     }
 };
 

@@ -16,6 +16,7 @@ struct Forward {
     static constexpr int DEPTH = Stage::DEPTH;
     static constexpr bool BACKWARD = false;
     static constexpr bool REDUCES = REDUCES_;
+    static constexpr bool CHAINS = !REDUCES && DEPTH <= 2 && !IntraProducer::OWN_REGISTERS;
     // An IntraProducer with its own warpgroup leaves too few registers for two copies of the loop.
     static constexpr EpiloguePath USUAL_PATH =
         REDUCES || IntraProducer::OWN_REGISTERS ? ANY_PATH : DRAINED;
@@ -31,19 +32,19 @@ struct Forward {
 
     static DEVICE bool find(const attention_call &c, int shape, unsigned item,
                             TileWithStates &current) {
-        const schedule_counts counts = counts_of(c.sequences, c.work);
         const unsigned slices =
             (REDUCES ? c.work.costs.reduction : c.work.costs.state_pass[shape]).slices;
         const unsigned index = item / slices / c.heads;
-        if (index >= (REDUCES ? counts.summaries : counts.segments))
+        if (REDUCES ? index >= counts_of(c.sequences, c.work).summaries
+                    : !has_segment<CHAINS>(c.sequences, c.work, index))
             return false;
         const scheduled_segment segment = segment_at(c.sequences, c.work, REDUCES, index);
         const WorkTile work_tile = WorkTile::of<CHUNK>(
             segment, int(item / slices % c.heads), int(item % slices) * groups_of(shape) * PANEL);
         if (!REDUCES) {
             current.work_tile = work_tile;
-            current.from = start_state(c, work_tile, segment);
-            current.to = end_state(c, work_tile, segment);
+            current.from = start_state<CHAINS>(c, work_tile, segment);
+            current.to = end_state<CHAINS>(c, work_tile, segment);
         } else if (work_tile.first_column < summary_width(c, segment)) {
             current.work_tile = work_tile;
             current.from_identity = !segment.first;

@@ -167,10 +167,10 @@ class FusedIntra {
         const span tokens = cut(work_tile.tokens, chunk, CHUNK);
         if (warp_index() == 1)
             reinterpret_cast<float2 *>(stage.beta)[lane_index()] =
-                load_gates(c.args.beta, tokens, work_tile.head);
+                load_betas(c, tokens, work_tile.head);
         if (warp_index() == 2)
             reinterpret_cast<float2 *>(stage.log2_decay)[lane_index()] =
-                running_log2_decay(load_gates(c.args.log_decay, tokens, work_tile.head));
+                running_log2_decay(load_log_decays(c, tokens, work_tile.head));
     }
 
     // The producer warpgroup calls this too, and finds q's norms. Finding k's as well would make it

@@ -8,7 +8,7 @@
 //
 // The block is persistent, and loops over work tiles. A Consumer defines the pass:
 //
-//   T, Stage, BACKWARD, REDUCES, USUAL_PATH
+//   T, Stage, BACKWARD, REDUCES, CHAINS, USUAL_PATH
 //   find(c, shape, item, tile)     fills in a work tile, and returns whether the item exists
 //   tensors(c)                     says where the inputs and results are
 //   Consumer(c, head, column)      begins a work tile, in the warp whose first column that is
@@ -208,7 +208,8 @@ class StatePass {
             if (exists)
                 role();
             if (finds && exists)
-                item = Consumer::REDUCES ? item + gridDim.x : next_item(c.sequences, c.work, item);
+                item = Consumer::REDUCES ? item + gridDim.x
+                                         : next_item<Consumer::CHAINS>(c.sequences, c.work, item);
             block_barrier();
             if (!exists)
                 return;
@@ -274,7 +275,7 @@ cudaError_t launch_state_pass(const attention_call &c, cudaStream_t stream) {
     allow_shared_memory(sm90a_state_pass_kernel<Consumer>);
     CUDA_TRY(cudaGetLastError());
     Maps maps = {};
-    CUDA_TRY(maps.describe(c, Consumer::tensors(c)));
+    maps.describe(c, Consumer::tensors(c));
     return launch_dependent(sm90a_state_pass_kernel<Consumer>,
                             unsigned(c.work.costs.multiprocessors), StatePass<Consumer>::THREADS,
                             StatePass<Consumer>::SHARED_BYTES, stream, c, maps);

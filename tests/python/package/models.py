@@ -30,6 +30,7 @@ INKLING.update(layer_types=["hybrid_sliding", "hybrid"], mlp_layer_types=["dense
 CONV = {"causal_conv"}
 SCAN, SSD = CONV | {"selective_scan"}, CONV | {"ssd", "rms_norm"}
 RULE = CONV | {"gated_delta", "rms_norm"}
+MIXER = "gated_delta_mixer"  # takes the place of RULE where a layer continues a cache
 
 # Each family's ops, and its config beyond what they share.
 MODELS = {
@@ -72,6 +73,10 @@ MODELS = {
     "zamba2": (SSD, dict(ZAMBA, n_mamba_heads=4, mamba_ngroups=2, chunk_size=8, use_mem_rope=True)),
 }
 FAMILIES = [name for name in MODELS if importlib.util.find_spec(f"transformers.models.{name}")]
+
+
+def step_ops(family):
+    return {MIXER} if MODELS[family][0] == RULE else MODELS[family][0]
 
 
 def build(family, device="cpu", **changes):

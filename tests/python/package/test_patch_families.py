@@ -7,7 +7,18 @@ import transformers
 import linrec
 from formulas import close
 from linrec._transformers import families
-from models import FAMILIES, MODELS, build, cache_of, gradients, patched, same_gradients, tokens
+from models import (
+    FAMILIES,
+    MIXER,
+    MODELS,
+    build,
+    cache_of,
+    gradients,
+    patched,
+    same_gradients,
+    step_ops,
+    tokens,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:.*linrec", "error:.*stays on transformers")
 
@@ -44,7 +55,7 @@ def test_logits_and_gradients(family, device, ran):
     linrec.patch_transformers(model)
     ran.clear()
     got = train()
-    assert set(ran) == {op + way for op in MODELS[family][0] for way in ("", "_backward")}
+    assert set(ran) - {MIXER} == {op + way for op in MODELS[family][0] for way in ("", "_backward")}
     close(got[0], want[0])
     same_gradients(got[1], want[1])
 
@@ -71,7 +82,8 @@ def test_generation_with_left_padding(family, device, ran):
     options = dict(do_sample=False, return_dict_in_generate=True, output_logits=True)
     linrec.patch_transformers(model)
     got = model.generate(**given, **options, max_new_tokens=4, eos_token_id=None)
-    assert all(ran.count(op) >= 4 for op in MODELS[family][0])
+    assert MODELS[family][0] <= set(ran)
+    assert all(ran.count(op) >= 3 for op in step_ops(family))
     linrec.unpatch_transformers(model)
     mask = torch.nn.functional.pad(given["attention_mask"], (0, 3), value=1)
     whole = dict(attention_mask=mask, position_ids=positions(mask), use_cache=False)
@@ -160,7 +172,7 @@ def test_bfloat16_and_autocast(family, device, ran):
         ("mamba", dict(use_bias=True, use_conv_bias=False, conv_kernel=1), None),
         ("mamba2", dict(hidden_act="gelu"), None),
         ("olmo_hybrid", dict(linear_allow_neg_eigval=False), None),
-        ("qwen4_exp", dict(output_gate_type="sigmoid"), {"causal_conv", "gated_delta"}),
+        ("qwen4_exp", dict(output_gate_type="sigmoid"), None),
     ],
 )
 def test_other_options(family, changes, kept, ran):
@@ -217,3 +229,19 @@ def test_per_sample_gradients_by_torch_func(family, device, ran):
         got = torch.func.vmap(torch.func.grad(loss), (None, 0))(weights, ids)
     assert {op + "_backward" for op in MODELS[family][0]} <= set(ran)
     same_gradients(got.values(), [torch.stack(each) for each in zip(*want, strict=True)])
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "gated_delta" in MODELS[name][0]])
+def test_a_step_is_one_call_unless_its_norm_has_a_hook(family, device, ran):
+    model, ids = build(family, device), tokens(2, 12, device=device)
+    want = model(ids).logits
+    linrec.patch_transformers(model)
+    norms = [m for m in model.modules() if type(m).__name__.endswith("RMSNormGated")]
+    with torch.no_grad():
+        cache = cache_of(model(ids[:, :10], use_cache=True))
+        ran.clear()
+        close(model(ids[:, 10:11], **cache).logits, want[:, 10:11])
+        assert ran == ["gated_delta_mixer"]
+        norms[0].register_forward_hook(lambda *given: ran.append("hook"))
+        close(model(ids[:, 11:], **cache).logits, want[:, 11:])
+    assert ran[1:] == ["causal_conv", "gated_delta", "rms_norm", "hook"]

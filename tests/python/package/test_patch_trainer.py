@@ -8,7 +8,7 @@ import transformers
 
 import linrec
 from formulas import close
-from models import MODELS, build, tokens
+from models import MODELS, build, step_ops, tokens
 
 STEPS, BATCH, NEW_TOKENS = 4, 3, 5
 
@@ -61,7 +61,7 @@ def test_train_packed_and_generate(family, checkpointing, device, ran, tmp_path)
     model.eval().generate(samples[3][None], **options)
     ran.clear()
     generated = model.generate(samples[3][None], **options)
-    assert sorted(ran) == sorted([*MODELS[family][0]] * NEW_TOKENS)
+    assert sorted(ran) == sorted([*MODELS[family][0]] + [*step_ops(family)] * (NEW_TOKENS - 1))
     linrec.unpatch_transformers(model)
     whole = model(generated.sequences[:, :-1], use_cache=False).logits
     close(torch.stack(generated.logits, 1), whole[:, -NEW_TOKENS:])

@@ -167,7 +167,7 @@ def test_report_gives_what_stays_by_design():
     assert with_warnings(lambda: linrec.patch_transformers(model)) == (["qwen4_exp"], [])
     assert sorted(linrec.report_transformers(model)) == [
         ("model.layers.0.linear_attn", True, None),
-        ("model.layers.0.linear_attn.norm", False, "its gate is sigmoid, and linrec's is silu"),
+        ("model.layers.0.linear_attn.norm", True, None),
         ("model.layers.0.ple", False, "its convolution is dilated"),
     ]
     model.model.layers[0].linear_attn.forward = lambda hidden_states, **kwargs: hidden_states

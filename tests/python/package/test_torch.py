@@ -149,7 +149,7 @@ def test_autocast_unites_mixed_activations(device):
 
 def positional(name, given):
     op = _schema.OPS[name]
-    given = {"algorithm": "auto", **given}
+    given = {"algorithm": "auto", "gate_sigmoid": False, **given}
     values = [given.get(field.name) for field in op.fields]
     return op, [op.read_option(i, v) if i in op.options else v for i, v in enumerate(values)]
 
@@ -163,8 +163,8 @@ def test_opcheck(name, device):
     if name in POOLED:
         values_ = values.copy()
         values_[op.states_out[0]] = torch.zeros_like(given["state_in"])
-        del values_[op.out]
-        torch.library.opcheck(getattr(torch.ops.linrec, name + "_"), (*values_, False, None))
+        arguments = torch_library._IN_PLACE[name].arguments(values_, False, None)
+        torch.library.opcheck(getattr(torch.ops.linrec, name + "_"), tuple(arguments))
     pure = [values[i] for i in torch_library._FUNCTIONAL[name].first]
     incoming = [getattr(linrec, name)(**given)]
     torch.library.opcheck(getattr(torch.ops.linrec, name + "_backward"), (*pure, incoming, [0, 1]))

@@ -17,6 +17,7 @@ from ._native import ArgumentError, Error, UnsupportedError
 from .ops import (
     causal_conv,
     gated_delta,
+    gated_delta_mixer,
     linear,
     mamba2,
     rms_norm,
@@ -39,6 +40,7 @@ __all__ = [
     "causal_conv",
     "devices",
     "gated_delta",
+    "gated_delta_mixer",
     "linear",
     "mamba2",
     "patch_transformers",

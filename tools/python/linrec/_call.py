@@ -58,7 +58,7 @@ class Call(ABC):
         for i in missing:
             _, _, dtype, shape, _ = planned[op.outputs.index(i)]
             if i != op.out:
-                values[i] = self.new(shape, dtype, False, op.get(values, "slots_out") is not None)
+                values[i] = self.new(shape, dtype, False, op.stores_part(values, i, shape))
             else:
                 code = dtype if out_dtype is None else self.dtype_code(out_dtype)
                 if code is None or code not in (dtype, F32):

@@ -16,6 +16,8 @@ class _Sequences(_Result, total=False):
     seq_offsets: Array | None
     slots_in: Array | None
     slots_out: Array | None
+    snapshot_slots: Array | None
+    snapshot_tokens: Array | None
 
 class _State(_Sequences, total=False):
     state_in: Array | None
@@ -27,6 +29,11 @@ class GatedDelta(_State):
     log_decay: NotRequired[Array | None]
     beta: Array
     scale: NotRequired[float | None]
+    dt: NotRequired[Array | None]
+    A_log: NotRequired[Array | None]
+    dt_bias: NotRequired[Array | None]
+    decay_floor: NotRequired[float | None]
+    beta_max: NotRequired[float | None]
     qk_l2norm: NotRequired[bool]
     algorithm: NotRequired[Algorithm]
 
@@ -66,8 +73,20 @@ class CausalConv(_State):
     weight: Array
     bias: NotRequired[Array | None]
     silu: NotRequired[bool]
+    history_start: NotRequired[Array | None]
+    history_extra: NotRequired[Array | None]
 
-class Mamba2(_Sequences):
+class _Layer(_Sequences, total=False):
+    conv_state_in: Array | None
+    conv_state_out: Array | None
+    ssm_state_in: Array | None
+    ssm_state_out: Array | None
+    history_start: Array | None
+    history_extra: Array | None
+    eps: float | None
+    algorithm: Algorithm
+
+class Mamba2(_Layer):
     in_weight: Array
     in_bias: NotRequired[Array | None]
     conv_weight: Array
@@ -78,15 +97,25 @@ class Mamba2(_Sequences):
     norm_weight: Array
     out_weight: Array
     out_bias: NotRequired[Array | None]
-    conv_state_in: NotRequired[Array | None]
-    conv_state_out: NotRequired[Array | None]
-    ssm_state_in: NotRequired[Array | None]
-    ssm_state_out: NotRequired[Array | None]
     groups: int
     norm_groups: NotRequired[int | None]
-    eps: NotRequired[float | None]
     dt_min: NotRequired[float]
     dt_max: NotRequired[float | None]
-    algorithm: NotRequired[Algorithm]
     no_silu: NotRequired[bool]
     no_softplus: NotRequired[bool]
+
+class GatedDeltaMixer(_Layer):
+    k: Array
+    v: Array
+    z: Array
+    a: Array
+    b: Array
+    conv_weight: Array
+    A_log: Array
+    dt_bias: Array
+    norm_weight: Array
+    conv_slots_in: NotRequired[Array | None]
+    conv_slots_out: NotRequired[Array | None]
+    scale: NotRequired[float | None]
+    beta_max: NotRequired[float | None]
+    gate_sigmoid: NotRequired[bool]

@@ -14,6 +14,7 @@ HOST, CUDA = 0, 1
 IN, OUT, OPTION, OPTIONAL, STATE = 1, 2, 4, 8, 16
 ACT, INDEX, NUMBER, FLAG, CHOICE = 1, 4, 5, 6, 7
 RESULT, STATE_IN, STATE_OUT, SLOTS_IN, SLOTS_OUT = 1, 2, 3, 5, 6
+SNAPSHOT_SLOTS, CONV_SLOTS_OUT = 8, 13
 
 # The smallest normal f32. A descriptor reads 0 as an option's default, so this stands in for zero.
 NEARLY_ZERO = 2.0**-126
@@ -47,6 +48,12 @@ class Op:
         self.states_in = self._with_purpose(STATE_IN)
         self.states_out = self._with_purpose(STATE_OUT)
         self.slots = self._with_purpose(SLOTS_IN, SLOTS_OUT)
+        # A sequence's other indices, which neither autograd nor PyTorch's own ops can serve.
+        self.serving = [
+            i for i in self.inputs if fields[i].axes[0] == "sequences" and i not in self.slots
+        ]
+        self._choose_rows = self._with_purpose(SLOTS_OUT, SNAPSHOT_SLOTS, CONV_SLOTS_OUT)
+        self._filters = [i for i in self.inputs if self.states_in and fields[i].axes[-1] == "width"]
         # These have kernels for [batch, channels, time] in memory, so results keep that order.
         self.keeps_time_last = name in ("causal_conv", "selective_scan")
 
@@ -55,6 +62,16 @@ class Op:
 
     def get(self, values: list[Any], name: str) -> Any:
         return values[self.position[name]] if name in self.position else None
+
+    def lookback(self, values: list[Any], position: int) -> int | None:
+        """The columns that a convolution needs of its pool, or None for any other field."""
+        is_history = self.fields[position].axes[-1] == "width - 1"
+        return values[self._filters[0]].shape[-1] - 1 if is_history else None
+
+    def stores_part(self, values: list[Any], position: int, shape: tuple[int, ...]) -> bool:
+        """Whether the call may leave some of a pool of this shape as it was."""
+        spare_columns = self.lookback(values, position) not in (None, shape[-1])
+        return spare_columns or any(values[i] is not None for i in self._choose_rows)
 
     def without_outputs(self, values: list[Any]) -> list[Any]:
         return [None if i in self.outputs else value for i, value in enumerate(values)]
@@ -67,7 +84,7 @@ class Op:
         name = self.fields[position].name
         if name == "dt_max" and number == math.inf:
             return 0.0
-        if name == "dt_min" or not abs(number) < NEARLY_ZERO:
+        if name in ("dt_min", "decay_floor") or not abs(number) < NEARLY_ZERO:
             return number
         if name == "eps":
             return NEARLY_ZERO

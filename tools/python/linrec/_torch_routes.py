@@ -48,6 +48,13 @@ def run(op: Op, values: list[Any], return_state: bool, out_dtype: Any) -> None:
     traced = traced and not transformed  # the autograd function unwraps first, and then traces
     if traced:
         from . import torch_library
+    has_pools = bool(op.states_out) and all(values[i] is not None for i in op.states_out)
+    in_place = traced and has_pools and not (differentiated or negated)
+    for i in op.serving:
+        if values[i] is not None and differentiated:
+            raise op.refusal(i, "is set, so the call has no gradients: use torch.no_grad()")
+        if values[i] is not None and not in_place:
+            raise op.refusal(i, "is set, so a traced call needs its pools, and no negated tensor")
     if any(values[i] is not None for i in (*op.outputs, *op.slots)):
         (torch_library.validate if traced else validate)(op.name, values)
     out = values[op.out]
@@ -55,8 +62,7 @@ def run(op: Op, values: list[Any], return_state: bool, out_dtype: Any) -> None:
         raise op.refusal(op.out, "has a type of its own, so out_dtype must be None")
     out_dtype = out_dtype if out is None else out.dtype
 
-    has_pools = bool(op.states_out) and all(values[i] is not None for i in op.states_out)
-    if traced and has_pools and not (differentiated or negated):
+    if in_place:
         _deliver(op, values, op.out, torch_library.in_place(op, values, out_dtype))
     else:
         _functional(op, values, return_state, out_dtype, traced, differentiated, negated)
@@ -98,12 +104,13 @@ def _functional(
     for i in op.slots:
         pure[i] = None
     for i in op.states_in:
-        if values[i] is not None and slots_in is not None:
-            pure[i] = _torch_pools.gather(
-                values[i], _checked(op, slots_in, values[i], False, traced)
-            )
-        elif values[i] is not None and differentiated:
-            rows = values[i][:sequences]  # copied, as caches overwrite them before backward runs
+        if values[i] is None:
+            continue
+        pure[i] = pool = _used_columns(op, values, i)
+        if slots_in is not None:
+            pure[i] = _torch_pools.gather(pool, _checked(op, slots_in, pool, False, traced))
+        elif differentiated:
+            rows = pool[:sequences]  # copied, as caches overwrite them before backward runs
             pure[i] = torch_library.copy(rows) if traced else rows.clone()
 
     if traced:
@@ -114,13 +121,26 @@ def _functional(
 
     for n, state in enumerate(states):
         i = op.states_out[n]
+        like = state if values[i - 1] is None else values[i - 1]
+        if values[i] is None and (slots_out is not None or like.shape[1:] != state.shape[1:]):
+            count = state.shape[0] if slots_out is None else like.shape[0]
+            values[i] = state.new_zeros((count, *like.shape[1:]))
         if slots_out is None:
             _deliver(op, values, i, state)
-            continue
-        if values[i] is None:
-            values[i] = state.new_zeros((state if values[i - 1] is None else values[i - 1]).shape)
-        _torch_pools.scatter(values[i], _checked(op, slots_out, values[i], True, traced), state)
+        else:
+            pool = _used_columns(op, values, i)
+            _torch_pools.scatter(pool, _checked(op, slots_out, pool, True, traced), state)
     _deliver(op, values, op.out, out)
+
+
+def _used_columns(op: Op, values: list[Any], position: int) -> Any:
+    """A pool, without the spare columns that a convolution's may have."""
+    pool, lookback = values[position], op.lookback(values, position)
+    return (
+        pool
+        if lookback is None or pool.dim() != 3 or pool.shape[2] <= lookback
+        else pool[..., :lookback]
+    )
 
 
 def _checked(op: Op, slots: Tensor, pool: Tensor, stores: bool, traced: bool) -> Any:
@@ -138,7 +158,8 @@ def _deliver(op: Op, values: list[Any], position: int, result: Tensor) -> None:
     if given is None:
         values[position] = result
         return
-    used = given if position == op.out else given[: result.shape[0]]  # a pool may have more rows
+    rows = result.shape[0]  # of which a pool may have more
+    used = given if position == op.out else _used_columns(op, values, position)[:rows]
     if used.shape != result.shape:
         raise op.refusal(position, f"is {list(given.shape)}, but must be {list(result.shape)}")
     used.copy_(result)

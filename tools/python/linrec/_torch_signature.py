@@ -21,6 +21,7 @@ FIRST_FIELDS = {
     "rms_norm": 6,
     "linear": 4,
     "mamba2": 27,
+    "gated_delta_mixer": 29,
 }
 
 

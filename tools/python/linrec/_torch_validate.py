@@ -60,6 +60,6 @@ def validate(name: str, values: list[Any]) -> None:
         views[op.out] = ((len(addresses) + 1) * _STORAGE_SPACING, HOST, *layout)
     _native.validate(named_context("reference").handle, op.index, views)
 
-    for i in op.slots:  # a compiled graph goes on to serve other sizes
+    for i in op.slots + op.serving:  # a compiled graph goes on to serve other sizes
         if i in given:
             torch._check(given[i].shape[0] == _torch.count_sequences(op, values))

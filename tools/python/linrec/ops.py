@@ -9,7 +9,13 @@
   the same array. With `return_state` the result is (out, state_out), allocated in float32.
 - `seq_offsets` [sequences + 1] packs sequences along the time of one batch row. `slots_in` and
   `slots_out` [sequences] give each one's row of the states; a negative one is no row.
-- `algorithm` is "auto", "recurrent" (one token at a time) or "chunked" (matrix products).
+- `snapshot_slots` [sequences, n] names further rows of `state_out`, which get the state after
+  `snapshot_tokens` [sequences, n] of the sequence's tokens, or without that after 1, 2, ..., n.
+- A convolution's pools may have spare columns. `history_start` [sequences] is then the first column
+  that is read, and `history_extra` [sequences] says how many more inputs than width - 1 are stored.
+- Calls with snapshots or those two have no gradients.
+- `algorithm` is "auto", "recurrent" (one token at a time), "chunked" (matrix products) or
+  "invariant" (a sequence's bits do not depend on the others in its call).
 """
 
 # A bool that is not a literal overlaps both literals, in each op's third overload.
@@ -28,7 +34,16 @@ if TYPE_CHECKING:
     from torch import Tensor
     from typing_extensions import Unpack
 
-    from ._keywords import CausalConv, GatedDelta, Mamba2, SelectiveScan, Ssd, TokenShift, Wkv4
+    from ._keywords import (
+        CausalConv,
+        GatedDelta,
+        GatedDeltaMixer,
+        Mamba2,
+        SelectiveScan,
+        Ssd,
+        TokenShift,
+        Wkv4,
+    )
 
 
 class Array(Protocol):
@@ -37,7 +52,7 @@ class Array(Protocol):
     def __dlpack__(self) -> Any: ...
 
 
-Algorithm: TypeAlias = Literal["auto", "recurrent", "chunked"]
+Algorithm: TypeAlias = Literal["auto", "recurrent", "chunked", "invariant"]
 Out = TypeVar("Out", "NDArray[Any]", "Tensor", Array)
 """A result is the kind of array that the op's first argument is."""
 
@@ -85,6 +100,13 @@ def gated_delta(
     scale: float | None = None,
     qk_l2norm: bool = False,
     algorithm: Algorithm = "auto",
+    dt: Array | None = None,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    decay_floor: float | None = None,
+    beta_max: float | None = None,
+    snapshot_slots: Array | None = None,
+    snapshot_tokens: Array | None = None,
     return_state: bool = False,
     out_dtype: Any = None,
 ) -> Any:
@@ -98,7 +120,11 @@ def gated_delta(
         q, k: [batch, time, key_heads, key_dim]. key_heads divides heads.
         v, out: [batch, time, heads, value_dim].
         log_decay: [batch, time, heads], at most 0. None: no decay.
+        dt: [batch, time, heads], in the place of log_decay = -exp(A_log) softplus(dt + dt_bias).
+        A_log, dt_bias: [heads]. None is 0.
+        decay_floor: Below 0, it makes log_decay = decay_floor sigmoid(exp(A_log) (dt + dt_bias)).
         beta: [batch, time, heads], from 0 to 2.
+        beta_max: Up to 2. With it, beta stands for beta_max sigmoid(beta).
         state_in, state_out: [slots, heads, key_dim, value_dim].
         scale: None is key_dim ** -0.5.
         qk_l2norm: First bring each row of q and k to length 1.
@@ -107,6 +133,7 @@ def gated_delta(
     """
     states = [state_in, state_out, seq_offsets, slots_in, slots_out]
     values = [q, k, v, log_decay, beta, out, *states, scale, qk_l2norm, algorithm]
+    values += [dt, A_log, dt_bias, decay_floor, beta_max, snapshot_slots, snapshot_tokens]
     return _call("gated_delta", values, return_state, out_dtype)
 
 
@@ -139,6 +166,8 @@ def selective_scan(
     slots_in: Array | None = None,
     slots_out: Array | None = None,
     dt_softplus: bool = False,
+    snapshot_slots: Array | None = None,
+    snapshot_tokens: Array | None = None,
     return_state: bool = False,
     out_dtype: Any = None,
 ) -> Any:
@@ -160,6 +189,7 @@ def selective_scan(
     """
     states = [state_in, state_out, seq_offsets, slots_in, slots_out]
     values = [x, dt, A, B, C, D, z, dt_bias, out, *states, dt_softplus]
+    values += [snapshot_slots, snapshot_tokens]
     return _call("selective_scan", values, return_state, out_dtype)
 
 
@@ -181,6 +211,8 @@ def wkv4(
     seq_offsets: Array | None = None,
     slots_in: Array | None = None,
     slots_out: Array | None = None,
+    snapshot_slots: Array | None = None,
+    snapshot_tokens: Array | None = None,
     return_state: bool = False,
     out_dtype: Any = None,
 ) -> Any:
@@ -199,7 +231,7 @@ def wkv4(
     `linrec.ops` describes the other arguments.
     """
     states = [state_in, state_out, seq_offsets, slots_in, slots_out]
-    values = [k, v, log_decay, bonus, out, *states]
+    values = [k, v, log_decay, bonus, out, *states, snapshot_slots, snapshot_tokens]
     return _call("wkv4", values, return_state, out_dtype)
 
 
@@ -226,6 +258,8 @@ def token_shift(
     seq_offsets: Array | None = None,
     slots_in: Array | None = None,
     slots_out: Array | None = None,
+    snapshot_slots: Array | None = None,
+    snapshot_tokens: Array | None = None,
     return_state: bool = False,
     out_dtype: Any = None,
 ) -> Any:
@@ -241,7 +275,7 @@ def token_shift(
     `linrec.ops` describes the other arguments.
     """
     states = [state_in, state_out, seq_offsets, slots_in, slots_out]
-    values = [x, prev_weight, curr_weight, out, *states]
+    values = [x, prev_weight, curr_weight, out, *states, snapshot_slots, snapshot_tokens]
     return _call("token_shift", values, return_state, out_dtype)
 
 
@@ -271,6 +305,8 @@ def ssd(
     algorithm: Algorithm = "auto",
     dt_min: float = 0.0,
     dt_max: float | None = None,
+    snapshot_slots: Array | None = None,
+    snapshot_tokens: Array | None = None,
     return_state: bool = False,
     out_dtype: Any = None,
 ) -> Any:
@@ -295,6 +331,7 @@ def ssd(
     """
     states = [state_in, state_out, seq_offsets, slots_in, slots_out]
     values = [x, dt, A, B, C, D, z, dt_bias, out, *states, dt_softplus, algorithm, dt_min, dt_max]
+    values += [snapshot_slots, snapshot_tokens]
     return _call("ssd", values, return_state, out_dtype)
 
 
@@ -322,6 +359,10 @@ def causal_conv(
     slots_in: Array | None = None,
     slots_out: Array | None = None,
     silu: bool = False,
+    snapshot_slots: Array | None = None,
+    snapshot_tokens: Array | None = None,
+    history_start: Array | None = None,
+    history_extra: Array | None = None,
     return_state: bool = False,
     out_dtype: Any = None,
 ) -> Any:
@@ -340,6 +381,7 @@ def causal_conv(
     """
     states = [state_in, state_out, seq_offsets, slots_in, slots_out]
     values = [x, weight, bias, out, *states, silu]
+    values += [snapshot_slots, snapshot_tokens, history_start, history_extra]
     return _call("causal_conv", values, return_state, out_dtype)
 
 
@@ -351,6 +393,7 @@ def rms_norm(
     out: Array | None = None,
     eps: float | None = None,
     gate_first: bool = False,
+    gate_sigmoid: bool = False,
     out_dtype: Any = None,
 ) -> Out:
     """The gated RMS norm of each group.
@@ -362,10 +405,11 @@ def rms_norm(
         weight: [groups, width] or [width].
         eps: None is 1e-5.
         gate_first: norm(x silu(gate)) weight, as Mamba-2 has it.
+        gate_sigmoid: sigmoid(gate) takes the place of silu(gate).
 
     `linrec.ops` describes the other arguments.
     """
-    values = [x, gate, weight, out, eps, gate_first]
+    values = [x, gate, weight, out, eps, gate_first, gate_sigmoid]
     return cast("Out", _call("rms_norm", values, False, out_dtype))
 
 
@@ -427,6 +471,10 @@ def mamba2(
     algorithm: Algorithm = "auto",
     no_silu: bool = False,
     no_softplus: bool = False,
+    snapshot_slots: Array | None = None,
+    snapshot_tokens: Array | None = None,
+    history_start: Array | None = None,
+    history_extra: Array | None = None,
     return_state: bool = False,
     out_dtype: Any = None,
 ) -> Any:
@@ -455,4 +503,87 @@ def mamba2(
     tensors += [conv_state_in, conv_state_out, ssm_state_in, ssm_state_out]
     tensors += [seq_offsets, slots_in, slots_out]
     options = [groups, norm_groups, eps, dt_min, dt_max, algorithm, no_silu, no_softplus]
-    return _call("mamba2", tensors + options, return_state, out_dtype)
+    later = [snapshot_slots, snapshot_tokens, history_start, history_extra]
+    return _call("mamba2", [*tensors, *options, *later], return_state, out_dtype)
+
+
+@overload
+def gated_delta_mixer(
+    *, q: Out, return_state: Literal[False] = False, **rest: Unpack[GatedDeltaMixer]
+) -> Out: ...
+@overload
+def gated_delta_mixer(
+    *, q: Out, return_state: Literal[True], **rest: Unpack[GatedDeltaMixer]
+) -> tuple[Out, Out, Out]: ...
+@overload
+def gated_delta_mixer(
+    *, q: Out, return_state: bool, **rest: Unpack[GatedDeltaMixer]
+) -> Out | tuple[Out, Out, Out]: ...
+def gated_delta_mixer(
+    *,
+    q: Array,
+    k: Array,
+    v: Array,
+    z: Array,
+    a: Array,
+    b: Array,
+    conv_weight: Array,
+    A_log: Array,
+    dt_bias: Array,
+    norm_weight: Array,
+    out: Array | None = None,
+    conv_state_in: Array | None = None,
+    conv_state_out: Array | None = None,
+    ssm_state_in: Array | None = None,
+    ssm_state_out: Array | None = None,
+    seq_offsets: Array | None = None,
+    slots_in: Array | None = None,
+    slots_out: Array | None = None,
+    snapshot_slots: Array | None = None,
+    snapshot_tokens: Array | None = None,
+    history_start: Array | None = None,
+    history_extra: Array | None = None,
+    conv_slots_in: Array | None = None,
+    conv_slots_out: Array | None = None,
+    scale: float | None = None,
+    beta_max: float | None = None,
+    eps: float | None = None,
+    gate_sigmoid: bool = False,
+    algorithm: Algorithm = "auto",
+    return_state: bool = False,
+    out_dtype: Any = None,
+) -> Any:
+    """All that lies between the projections of a gated-delta layer. It has no backward.
+
+        [q | k | v] = causal_conv([q | k | v], silu)
+        y = gated_delta(q, k, v, -exp(A_log) softplus(a + dt_bias), beta_max sigmoid(b), qk_l2norm)
+        out = rms_norm(y, by head) norm_weight silu(z)
+
+    share is heads / key_heads, and conv_dim counts the channels of q, k and v. With `return_state`
+    the result is (out, conv_state_out, ssm_state_out).
+
+    Args:
+        q, k: [batch, time, key_heads, key_dim].
+        v, z: [batch, time, key_heads, share * value_dim].
+        a, b: [batch, time, key_heads, share].
+        conv_weight: [conv_dim, width], for all of q, then k, then v.
+        A_log, dt_bias: [heads].
+        norm_weight: [value_dim].
+        out: [batch, time, heads, value_dim].
+        conv_state_in, conv_state_out: [slots, conv_dim, width - 1].
+        ssm_state_in, ssm_state_out: [slots, heads, key_dim, value_dim].
+        conv_slots_in, conv_slots_out: [sequences], the convolution's rows in the place of the
+            slots. With the second, the convolution takes no snapshots.
+        scale: None is key_dim ** -0.5.
+        beta_max: Up to 2. None is 1.
+        eps: None is 1e-5.
+        gate_sigmoid: sigmoid(z) takes the place of silu(z).
+
+    `linrec.ops` describes the other arguments.
+    """
+    values: list[Any] = [q, k, v, z, a, b, conv_weight, A_log, dt_bias, norm_weight, out]
+    values += [conv_state_in, conv_state_out, ssm_state_in, ssm_state_out]
+    values += [seq_offsets, slots_in, slots_out, snapshot_slots, snapshot_tokens]
+    values += [history_start, history_extra, conv_slots_in, conv_slots_out]
+    values += [scale, beta_max, eps, gate_sigmoid, algorithm]
+    return _call("gated_delta_mixer", values, return_state, out_dtype)

@@ -3,7 +3,7 @@
 The package imports this when it is first traced. Import it yourself before you load an exported
 program. Each op has up to three forms, whose arguments are its fields:
 
-- `NAME` is functional and has autograd. It takes no outputs and no slots.
+- `NAME` is functional and has autograd. It takes no outputs, slots, snapshots or history.
 - `NAME_` updates the pools that it is given, and returns `out`. With `in_place`, each pool is read
   too, and passed once: two arguments of an op may not alias.
 - `NAME_backward` gives the gradients at the `wanted` positions.
@@ -26,7 +26,7 @@ from ._torch_signature import Signature
 
 def _signatures(own: str, in_place: bool = False) -> dict[str, Signature]:
     def taken(op: Op) -> list[int]:
-        left_out = [op.out] if in_place else op.outputs + op.slots
+        left_out = [op.out] if in_place else op.outputs + op.slots + op.serving
         return [i for i in range(len(op.fields)) if i not in left_out]
 
     return {name: Signature(op, taken(op), own) for name, op in OPS.items()}

@@ -1,8 +1,9 @@
 """The forward passes of the mixers, from [batch, time, hidden] to the same.
 
 Projections and norms are called as the layer's own modules, so adapters, quantised weights and
-hooks on them keep working. Each function takes the layer, its input, transformers' cache, the
-padding mask [batch, time], and the samples of a packed batch.
+hooks on them keep working. Only a norm that has none of those may be fused with its mixer. Each
+function takes the layer, its input, transformers' cache, the padding mask [batch, time], and the
+samples of a packed batch.
 """
 
 from collections.abc import Callable
@@ -10,12 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu, softplus
+from torch.nn.functional import linear, silu
 
 from .. import ops
 from ..compat._common import literally, widest
+from . import norms
 from .packing import PackedBatch
-from .rows import Rows
+from .rows import SILU, Rows
 
 
 def _masked(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -127,25 +129,59 @@ def mamba2(
 
 
 # The delta rule's families differ in their projections. Each of these gives q, k and v joined, the
-# norm's gate, beta, and the raw decay.
+# norm's gate, and the raw beta and decay.
 _Projections = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def project_qwen(layer: Any, x: Tensor) -> _Projections:
     qkv, z = layer.in_proj_qkv(x), layer.in_proj_z(x)
-    return qkv, z, layer.in_proj_b(x).sigmoid(), layer.in_proj_a(x)
+    return qkv, z, layer.in_proj_b(x), layer.in_proj_a(x)
 
 
 def project_qwen_next(layer: Any, x: Tensor) -> _Projections:
     interleaved = layer.in_proj_qkvz(x), layer.in_proj_ba(x)
     q, k, v, z, b, a = layer.fix_query_key_value_ordering(*interleaved)
-    return torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], 2), z, b.sigmoid(), a
+    return torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], 2), z, b, a
 
 
 def project_olmo(layer: Any, x: Tensor) -> _Projections:
     qkv = torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], 2)
-    beta, a = layer.b_proj(x).sigmoid(), layer.a_proj(x)
-    return qkv, layer.g_proj(x), beta * 2 if layer.allow_neg_eigval else beta, a
+    b, a = layer.b_proj(x), layer.a_proj(x)
+    return qkv, layer.g_proj(x), b, a
+
+
+def _gate_parameters(layer: Any) -> dict[str, Any]:
+    beta_max = 2 if getattr(layer, "allow_neg_eigval", False) else 1
+    return {"A_log": layer.A_log, "dt_bias": layer.dt_bias, "beta_max": beta_max}
+
+
+def _mix_in_steps(layer: Any, norm: Any, rows: Rows, projections: _Projections) -> Any:
+    (qkv, z, b, a), value_dim = projections, layer.head_v_dim
+    qkv = rows.convolve(layer.conv1d, qkv, layer.activation)
+    q, k, v = qkv.split([layer.key_dim, layer.key_dim, layer.value_dim], 2)
+    tokens = {
+        "q": q.unflatten(2, (-1, layer.head_k_dim)),
+        "k": k.unflatten(2, (-1, layer.head_k_dim)),
+        "v": v.unflatten(2, (-1, value_dim)),
+        "dt": a,
+        "beta": b,
+    }
+    y = rows.scan(ops.gated_delta, tokens, qk_l2norm=True, **_gate_parameters(layer))
+    return norm(y.reshape(-1, value_dim), z.reshape(-1, value_dim))
+
+
+def _mix_at_once(layer: Any, norm: Any, rows: Rows, projections: _Projections) -> Any:
+    qkv, z, b, a = projections
+    weight, state = layer.conv1d.weight.squeeze(1), rows.cached.recurrent_states[0]
+    q, k, v = qkv.split([layer.key_dim, layer.key_dim, layer.value_dim], 2)
+    tokens = {**_one_type(q=q, k=k, v=v, z=z), "a": a, "b": b}
+    by_key_head = (*qkv.shape[:2], layer.key_dim // layer.head_k_dim, -1)
+    rest: dict[str, Any] = {name: tensor.reshape(by_key_head) for name, tensor in tokens.items()}
+    rest.update(conv_weight=weight, conv_state_in=rows.history(weight.shape[1]))
+    rest.update(ssm_state_in=state, ssm_state_out=state, norm_weight=norm.weight)
+    y = ops.gated_delta_mixer(**rest, **_gate_parameters(layer), **norms.options(norm))
+    rows.remember(qkv, weight.shape[1])
+    return y.to(qkv.dtype)
 
 
 def gated_delta_net(
@@ -160,19 +196,11 @@ def gated_delta_net(
     output: str,
 ) -> Any:
     """Gated DeltaNet. `norm` and `output` name the layer's last two children."""
-    rows, value_dim = Rows(layer, cache, packed), layer.head_v_dim
-    qkv, z, beta, a = project(layer, _masked(x, mask))
-    qkv = rows.convolve(layer.conv1d, qkv, layer.activation)
-    q, k, v = qkv.split([layer.key_dim, layer.key_dim, layer.value_dim], 2)
-    tokens = {
-        "q": q.unflatten(2, (-1, layer.head_k_dim)),
-        "k": k.unflatten(2, (-1, layer.head_k_dim)),
-        "v": v.unflatten(2, (-1, value_dim)),
-        "log_decay": -layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias),
-        "beta": beta,
-    }
-    y = rows.scan(ops.gated_delta, tokens, qk_l2norm=True)
-    y = getattr(layer, norm)(y.reshape(-1, value_dim), z.reshape(-1, value_dim))
+    rows, gated_norm = Rows(layer, cache, packed), getattr(layer, norm)
+    usual = layer.activation in SILU and layer.conv1d.bias is None
+    fused = usual and rows.updates_in_place() and norms.can_be_fused(gated_norm)
+    mix = _mix_at_once if fused else _mix_in_steps
+    y = mix(layer, gated_norm, rows, project(layer, _masked(x, mask)))
     return getattr(layer, output)(y.view(*x.shape[:2], -1))
 
 

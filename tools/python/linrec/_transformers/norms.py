@@ -12,7 +12,23 @@ from .rows import SILU
 
 def other_gate(layer: Any) -> str | None:
     activation = getattr(layer, "activation", "silu")
-    return None if activation in SILU else f"its gate is {activation}, and linrec's is silu"
+    known = activation in (*SILU, "sigmoid")
+    return None if known else f"its gate is {activation}, and linrec's is silu or sigmoid"
+
+
+def options(layer: Any) -> dict[str, Any]:
+    sigmoid = getattr(layer, "activation", "silu") == "sigmoid"
+    return {"eps": layer.variance_epsilon, "gate_sigmoid": sigmoid}
+
+
+def can_be_fused(layer: Any) -> bool:
+    """Whether nothing would notice if this norm were not called."""
+    module = torch.nn.modules.module
+    hooks = layer._forward_hooks or layer._forward_pre_hooks
+    hooks = hooks or module._global_forward_hooks or module._global_forward_pre_hooks
+    own = type(layer).__module__.startswith("transformers.models.")
+    replaced = "forward" in vars(layer) or not hasattr(type(layer).forward, "linrec_wrapper")
+    return own and not (hooks or replaced or other_gate(layer))
 
 
 def _normalise(layer: Any, x: Tensor, gate: Tensor | None, width: int, gate_first: bool) -> Tensor:
@@ -20,8 +36,8 @@ def _normalise(layer: Any, x: Tensor, gate: Tensor | None, width: int, gate_firs
     rows, gates = widest(x, gate)
     rows = rows.reshape(1, -1, *weight.shape)
     gates = None if gates is None else gates.reshape(rows.shape)
-    eps = layer.variance_epsilon
-    out: Tensor = ops.rms_norm(x=rows, gate=gates, weight=weight, eps=eps, gate_first=gate_first)
+    rest = {"gate_first": gate_first, **options(layer)}
+    out: Tensor = ops.rms_norm(x=rows, gate=gates, weight=weight, **rest)
     return out.view(x.shape)
 
 

@@ -31,21 +31,32 @@ class Rows:
     def _run(self, op: Callable[..., Any], tokens: dict[str, Tensor], **rest: Any) -> Any:
         return op(**tokens, **rest) if self.packed is None else self.packed.run(op, tokens, **rest)
 
-    def convolve(self, conv: Any, x: Tensor, activation: str | None = None) -> Tensor:
-        """The causal convolution of x [batch, time, channels], with the weights of a Conv1d."""
-        weight, history = conv.weight.squeeze(1), None
-        width = weight.shape[1]
-        if self.continues:
-            history = self.cached.conv_states[self.state]
-            spare = history.shape[2] - (width - 1)  # a cache that records may have fewer columns
-            history = history[..., spare:] if spare >= 0 else pad(history, (-spare, 0))
-        rest = {"weight": weight, "bias": conv.bias, "silu": activation in SILU}
-        out: Tensor = self._run(ops.causal_conv, {"x": x}, state_in=history, **rest)
+    def history(self, width: int) -> Tensor | None:
+        """The inputs that a filter of this width needs from before the call."""
+        if not self.continues:
+            return None
+        history: Tensor = self.cached.conv_states[self.state]
+        spare = history.shape[2] - (width - 1)  # a cache that records may have fewer columns
+        return history[..., spare:] if spare >= 0 else pad(history, (-spare, 0))
+
+    def remember(self, x: Tensor, width: int) -> None:
+        """Gives the cache a convolution's inputs, after they have been used."""
         if self.cache is not None:
             inputs = x if self.packed is None else self.packed.last_samples(x)
             self.cache.update_conv_state(
                 inputs.mT, self.index, state_idx=self.state, conv_kernel_size=width
             )
+
+    def updates_in_place(self) -> bool:
+        return self.continues and not self.cached.record_past and not torch.is_grad_enabled()
+
+    def convolve(self, conv: Any, x: Tensor, activation: str | None = None) -> Tensor:
+        """The causal convolution of x [batch, time, channels], with the weights of a Conv1d."""
+        weight = conv.weight.squeeze(1)
+        history = self.history(weight.shape[1])
+        rest = {"weight": weight, "bias": conv.bias, "silu": activation in SILU}
+        out: Tensor = self._run(ops.causal_conv, {"x": x}, state_in=history, **rest)
+        self.remember(x, weight.shape[1])
         return out if activation is None or activation in SILU else ACT2FN[activation](out)
 
     def scan(
@@ -57,7 +68,7 @@ class Rows:
         state = self.cached.recurrent_states[0] if self.continues else None
         if state is not None and heads:
             state = state.view(state.shape[0], -1, state.shape[-1])
-        if state is not None and not self.cached.record_past and not torch.is_grad_enabled():
+        if self.updates_in_place():
             return op(**tokens, state_in=state, state_out=state, **rest)
 
         # For a rollback, the cache wants the state before each of the last `kept` tokens too.

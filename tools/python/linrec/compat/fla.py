@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from .. import ops
 from .._native import ArgumentError
@@ -72,20 +71,21 @@ def _gates(
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
     **others: Any,
-) -> tuple[Tensor | None, Tensor]:
+) -> dict[str, Any]:
+    """The gates as keywords of `gated_delta`."""
     for name, value in others.items():
         unset = name in _REFUSED_IF_SET and (value is None or value is False)
         if not unset and name not in _ONLY_TUNE:
             raise ArgumentError(f"linrec's gated delta rule has no option {name}")
-    if use_gate_in_kernel:
-        if g is None or A_log is None:
-            raise ArgumentError("use_gate_in_kernel needs g and A_log")
-        g = -A_log.float().exp() * softplus(g.float() if dt_bias is None else g.float() + dt_bias)
-    if use_beta_sigmoid_in_kernel:
-        beta = beta.float().sigmoid() * (2 if allow_neg_eigval else 1)
-    elif allow_neg_eigval:
+    if use_gate_in_kernel and (g is None or A_log is None):
+        raise ArgumentError("use_gate_in_kernel needs g and A_log")
+    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
         raise ArgumentError("allow_neg_eigval needs use_beta_sigmoid_in_kernel")
-    return g, beta
+    decay = (
+        {"dt": g, "A_log": A_log, "dt_bias": dt_bias} if use_gate_in_kernel else {"log_decay": g}
+    )
+    beta_max = (2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else None
+    return {**decay, "beta": beta, "beta_max": beta_max}
 
 
 def _rule(
@@ -106,7 +106,7 @@ def _rule(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     check_rank("v", v, "batch, time, heads, V")
-    g, beta = _gates(g, v.new_ones(v.shape[:3]) if beta is None else beta, **options)
+    gates = _gates(g, v.new_ones(v.shape[:3]) if beta is None else beta, **options)
     v_first = v_first or transpose_state_layout
     sequences = v.shape[0] if offsets is None else offsets.numel() - 1
     if initial is not None and initial.shape[:1] != (sequences,):
@@ -121,8 +121,7 @@ def _rule(
         q=q,
         k=k,
         v=values,
-        log_decay=g,
-        beta=beta,
+        **gates,
         state_in=initial.mT if v_first and initial is not None else initial,
         state_out=final.mT if v_first and final is not None else final,
         seq_offsets=offsets,
