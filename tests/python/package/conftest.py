@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import linrec
+import linrec.compat
 
 
 @pytest.fixture(autouse=True)
@@ -12,6 +13,7 @@ def fresh(monkeypatch):
     torch.backends.cudnn.allow_tf32 = False
     yield
     linrec.unpatch_transformers()
+    linrec.compat.uninstall()
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

@@ -58,6 +58,16 @@ def test_wkv(device):
         rwkv.WKV()(2, 12, 6, raw, bonus, k, v)
 
 
+def test_wkv_keeps_its_config_and_device(device):
+    k, v, raw, bonus = leaves(problem("wkv4", device))
+    config = rwkv.WKVConfig(T_max=7, extra_cuda_cflags=["-O3"])
+    module = rwkv.WKV(config)
+    assert module.cfg is config and module.device == torch.device("cuda")
+    assert module.to(device="meta").to(torch.float16).device == torch.device("meta")
+    module(2, 11, 6, raw, bonus, k, v)
+    assert module.device == module.cfg.device == v.device
+
+
 RULES = [fla.chunk_gated_delta_rule, fla.fused_recurrent_gated_delta_rule]
 
 
@@ -126,6 +136,39 @@ def test_vmamba_scan(device):
         assert vmamba.selective_scan_torch(u.half(), delta, *rest, oflex=oflex).dtype == dtype
     with pytest.raises(ArgumentError, match="backend is 'triton'"):
         vmamba.selective_scan_fn(u, delta, *rest, backend="triton")
+
+
+@pytest.mark.parametrize("shared", [1, 2])
+@pytest.mark.parametrize("traced", [False, True])
+def test_vmamba_channels_that_share_a_delta(shared, traced, device):
+    given = problem("selective_scan", device)
+    del given["z"], given["state_in"]
+    given["dt"], given["dt_bias"] = given["dt"][..., :shared], given["dt_bias"][:shared]
+    inputs = leaves(given)
+    u, delta, B, C = channels_first(given, "x", "dt", "B", "C")
+    tensors = u, delta, given["A"], B, C, given["D"], given["dt_bias"]
+    scan = vmamba.selective_scan_fn
+    scan = torch.jit.trace(lambda *t: vmamba.selective_scan_fn(*t), tensors) if traced else scan
+    owner = torch.arange(u.shape[1]) * shared // u.shape[1]
+    spread = {name: given[name][..., owner] for name in ("dt", "dt_bias")}
+    want = exact("selective_scan", **given | spread)[:1]
+    close_with_gradients([scan(*tensors).mT], want, inputs)
+    with pytest.raises(ArgumentError, match="delta has 5 channels, which must divide"):
+        vmamba.selective_scan_fn(u, u[:, :5], *tensors[2:])
+
+
+@pytest.mark.parametrize("scan", [vmamba.selective_scan_fn, vmamba.SelectiveScanCuda.apply])
+def test_fvcore_counts_the_scan(scan):
+    fvcore = pytest.importorskip("fvcore.nn")
+
+    class Model(torch.nn.Module):
+        def forward(self, u, A, B):
+            return scan(u, u, A, B, B, A[:, 0])
+
+    inputs = torch.rand(2, 6, 11), -torch.rand(6, 4), torch.rand(2, 1, 4, 11)
+    handles = {"prim::PythonOp.SelectiveScanCuda": vmamba.selective_scan_flop_jit}
+    counter = fvcore.FlopCountAnalysis(Model(), inputs).set_op_handle(**handles)
+    assert counter.total() == (9 * 4 + 1) * 2 * 6 * 11
 
 
 def test_vmamba_counts():
@@ -315,3 +358,18 @@ def test_mamba_inner(device):
     scan = dict(x=x, dt=dt[:, :, 0], A=A, B=B, C=C, D=D, z=xz.mT[..., 6:], dt_bias=dt_bias)
     y = exact("selective_scan", **scan, dt_softplus=True)[0]
     close_with_gradients([got], [linear(y, out_proj, out_bias)], inputs)
+
+
+def test_state_dtype_is_accepted_by_both_mamba2_functions():
+    given = problem("ssd")
+    tensors = [given[name] for name in ("x", "dt", "A", "B", "C")]
+    layer = torch.randn(2, 5, 22), torch.randn(12, 4), None, *-torch.rand(2, 2), torch.ones(2, 4)
+    for function, arguments in [
+        (mamba_ssm.mamba_chunk_scan_combined, tensors),
+        (mamba_ssm.mamba_split_conv1d_scan_combined, layer),
+    ]:
+        want = function(*arguments, 64, return_final_states=True)
+        got = function(*arguments, 64, return_final_states=True, state_dtype=torch.bfloat16)
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+        with pytest.raises(ArgumentError, match="state_dtype is torch.int8"):
+            function(*arguments, 64, state_dtype=torch.int8)

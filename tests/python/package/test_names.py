@@ -29,7 +29,7 @@ def parameters(thing):
 def interface():
     compat = [m.name for m in pkgutil.iter_modules(linrec.compat.__path__, "linrec.compat.")]
     found = {}
-    for module in ["linrec", *(name for name in compat if "._" not in name)]:
+    for module in ["linrec", "linrec.compat", *(name for name in compat if "._" not in name)]:
         members = vars(importlib.import_module(module))
         for name, thing in members.items():
             home = getattr(thing, "__module__", None) or ""

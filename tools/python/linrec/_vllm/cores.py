@@ -47,7 +47,7 @@ def gated_delta(
     rest.update(gate_sigmoid=layer.norm.activation == "sigmoid")
     for part in parts:
         views = _by_key_head(layer, qkvz[part.tokens], ba[part.tokens])
-        given = {name: view[None] for name, view in views.items()} | part.recurrence
+        given: Any = {name: view[None] for name, view in views.items()} | part.recurrence
         if part.convolution is not part.recurrence:
             given |= {"conv_" * k.startswith("slots") + k: v for k, v in part.convolution.items()}
         if isinstance(part.tokens, slice):

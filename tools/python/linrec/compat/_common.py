@@ -1,4 +1,4 @@
-"""What several of the interfaces need: types, activations and packed rows."""
+"""What several of the interfaces need: types, options, activations and packed rows."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +8,26 @@ from torch import Tensor
 
 from .._native import ArgumentError
 from .._schema import NEARLY_ZERO
+
+_ONLY_TUNE = (
+    "backend",
+    "chunk_indices",
+    "chunk_size",
+    "cu_seqlens_cpu",
+    "disable_recompute",
+    "max_num_seqs",
+    "use_fast_conv1d",
+    "use_graph",
+)
+_REFUSED_IF_SET = ("gk", "gv", "head_first", "cp_context", "return_intermediate_states")
+
+
+def check_options(function: str, options: dict[str, Any]) -> None:
+    """Refuses any further option of fla's that would change the result."""
+    for name, value in options.items():
+        unset = name in _REFUSED_IF_SET and (value is None or value is False)
+        if not unset and name not in _ONLY_TUNE:
+            raise ArgumentError(f"linrec's {function} has no option {name}")
 
 
 def widest(*tensors: Tensor | None) -> list[Any]:
@@ -35,6 +55,38 @@ def check_rank(name: str, tensor: Tensor, *layouts: str) -> None:
     if all(tensor.dim() != layout.count(",") + 1 for layout in layouts):
         wanted = " or ".join(f"[{layout}]" for layout in layouts)
         raise ArgumentError(f"{name} is {list(tensor.shape)}, but must be {wanted}")
+
+
+def check_offsets(offsets: Tensor, batch: int, time: int) -> None:
+    """Refuses a bad `cu_seqlens`. Its values are read only if that does not wait for a device."""
+    if offsets.dim() != 1 or not offsets.numel() or batch != 1:
+        raise ArgumentError("cu_seqlens must be [sequences + 1], and needs a batch of 1")
+    if offsets.is_cpu and not torch.compiler.is_compiling():
+        ends = offsets.tolist()
+        if ends != sorted(ends) or ends[0] < 0 or ends[-1] > time:
+            raise ArgumentError(f"cu_seqlens is {ends}, but must rise within 0 to {time}")
+
+
+def last_inputs(
+    x: Tensor, columns: int, offsets: Tensor | None = None, before: Tensor | None = None
+) -> Tensor:
+    """The last tokens of each sequence of x [batch, time, channels], as a convolution's state.
+
+    A sequence that is too short is preceded by the end of its row of `before`, or else by zeros.
+    """
+    batch, time, channels = x.shape
+    if offsets is not None:
+        check_offsets(offsets, batch, time)
+    count = batch if offsets is None else offsets.numel() - 1
+    earlier = x.new_zeros((count, columns, channels)) if before is None else before.mT.to(x.dtype)
+    if not time:
+        return earlier.clone().mT
+    if offsets is None:
+        return torch.cat([earlier[:, time:], x[:, max(time - columns, 0) :]], 1).mT
+    begins, ends = offsets.long()[:-1, None], offsets.long()[1:, None]
+    within = ends - begins + torch.arange(-columns, 0, device=x.device)  # negative before the start
+    old = earlier.take_along_dim((columns + within.clamp(max=-1)).unsqueeze(2), 1)
+    return torch.where(within.unsqueeze(2) < 0, old, x[0, (begins + within).clamp(min=0)]).mT
 
 
 class Packing(NamedTuple):

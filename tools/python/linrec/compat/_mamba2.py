@@ -31,15 +31,21 @@ def scan_rows(
     if with_final:
         final = x.new_empty((x.shape[0], *x.shape[2:], B.shape[-1]), dtype=torch.float32)
     tokens = dict(zip("xBCz", widest(x, B, C, z), strict=True), dt=dt)
-    out = run_rows(ops.ssd, packing, tokens, initial, final, **_limits(dt_limit), **parameters)
+    out = run_rows(ops.ssd, packing, tokens, initial, final, **step_limits(dt_limit), **parameters)
     return out.to(x.dtype), final
 
 
-def _limits(dt_limit: tuple[float, float]) -> dict[str, Any]:
+def step_limits(dt_limit: tuple[float, float]) -> dict[str, Any]:
     least, most = dt_limit
     if not 0 <= least <= most:
         raise ArgumentError(f"dt_limit is {dt_limit}, but must rise from 0 or more")
     return {"dt_min": least, "dt_max": literally(most)}
+
+
+def _check_state_dtype(dtype: torch.dtype | None) -> None:
+    """It sets how precisely the original carries states between chunks. linrec does so in f32."""
+    if dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
+        raise ArgumentError(f"state_dtype is {dtype!r}, but must be a float of 16 or 32 bits")
 
 
 def mamba_chunk_scan_combined(
@@ -59,12 +65,14 @@ def mamba_chunk_scan_combined(
     dt_limit: tuple[float, float] = (0.0, math.inf),
     return_final_states: bool = False,
     return_varlen_states: bool = False,
+    state_dtype: torch.dtype | None = None,
 ) -> Any:
     """The shapes are those of `linrec.ssd`, with a row of the states for each batch row.
 
     `seq_idx` [batch, L] packs. Returns the output, or a tuple of it and the states asked for: the
     final ones, then those at each end in `cu_seqlens`.
     """
+    _check_state_dtype(state_dtype)
     check_rank("x", x, "batch, L, heads, head_dim")
     packing = None if seq_idx is None else Packing.of(seq_idx, *x.shape[:2])
     rest: Any = {"A": A, "D": D, "dt_bias": dt_bias, "dt_softplus": dt_softplus}
@@ -86,7 +94,7 @@ def mamba_chunk_scan_combined(
             seq_offsets=packing.offsets,
             slots_in=None if initial_states is None else packing.first_slots(),
             return_state=True,
-            **_limits(dt_limit),
+            **step_limits(dt_limit),
             **rest,
         )
         out, final = out.to(x.dtype), varlen[-1:].clone()
@@ -126,11 +134,13 @@ def mamba_split_conv1d_scan_combined(
     headdim: int | None = None,
     ngroups: int = 1,
     norm_before_gate: bool = True,
+    state_dtype: torch.dtype | None = None,
 ) -> Any:
     """A Mamba-2 layer after its first projection, which is [batch, L, z | x | B | C | dt].
 
     Columns in front of z are the two halves of a gated MLP, whose output leads the scan's.
     """
+    _check_state_dtype(state_dtype)
     check_rank("zxbcdt", zxbcdt, "batch, L, z | x | B | C | dt")
     heads, head_dim = A.shape[0], D.shape[1] if D.dim() == 2 else headdim
     if head_dim is None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import ops
 from .._native import ArgumentError
-from ._common import Packing, check_rank, is_silu, run_rows
+from ._common import Packing, check_rank, is_silu, last_inputs, run_rows
 
 
 def causal_conv1d_fn(
@@ -75,6 +75,15 @@ def causal_conv1d_update(
     if slots is not None:
         out = torch.where(slots.view(-1, 1, 1) < 0, 0, out)
     return out.squeeze(1) if x.dim() == 2 else out.mT
+
+
+def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
+    """The last tokens of each sequence in x [tokens, channels], after zeros where it is shorter.
+
+    The result is [sequences, channels, state_len].
+    """
+    check_rank("x", x, "tokens, channels")
+    return last_inputs(x.unsqueeze(0), state_len, cu_seqlens)
 
 
 def _advance(rows: Tensor, x: Tensor, kept: int, positions: Tensor | None) -> tuple[Tensor, Tensor]:

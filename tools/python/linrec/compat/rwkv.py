@@ -1,6 +1,6 @@
 """RWKV-4's WKV modules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,8 +19,10 @@ class WKVConfig:
 
     T_max: int = 1024
     cpp_ext_name: str = "wkv"
-    device: str = "cuda"
+    device: str | torch.device = "cuda"
     float_mode: str = "fp32"
+    cpp_ext_sources: list[str] = field(default_factory=list)
+    extra_cuda_cflags: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.float_mode_to_dtype()
@@ -41,6 +43,9 @@ class WKVTorch(torch.nn.Module):
 
     def _result_type(self, k: Tensor) -> torch.dtype:
         return k.dtype
+
+    def _note_device(self, device: torch.device) -> None:
+        pass
 
     def forward(
         self,
@@ -63,6 +68,7 @@ class WKVTorch(torch.nn.Module):
             names = "batch_size, seq_len and embedding_dim"
             raise ArgumentError(f"k is {list(k.shape)}, but {names} are {sizes}")
         dtype = self._result_type(k)
+        self._note_device(v.device)
         keys, values = widest(k, v)
         out = ops.wkv4(
             k=keys,
@@ -80,6 +86,27 @@ class WKV(WKVTorch):
     def __init__(self, config: WKVConfig | None = None) -> None:
         super().__init__()
         self.config = config or WKVConfig()
+
+    @property
+    def cfg(self) -> WKVConfig:
+        return self.config
+
+    @property
+    def device(self) -> torch.device:
+        """The config's device, which follows `to` and the tensors of the last call."""
+        return torch.device(self.config.device)
+
+    @device.setter
+    def device(self, device: str | torch.device) -> None:
+        self.config.device = torch.device(device)
+
+    def to(self, *args: Any, **kwargs: Any) -> "WKV":
+        device = torch._C._nn._parse_to(*args, **kwargs)[0]
+        self.device = self.device if device is None else device
+        return super().to(*args, **kwargs)
+
+    def _note_device(self, device: torch.device) -> None:
+        self.config.device = device
 
     def _log_decay(self, time_decay: Tensor) -> Tensor:
         return -time_decay.float().exp()

@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,14 +36,44 @@ def selective_scan_fn(
     oflex: bool = True,
     backend: str | None = None,
 ) -> Any:
-    """u, delta and the result are [batch, channels, L], and B and C [batch, groups, N, L].
+    """u and the result are [batch, channels, L], and B and C [batch, groups, N, L].
 
+    delta is [batch, channels, L] too, or has fewer rows, each of which serves consecutive channels.
     The result is f32 with `oflex`, and otherwise of u's type. Every `backend` runs linrec.
     """
     if backend is not None:
         _choose(backend, _BACKENDS)
+    scan = _TracedScan.apply if torch._C._is_tracing() else _scan
+    return scan(u, delta, A, B, C, D, delta_bias, delta_softplus, oflex)
+
+
+def _for_each_channel(name: str, shared: Tensor, axis: int, channels: int) -> Tensor:
+    rows = shared.shape[axis]
+    if rows == channels:
+        return shared
+    if not rows or channels % rows:
+        raise ArgumentError(f"{name} has {rows} channels, which must divide u's {channels}")
+    return shared.repeat_interleave(channels // rows, axis)
+
+
+def _scan(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    delta_bias: Tensor | None,
+    delta_softplus: bool,
+    oflex: bool,
+) -> Any:
+    check_rank("u", u, "batch, channels, L")
+    check_rank("delta", delta, "batch, channels, L")
     check_rank("B", B, "batch, groups, N, L")
     check_rank("C", C, "batch, groups, N, L")
+    delta = _for_each_channel("delta", delta, 1, u.shape[1])
+    if delta_bias is not None:
+        delta_bias = _for_each_channel("delta_bias", delta_bias, 0, u.shape[1])
     x, dt, B, C = (tensor.movedim(-1, 1) for tensor in widest(u, delta, B, C))
     out = ops.selective_scan(
         x=x,
@@ -58,6 +89,27 @@ def selective_scan_fn(
     return out if oflex else out.to(u.dtype)
 
 
+class _TracedScan(torch.autograd.Function):
+    """Under `torch.jit`'s tracer the scan is one node, with the name that fvcore's handles know."""
+
+    @staticmethod
+    def forward(ctx: Any, *given: Any) -> Any:
+        ctx.save_for_backward(*given[:-2])
+        ctx.options = given[-2:]
+        with warnings.catch_warnings():  # this node runs again for each call, whatever its sizes
+            warnings.simplefilter("ignore", torch.jit._trace.TracerWarning)
+            return _scan(*given)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, incoming: Tensor) -> Any:
+        given: Any = [t if t is None else t.detach().requires_grad_() for t in ctx.saved_tensors]
+        with torch.enable_grad():
+            _scan(*given, *ctx.options).backward(incoming)
+        return *(t if t is None else t.grad for t in given), None, None
+
+
+_TracedScan.__name__ = "SelectiveScanCuda"
 selective_scan_torch = selective_scan_fn
 
 
