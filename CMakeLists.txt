@@ -27,7 +27,7 @@ set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
-add_compile_definitions(_POSIX_C_SOURCE=200809L)
+add_compile_definitions(_POSIX_C_SOURCE=200809L _FILE_OFFSET_BITS=64)
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wconversion;-Wno-sign-conversion;-Wvla>")
 
@@ -35,6 +35,14 @@ add_compile_options(
 # machine code in its objects, and a build of no type should still be fast.
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fno-fast-math;-fno-lto>" $<$<CONFIG:>:-O3>)
+
+if(MSVC)
+  message(FATAL_ERROR "MSVC cannot compile linrec, though it can use the DLL. Build with MinGW-w64.")
+elseif(WIN32 AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+  # GCC spills AVX's vectors to a stack that it aligns to only 16 bytes (its bug 54412).
+  add_compile_options(-Wa,-muse-unaligned-vector-move)
+  add_compile_options(-Wno-float-conversion) # which MinGW's own isinf sets off
+endif()
 
 # Sets `result` from a backend's option and whether what it needs was found.
 function(linrec_decide result option found needs)
@@ -66,10 +74,11 @@ endfunction()
 
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
-if(LINREC_CUDA)
+if(LINREC_CUDA AND NOT WIN32)
   find_package(CUDAToolkit 12.4 QUIET)
 endif()
-linrec_decide(LINREC_WITH_CUDA LINREC_CUDA "${CUDAToolkit_FOUND}" "the CUDA toolkit, 12.4 or later")
+linrec_decide(LINREC_WITH_CUDA LINREC_CUDA "${CUDAToolkit_FOUND}"
+              "Linux and the CUDA toolkit, 12.4 or later")
 find_path(LINREC_OPENCL_HEADERS CL/cl.h)
 linrec_decide(LINREC_WITH_OPENCL LINREC_OPENCL "${LINREC_OPENCL_HEADERS}" "CL/cl.h")
 
@@ -89,19 +98,28 @@ if(LINREC_WITH_CUDA)
   set(LINREC_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "GPUs to compile for, 80 or later")
   enable_language(CXX CUDA)
   linrec_read_architectures(CMAKE_CUDA_ARCHITECTURES "${LINREC_CUDA_ARCHITECTURES}")
+  string(REGEX MATCH ";(90|8[0-9](-virtual)?;)" LINREC_SERVES_HOPPER ";${CMAKE_CUDA_ARCHITECTURES};")
+  string(COMPARE NOTEQUAL "${LINREC_SERVES_HOPPER}" "" LINREC_SERVES_HOPPER)
 endif()
 
 add_library(linrec SHARED)
 add_library(linrec::linrec ALIAS linrec)
 target_include_directories(linrec PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(linrec PRIVATE m OpenMP::OpenMP_C Threads::Threads ${CMAKE_DL_LIBS})
-target_link_options(linrec PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/core/exports.map)
 set_target_properties(linrec PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+if(WIN32)
+  # With GCC's runtimes inside, linrec.dll needs only what Windows has.
+  target_link_options(linrec PRIVATE -static ${OpenMP_C_FLAGS})
+  set_target_properties(linrec PROPERTIES PREFIX "" IMPORT_PREFIX "" IMPORT_SUFFIX .lib)
+else()
+  target_link_libraries(linrec PRIVATE m OpenMP::OpenMP_C Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_options(linrec PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/core/exports.map)
+endif()
 
 # Compiles the sources that follow as one part of the library.
 function(linrec_add_part name)
   add_library(${name} OBJECT ${ARGN})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+  target_compile_definitions(${name} PRIVATE LINREC_BUILDING)
   target_sources(linrec PRIVATE $<TARGET_OBJECTS:${name}>)
   set_property(TARGET linrec APPEND PROPERTY PARTS ${name})
 endfunction()

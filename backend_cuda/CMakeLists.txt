@@ -28,12 +28,16 @@ set_source_files_properties(runtime/architectures.c PROPERTIES COMPILE_DEFINITIO
 # The range check only compares sizes.
 set_source_files_properties(linear_attention/range_judge.cu linear_attention/range_measure.cu
                             PROPERTIES COMPILE_OPTIONS "-prec-div=false;-prec-sqrt=false")
-linrec_add_part(
-  linrec_sm90a
-  linear_attention/sm90a/backward_gradients.cu linear_attention/sm90a/backward_state.cu
-  linear_attention/sm90a/state_delta.cu linear_attention/sm90a/state_delta_256.cu
-  linear_attention/sm90a/state_delta_fused.cu)
-set_target_properties(linrec_sm90a PROPERTIES CUDA_ARCHITECTURES 90a-real)
+if(LINREC_SERVES_HOPPER)
+  linrec_add_part(
+    linrec_sm90a
+    linear_attention/sm90a/backward_gradients.cu linear_attention/sm90a/backward_state.cu
+    linear_attention/sm90a/state_delta.cu linear_attention/sm90a/state_delta_256.cu
+    linear_attention/sm90a/state_delta_fused.cu)
+  set_target_properties(linrec_sm90a PROPERTIES CUDA_ARCHITECTURES 90a-real)
+else()
+  linrec_add_part(linrec_sm90a linear_attention/sm90a/absent.c)
+endif()
 foreach(part linrec_cuda linrec_sm90a)
   target_link_libraries(${part} PRIVATE CUDA::cudart_static)
   target_compile_options(${part} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)

@@ -2,10 +2,10 @@
 #ifndef CORE_ERROR_H
 #define CORE_ERROR_H
 
+#include "core/system.h"
+
 #include <linrec/linrec.h>
 #include <stddef.h>
-
-#define PRINTF_LIKE(position) __attribute__((format(printf, position, (position) + 1)))
 
 #define TRY(call)                                                                                  \
     do {                                                                                           \

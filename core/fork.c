@@ -3,7 +3,6 @@
  * alone. */
 #include "core/devices.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 
 /* Each has a bit for each kind of device memory. */
@@ -15,7 +14,7 @@ static void inherit(void) {
 }
 
 __attribute__((constructor)) static void watch_for_forks(void) {
-    pthread_atfork(NULL, NULL, inherit);
+    after_fork(inherit);
 }
 
 bool is_inherited(const backend *b) {

@@ -17,14 +17,15 @@ void host_close(device *d) {
 
 lr_status host_allocate(device *d, int64_t bytes, void **data) {
     (void)d;
-    if (posix_memalign(data, WORKSPACE_ALIGNMENT, (size_t)bytes))
+    *data = allocate_aligned(WORKSPACE_ALIGNMENT, (size_t)bytes);
+    if (!*data)
         return FAIL(LR_ERROR_MEMORY, "cannot allocate %" PRId64 " bytes of host memory", bytes);
     return LR_OK;
 }
 
 void host_release(device *d, void *data) {
     (void)d;
-    free(data);
+    free_aligned(data);
 }
 
 /* `count` elements along one axis. */

@@ -6,8 +6,7 @@ extern const backend cuda_backend, opencl_backend, cpu_backend, reference_backen
 #ifndef LINREC_WITH_CUDA
 static lr_status without_cuda(int *devices) {
     *devices = 0;
-    return FAIL(LR_ERROR_UNAVAILABLE,
-                "this build has no CUDA; install the CUDA toolkit, 12.4 or later, and build again");
+    return FAIL(LR_ERROR_UNAVAILABLE, "this build has no CUDA; " CUDA_ADVICE);
 }
 
 const backend cuda_backend = {.name = "cuda", .memory = LR_MEMORY_CUDA, .count = without_cuda};

@@ -23,7 +23,7 @@ word word_from(const char *text) {
 
 bool parse_count(const char *text, int most, int *value) {
     char *end;
-    const long number = strtol(text, &end, 10);
+    const long long number = strtoll(text, &end, 10);
     if (end == text || *end || number < 0 || number > most)
         return false;
     *value = (int)number;

@@ -8,6 +8,13 @@ add_library(
   cases/rms_norm.c cases/selective_scan.c cases/ssd.c cases/token_shift.c cases/wkv4.c)
 target_include_directories(linrec_harness SYSTEM PUBLIC ${LINREC_CMOCKA_HEADERS})
 target_link_libraries(linrec_harness PUBLIC linrec_problems ${LINREC_CMOCKA_LIBRARY})
+if(WIN32)
+  target_sources(linrec_harness PRIVATE windows/posix.c)
+  target_include_directories(linrec_harness SYSTEM PUBLIC windows)
+  target_compile_options(linrec_harness PUBLIC -include posix.h)
+  target_link_libraries(linrec_harness PUBLIC shlwapi)
+  target_link_options(linrec_harness PUBLIC LINKER:--stack=1048576) # what MSVC gives a program
+endif()
 
 add_executable(
   linrec_tests
@@ -21,7 +28,7 @@ if(LINREC_WITH_CUDA)
   target_link_libraries(linrec_tests PRIVATE CUDA::cudart_static)
 endif()
 find_library(LINREC_OPENCL_LIBRARY OpenCL)
-if(LINREC_WITH_OPENCL AND LINREC_OPENCL_LIBRARY)
+if(LINREC_WITH_OPENCL AND LINREC_OPENCL_LIBRARY AND NOT WIN32)
   target_sources(linrec_tests PRIVATE test_opencl.c)
   target_compile_definitions(linrec_tests PRIVATE LINREC_WITH_OPENCL)
   target_include_directories(linrec_tests SYSTEM PRIVATE ${LINREC_OPENCL_HEADERS})
@@ -63,7 +70,7 @@ get_target_property(objects linrec PARTS)
 list(TRANSFORM objects REPLACE "(.+)" "$<TARGET_OBJECTS:\\1>")
 file(GENERATE OUTPUT objects.txt CONTENT "${objects}")
 
-set(parts command examples gate structure)
+set(parts command examples gate quickstart structure)
 if(NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_C_FLAGS MATCHES -fsanitize) # these link with plain cc
   list(APPEND parts promises)
   if(LINREC_INSTALL)

@@ -53,9 +53,9 @@ static bool buffer_is_undisturbed(const placement *placed, const operand *x) {
     require_ok(lr_tensor_copy(host, &view, &blank, NULL));
     const int64_t buffer_bytes = buffer->shape[0] * lr_dtype_size(buffer->dtype);
     for (int64_t i = 0; i < buffer_bytes && intact; i++)
-        intact =
-            ((const unsigned char *)copy.data)[i] == 0xff ||
-            COMPLAIN("byte %ld of the buffer of %s, outside it, was written", (long)i, x->name);
+        intact = ((const unsigned char *)copy.data)[i] == 0xff ||
+                 COMPLAIN("byte %lld of the buffer of %s, outside it, was written", (long long)i,
+                          x->name);
     lr_tensor_free(host, &copy);
     return intact;
 }
@@ -189,7 +189,7 @@ void check_benchmark_memory(lr_context *context) {
                     place_outline(context, &p, &placed) && query_needs(&placed, &n));
             const int64_t bytes = n.lesser_workspace_bytes + n.saved_bytes;
             require(bytes <= (p.trains ? 2 : 1) * tensor_bytes(&p) ||
-                    COMPLAIN("%s needs %ld bytes", c->name, (long)bytes));
+                    COMPLAIN("%s needs %lld bytes", c->name, (long long)bytes));
             unplace(&placed);
             problem_free(&p);
         }

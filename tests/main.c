@@ -136,13 +136,14 @@ static void is_present(void **state) {
 static void passed_its_gate(void **state) {
     lr_context_info info = {.size = sizeof info};
     require_ok(lr_context_describe(target_context(((const trial *)*state)->target), &info));
-    require(fnmatch("*@(failed|self-test|emulating)*", info.description, FNM_EXTMATCH) ||
-            COMPLAIN("%s", info.description));
+    static const char *const signs[] = {"failed", "self-test", "emulating"};
+    for (int i = 0; i < COUNT_OF(signs); i++)
+        require(!strstr(info.description, signs[i]) || COMPLAIN("%s", info.description));
 }
 
 static void give_up_waiting(int signal) {
     (void)signal;
-    _exit(write(STDERR_FILENO, overdue, strlen(overdue)) < 0 ? 2 : 1);
+    _exit(write(STDERR_FILENO, overdue, (unsigned)strlen(overdue)) < 0 ? 2 : 1);
 }
 
 static int start_time_limit(void **state) {
@@ -150,8 +151,8 @@ static int start_time_limit(void **state) {
     int64_t seconds = largest_tier(NULL) == VAST ? 3600 : 300;
     if (given && !(parse_integer(given, &seconds) && seconds > 0 && seconds <= INT32_MAX))
         fail_msg("LINREC_TEST_SECONDS is \"%s\", but must be a positive whole number", given);
-    snprintf(overdue, sizeof overdue, "[  FAILED  ] %s did not end within %ld s\n",
-             ((const entry *)*state)->name, (long)seconds);
+    snprintf(overdue, sizeof overdue, "[  FAILED  ] %s did not end within %lld s\n",
+             ((const entry *)*state)->name, (long long)seconds);
     signal(SIGALRM, give_up_waiting);
     alarm((unsigned)seconds);
     return 0;

@@ -114,6 +114,7 @@ static void one_head_on_many_threads(void **state) {
 
 /* ---- Forks ---- */
 
+#ifndef _WIN32
 typedef bool child_function(lr_context *inherited, const lesson *l, int more_forks);
 
 /* A hang ends with the alarm. */
@@ -169,6 +170,7 @@ static void a_child_is_refused_the_device(void **state) {
     require(in_a_child(is_refused, context, &l, 0) && repeats(context, &l));
     forget(&l);
 }
+#endif
 
 /* ---- The floating-point mode ---- */
 
@@ -181,7 +183,16 @@ static bool has_mode(int rounding, int traps) {
            fegetexcept() == traps;
 }
 
-/* The library's tasks run on the host's own OpenMP threads. Arm's may have no traps. */
+/* Returns the traps that are now on. Arm's processors may have none. */
+static int set_unusual_mode(void) {
+    fesetround(FE_UPWARD);
+    feclearexcept(FE_ALL_EXCEPT);
+    feenableexcept(FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW);
+    return fegetexcept();
+}
+
+/* The library's tasks run on the host's own OpenMP threads. GCC's keep their modes from one region
+ * to the next, and LLVM's take that of the thread that opens it. */
 static void float_mode_is_left_as_found(void **state) {
     const trial *t = *state;
     lr_context *context = crowded_context(t->target, THREADS);
@@ -191,22 +202,18 @@ static void float_mode_is_left_as_found(void **state) {
     results want;
     make_problem(t, "", &p);
     require(solve(context, &p, &want) && place(context, &p, (arrangement){.margin = 64}, &placed));
-    int traps[THREADS] = {0};
+    const int traps = set_unusual_mode();
     bool kept = true;
 #pragma omp parallel num_threads(THREADS)
-    {
-        fesetround(FE_UPWARD);
-        feclearexcept(FE_ALL_EXCEPT);
-        feenableexcept(FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW);
-        traps[omp_get_thread_num()] = fegetexcept();
-    }
+    set_unusual_mode();
     const lr_status status = run_passes(&placed, NULL);
 #pragma omp parallel num_threads(THREADS) reduction(&& : kept)
     {
         /* A smaller team may have ended some threads, and new ones take after the first. */
-        kept = has_mode(FE_UPWARD, traps[0]);
+        kept = has_mode(FE_UPWARD, traps);
         fesetenv(FE_DFL_ENV);
     }
+    fesetenv(FE_DFL_ENV);
     require(ok(status) && fetch_results(&placed, &got) && within_bounds(&p, &got, &want));
     assert_true(kept);
     unplace(&placed);
@@ -248,12 +255,14 @@ void add_host_tests(void) {
         const bool is_cpu = !strcmp(t->backend, "cpu");
         if (!t->setting)
             ADD(contexts_run_at_once);
+#ifndef _WIN32
         if (t->takes_huge && !t->setting && largest_tier(t) > TINY) {
             if (is_cpu)
                 ADD(a_child_computes);
             else
                 ADD(a_child_is_refused_the_device);
         }
+#endif
         if (is_cpu)
             ADD(decayed_states_are_flushed);
         for (const case_table *const *table = case_tables; *table && is_cpu; table++) {

@@ -204,7 +204,7 @@ static void struct_sizes(void **state) {
 static void spoil_buffer(victim *v, lr_tensor *given, const char *name, int64_t bytes) {
     char needed[32];
     lr_tensor buffer;
-    snprintf(needed, sizeof needed, "needs %ld", (long)bytes);
+    snprintf(needed, sizeof needed, "needs %lld", (long long)bytes);
     require_ok(lr_tensor_alloc(v->context, LR_BYTE, 1, &bytes, &buffer));
     require_ok(lr_tensor_slice(&buffer, 0, 1, bytes, given));
     expect(v, LR_ERROR_INVALID, needed);

@@ -171,10 +171,10 @@ static void growing_sizes_meet_a_limit(void **state) {
         for (int shift = 8; answered; shift += 2) {
             char words[512] = "";
             assert_in_range(shift, 0, 62);
-            append(words, sizeof words, "%s %s %s %s %s %s=%ld", t->table->op,
+            append(words, sizeof words, "%s %s %s %s %s %s=%lld", t->table->op,
                    lr_dtype_name(t->act), t->test_case->words,
                    has_sequences(t->table) ? "seq_offsets=none" : "", others[i],
-                   i < 2 ? "batch" : "time", 1L << shift);
+                   i < 2 ? "batch" : "time", 1LL << shift);
             problem p;
             placement outline = {0};
             answered = outline_from_words(&p, words, true) &&

@@ -38,9 +38,9 @@ static void check_prefix(lr_context *context, const problem *whole, const result
         x->shape[has_time(x)] = has_time(x) ? tokens : 1;
     }
     require(solve(context, &p, &want));
-    require(
-        (exactly ? same_bits(&p, &got, &want) : within_bounds(&p, &got, &want)) ||
-        COMPLAIN("sequence %ld after %ld tokens: %s", (long)sequence, (long)tokens, complaint()));
+    require((exactly ? same_bits(&p, &got, &want) : within_bounds(&p, &got, &want)) ||
+            COMPLAIN("sequence %lld after %lld tokens: %s", (long long)sequence, (long long)tokens,
+                     complaint()));
     results_free(&want);
 }
 

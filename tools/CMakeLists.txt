@@ -6,17 +6,26 @@ if(NOT LINREC_CJSON_HEADERS OR NOT LINREC_CJSON_LIBRARY)
 endif()
 
 # Problems, case files and their judging, which the tests share with the command.
-add_library(linrec_problems STATIC cli/accuracy.c cli/case_file.c cli/placement.c cli/presets.c
-                                   cli/problem.c cli/report.c cli/safetensors.c cli/shape.c)
-target_include_directories(linrec_problems PUBLIC cli)
+add_library(
+  linrec_problems STATIC
+  cli/accuracy.c cli/case_file.c cli/placement.c cli/presets.c cli/problem.c cli/report.c
+  cli/safetensors.c cli/shape.c ${PROJECT_SOURCE_DIR}/core/system.c)
+target_include_directories(linrec_problems PUBLIC cli ${PROJECT_SOURCE_DIR})
 target_include_directories(linrec_problems SYSTEM PUBLIC ${LINREC_CJSON_HEADERS})
-target_link_libraries(linrec_problems PUBLIC linrec m ${LINREC_CJSON_LIBRARY})
+target_link_libraries(linrec_problems PUBLIC linrec m ${LINREC_CJSON_LIBRARY} Threads::Threads
+                                             ${CMAKE_DL_LIBS})
 
 add_executable(linrec_command cli/bench.c cli/main.c cli/measure.c cli/run.c cli/selftest.c
                               cli/stopwatch_host.c)
 set_target_properties(linrec_command PROPERTIES OUTPUT_NAME linrec)
 set_source_files_properties(cli/stopwatch_host.c PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
-target_link_libraries(linrec_command PRIVATE linrec_problems OpenMP::OpenMP_C)
+target_link_libraries(linrec_command PRIVATE linrec_problems)
+if(WIN32) # with GCC's runtimes inside, as in the library
+  target_compile_options(linrec_command PRIVATE ${OpenMP_C_FLAGS})
+  target_link_options(linrec_command PRIVATE -static ${OpenMP_C_FLAGS})
+else()
+  target_link_libraries(linrec_command PRIVATE OpenMP::OpenMP_C)
+endif()
 if(LINREC_WITH_CUDA)
   target_sources(linrec_command PRIVATE cli/stopwatch_cuda.c)
   target_compile_definitions(linrec_command PRIVATE LINREC_WITH_CUDA)
@@ -26,7 +35,6 @@ if(LINREC_WITH_OPENCL)
   target_sources(linrec_command PRIVATE cli/stopwatch_opencl.c)
   target_compile_definitions(linrec_command PRIVATE LINREC_WITH_OPENCL)
   target_include_directories(linrec_command SYSTEM PRIVATE ${LINREC_OPENCL_HEADERS})
-  target_link_libraries(linrec_command PRIVATE ${CMAKE_DL_LIBS})
 endif()
 
 if(SKBUILD)

@@ -6,6 +6,8 @@
  * new pool. */
 #include "backend_cpu/runtime/primary_thread.h"
 
+#include "core/system.h"
+
 #include <pthread.h>
 #include <semaphore.h>
 
@@ -28,7 +30,7 @@ static void enter_child(void) {
 /* The handler is installed at load time, because the application may use OpenMP and fork before it
  * first calls the library. */
 __attribute__((constructor)) static void watch_for_forks(void) {
-    pthread_atfork(NULL, NULL, enter_child);
+    after_fork(enter_child);
 }
 
 static void await(sem_t *event) {

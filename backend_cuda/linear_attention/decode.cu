@@ -44,9 +44,9 @@ struct Cursor {
     }
 
     // Returns the pool of a snapshot, or `otherwise` if that has no row.
-    DEVICE const view &pool(const snapshot &own, const view &otherwise) const {
+    DEVICE const view *pool(const snapshot &own, const view *otherwise) const {
         if constexpr (ENABLED)
-            return own.row >= 0 ? call.pool : otherwise;
+            return own.row >= 0 ? &call.pool : otherwise;
         else
             return otherwise;
     }
@@ -62,8 +62,8 @@ DEVICE void run_sequence(const attention_call &c, const Snapshots &snapshots, co
     const int64_t length = tokens.end - tokens.begin;
     Cursor<Snapshots> cursor = {snapshots, sequence, length};
     const auto state_at = [&](const snapshot &own, const view &pool, int64_t row) {
-        return state_view(cursor.pool(own, pool), own.row >= 0 ? own.row : row, head, c.key_dim, 0,
-                          c.value_dim);
+        return state_view(*cursor.pool(own, &pool), own.row >= 0 ? own.row : row, head, c.key_dim,
+                          0, c.value_dim);
     };
 
     const snapshot start = length >= c.work.shortest ? cursor.last() : snapshot{0, -1};

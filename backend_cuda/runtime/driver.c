@@ -2,7 +2,6 @@
 
 #include "core/error.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 
 driver_functions cuda_driver;
@@ -11,11 +10,11 @@ static const char *missing;
 /* The header's macros have given each name its version by the time that it is quoted. */
 #define QUOTED(name) #name
 #define LOAD(name)                                                                                 \
-    if (!library || !(*(void **)&cuda_driver.name = dlsym(library, QUOTED(name))))                 \
+    if (!(*(void **)&cuda_driver.name = find_function(library, QUOTED(name))))                     \
         missing = QUOTED(name);
 
 static void load(void) {
-    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    void *library = open_library("libcuda.so.1");
     DRIVER_FUNCTIONS(LOAD)
 }
 

@@ -1,10 +1,11 @@
 #include "backend_opencl/runtime/cache.h"
 
+#include "core/system.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 enum { PATH_BYTES = 4096, MAX_ENTRY_BYTES = 1 << 28 };
@@ -28,8 +29,7 @@ uint64_t hash_text(uint64_t hash, const char *text) {
 }
 
 static bool entry_path(uint64_t key, const char *suffix, char path[PATH_BYTES]) {
-    static const char *const roots[][2] = {
-        {"LINREC_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "/linrec"}, {"HOME", "/.cache/linrec"}};
+    static const char *const roots[][2] = {{"LINREC_CACHE_DIR", ""}, CACHE_ROOTS};
     for (size_t i = 0; i < sizeof roots / sizeof *roots; i++) {
         const char *root = getenv(roots[i][0]);
         if (root && *root)
@@ -59,14 +59,6 @@ unsigned char *cache_read(uint64_t key, size_t *size) {
     return bytes;
 }
 
-static void make_folders(char *path) {
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = 0;
-        mkdir(path, 0700);
-        *slash = '/';
-    }
-}
-
 /* Writes a temporary file and renames it, so that readers and other writers see only whole
  * entries. */
 void cache_write(uint64_t key, const unsigned char *bytes, size_t size) {
@@ -75,14 +67,16 @@ void cache_write(uint64_t key, const unsigned char *bytes, size_t size) {
     if (!entry_path(key, "", path) || !entry_path(key, ".XXXXXX", draft))
         return;
     make_folders(draft);
-    const int file = mkstemp(draft);
-    if (file < 0)
+    const int descriptor = mkstemp(draft);
+    if (descriptor < 0)
         return;
+    close(descriptor);
+    FILE *file = fopen(draft, "wb");
     const header h = {size, hash_bytes(key, bytes, size)};
     const bool written =
-        write(file, &h, sizeof h) == sizeof h && write(file, bytes, size) == (ssize_t)size;
-    if (close(file) || !written || rename(draft, path))
-        unlink(draft);
+        file && fwrite(&h, sizeof h, 1, file) == 1 && fwrite(bytes, 1, size, file) == size;
+    if (!file || fclose(file) || !written || !replace_file(draft, path))
+        remove(draft);
 }
 
 bool cache_read_verdict(uint64_t key, bool *passed) {

@@ -5,7 +5,6 @@
  * and also in the background now and then, for programs that never wait through the library. */
 #include "backend_opencl/runtime/device.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -21,7 +20,7 @@ struct fault_words {
 /* Kernels and readings may still be queued when the context is destroyed. */
 static void CL_CALLBACK free_words(cl_mem buffer, void *words) {
     (void)buffer;
-    free(words);
+    free_aligned(words);
 }
 
 static lr_status clear_word(const opencl_device *d, void *queue) {
@@ -34,8 +33,8 @@ static lr_status clear_word(const opencl_device *d, void *queue) {
 /* The word starts as 0 on the host. It is also written, since Oclgrind knows only of such writes.
  */
 lr_status open_faults(opencl_device *d) {
-    struct fault_words *words;
-    if (posix_memalign((void **)&words, PAGE_BYTES, sizeof *words))
+    struct fault_words *words = allocate_aligned(PAGE_BYTES, sizeof *words);
+    if (!words)
         return FAIL(LR_ERROR_MEMORY, "no memory for a device");
     memset(words, 0, sizeof *words);
     cl_int error;
@@ -46,7 +45,7 @@ lr_status open_faults(opencl_device *d) {
     if (error == CL_SUCCESS)
         d->fault_words = words;
     else
-        free(words);
+        free_aligned(words);
     TRY(opencl_checked(error, "allocate a buffer"));
     return clear_word(d, d->base.queue);
 }

@@ -3,7 +3,6 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -19,11 +18,11 @@ static const char *why_none;
 /* A host that already has OpenCL may lend its queues to the library, so the host's own functions
  * come first. */
 static bool load_functions(void) {
-    void *library = dlopen(NULL, RTLD_NOW);
-    if (!library || !dlsym(library, "clGetPlatformIDs"))
-        library = dlopen("libOpenCL.so.1", RTLD_NOW | RTLD_LOCAL);
+    void *library = open_library(NULL);
+    if (!find_function(library, "clGetPlatformIDs"))
+        library = open_library(OPENCL_LOADER);
     bool complete = library != NULL;
-#define LOAD(name) complete = complete && (*(void **)&cl.name = dlsym(library, "cl" #name));
+#define LOAD(name) complete = complete && (*(void **)&cl.name = find_function(library, "cl" #name));
     OPENCL_FUNCTIONS(LOAD)
     return complete;
 }
@@ -51,12 +50,11 @@ static void add_devices(cl_platform_id platform, rank wanted) {
 }
 
 static void discover(void) {
-    why_none = "the OpenCL loader, libOpenCL.so.1, is missing; install it and a driver (Debian: "
-               "ocl-icd-libopencl1, with intel-opencl-icd for Intel GPUs)";
+    why_none = "the OpenCL loader, " OPENCL_LOADER
+               ", is missing; install it with a driver (" OPENCL_DRIVERS ")";
     if (!load_functions())
         return;
-    why_none = "no OpenCL driver offers a device; install one (Debian: intel-opencl-icd for Intel "
-               "GPUs, or pocl-opencl-icd for the CPU)";
+    why_none = "no OpenCL driver offers a device; install one (" OPENCL_DRIVERS ")";
     cl_platform_id platforms[MAX_PLATFORMS];
     cl_uint count = 0;
     if (cl.GetPlatformIDs(MAX_PLATFORMS, platforms, &count) != CL_SUCCESS)

@@ -14,7 +14,13 @@
 #define LR_VERSION_PATCH 0
 #define LR_VERSION (LR_VERSION_MAJOR * 10000 + LR_VERSION_MINOR * 100 + LR_VERSION_PATCH)
 
+#if defined(_WIN32) && defined(LINREC_BUILDING)
+#define LR_API __declspec(dllexport)
+#elif defined(_WIN32)
+#define LR_API
+#else
 #define LR_API __attribute__((visibility("default")))
+#endif
 
 #ifdef __cplusplus
 extern "C" {

@@ -2,8 +2,8 @@
  * library. */
 #include "fakes.h"
 
-#include <dlfcn.h>
-#include <errno.h>
+#include "core/system.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -56,18 +56,21 @@ void *__wrap_realloc(void *old, size_t bytes) {
     return !old ? __wrap_malloc(bytes) : FAILS ? NULL : realloc(old, bytes);
 }
 
-int __wrap_posix_memalign(void **memory, size_t alignment, size_t bytes) {
-    const int error = FAILS ? ENOMEM : posix_memalign(memory, alignment, bytes);
-    fake.alive += !error;
-    return error;
+void *__wrap_allocate_aligned(size_t alignment, size_t bytes) {
+    return FAILS ? NULL : counted(allocate_aligned(alignment, bytes));
+}
+
+void __wrap_free_aligned(void *memory) {
+    fake.alive -= memory != NULL;
+    free_aligned(memory);
 }
 
 void __wrap_free(void *memory) {
     delete_object(memory);
 }
 
-void *__wrap_dlopen(const char *name, int flags) {
-    return dlopen(name && !strcmp(name, "libcuda.so.1") ? "liblinrec_fakes.so" : name, flags);
+void *__wrap_open_library(const char *name) {
+    return open_library(name && !strcmp(name, "libcuda.so.1") ? "liblinrec_fakes.so" : name);
 }
 
 const char *__wrap_built_architectures(void) {

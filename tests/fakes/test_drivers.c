@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 /* A path under a file, so that every program is built from its source. */
-static const char NO_CACHE[] = "/dev/null/cache";
+static const char NO_CACHE[] = "tests/CMakeLists.txt/cache";
 
 static lr_context *context_on(const char *selector, int64_t buffer_limit) {
     const lr_context_options options = {.size = sizeof options, .backend = selector};
@@ -250,7 +250,7 @@ static void one_launch_has_bounded_work(void **state) {
             require_ok(run_dry(context, c->words,
                                i ? "batch=1 time=10000000" : "batch=10000 time=1000", &operations));
             require(operations / (uint64_t)fake.most_launches < UINT64_C(300000000000) ||
-                    COMPLAIN("%s has %ld launches", c->name, (long)fake.most_launches));
+                    COMPLAIN("%s has %lld launches", c->name, (long long)fake.most_launches));
             lr_context_destroy(context);
         }
     }

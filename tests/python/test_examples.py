@@ -148,6 +148,34 @@ class Generator(unittest.TestCase):
         text = self.output("--tokens", 5, self.path, " ".join(map(str, prompt)))
         self.assertEqual(list(map(int, text.split())), generated)
 
+    def test_the_names_that_transformers_saves(self):
+        spellings = {
+            "emb.": "embeddings.",
+            ".ln0.": ".pre_ln.",
+            ".att.": ".attention.",
+            ".ffn.": ".feed_forward.",
+            "mix_k": "mix_key",
+            "mix_v": "mix_value",
+            "mix_r": "mix_receptance",
+        }
+
+        def spelt(name):
+            for ours, theirs in spellings.items():
+                name = name.replace(ours, theirs)
+            return name if name == "head.weight" else "rwkv." + name
+
+        renamed = {spelt(name): tensor for name, tensor in self.tensors.items()}
+        for tied in False, True:
+            if tied:
+                del renamed["head.weight"]
+                self.tensors["head.weight"] = self.tensors["emb.weight"]
+            model = PlainModel(self.tensors, layers=2)
+            self.path.write_bytes(encode({}, renamed))
+            self.check_logits(self.path, "3 10", [model.logits(token) for token in (3, 10)][-1])
+        del renamed["rwkv.blocks.1.attention.time_first"]
+        self.path.write_bytes(encode({}, renamed))
+        self.refuses("no tensor rwkv.blocks.1.attention.time_first", self.path, "1")
+
     def test_bad_input_is_named(self):
         self.refuses("usage", self.path)
         self.refuses("the prompt is empty", self.path, " ")

@@ -116,7 +116,7 @@ static double floor_us(const bench *b, const problem *p, const lr_query *query, 
     const double exponentials = (double)query->exponentials;
     const double peak = p->act == LR_F32 ? c->f32_operations_per_us : c->narrow_operations_per_us;
     const double bytes_us = cached ? 0 : (double)query->min_bytes / c->bytes_per_us;
-    if (!c->exponentials_per_us)
+    if (c->exponentials_per_us == 0)
         return fmax(bytes_us, ((double)query->operations + EXP_OPERATIONS * exponentials) / peak);
     return fmax(bytes_us,
                 fmax((double)query->operations / peak, exponentials / c->exponentials_per_us));

@@ -3,6 +3,8 @@
 #ifndef TOOLS_CLI_REPORT_H
 #define TOOLS_CLI_REPORT_H
 
+#include "core/system.h"
+
 #include <linrec/linrec.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -10,7 +12,7 @@
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
 /* Sets the message, whose arguments may include complaint(). */
-void set_complaint(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void set_complaint(const char *format, ...) PRINTF_LIKE(1);
 const char *complaint(void);
 #define COMPLAIN(...) (set_complaint(__VA_ARGS__), false)
 
@@ -22,8 +24,7 @@ static inline bool ok(lr_status status) {
 /* Zeroed memory. Ends the program if there is none. */
 void *allocate(int64_t count, size_t size);
 
-void append(char *text, size_t capacity, const char *format, ...)
-    __attribute__((format(printf, 3, 4)));
+void append(char *text, size_t capacity, const char *format, ...) PRINTF_LIKE(3);
 
 /* Whether typed text is a name, apart from letter case and the spaces around it. */
 bool is_word(const char *text, const char *name);

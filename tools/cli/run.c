@@ -6,7 +6,6 @@
 
 #include <getopt.h>
 #include <stdio.h>
-#include <sys/stat.h>
 
 static bool write_results(const char *path, const problem *p, const results *r) {
     named_tensor tensors[MAX_OPERANDS];
@@ -35,13 +34,6 @@ static bool report_errors(const case_file *c, const results *got) {
     return !*failed || COMPLAIN("the error is past its bound in %s", failed);
 }
 
-static bool same_file(const char *a, const char *b) {
-    struct stat first;
-    struct stat second;
-    return !stat(a, &first) && !stat(b, &second) && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino;
-}
-
 static bool run_file(lr_context *context, const char *path, const char *output, int32_t act) {
     case_file c;
     results got = {0};
@@ -63,7 +55,8 @@ static bool check_arguments(int count, char **paths, const char *output) {
         return COMPLAIN("run takes one case file, but also got \"%s\"", paths[1]);
     if (!output || !*output)
         return COMPLAIN("run needs -o OUT, the file for its results");
-    return !same_file(paths[0], output) || COMPLAIN("-o %s would overwrite the case file", output);
+    return !is_same_file(paths[0], output) ||
+           COMPLAIN("-o %s would overwrite the case file", output);
 }
 
 int command_run(int argc, char **argv) {

@@ -160,8 +160,7 @@ static bool write_and_close(FILE *stream, const char *op, const named_tensor *te
 }
 
 bool tensor_file_write(const char *path, const char *op, const named_tensor *tensors, int count) {
-    struct stat status;
-    if (!lstat(path, &status) && !S_ISREG(status.st_mode)) /* never replace /dev/null or a link */
+    if (is_special_file(path)) /* never replace /dev/null or a link */
         return write_and_close(fopen(path, "wb"), op, tensors, count) ||
                COMPLAIN("cannot write %s: %s", path, strerror(errno));
 
@@ -169,7 +168,7 @@ bool tensor_file_write(const char *path, const char *op, const named_tensor *ten
     char *draft = allocate(1, size);
     append(draft, size, "%s.%ld.part", path, (long)getpid());
     const bool done =
-        (write_and_close(fopen(draft, "wb"), op, tensors, count) && !rename(draft, path)) ||
+        (write_and_close(fopen(draft, "wb"), op, tensors, count) && replace_file(draft, path)) ||
         COMPLAIN("cannot write %s: %s", path, strerror(errno));
     if (!done)
         unlink(draft);

@@ -4,7 +4,6 @@
 
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>
-#include <dlfcn.h>
 #include <math.h>
 
 /* clang-format off */
@@ -89,12 +88,12 @@ static bool build_probes(cl_context context, cl_device_id device) {
 }
 
 static bool open_opencl(const lr_context_info *info, ceilings *c) {
-    void *loader = dlopen("libOpenCL.so.1", RTLD_NOW);
+    void *loader = open_library(OPENCL_LOADER);
 #define LOAD(name)                                                                                 \
-    loader = loader && (*(void **)&cl.name = dlsym(loader, "cl" #name)) ? loader : NULL;
+    loader = (*(void **)&cl.name = find_function(loader, "cl" #name)) ? loader : NULL;
     FUNCTIONS(LOAD)
     if (!loader)
-        return COMPLAIN("the benchmark needs libOpenCL.so.1: %s", dlerror());
+        return COMPLAIN("the benchmark needs " OPENCL_LOADER);
 
     cl_context context = NULL;
     cl_device_id device = NULL;

@@ -98,27 +98,57 @@ static lr_tensor to_device(const model *m, int32_t dtype, int32_t rank, const in
 typedef struct {
     model *model;
     tensor_file file;
+    bool from_transformers;
     char prefix[32]; /* of the names */
 } loader;
+
+/* The parts of a name that transformers spells differently from RWKV-LM. */
+static const char *const SPELLINGS[][2] = {
+    {"blocks", "rwkv.blocks"},
+    {"emb", "rwkv.embeddings"},
+    {"ln_out", "rwkv.ln_out"},
+    {"ln0", "pre_ln"},
+    {"att", "attention"},
+    {"ffn", "feed_forward"},
+    {"time_mix_k", "time_mix_key"},
+    {"time_mix_v", "time_mix_value"},
+    {"time_mix_r", "time_mix_receptance"},
+};
+
+/* Gives the file's name for what RWKV-LM calls the prefix and `name`. */
+static void spell(const loader *l, const char *name, char *spelt, size_t capacity) {
+    char whole[96] = "";
+    char *rest;
+    append(whole, sizeof whole, "%s%s", l->prefix, name);
+    for (const char *part = strtok_r(whole, ".", &rest); part; part = strtok_r(NULL, ".", &rest)) {
+        for (int i = 0; i < COUNT_OF(SPELLINGS) && l->from_transformers; i++)
+            part = strcmp(part, SPELLINGS[i][0]) ? part : SPELLINGS[i][1];
+        append(spelt, capacity, "%s%s", *spelt ? "." : "", part);
+    }
+}
+
+static const cJSON *find_tensor(const loader *l, const char *name) {
+    return cJSON_GetObjectItemCaseSensitive(l->file.header, name);
+}
 
 /* A matrix [rows, columns], or with one row a vector in any rank. A size of 0 takes the file's. */
 static lr_tensor read_tensor(const loader *l, const char *name, int64_t rows, int64_t columns) {
     char full[96] = "";
-    append(full, sizeof full, "%s%s", l->prefix, name);
-    const cJSON *entry = cJSON_GetObjectItemCaseSensitive(l->file.header, full);
-    require(entry ||
-            COMPLAIN("the model has no tensor %s; it needs RWKV-4 under RWKV-LM's names", full));
+    spell(l, name, full, sizeof full);
+    const cJSON *entry = find_tensor(l, full);
+    require(entry || COMPLAIN("the model has no tensor %s; it needs a whole RWKV-4 in one file, as "
+                              "RWKV-LM or transformers names it",
+                              full));
     lr_tensor t;
     require(tensor_file_read(&l->file, entry, l->model->context, &t) ||
             COMPLAIN("%s: %s", full, complaint()));
     const int64_t width = t.rank ? t.shape[t.rank - 1] : 1;
     const int64_t height = width ? lr_tensor_elements(&t) / width : 0;
-    require(
-        (t.dtype == LR_F32 && height && (!rows || height == rows) &&
-         (!columns || width == columns)) ||
-        COMPLAIN(
-            "%s has %ld rows of %ld, which does not fit the other tensors, or it is not of floats",
-            full, (long)height, (long)width));
+    require((t.dtype == LR_F32 && height && (!rows || height == rows) &&
+             (!columns || width == columns)) ||
+            COMPLAIN("%s has %lld rows of %lld, which does not fit the other tensors, or it is not "
+                     "of floats",
+                     full, (long long)height, (long long)width));
     t.shape[0] = height;
     t.shape[1] = width;
     return t;
@@ -166,19 +196,22 @@ static void load_block(const loader *l, block *b) {
 static void load_model(const char *path, model *m) {
     loader l = {.model = m};
     require(tensor_file_open(path, &l.file) || COMPLAIN("%s: %s", path, complaint()));
+    l.from_transformers = find_tensor(&l, "rwkv.embeddings.weight");
     const lr_tensor embedding = read_tensor(&l, "emb.weight", 0, 0);
     m->embedding = embedding.data;
     m->vocabulary = embedding.shape[0];
     m->channels = embedding.shape[1];
     m->ln0 = (norm){read_vector(&l, "blocks.0.ln0.weight"), read_vector(&l, "blocks.0.ln0.bias")};
     m->ln_out = (norm){read_vector(&l, "ln_out.weight"), read_vector(&l, "ln_out.bias")};
-    m->head = read_matrix(&l, "head.weight", m->vocabulary, m->channels);
+    /* transformers does not save a head that is tied to the embedding. */
+    const bool tied = l.from_transformers && !find_tensor(&l, "head.weight");
+    m->head = read_matrix(&l, tied ? "emb.weight" : "head.weight", m->vocabulary, m->channels);
     m->widest = 0; /* only the last token meets the head */
 
     const cJSON *entry;
     cJSON_ArrayForEach(entry, l.file.header) {
-        const long index =
-            strncmp(entry->string, "blocks.", 7) ? -1 : strtol(entry->string + 7, NULL, 10);
+        const char *number = strstr(entry->string, "blocks.");
+        const long index = number ? strtol(number + strlen("blocks."), NULL, 10) : -1;
         if (index >= m->layers && index < cJSON_GetArraySize(l.file.header))
             m->layers = (int)index + 1;
     }
@@ -328,8 +361,8 @@ static int64_t read_prompt(const model *m, char *text, int64_t *ids) {
              word = strtok_r(NULL, " ,[]\t\r\n", &rest), count++)
             require((parse_integer(word, &ids[count]) && ids[count] >= 0 &&
                      ids[count] < m->vocabulary) ||
-                    COMPLAIN("the prompt has \"%s\", but this model takes token ids from 0 to %ld",
-                             word, (long)m->vocabulary - 1));
+                    COMPLAIN("the prompt has \"%s\", but this model takes token ids from 0 to %lld",
+                             word, (long long)m->vocabulary - 1));
     }
     require(count || COMPLAIN("the prompt is empty"));
     return count;
@@ -346,7 +379,7 @@ static void generate(const model *m, float *logits, int64_t count) {
         if (m->vocabulary == BYTE_VOCABULARY)
             putchar((int)best);
         else
-            printf("%s%ld", n ? " " : "", (long)best);
+            printf("%s%lld", n ? " " : "", (long long)best);
         fflush(stdout);
         if (n + 1 < count)
             feed(m, &best, 1, logits);

@@ -2,10 +2,19 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
 Python_add_library(linrec_python MODULE native/arrays.c native/module.c native/ops.c)
-target_compile_definitions(linrec_python PRIVATE Py_LIMITED_API=0x030A0000)
 target_link_libraries(linrec_python PRIVATE linrec)
+
+# Free-threaded Python has no stable ABI, so there the extension serves one version.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+          "from sysconfig import get_config_var as v; print(v('EXT_SUFFIX') * bool(v('Py_GIL_DISABLED')))"
+  OUTPUT_VARIABLE suffix OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+if(NOT suffix)
+  set(suffix .abi3.so)
+  target_compile_definitions(linrec_python PRIVATE Py_LIMITED_API=0x030A0000)
+endif()
 set(package ${PROJECT_BINARY_DIR}/python/linrec)
-set_target_properties(linrec_python PROPERTIES OUTPUT_NAME _native SUFFIX .abi3.so
+set_target_properties(linrec_python PROPERTIES OUTPUT_NAME _native SUFFIX ${suffix}
                                                LIBRARY_OUTPUT_DIRECTORY ${package})
 
 if(NOT SKBUILD)

@@ -97,5 +97,10 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (module &&
         (!add_exceptions(module) || PyModule_AddIntConstant(module, "VERSION", lr_version())))
         Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    /* Each thread has its own contexts, and the exceptions above never change. */
+    if (module)
+        PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
     return module;
 }
