@@ -181,7 +181,7 @@ def test_other_options(family, changes, kept, ran):
     linrec.patch_transformers(model)
     ran.clear()
     close(model(ids).logits, want)
-    assert set(ran) == (kept or MODELS[family][0])
+    assert set(ran) - {MIXER} == (kept or MODELS[family][0])  # the check may try a step
 
 
 @pytest.mark.parametrize("family", ["mamba", "mamba2", "qwen3_5", "rwkv"])

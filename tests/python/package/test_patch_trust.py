@@ -138,6 +138,13 @@ def test_what_linrec_lacks_goes_to_the_original(changes, dtype, words, kept, ran
     assert set(ran) == kept
 
 
+@pytest.mark.parametrize("available", [False, True])
+def test_a_gpu_that_the_build_has_no_code_for_is_passed_over(available, monkeypatch):
+    check = importlib.import_module("linrec._transformers.check")
+    monkeypatch.setattr(check, "devices", lambda: [linrec.Device("cuda:1", available, "")])
+    assert check._has_backend.__wrapped__(torch.device("cuda:1")) == available
+
+
 def test_argument_is_dropped_only_if_transformers_ignores_it(monkeypatch, ran):
     source, ids = source_of("mamba2"), tokens(1, 9)
     convolve = source.causal_conv1d_fn
