@@ -7,7 +7,9 @@ import tempfile
 import unittest
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from test_command import ROOT
+from test_install import output
+
 CASE = ROOT / "tests/golden/small/rms_norm-sigmoid.safetensors"
 PROGRAM = """
 #include <linrec/serving.h>
@@ -28,12 +30,6 @@ int _fltused;
 
 def run(*command):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True)
-
-
-def output(*command):
-    done = run(*command)
-    assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
-    return done.stdout
 
 
 class Installed(unittest.TestCase):

@@ -57,14 +57,20 @@ def check_rank(name: str, tensor: Tensor, *layouts: str) -> None:
         raise ArgumentError(f"{name} is {list(tensor.shape)}, but must be {wanted}")
 
 
+def read_offsets(offsets: Tensor, time: int, fewest: int = 1) -> list[int]:
+    """The entries of `cu_seqlens`, which must rise within the tokens. This waits for the device."""
+    ends = offsets.tolist()
+    if len(ends) < fewest or ends != sorted(ends) or ends[0] < 0 or ends[-1] > time:
+        raise ArgumentError(f"cu_seqlens is {ends}, but must rise within 0 to {time}")
+    return ends
+
+
 def check_offsets(offsets: Tensor, batch: int, time: int) -> None:
     """Refuses a bad `cu_seqlens`. Its values are read only if that does not wait for a device."""
     if offsets.dim() != 1 or not offsets.numel() or batch != 1:
         raise ArgumentError("cu_seqlens must be [sequences + 1], and needs a batch of 1")
     if offsets.is_cpu and not torch.compiler.is_compiling():
-        ends = offsets.tolist()
-        if ends != sorted(ends) or ends[0] < 0 or ends[-1] > time:
-            raise ArgumentError(f"cu_seqlens is {ends}, but must rise within 0 to {time}")
+        read_offsets(offsets, time)
 
 
 def last_inputs(

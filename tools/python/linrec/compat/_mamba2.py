@@ -9,7 +9,7 @@ from torch.nn.functional import linear, silu
 
 from .. import ops
 from .._native import ArgumentError
-from ._common import Packing, check_rank, literally, run_rows, widest
+from ._common import Packing, check_rank, literally, read_offsets, run_rows, widest
 from .causal_conv1d import causal_conv1d_fn
 
 
@@ -83,9 +83,7 @@ def mamba_chunk_scan_combined(
 
     if cu_seqlens is None or x.shape[0] != 1:
         raise ArgumentError("return_varlen_states needs cu_seqlens and a batch of 1")
-    ends = cu_seqlens.tolist()
-    if len(ends) < 2 or ends != sorted(ends) or ends[0] < 0 or ends[-1] > x.shape[1]:
-        raise ArgumentError(f"cu_seqlens is {ends}, but must rise within 0 to {x.shape[1]}")
+    ends = read_offsets(cu_seqlens, x.shape[1], fewest=2)
     if packing is not None and packing.offsets.tolist() == ends:
         out, varlen = ops.ssd(
             **dict(zip("xBCz", widest(x, B, C, z), strict=True)),
