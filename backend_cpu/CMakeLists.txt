@@ -2,8 +2,8 @@ linrec_add_part(
   linrec_cpu
   common/partial_sums.c common/sequences.c
   reference/attention_backward.c reference/causal_conv.c reference/gated_delta.c reference/linear.c
-  reference/reference.c reference/rms_norm.c reference/selective_scan.c reference/ssd.c
-  reference/table.c reference/token_shift.c reference/wkv4.c
+  reference/reference.c reference/rms_norm.c reference/selective_scan.c reference/shared_norm.c
+  reference/ssd.c reference/table.c reference/token_shift.c reference/wkv4.c
   runtime/device.c runtime/primary_thread.c runtime/threads.c)
 target_link_libraries(linrec_cpu PRIVATE OpenMP::OpenMP_C)
 
@@ -28,7 +28,8 @@ function(linrec_add_isa isa header)
     linear_attention/chunked_delta.c linear_attention/chunked_ssd.c linear_attention/decode.c
     linear_attention/decode_step.c linear_attention/forward.c linear_attention/state_panels.c
     ops/causal_conv.c ops/causal_conv_backward.c ops/causal_conv_history.c ops/linear.c
-    ops/rms_norm.c ops/rms_norm_backward.c ops/token_shift.c
+    ops/linear_blocks.c ops/linear_dots.c ops/rms_norm.c ops/rms_norm_backward.c ops/shared_norm.c
+    ops/token_shift.c
     scan/run_tiles.c scan/selective_scan.c scan/selective_scan_backward.c scan/wkv4.c
     scan/wkv4_backward.c
     table.c)

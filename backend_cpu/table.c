@@ -23,4 +23,5 @@ const kernel FOR_ISA(kernels)[OP_COUNT] = {
     [OP_rms_norm] = {.forward = {FOR_ISA(rms_norm_plan_forward), FOR_ISA(rms_norm_forward)},
                      .backward = {FOR_ISA(rms_norm_plan_backward), FOR_ISA(rms_norm_backward)}},
     [OP_linear] = {.forward = {FOR_ISA(linear_plan), FOR_ISA(linear_forward)}},
+    [OP_mamba2] = {.rescale = FOR_ISA(rescale)},
 };

@@ -15,8 +15,9 @@ linrec_add_part(
   linear_attention/tf32x3_forward.cu linear_attention/variants.c
   ops/causal_conv.c ops/causal_conv_backward_by_channel.cu ops/causal_conv_backward_by_time.cu
   ops/causal_conv_by_channel.cu ops/causal_conv_by_time.cu ops/causal_conv_history.cu
-  ops/linear.c ops/rms_norm.c
-  ops/rms_norm_backward.cu ops/rms_norm_forward.cu ops/token_shift.c ops/token_shift_kernels.cu
+  ops/linear.c ops/linear_cublas.c ops/linear_stream.cu ops/linear_widen.cu ops/rms_norm.c
+  ops/rms_norm_backward.cu ops/rms_norm_forward.cu ops/shared_norm.cu
+  ops/token_shift.c ops/token_shift_kernels.cu
   runtime/architectures.c runtime/cublas.c runtime/device.c runtime/driver.c runtime/view.c
   scan/carry.cu scan/run_view.c scan/selective_scan.c scan/selective_scan_backward.cu
   scan/selective_scan_decode.cu scan/selective_scan_forward.cu scan/selective_scan_short.cu

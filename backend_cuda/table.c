@@ -16,6 +16,7 @@
 
 ON_DEVICE(attention_forward)
 ON_DEVICE(attention_backward)
+ON_DEVICE(attention_summary)
 ON_DEVICE(selective_scan_forward)
 ON_DEVICE(selective_scan_backward)
 ON_DEVICE(wkv4_forward)
@@ -28,16 +29,20 @@ ON_DEVICE(rms_norm_forward)
 ON_DEVICE(rms_norm_backward)
 ON_DEVICE(linear_forward)
 ON_DEVICE_WITH(causal_conv_history, lr_tensor)
+ON_DEVICE_WITH(rescale, lr_tensor)
 ON_DEVICE_WITH(fused_mixer, lr_tensor)
+
+#define ATTENTION                                                                                  \
+    {.forward = {plan_attention_forward, run_attention_forward},                                   \
+     .backward = {plan_attention_backward, run_attention_backward},                                \
+     .can_summarise = attention_can_summarise,                                                     \
+     .summary = {plan_attention_summary, run_attention_summary},                                   \
+     .can_chain = attention_can_chain}
 
 static const kernel *kernels(const device *d) {
     static const kernel table[OP_COUNT] = {
-        [OP_gated_delta] = {.forward = {plan_attention_forward, run_attention_forward},
-                            .backward = {plan_attention_backward, run_attention_backward},
-                            .can_chain = attention_can_chain},
-        [OP_ssd] = {.forward = {plan_attention_forward, run_attention_forward},
-                    .backward = {plan_attention_backward, run_attention_backward},
-                    .can_chain = attention_can_chain},
+        [OP_gated_delta] = ATTENTION,
+        [OP_ssd] = ATTENTION,
         [OP_selective_scan] = {.forward = {plan_selective_scan, run_selective_scan_forward},
                                .backward = {plan_selective_scan, run_selective_scan_backward}},
         [OP_wkv4] = {.forward = {plan_wkv4, run_wkv4_forward},
@@ -50,6 +55,7 @@ static const kernel *kernels(const device *d) {
         [OP_rms_norm] = {.forward = {plan_rms_norm, run_rms_norm_forward},
                          .backward = {plan_rms_norm, run_rms_norm_backward}},
         [OP_linear] = {.forward = {plan_linear, run_linear_forward}},
+        [OP_mamba2] = {.rescale = run_rescale},
         [OP_gated_delta_mixer] = {.can_fuse = mixer_can_fuse, .run_fused = run_fused_mixer},
     };
     (void)d;

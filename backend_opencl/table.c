@@ -26,6 +26,7 @@ static const kernel *kernels(const device *d) {
         [OP_rms_norm] = {.forward = {opencl_rms_norm_plan, opencl_rms_norm_forward},
                          .backward = {opencl_rms_norm_plan, opencl_rms_norm_backward}},
         [OP_linear] = {.forward = {opencl_linear_plan, opencl_linear_forward}},
+        [OP_mamba2] = {.rescale = opencl_rescale},
     };
     (void)d;
     return table;

@@ -72,6 +72,10 @@ typedef struct {
      * pass always has one, and must fill it first if `recomputes` is set. */
     lr_tensor saved;
     bool recomputes;
+    /* In a forward job for a summary (core/summary.c), `out` is absent and the algorithm is
+     * chunked. A backend's own summary kernels also get `transition`, with all four axes. */
+    bool summarises;
+    lr_tensor transition;
 } job;
 
 enum { WORKSPACE_ALIGNMENT = 256, SAVED_ALIGNMENT = 16, MAX_REGIONS = 24, MAX_CHOICE_BYTES = 2048 };
@@ -104,9 +108,9 @@ typedef struct {
 int64_t plan_reserve(plan *p, int64_t count, int64_t bytes);
 
 /* Stages every activation, `out` and gradient of those whose last axis is not adjacent in memory,
- * or whose type is not `dtype`. A tensor that the pass writes may also be f32. An absent grads.out
- * becomes zeros, and one that would be rounded to f16 becomes f32, since it may be outside f16's
- * range. */
+ * or whose type is not `dtype`. A tensor that the pass writes may also be f32, and a weight
+ * quantised. An absent grads.out becomes zeros, and one that would be rounded to f16 becomes f32,
+ * since it may be outside f16's range. */
 void plan_dense_rows(const job *j, int32_t dtype, plan *p);
 
 /* `plan` may refuse a job, but reads no data and launches nothing. `run` fails only if the device
@@ -121,12 +125,20 @@ typedef struct {
     kernel_pass forward;
     kernel_pass backward;
 
+    /* Finds both parts of a summary in one pass, in the jobs that it suits. For the others, core
+     * runs `forward` twice. */
+    bool (*can_summarise)(const job *);
+    kernel_pass summary;
     /* Returns whether `forward` would store a job's snapshots by itself, at any counts, if the job
      * were packed. It must be able to plan every job with an f32 pool in that way. */
     bool (*can_chain)(const job *);
     /* For causal_conv, the kernel of core/history.h. Without one, `forward` takes those jobs too.
      */
     lr_status (*store_history)(const job *, const lr_tensor *lookbacks);
+    /* For mamba2 with norm_ranks, in a job that has tokens. Given the norm's input [batch, time,
+     * inner], it writes `squares` and takes the shard's own factor out of `out` again. Given an
+     * absent view, it does what lr_mamba2_finish promises. */
+    lr_status (*rescale)(const job *, const lr_tensor *norm_input);
     /* For an op that is made of others: kernels that take the place of its steps in the jobs that
      * they suit. They may use the buffers between the steps. */
     bool (*can_fuse)(const job *);

@@ -52,6 +52,12 @@ lr_status take_clearing(stepper *s) {
     return s->runs && j.sequences.offsets->dtype ? s->context->backend->clear_outside(&j) : LR_OK;
 }
 
+lr_status take_rescaling(stepper *s, const lr_tensor *norm_input) {
+    const job *j = s->whole;
+    const kernel *k = &s->context->backend->kernels(j->device)[j->op->id];
+    return s->runs && j->size.of[TIME] ? k->rescale(j, norm_input) : LR_OK;
+}
+
 static lr_tensor padded_buffer(const lr_context *context, const job *j, buffer_size size) {
     const int64_t shape[] = {j->size.of[BATCH], j->size.of[TIME],
                              round_up(size.width, ROW_MULTIPLE)};

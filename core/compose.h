@@ -29,6 +29,9 @@ lr_status take_copy(stepper *s, const lr_tensor *to, const lr_tensor *from);
 /* Zeroes the whole op's outputs for the tokens outside every sequence. */
 lr_status take_clearing(stepper *s);
 
+/* Runs the whole op's `rescale` kernel. */
+lr_status take_rescaling(stepper *s, const lr_tensor *norm_input);
+
 lr_status plan_composed(lr_context *context, request *r);
 lr_status run_composed(lr_context *context, request *r);
 

@@ -76,7 +76,8 @@ static lr_status answer(lr_context *context, const void *args, const void *grads
         if (f->role & (IN | OUT))
             query.min_bytes +=
                 moved_bytes(j, f, *job_tensor(j, i)) + moved_bytes(j, f, *job_gradient(j, i));
-        if (f->role & OUT && !j->backward && query.output_count < COUNT_OF(query.outputs))
+        const bool listed = f->purpose != LR_PURPOSE_SQUARES || job_tensor(j, i)->dtype;
+        if (f->role & OUT && listed && !j->backward && query.output_count < LR_MAX_OUTPUTS)
             query.outputs[query.output_count++] = output_view(j, context->backend->memory, i);
     }
     return struct_write("query", theirs, &query, sizeof query, SIZE_THROUGH(lr_query, outputs));

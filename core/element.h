@@ -51,6 +51,18 @@ static inline uint16_t to_f16(float value) {
     return (uint16_t)(sign | (magnitude - F16_REBIAS + 0xfff + (magnitude >> 13 & 1)) >> 13);
 }
 
+/* E4M3 has the upper bits of an f16 whose exponent is 8 lower, and one NaN of each sign. */
+static inline float from_e4m3(uint8_t code) {
+    const int magnitude = (code & 0x7f) == 0x7f ? 0x7e00 : (code & 0x7f) << 7;
+    return 256 * from_f16((uint16_t)((code & 0x80) << 8 | magnitude));
+}
+
+/* Returns an element of a quantised weight, before its scale. */
+static inline float load_code(const void *base, int32_t dtype, int64_t index) {
+    return dtype == LR_I8 ? (float)((const int8_t *)base)[index]
+                          : from_e4m3(((const uint8_t *)base)[index]);
+}
+
 static inline float load_float(const void *base, int32_t dtype, int64_t index) {
     if (dtype == LR_F32)
         return ((const float *)base)[index];

@@ -11,7 +11,8 @@ int64_t plan_reserve(plan *p, int64_t count, int64_t bytes) {
 }
 
 static int32_t staged_type(const lr_tensor *view, bool written, int32_t dtype) {
-    const bool has_type = view->dtype == dtype || (written && view->dtype == LR_F32);
+    const bool has_type =
+        view->dtype == dtype || is_quantised(view->dtype) || (written && view->dtype == LR_F32);
     if (!lr_tensor_elements(view) || (has_type && view_has_dense_rows(view)))
         return 0;
     return has_type ? view->dtype : written ? LR_F32 : dtype;

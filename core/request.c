@@ -7,7 +7,7 @@
 
 static const kernel_pass *find_pass(const lr_context *context, const job *j) {
     const kernel *k = &context->backend->kernels(context->device)[j->op->id];
-    return j->backward ? &k->backward : &k->forward;
+    return j->backward ? &k->backward : j->transition.dtype ? &k->summary : &k->forward;
 }
 
 lr_status validate_request(lr_context *context, const void *args, const void *grads, bool query,

@@ -52,7 +52,9 @@ typedef enum {
     NORM_GROUPS,
     SHARE, /* the heads of one key head */
     SHARED_VALUES,
-    MIXED_DIM, /* the conv_dim of gated_delta_mixer */
+    MIXED_DIM,  /* the conv_dim of gated_delta_mixer */
+    ROW_BLOCKS, /* each weight's scale has its own numbers of these two */
+    COLUMN_BLOCKS,
     SIZE_COUNT
 } size_id;
 
@@ -111,6 +113,10 @@ struct lr_op {
      * be NULL. */
     lr_status (*relate)(sizes *, void *args);
     token_work (*count_work)(const sizes *);
+    /* For an op that has summaries: turns a valid descriptor into one whose only effect on a state
+     * is to multiply it by M, and returns how many key axes M has. `zeros` is a row of the
+     * activation type, as long as a key. */
+    int (*isolate_transition)(void *args, const lr_tensor *zeros);
     const struct composition *composition; /* set if the op is made of others, and has no kernel */
 };
 
@@ -133,6 +139,13 @@ enum { IN = LR_FIELD_IN, OUT = LR_FIELD_OUT, OPTIONAL = LR_FIELD_OPTIONAL, POOL 
 #define WEIGHT_FIELD(args, member, ...)                                                            \
     FIELD(args, member, IN, ACT, {__VA_ARGS__}, .values = LR_VALUES_UNIT_ROWS,                     \
           .purpose = LR_PURPOSE_WEIGHT)
+
+/* The scale of the weight PREFIXweight, and the size of its blocks. */
+#define SCALE_FIELDS(args, prefix)                                                                 \
+    FIELD(args, prefix##weight_scale, IN | OPTIONAL, FLOAT, {ROW_BLOCKS, COLUMN_BLOCKS},           \
+          .purpose = LR_PURPOSE_WEIGHT_SCALE),                                                     \
+        OPTION(args, prefix##scale_rows, COUNT, NULL),                                             \
+        OPTION(args, prefix##scale_columns, COUNT, NULL)
 
 #define POOL_FIELDS(args, stem, type_, values_, ...)                                               \
     FIELD(args, stem##_in, IN | OPTIONAL | POOL, type_, {SLOTS, __VA_ARGS__}, .values = (values_), \
@@ -175,6 +188,15 @@ enum { IN = LR_FIELD_IN, OUT = LR_FIELD_OUT, OPTIONAL = LR_FIELD_OPTIONAL, POOL 
     lr_status lr_##name##_backward_query(lr_context *context, const lr_##name##_args *a,           \
                                          const lr_##name##_args *grads, lr_query *query) {         \
         return lr_op_backward_query(context, &name##_op, a, grads, query);                         \
+    }
+#define SUMMARY_FUNCTIONS(name)                                                                    \
+    lr_status lr_##name##_summary(lr_context *context, const lr_##name##_args *a,                  \
+                                  const lr_tensor *transition, const lr_call *call) {              \
+        return lr_op_summary(context, &name##_op, a, transition, call);                            \
+    }                                                                                              \
+    lr_status lr_##name##_summary_query(lr_context *context, const lr_##name##_args *a,            \
+                                        const lr_tensor *transition, lr_query *query) {            \
+        return lr_op_summary_query(context, &name##_op, a, transition, query);                     \
     }
 
 field without_shared_axis(const field *f);

@@ -42,6 +42,8 @@ static const size_rule size_table[SIZE_COUNT] = {
     [SHARED_VALUES] = {"share * value_dim", 1, 1 << 24, NULL},
     [MIXED_DIM] = {"conv_dim", 1, 1 << 24,
                    "2 * key_heads * key_dim + key_heads * share * value_dim"},
+    [ROW_BLOCKS] = {"row blocks", 0, 0, NULL},
+    [COLUMN_BLOCKS] = {"column blocks", 0, 0, NULL},
 };
 
 const char *size_name(size_id size) {
@@ -54,7 +56,7 @@ const char *size_formula(size_id size) {
 
 lr_status bind_size(sizes *s, const field *f, int axis, int64_t extent) {
     const size_id size = f->axes[axis];
-    if (size == SLOTS)
+    if (size == SLOTS || size == ROW_BLOCKS || size == COLUMN_BLOCKS)
         return LR_OK;
     if (size == THREE && extent != 3)
         return FAIL(LR_ERROR_INVALID, "%s.shape[%d] is %" PRId64 ", but must be 3", f->name, axis,

@@ -23,8 +23,8 @@ static lr_status accept_pair(const lr_tensor *to, const lr_tensor *from) {
             return FAIL(LR_ERROR_INVALID,
                         "to.shape[%d] is %" PRId64 ", but from.shape[%d] is %" PRId64, axis,
                         to->shape[axis], axis, from->shape[axis]);
-    if (is_float(to->dtype) != is_float(from->dtype) ||
-        is_index(to->dtype) != is_index(from->dtype))
+    if (to->dtype != from->dtype && !(is_float(to->dtype) && is_float(from->dtype)) &&
+        !(is_index(to->dtype) && is_index(from->dtype)))
         return FAIL(LR_ERROR_INVALID, "%s does not convert to %s", lr_dtype_name(from->dtype),
                     lr_dtype_name(to->dtype));
     if (view_overlaps_itself(to))

@@ -39,8 +39,12 @@ static lr_status check_type(job *j, const field *f, int32_t dtype, const char **
     if (f->type == LR_TYPE_F32)
         return dtype == LR_F32 ? LR_OK
                                : FAIL(LR_ERROR_INVALID, "%s is %s, but must be f32", f->name, name);
+    const bool is_weight = f->purpose == LR_PURPOSE_WEIGHT;
+    if (is_weight && is_quantised(dtype))
+        return LR_OK;
     if (!is_float(dtype))
-        return FAIL(LR_ERROR_INVALID, "%s is %s, but must be f32, f16 or bf16", f->name, name);
+        return FAIL(LR_ERROR_INVALID, "%s is %s, but must be f32, f16%s", f->name, name,
+                    is_weight ? ", bf16, f8_e4m3 or i8" : " or bf16");
     if (f->type == LR_TYPE_ACT && !j->act) {
         j->act = dtype;
         *act_source = f->name;
@@ -114,7 +118,10 @@ static lr_status check_tensor(lr_context *context, job *j, int index, bool query
                               const char **act_source) {
     const field *f = &j->op->fields[index];
     lr_tensor *view = (lr_tensor *)job_tensor(j, index);
-    const bool required = !(f->role & OPTIONAL) && !(j->backward && f->role & OUT);
+    if (j->summarises && f->purpose == LR_PURPOSE_RESULT)
+        *view = (lr_tensor){0};
+    const bool required =
+        !(f->role & OPTIONAL) && !((j->backward || j->summarises) && f->role & OUT);
     if (!view->dtype && required && query && f->role & OUT)
         *view = output_view(j, context->backend->memory, index);
     TRY(view_accept(f->name, view));

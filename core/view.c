@@ -52,6 +52,17 @@ lr_tensor view_rows(lr_tensor view, int64_t first, int64_t count, int64_t width)
     return view;
 }
 
+lr_tensor view_repeated(const lr_tensor *row, const lr_tensor *like, int64_t width) {
+    lr_tensor view = *row;
+    view.rank = like->rank;
+    for (int axis = 0; axis < view.rank; axis++) {
+        const bool is_last = axis == view.rank - 1;
+        view.shape[axis] = is_last ? width : like->shape[axis];
+        view.strides[axis] = is_last;
+    }
+    return view;
+}
+
 bool view_join(const lr_tensor *view, int axis, lr_tensor *joined) {
     const int64_t outer = view->shape[axis];
     const int64_t inner = view->shape[axis + 1];

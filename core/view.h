@@ -25,6 +25,9 @@ lr_tensor view_slab(const lr_tensor *view, int64_t first, int64_t count);
 /* Views the last axis, from `first` on, as two axes [count, width]. */
 lr_tensor view_rows(lr_tensor view, int64_t first, int64_t count, int64_t width);
 
+/* Repeats the first `width` elements of a dense row along all but the last axis of `like`. */
+lr_tensor view_repeated(const lr_tensor *row, const lr_tensor *like, int64_t width);
+
 /* Joins an axis with the next, if one stride can serve both. Returns false otherwise. */
 bool view_join(const lr_tensor *view, int axis, lr_tensor *joined);
 

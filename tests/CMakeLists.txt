@@ -20,7 +20,8 @@ add_executable(
   linrec_tests
   all.c test_accuracy.c test_api.c test_cache.c test_golden.c test_gradients.c test_host.c test_indices.c
   test_lanes.c test_ops.c test_portions.c test_properties.c test_refusals.c test_serving.c test_shard.c
-  test_sizes.c test_snapshots.c test_speculation.c test_tensor.c test_training.c test_wkv4.c)
+  test_sizes.c test_snapshots.c test_speculation.c test_summaries.c test_tensor.c test_training.c
+  test_wkv4.c)
 target_link_libraries(linrec_tests PRIVATE linrec_harness OpenMP::OpenMP_C Threads::Threads)
 if(LINREC_WITH_CUDA)
   target_sources(linrec_tests PRIVATE test_cuda.c)

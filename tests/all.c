@@ -20,6 +20,7 @@ void add_all_tests(void) {
     add_cache_tests();
     add_serving_tests();
     add_shard_tests();
+    add_summary_tests();
     add_portion_tests();
 
 #ifdef LINREC_WITH_OPENCL

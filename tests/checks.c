@@ -39,7 +39,7 @@ static bool buffer_is_undisturbed(const placement *placed, const operand *x) {
     view.memory = LR_MEMORY_HOST;
 
     const lr_tensor now = operand_view(x, allocate(operand_elements(x), sizeof(int64_t)));
-    require_ok(lr_tensor_copy(host, &now, &view, NULL));
+    require(copy_values(host, &now, &view));
     const size_t bytes = (size_t)(operand_elements(x) * lr_dtype_size(now.dtype));
     bool intact = !is_input || !bytes || !memcmp(now.data, x->values, bytes) ||
                   COMPLAIN("the input %s was changed", x->name);

@@ -114,6 +114,7 @@ void add_lane_tests(void);
 void add_cache_tests(void);
 void add_serving_tests(void);
 void add_shard_tests(void);
+void add_summary_tests(void);
 void add_portion_tests(void);
 
 void add_api_tests(void);

@@ -111,7 +111,7 @@ static void every_schema_fits_the_capacities(void **state) {
         lr_op_info op = {.size = sizeof op};
         require_ok(lr_op_describe(lr_op_at(index), &op));
         assert_in_range(op.args_size, 1, PYTHON_DESCRIPTOR_BYTES);
-        assert_in_range(2 * op.field_count, 1, MAX_OPERANDS); /* each may have a gradient */
+        assert_in_range((1 + op.has_backward) * op.field_count, 1, MAX_OPERANDS);
         int outputs = 0;
         int32_t last_purpose = LR_PURPOSE_NONE;
         for (int32_t i = 0; i < op.field_count; i++) {

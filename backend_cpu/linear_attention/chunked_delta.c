@@ -106,7 +106,7 @@ INLINE void recall(bool bf16_dots, const forward_task *task, const float *panel,
     for (int row = 0; row < 2 * CHUNK; row += TILE_ROWS) {
         prefetch_share(&c->next);
         tile sum = {0};
-        if (row % CHUNK < c->tokens)
+        if (row % CHUNK < c->tokens && (row < CHUNK || task->r->args.out.dtype))
             tile_multiply_as(bf16_dots, &sum, TILE_ROWS, task->k + row * depth, depth, state, PANEL,
                              depth, PANEL_VECTORS);
         tile_store(c->recalled[row], PANEL, &sum, TILE_ROWS, PANEL_VECTORS);
@@ -138,7 +138,7 @@ static void run_panel(const forward_task *task, const slice *s, int64_t column, 
     const lr_tensor *out = &task->r->args.out;
     const int64_t width = min64(PANEL, s->columns - column);
     const char *v_row = column_at(task, v, s, c->begin, column);
-    char *out_row = column_at(task, out, s, c->begin, column);
+    char *out_row = out->dtype ? column_at(task, out, s, c->begin, column) : NULL;
     const int64_t v_pitch = v->strides[1] * float_bytes(v->dtype);
     const int64_t out_pitch = out->strides[1] * float_bytes(out->dtype);
     float *panel = s->panels + column * task->keys;
@@ -148,7 +148,7 @@ static void run_panel(const forward_task *task, const slice *s, int64_t column, 
                  i < c->tokens ? width : 0, PANEL);
     WITH_BF16_DOTS(recall, c->bf16_dots, task, panel, c);
     solve(c);
-    for (int64_t i = 0; i < c->tokens; i++)
+    for (int64_t i = 0; i < c->tokens && out_row; i++)
         store_row(out_row + i * out_pitch, out->dtype, c->recalled[CHUNK + i], width);
     WITH_BF16_DOTS(update_panel, c->bf16_dots, &c->next, panel, panel, task->keys,
                    c->from_start[CHUNK - 1], task->k_t, c->u[0], CHUNK, c->tokens);

@@ -136,26 +136,33 @@ INLINE void store_outputs(int32_t dense, const chunk *c, block out, int64_t firs
         }
 }
 
-static void run_panel(const forward_task *task, const slice *s, int64_t column, chunk *c) {
+static void write_outputs(const forward_task *task, const slice *s, int64_t column,
+                          const float *panel, chunk *c) {
     const recurrence_tensors *a = &task->r->args;
     const int64_t width = min64(s->columns - column, PANEL);
-    const block v = block_at(task, &a->v, s, column, c);
-    const block out = block_at(task, &a->out, s, column, c);
-    float *panel = s->panels + column * task->keys;
-    if (width < PANEL || c->tokens < CHUNK) {
-        memset(c->v, 0, sizeof c->v);
-        memset(c->carried, 0, sizeof c->carried);
-    }
     UNROLLED (n, PANEL_VECTORS)
         c->D[n] = load_skip(&a->D, s, column + n * LANES);
-
-    OVER_ROW(load_inputs, a->v.dtype, true, width, c, v);
     WITH_BF16_DOTS(find_outputs, task->bf16_dots, task, panel, c);
     if (a->z.dtype) {
         const block z = block_at(task, &a->z, s, column, c);
         OVER_ROW(apply_z, a->z.dtype, true, width, c, z);
     }
+    const block out = block_at(task, &a->out, s, column, c);
     OVER_ROW(store_outputs, a->out.dtype, true, width, c, out);
+}
+
+static void run_panel(const forward_task *task, const slice *s, int64_t column, chunk *c) {
+    const recurrence_tensors *a = &task->r->args;
+    const int64_t width = min64(s->columns - column, PANEL);
+    const block v = block_at(task, &a->v, s, column, c);
+    float *panel = s->panels + column * task->keys;
+    if (width < PANEL || c->tokens < CHUNK) {
+        memset(c->v, 0, sizeof c->v);
+        memset(c->carried, 0, sizeof c->carried);
+    }
+    OVER_ROW(load_inputs, a->v.dtype, true, width, c, v);
+    if (a->out.dtype)
+        write_outputs(task, s, column, panel, c);
     WITH_BF16_DOTS(update_panel, task->bf16_dots, &c->next, panel, panel, task->keys,
                    c->from_start[CHUNK - 1], task->k_t, c->carried[0], CHUNK, c->tokens);
 }

@@ -21,4 +21,6 @@ lr_status FOR_ISA(rms_norm_backward)(const job *j, const plan *p);
 lr_status FOR_ISA(linear_plan)(const job *j, plan *p);
 lr_status FOR_ISA(linear_forward)(const job *j, const plan *p);
 
+lr_status FOR_ISA(rescale)(const job *j, const lr_tensor *norm_input);
+
 #endif

@@ -1,11 +1,23 @@
 #include "backend_cpu/reference/reference.h"
 
+#include "core/element.h"
+
 enum { TOKEN };
 
 lr_status reference_linear_plan(const job *j, plan *p) {
     p->name = "float64 loops";
     p->region[TOKEN] = plan_reserve(p, j->size.of[INPUTS], sizeof(double));
     return LR_OK;
+}
+
+static double get_weight(const lr_linear_args *a, int64_t o, int64_t i) {
+    const lr_tensor *w = &a->weight;
+    if (!is_quantised(w->dtype))
+        return get(w, o, i, 0, 0);
+    const double code = load_code(view_start(w), w->dtype, o * w->strides[0] + i * w->strides[1]);
+    return a->weight_scale.dtype
+               ? code * get(&a->weight_scale, o / a->scale_rows, i / a->scale_columns, 0, 0)
+               : code;
 }
 
 static void forward_token(const lr_linear_args *a, int64_t row, int64_t t, double *x) {
@@ -15,7 +27,7 @@ static void forward_token(const lr_linear_args *a, int64_t row, int64_t t, doubl
     for (int64_t o = 0; o < a->out.shape[2]; o++) {
         double sum = get(&a->bias, o, 0, 0, 0);
         for (int64_t i = 0; i < inputs; i++)
-            sum += x[i] * get(&a->weight, o, i, 0, 0);
+            sum += x[i] * get_weight(a, o, i);
         put(&a->out, row, t, o, 0, sum);
     }
 }

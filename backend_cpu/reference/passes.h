@@ -34,4 +34,6 @@ lr_status reference_rms_norm_backward(const job *j, const plan *p);
 lr_status reference_linear_plan(const job *j, plan *p);
 lr_status reference_linear_forward(const job *j, const plan *p);
 
+lr_status reference_rescale(const job *j, const lr_tensor *norm_input);
+
 #endif

@@ -48,6 +48,7 @@ static const kernel *kernels(const device *d) {
         [OP_rms_norm] = {.forward = {reference_rms_norm_plan, reference_rms_norm_forward},
                          .backward = {reference_rms_norm_plan, reference_rms_norm_backward}},
         [OP_linear] = {.forward = {reference_linear_plan, reference_linear_forward}},
+        [OP_mamba2] = {.rescale = reference_rescale},
     };
     return table;
 }

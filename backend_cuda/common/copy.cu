@@ -12,7 +12,7 @@ DEVICE void copy_element(const lr_tensor &to, int64_t to_at, const lr_tensor &fr
                          int64_t from_at) {
     char *target = static_cast<char *>(to.data) + to.offset;
     const char *source = static_cast<const char *>(from.data) + from.offset;
-    if (to.dtype == LR_BYTE) {
+    if (to.dtype == LR_BYTE || is_quantised(to.dtype)) {
         target[to_at] = source[from_at];
     } else if (to.dtype == LR_I32 || to.dtype == LR_I64) {
         const int64_t index = from.dtype == LR_I32

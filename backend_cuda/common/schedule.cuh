@@ -67,9 +67,11 @@ DEVICE scheduled_segment segment_at(const sequences &s, const schedule &work, bo
         return (reduced ? work.reduced : work.segments)[index];
     const auto in_row = unsigned(work.row_parts - reduced);
     const int64_t row = index / in_row;
-    return make_segment({row, 0, s.time}, row, row * work.row_chunks, row * (work.row_parts - 1),
-                        int(index % in_row), int(work.row_parts), work.row_segment_chunks,
-                        work.chunk_tokens);
+    scheduled_segment segment = make_segment(
+        {row, 0, s.time}, row, row * work.row_chunks, row * (work.row_parts - 1),
+        int(index % in_row), int(work.row_parts), work.row_segment_chunks, work.chunk_tokens);
+    segment.first &= !(reduced && work.summarises);
+    return segment;
 }
 
 DEVICE split_sequence split_sequence_at(const sequences &s, const schedule &work, int index) {

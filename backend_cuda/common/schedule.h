@@ -52,6 +52,9 @@ typedef struct {
     int64_t chunk_tokens;   /* 0 if no chunked kernel follows */
     int64_t shortest;       /* shorter sequences are left to the decode kernel */
     bool leaves_remainders; /* so are those of core/families/invariance.h */
+    /* The call wants each row's own summary. Every segment is then reduced from the identity, and
+     * row_parts counts an empty one after them. */
+    bool summarises;
     int64_t chunk_bound;
     /* Followers are listed from an index that is never handed out to a block. */
     unsigned first_follower;

@@ -7,9 +7,9 @@ void allow_splits(const job *j, schedule *work, block_cost reduction) {
     split_costs *p = &work->costs;
     const int64_t slices = p->state_pass[p->state_pass[WIDE].slices ? WIDE : NARROW].slices;
     const int64_t side_by_side = p->multiprocessors / (p->heads * slices);
+    p->reduction = reduction;
     if (side_by_side < 2 || j->size.of[TIME] <= work->chunk_tokens * 2 * MIN_SEGMENT_CHUNKS)
         return;
-    p->reduction = reduction;
     p->most_summaries = min64(side_by_side * 3 / 2, work->chunk_bound / MIN_SEGMENT_CHUNKS);
 }
 
@@ -62,6 +62,21 @@ void split_rows(const job *j, schedule *work) {
                                     .shape = chosen.shape};
     if (!splits)
         work->costs.most_summaries = 0;
+}
+
+void split_for_summaries(const job *j, schedule *work) {
+    const split_costs *p = &work->costs;
+    const int64_t rows = j->size.of[BATCH];
+    const int64_t filling = p->multiprocessors / (p->heads * p->reduction.slices);
+    work->summarises = true;
+    work->row_chunks = ceil_div(j->size.of[TIME], work->chunk_tokens);
+    work->chunk_bound = rows * work->row_chunks;
+    work->row_segment_chunks =
+        max64(ceil_div(work->row_chunks, max64(filling / rows, 1)), MIN_SEGMENT_CHUNKS);
+    const int64_t parts = ceil_div(work->row_chunks, work->row_segment_chunks);
+    work->row_parts = parts + 1;
+    work->known = (schedule_counts){.summaries = rows * parts, .split_sequences = rows};
+    work->costs.most_summaries = max64(filling, rows);
 }
 
 static index_view make_index_view(const job *j, const lr_tensor *tensor, int32_t fault_kind) {

@@ -20,6 +20,10 @@ void plan_schedule(const job *j, const schedule *work, plan *p);
 /* Lays out the rows of a batch, whose lengths the host can see. Call it after plan_schedule. */
 void split_rows(const job *j, schedule *work);
 
+/* Lays out the rows of a batch for their summaries alone, in as many segments as fill the device.
+ */
+void split_for_summaries(const job *j, schedule *work);
+
 /* Points a schedule at its regions, and returns the job's sequences. */
 sequences place_schedule(const job *j, const int64_t *region, schedule *work);
 

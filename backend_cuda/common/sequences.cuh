@@ -35,14 +35,16 @@ DEVICE int64_t pool_row(const view &pool, const index_view &slots, int64_t seque
     return row >= 0 && row < pool.rows ? row : -1;
 }
 
-// Guesses that row before pdl_wait, when the slots may still change, so the result is good only for
-// a prefetch. The load bypasses L1, so that the real load cannot find a stale value there.
+// Guesses an index before pdl_wait, when it may still change, so the result is good only for a
+// prefetch. The load bypasses L1, so that the real load cannot find a stale value there.
+DEVICE int64_t likely_index(const void *data, int32_t dtype, int64_t at) {
+    return dtype == LR_I32 ? static_cast<const volatile int32_t *>(data)[at]
+                           : static_cast<const volatile int64_t *>(data)[at];
+}
+
 DEVICE int64_t likely_pool_row(const view &pool, const index_view &slots, int64_t sequence) {
-    const int64_t at = sequence * slots.stride;
-    const int64_t row = !slots.data ? sequence
-                        : slots.dtype == LR_I32
-                            ? static_cast<const volatile int32_t *>(slots.data)[at]
-                            : static_cast<const volatile int64_t *>(slots.data)[at];
+    const int64_t row =
+        slots.data ? likely_index(slots.data, slots.dtype, sequence * slots.stride) : sequence;
     return row >= 0 && row < pool.rows ? row : -1;
 }
 

@@ -2,8 +2,8 @@
 #ifndef BACKEND_CUDA_COMMON_TABLES_CUH
 #define BACKEND_CUDA_COMMON_TABLES_CUH
 
+#include "backend_cuda/common/sequences.cuh"
 #include "backend_cuda/common/tables.h"
-#include "backend_cuda/primitives/element.cuh"
 
 // `kind` may be 0, for no fault.
 DEVICE void report_fault(const device_tables &t, int64_t position, int kind) {
@@ -11,13 +11,8 @@ DEVICE void report_fault(const device_tables &t, int64_t position, int kind) {
         *t.fault = uint64_t(position) * INDEX_FAULT_KINDS + kind;
 }
 
-// Guesses an entry before pdl_wait, when it may still change, so the result is good only for a
-// prefetch. The load bypasses L1, so that the real load cannot find a stale value there.
 DEVICE int64_t likely_entry(const index_table &t, int64_t sequence, int64_t if_absent) {
-    const int64_t at = sequence * t.pitch;
-    return !t.dtype            ? if_absent
-           : t.dtype == LR_I32 ? static_cast<const volatile int32_t *>(t.data)[at]
-                               : static_cast<const volatile int64_t *>(t.data)[at];
+    return t.dtype ? likely_index(t.data, t.dtype, sequence * t.pitch) : if_absent;
 }
 
 // Returns the span that the schedule kernel would give a sequence. A whole warp must call it, and

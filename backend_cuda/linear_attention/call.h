@@ -104,6 +104,7 @@ typedef struct {
      * rule's M, or for a sequence's first segment its start state. */
     view summaries;
     float *summary_decays; /* [summaries, heads]: ssd's M, which is a scalar */
+    view transition;       /* where a whole row's M goes, if the call is for summaries */
 
     /* The rest is for the backward pass alone. */
     attention_views grads;

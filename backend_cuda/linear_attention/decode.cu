@@ -94,7 +94,7 @@ DEVICE void run_sequence(const attention_call &c, const Snapshots &snapshots, co
 // The blocks that a multiprocessor holds without spilling.
 template <Order ORDER, class Rule, class Snapshots>
 constexpr int RESIDENT = ORDER == IRREGULAR || sizeof(typename Rule::T) == 4 ? 1
-                         : Cursor<Snapshots>::ENABLED ? Rule::RESIDENT * 3 / 4
+                         : Cursor<Snapshots>::ENABLED ? Rule::RESIDENT_WITH_SNAPSHOTS
                                                       : Rule::RESIDENT;
 
 template <Order ORDER, class Rule, class Snapshots>

@@ -26,6 +26,7 @@ struct DeltaRule {
     using Rest = PendingLoad; // log_decay
     static constexpr int TILES = MOST_TILES;
     static constexpr int RESIDENT = DECODE_BLOCKS;
+    static constexpr int RESIDENT_WITH_SNAPSHOTS = 6;
 
     const HeadRates rates;
 
@@ -80,6 +81,7 @@ struct SsdRule {
     using Rest = Vec4<T>; // z
     static constexpr int TILES = TILES_;
     static constexpr int RESIDENT = TILES == MOST_TILES ? 6 : 4; // more blocks would spill
+    static constexpr int RESIDENT_WITH_SNAPSHOTS = 4;
 
     const HeadRates rates;
     PendingLoad D[4];

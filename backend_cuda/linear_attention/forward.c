@@ -99,6 +99,7 @@ attention_call describe_call(const job *j, const recurrence *r) {
         .softplus = r->softplus,
         .backward = j->backward,
         .batch = j->size.of[BATCH],
+        .transition = make_view(&j->transition),
     };
     if (j->backward)
         c.grads = make_views(&r->grads);
@@ -184,4 +185,38 @@ cudaError_t enqueue_forward(const job *j, const forward_plan *f, range_check che
     const attention_call rest = leave_remainders(j, &r, f, &c);
     CUDA_TRY(enqueue_chunks(&c, v, j->queue));
     return launch_decode(&rest, NULL, j->queue);
+}
+
+/* ---- Summaries of whole rows, by the kernels that split sequences in time ---- */
+
+bool attention_can_summarise(const job *j) {
+    enum { MOST_BLOCKS = 65535 }; /* along the grids' axes of heads and of summaries */
+    const recurrence r = describe_recurrence(j);
+    const blocking b = choose_unfused(j, &r);
+    return j->act == LR_BF16 && b.work.costs.reduction.slices && r.heads <= MOST_BLOCKS &&
+           j->size.of[BATCH] <= MOST_BLOCKS;
+}
+
+lr_status plan_attention_summary(const job *j, plan *p) {
+    const recurrence r = describe_recurrence(j);
+    forward_plan f = {.blocks = choose_unfused(j, &r)};
+    split_for_summaries(j, &f.blocks.work);
+    p->name = "split reduction";
+    plan_dense_rows(j, j->act, p);
+    reserve_chunks(&r, &f.blocks, p);
+    memcpy(f.region, p->region, sizeof f.region);
+    STORE_CHOICE(p, f);
+    return LR_OK;
+}
+
+cudaError_t enqueue_attention_summary(const job *j, const plan *p) {
+    const recurrence r = describe_recurrence(j);
+    forward_plan f;
+    LOAD_CHOICE(p, f);
+    attention_call c = describe_call(j, &r);
+    c.work = f.blocks.work;
+    c.sequences = place_schedule(j, f.region, &c.work);
+    place_chunks(j, &r, &f, &c);
+    CUDA_TRY(f.blocks.variant->intra(&c, j->queue));
+    return enqueue_split(&c, f.blocks.variant->reduce, j->queue);
 }

@@ -16,4 +16,8 @@ bool attention_can_chain(const job *j);
 bool mixer_can_fuse(const job *j);
 cudaError_t enqueue_fused_mixer(const job *j, const lr_tensor *buffers);
 
+bool attention_can_summarise(const job *j);
+lr_status plan_attention_summary(const job *j, plan *p);
+cudaError_t enqueue_attention_summary(const job *j, const plan *p);
+
 #endif

@@ -2,7 +2,8 @@
 //
 // The split reduction has left the end state of the first segment, and M and N for each middle
 // segment. This kernel replaces each N by that segment's end state, S <- M S + N, which is where
-// the state pass looks for it.
+// the state pass looks for it. For a whole row's summary, it takes the first segment's [N | M]
+// through the others in the same way, and stores only the result.
 //
 // A block owns 16 value columns of one head, and each warp computes 16 keys of the new state. Every
 // block reads each M of its head from L2 straight into registers, well before it is needed.
@@ -43,7 +44,7 @@ DEVICE Accumulator load_transfer_block(const float *corner, int pitch) {
 }
 
 template <int KEYS>
-DEVICE void join(const attention_call &c, split_sequence links, int head, int column) {
+DEVICE Accumulator join(const attention_call &c, split_sequence links, int head, int column) {
     constexpr int KEY_BLOCKS = KEYS / BLOCK;
     constexpr int BATCH =
         // The blocks of M in a batch. Two batches fit the registers.
@@ -71,7 +72,7 @@ DEVICE void join(const attention_call &c, split_sequence links, int head, int co
     load_batch(next_m, 1, 0);
     for (int link = 1; link < links.count; link++) {
         shared[link % 2][warp].store(state);
-        state = next_n;
+        state = column < c.summary_columns ? next_n : Accumulator{};
 #pragma unroll 1
         for (int first = 0; first < KEY_BLOCKS; first += BATCH) {
             Accumulator m[BATCH];
@@ -84,7 +85,23 @@ DEVICE void join(const attention_call &c, split_sequence links, int head, int co
             UNROLLED (d, BATCH)
                 add(state, product(split(shared[link % 2][first + d].load()), split(m[d])));
         }
-        store_state_block(columns_from(link, column), KEYS, state);
+        if (!c.work.summarises)
+            store_state_block(columns_from(link, column), KEYS, state);
+    }
+    return state;
+}
+
+DEVICE void store_summary(const attention_call &c, int row, int head, int column,
+                          const Accumulator &block) {
+    const bool is_n = column < c.summary_columns;
+    const StateView to =
+        is_n
+            ? state_view(c.args.state_out, row, head, c.key_dim, column, c.value_dim)
+            : state_view(c.transition, row, head, c.key_dim, column - c.summary_columns, c.key_dim);
+    UNROLLED (e, 8) {
+        const int key = int(threadIdx.x / WARP) * BLOCK + first_key() + e % 2 * 2 + e / 4;
+        if (to.holds(key, row_of(e)))
+            store_float(to.at(key, row_of(e)), to.dtype, block.x[e]);
     }
 }
 
@@ -95,8 +112,13 @@ __global__ void __launch_bounds__(KEYS / BLOCK * WARP)
     if (blockIdx.z >= counts_of(c.sequences, c.work).split_sequences)
         return;
     const split_sequence links = split_sequence_at(c.sequences, c.work, int(blockIdx.z));
-    if (links.count > 1)
-        join<KEYS>(c, links, int(blockIdx.y), int(blockIdx.x) * BLOCK);
+    if (links.count == 1 && !c.work.summarises)
+        return;
+    const int head = int(blockIdx.y);
+    const int column = int(blockIdx.x) * BLOCK;
+    const Accumulator last = join<KEYS>(c, links, head, column);
+    if (c.work.summarises)
+        store_summary(c, int(blockIdx.z), head, column, last);
 }
 
 } // namespace
@@ -106,7 +128,8 @@ cudaError_t launch_delta_carry(const attention_call *call, cudaStream_t stream) 
     const int64_t split_sequences = call->sequences.bounds
                                         ? min64(work.costs.most_summaries, call->sequences.count)
                                         : work.known.split_sequences;
-    const dim3 grid(call->summary_columns / BLOCK, call->heads, unsigned(split_sequences));
+    const int columns = call->summary_columns + (work.summarises ? call->keys : 0);
+    const dim3 grid(columns / BLOCK, call->heads, unsigned(split_sequences));
     return with_keys(call->keys, [&](auto keys) {
         return launch(carry_kernel<keys>, grid, keys / BLOCK * WARP, 0, stream, *call);
     });

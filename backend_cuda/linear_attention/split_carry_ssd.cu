@@ -31,6 +31,7 @@ __global__ void __launch_bounds__(THREADS) carry_kernel(const __grid_constant__ 
     float state =
         request_if(pool.holds(key, column), pool.at(key, column), pool.dtype).value(pool.dtype);
     element(0, true) = state;
+    float whole_decay = 1;
     for (int first = 0; first < links.count; first += IN_FLIGHT) {
         float own[IN_FLIGHT];
         float decay[IN_FLIGHT];
@@ -43,8 +44,16 @@ __global__ void __launch_bounds__(THREADS) carry_kernel(const __grid_constant__ 
             if (first + i < links.count) {
                 state = fmaf(decay[i], state, own[i]);
                 element(first + i, false) = state;
+                whole_decay *= decay[i];
             }
     }
+    if (!c.work.summarises)
+        return;
+    const StateView to = state_view(c.args.state_out, sequence, head, c.key_dim, 0, c.value_dim);
+    if (to.holds(key, column))
+        store_float(to.at(key, column), to.dtype, state);
+    if (key == 0 && column == 0)
+        *element_at<float>(c.transition, sequence, head, 0) = whole_decay;
 }
 
 } // namespace

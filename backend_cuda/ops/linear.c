@@ -1,169 +1,120 @@
-/* The GEMM of `linear`, by cuBLAS. Its matrices are column-major, so it is asked for out^T = weight
- * x^T. */
+/* The host code of `linear`. cuBLAS multiplies by a float weight. A quantised one is streamed past
+ * a few tokens by the library's own kernel, and otherwise widened for cuBLAS, panel by panel. */
 #include "backend_cuda/common/copy.h"
+#include "backend_cuda/ops/linear_cublas.h"
 #include "backend_cuda/ops/passes.h"
-#include "backend_cuda/runtime/cublas.h"
+#include "core/families/quantised.h"
 
-enum { SCRATCH, BIAS };
+enum { SCRATCH, BIAS, PANEL, FACTORS };
 
-enum {
-    SCRATCH_BYTES = 4 << 20, /* for GEMMs that use split-K */
-    /* Some of cuBLAS's kernels put the tokens on a short axis of their grid. */
-    TOKENS_AT_ONCE = 1 << 19,
-    /* Some also address rows in 32 bits. Rows that lie further apart than this are staged, and one
-     * GEMM takes only the tokens within 2 GiB. */
-    WIDEST_PITCH = 1 << 20,
-};
+/* The streaming kernel converts the codes again for every 16 tokens. Past this many, widening them
+ * once is cheaper. */
+enum { MOST_STREAMED_TOKENS = 64 };
 
-/* A matrix whose rows have adjacent elements. */
-typedef struct {
-    int64_t rows;
-    int64_t columns;
-    int64_t pitch; /* 0 if the tensor is no such matrix */
-} matrix;
+typedef enum { PLAIN, STREAMED, WIDENED } form;
 
-/* Views a tensor [batch, time, columns] or [rows, columns] as a matrix. */
-static matrix as_matrix(const lr_tensor *tensor) {
-    const int last = tensor->rank - 1;
-    matrix m = {1, tensor->shape[last], tensor->shape[last]};
-    bool regular = view_has_dense_rows(tensor);
-    for (int axis = last - 1; axis >= 0; m.rows *= tensor->shape[axis--])
-        if (tensor->shape[axis] > 1 && m.rows == 1)
-            m.pitch = tensor->strides[axis];
-        else if (tensor->shape[axis] > 1)
-            regular &= tensor->strides[axis] == capped_product(m.rows, max64(m.pitch, 0));
-    if (!regular || m.pitch < m.columns || m.pitch > max64(m.columns, WIDEST_PITCH))
-        m.pitch = 0;
-    return m;
+static bool has_aligned_rows(const lr_tensor *tensor) {
+    return view_has_dense_rows(tensor) && view_alignment(tensor, tensor->rank - 1) == 16;
 }
 
-/* cuBLAS needs an aligned, dense bias of out's type. */
-static bool converts_bias(const lr_linear_args *a) {
-    return a->bias.dtype && (a->bias.dtype != a->out.dtype || !view_has_dense_rows(&a->bias) ||
-                             view_alignment(&a->bias, 0) < 16);
+static form choose_form(const job *j) {
+    const lr_linear_args *a = &j->args.linear;
+    if (!is_quantised(a->weight.dtype))
+        return PLAIN;
+    const bool streams = j->size.of[BATCH] * j->size.of[TIME] <= MOST_STREAMED_TOKENS &&
+                         j->size.of[INPUTS] % 16 == 0 && has_aligned_rows(&a->x) &&
+                         has_aligned_rows(&a->weight) &&
+                         (a->weight_scale.shape[1] <= 1 || a->scale_columns % STREAM_STEP == 0);
+    return streams ? STREAMED : WIDENED;
 }
 
 lr_status plan_linear(const job *j, plan *p) {
+    static const char *const names[] = {"cuBLAS", "streamed codes", "widened panels, cuBLAS"};
+    const form chosen = choose_form(j);
+    STORE_CHOICE(p, chosen);
+    p->name = names[chosen];
     TRY(cublas_open(&((cuda_device *)j->device)->cublas));
-    p->name = "cuBLAS";
+    if (chosen == STREAMED)
+        return LR_OK;
     for (int i = 0; i < j->op->field_count; i++) {
         const lr_tensor *tensor = job_tensor(j, i);
-        if (tensor->rank > 1 && lr_tensor_elements(tensor) && !as_matrix(tensor).pitch)
-            p->staged[0][i] = (int8_t)job_tensor(j, i)->dtype;
+        const int32_t type = j->op->fields[i].type;
+        if ((type == LR_TYPE_ACT || type == LR_TYPE_ACT_OR_F32) && is_float(tensor->dtype) &&
+            lr_tensor_elements(tensor) && !is_matrix(tensor))
+            p->staged[0][i] = (int8_t)tensor->dtype;
     }
-    p->region[SCRATCH] = plan_reserve(p, 1, SCRATCH_BYTES);
+    const lr_tensor panel = widened_panel(j, j->act);
+    p->region[SCRATCH] = plan_reserve(p, 1, GEMM_SCRATCH_BYTES);
     p->region[BIAS] = plan_reserve(p, lr_tensor_elements(&j->args.linear.bias), sizeof(float));
+    p->region[PANEL] = plan_reserve(p, chosen == WIDENED, view_bytes(&panel));
+    p->region[FACTORS] = plan_reserve(p, chosen == WIDENED, sizeof(gemm_factors));
     return LR_OK;
 }
 
-#define CUBLAS_TRY(call)                                                                           \
-    do {                                                                                           \
-        const cublasStatus_t tried = (call);                                                       \
-        if (tried != CUBLAS_STATUS_SUCCESS)                                                        \
-            return tried;                                                                          \
-    } while (0)
-
-typedef struct {
-    cublasLtMatmulDescOpaque_t operation;
-    cublasLtMatmulPreferenceOpaque_t wishes;
-    cublasLtMatrixLayoutOpaque_t weight;
-    cublasLtMatrixLayoutOpaque_t x;
-    cublasLtMatrixLayoutOpaque_t out;
-} product;
-
-static cublasStatus_t describe_operation(const cublas *lt, const void *bias, product *d) {
-    const cublasOperation_t transposed = CUBLAS_OP_T;
-    const cublasLtEpilogue_t epilogue = bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
-    CUBLAS_TRY(lt->MatmulDescInit_internal(&d->operation, sizeof d->operation, CUBLAS_COMPUTE_32F,
-                                           CUDA_R_32F));
-    CUBLAS_TRY(lt->MatmulDescSetAttribute(&d->operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed,
-                                          sizeof transposed));
-    CUBLAS_TRY(lt->MatmulDescSetAttribute(&d->operation, CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue,
-                                          sizeof epilogue));
-    CUBLAS_TRY(lt->MatmulDescSetAttribute(&d->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-                                          (const void *)&bias, sizeof bias));
-
-    /* Split sums are added in f32 and in a fixed order. */
-    const uint32_t reduction = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
-    const uint64_t scratch = SCRATCH_BYTES;
-    CUBLAS_TRY(lt->MatmulPreferenceInit_internal(&d->wishes, sizeof d->wishes));
-    CUBLAS_TRY(lt->MatmulPreferenceSetAttribute(
-        &d->wishes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &reduction, sizeof reduction));
-    return lt->MatmulPreferenceSetAttribute(&d->wishes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-                                            &scratch, sizeof scratch);
+static quantised_weight describe_weight(const lr_linear_args *a) {
+    const int32_t rows = (int32_t)a->weight.shape[0];
+    const int32_t columns = (int32_t)a->weight.shape[1];
+    const bool scaled = a->weight_scale.dtype;
+    return (quantised_weight){
+        .codes = make_view(&a->weight),
+        .scale = make_view(&a->weight_scale),
+        .rows = rows,
+        .columns = columns,
+        .block_rows = scaled ? a->scale_rows : rows,
+        .block_columns = scaled ? a->scale_columns : columns,
+    };
 }
 
-static cublasStatus_t describe_operand(const cublas *lt, product *d, const lr_tensor *tensor,
-                                       int64_t rows, cublasLtMatrixLayout_t layout,
-                                       cublasLtMatmulPreferenceAttributes_t which) {
-    static const cudaDataType types[] = {
-        [LR_F32] = CUDA_R_32F, [LR_F16] = CUDA_R_16F, [LR_BF16] = CUDA_R_16BF};
-    const matrix m = as_matrix(tensor);
-    const uint32_t alignment = (uint32_t)view_alignment(tensor, tensor->rank - 1);
-    CUBLAS_TRY(lt->MatrixLayoutInit_internal(layout, sizeof *layout, types[tensor->dtype],
-                                             (uint64_t)m.columns, (uint64_t)rows, m.pitch));
-    return lt->MatmulPreferenceSetAttribute(&d->wishes, which, &alignment, sizeof alignment);
-}
-
-static char *token_at(const lr_tensor *tensor, int64_t token) {
-    return (char *)view_start(tensor) +
-           token * as_matrix(tensor).pitch * float_bytes(tensor->dtype);
-}
-
-static int64_t tokens_in_reach(const lr_tensor *tensor) {
-    const int64_t row_bytes = as_matrix(tensor).pitch * float_bytes(tensor->dtype);
-    /* An empty view has no pitch. */
-    return min64(INT32_MAX / max64(row_bytes, 1), TOKENS_AT_ONCE);
-}
-
-static cublasStatus_t multiply(cublas *lt, const job *j, const plan *p, const void *bias,
-                               int64_t first, int64_t tokens) {
+static cudaError_t stream_codes(const job *j) {
     const lr_linear_args *a = &j->args.linear;
-    product d;
-    if (!lt->handle)
-        CUBLAS_TRY(lt->Create(&lt->handle));
-    CUBLAS_TRY(describe_operation(lt, bias, &d));
-    CUBLAS_TRY(describe_operand(lt, &d, &a->weight, j->size.of[OUTPUTS], &d.weight,
-                                CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES));
-    CUBLAS_TRY(
-        describe_operand(lt, &d, &a->x, tokens, &d.x, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES));
-    CUBLAS_TRY(describe_operand(lt, &d, &a->out, tokens, &d.out,
-                                CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES));
-    CUBLAS_TRY(describe_operand(lt, &d, &a->out, tokens, &d.out,
-                                CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES));
+    const stream_call c = {
+        .weight = describe_weight(a),
+        .x = make_view(&a->x),
+        .bias = make_view(&a->bias),
+        .out = make_view(&a->out),
+        .tokens = (int32_t)(j->size.of[BATCH] * j->size.of[TIME]),
+        .time = (int32_t)j->size.of[TIME],
+        .multiprocessors = device_of(j)->multiprocessors,
+    };
+    return launch_linear_stream(&c, j->queue);
+}
 
-    cublasLtMatmulHeuristicResult_t best;
-    int found = 0;
-    CUBLAS_TRY(lt->MatmulAlgoGetHeuristic(lt->handle, &d.operation, &d.weight, &d.x, &d.out, &d.out,
-                                          &d.wishes, 1, &best, &found));
-    if (!found)
-        return CUBLAS_STATUS_NOT_SUPPORTED;
-    const float one = 1;
-    const float zero = 0;
-    char *out = token_at(&a->out, first);
-    return lt->Matmul(lt->handle, &d.operation, &one, view_start(&a->weight), &d.weight,
-                      token_at(&a->x, first), &d.x, &zero, out, &d.out, out, &d.out, &best.algo,
-                      job_region(j, p, SCRATCH), SCRATCH_BYTES, j->queue);
+static cudaError_t multiply(const job *j, const plan *p, const lr_linear_args *a,
+                            const gemm_factors *factors) {
+    gemm g = {*a, factors, job_region(j, p, SCRATCH), j->queue};
+    if (a->bias.dtype && (a->bias.dtype != a->out.dtype || !has_aligned_rows(&a->bias))) {
+        g.args.bias = view_dense(LR_MEMORY_CUDA, a->out.dtype, 1, a->bias.shape);
+        g.args.bias.data = job_region(j, p, BIAS);
+        CUDA_TRY(launch_copy(&g.args.bias, &a->bias, j->queue));
+    }
+    cublas *lt = ((cuda_device *)j->device)->cublas;
+    const cublasStatus_t status = enqueue_gemm(lt, &g);
+    if (status == CUBLAS_STATUS_SUCCESS)
+        return cudaSuccess;
+    set_error("cuBLAS failed: %s", lt->GetStatusString(status));
+    return CUDA_ERROR_REPORTED;
+}
+
+/* A code times its scale may be outside f16's range, so there the GEMM's alpha takes part of it. */
+static cudaError_t multiply_by_panels(const job *j, const plan *p) {
+    const quantised_weight w = describe_weight(&j->args.linear);
+    gemm_factors *factors = j->act == LR_F16 && w.scale.data ? job_region(j, p, FACTORS) : NULL;
+    if (factors)
+        CUDA_TRY(launch_find_alpha(&w, factors, j->queue));
+    lr_tensor panel = widened_panel(j, j->act);
+    panel.data = job_region(j, p, PANEL);
+    for (int64_t first = 0; first < w.rows; first += panel.shape[0]) {
+        const lr_linear_args part = panel_product(j, &panel, first);
+        CUDA_TRY(launch_widen(&w, first, factors, make_view(&part.weight), j->queue));
+        CUDA_TRY(multiply(j, p, &part, factors));
+    }
+    return cudaSuccess;
 }
 
 cudaError_t enqueue_linear_forward(const job *j, const plan *p) {
-    const lr_linear_args *a = &j->args.linear;
-    cublas *lt = ((cuda_device *)j->device)->cublas;
-    lr_tensor bias = a->bias;
-    if (converts_bias(a)) {
-        bias = view_dense(LR_MEMORY_CUDA, a->out.dtype, 1, a->bias.shape);
-        bias.data = job_region(j, p, BIAS);
-        CUDA_TRY(launch_copy(&bias, &a->bias, j->queue));
-    }
-    const int64_t tokens = j->size.of[BATCH] * j->size.of[TIME];
-    const int64_t at_once = min64(tokens_in_reach(&a->x), tokens_in_reach(&a->out));
-    for (int64_t first = 0; first < tokens; first += at_once) {
-        const cublasStatus_t status =
-            multiply(lt, j, p, view_start(&bias), first, min64(tokens - first, at_once));
-        if (status != CUBLAS_STATUS_SUCCESS) {
-            set_error("cuBLAS failed: %s", lt->GetStatusString(status));
-            return CUDA_ERROR_REPORTED;
-        }
-    }
-    return cudaSuccess;
+    form chosen;
+    LOAD_CHOICE(p, chosen);
+    if (chosen == PLAIN)
+        return multiply(j, p, &j->args.linear, NULL);
+    return chosen == STREAMED ? stream_codes(j) : multiply_by_panels(j, p);
 }

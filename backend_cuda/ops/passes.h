@@ -13,6 +13,7 @@ cudaError_t enqueue_causal_conv_history(const job *j, const lr_tensor *lookbacks
 lr_status plan_rms_norm(const job *j, plan *p);
 cudaError_t enqueue_rms_norm_forward(const job *j, const plan *p);
 cudaError_t enqueue_rms_norm_backward(const job *j, const plan *p);
+cudaError_t enqueue_rescale(const job *j, const lr_tensor *norm_input);
 
 lr_status plan_token_shift(const job *j, plan *p);
 cudaError_t enqueue_token_shift_forward(const job *j, const plan *p);

@@ -63,3 +63,21 @@ cudaError_t enqueue_rms_norm_backward(const job *j, const plan *p) {
     CUDA_TRY(launch_partial_sums(&over_runs, j->queue));
     return shared ? launch_partial_sums(&over_groups, j->queue) : cudaSuccess;
 }
+
+cudaError_t enqueue_rescale(const job *j, const lr_tensor *norm_input) {
+    const lr_mamba2_args *a = &j->args.mamba2;
+    const int64_t *size = j->size.of;
+    const rescale_call c = {
+        .norm_input = make_view(norm_input),
+        .squares = make_view(&a->squares),
+        .out = make_view(&a->out),
+        .bias = norm_input->dtype ? (view){0} : make_view(&a->out_bias),
+        .tokens = size[BATCH] * size[TIME],
+        .time = size[TIME],
+        .inner = (int32_t)size[INNER],
+        .model_dim = (int32_t)size[MODEL_DIM],
+        .ranks = a->norm_ranks,
+        .eps = a->eps,
+    };
+    return launch_rescale(&c, j->queue);
+}

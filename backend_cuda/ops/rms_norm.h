@@ -32,6 +32,21 @@ typedef struct {
     float *weight_parts; /* [runs, groups, width], or null */
 } norm_gradients;
 
+/* For shards that share a norm group. Without a norm_input, it is the step after the all-reduce. */
+typedef struct {
+    view norm_input;
+    view squares;
+    view out;
+    view bias;
+    int64_t tokens;
+    int64_t time;
+    int32_t inner;
+    int32_t model_dim;
+    int32_t ranks;
+    float eps;
+} rescale_call;
+
+cudaError_t launch_rescale(const rescale_call *c, cudaStream_t stream);
 cudaError_t launch_rms_norm(const norm_call *c, cudaStream_t stream);
 cudaError_t launch_rms_norm_backward(const norm_call *c, const norm_gradients *grads,
                                      cudaStream_t stream);

@@ -21,7 +21,7 @@ PLAIN_KERNEL void copy(const copy_call c, global void *to, const global void *fr
 
     const int to_type = c.to.dtype;
     const int from_type = c.from.dtype;
-    if (to_type == BYTE)
+    if (to_type == BYTE || to_type == F8_E4M3 || to_type == I8)
         ((global char *)to)[to_at] = ((const global char *)from)[from_at];
     else if (to_type == I64)
         ((global long *)to)[to_at] = load_index(from, from_type, from_at);

@@ -124,7 +124,7 @@ INLINE void write_outputs(attention_call c, task t, long first, const local shar
                                                t.first_column + strip * LANES + LANE);
         if (c.pass.out.dtype == F32)
             store_outputs(out, F32, c.pass, t, first, top, y);
-        else
+        else if (c.pass.out.dtype)
             store_outputs(out, ACT, c.pass, t, first, top, y);
     }
 }

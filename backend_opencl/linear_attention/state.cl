@@ -37,7 +37,7 @@ INLINE float sum_over_sub_groups(const local float *parts, int pitch) {
 }
 
 INLINE void store_output(global void *out, pass_layout c, task t, long i, int column, float value) {
-    if (i < t.tokens.length && column < c.value_dim)
+    if (c.out.dtype && i < t.tokens.length && column < c.value_dim)
         store_float(out, c.out.dtype == F32 ? F32 : ACT,
                     token_at(c.out, t.tokens, i, t.head) + column, value);
 }

@@ -92,11 +92,29 @@ typedef struct {
     int64_t weight_parts; /* [runs, groups, width], or negative if not wanted */
 } norm_backward_call;
 
+/* For shards that share a norm group. Without a norm_input, it is the step after the all-reduce. */
+typedef struct {
+    layout norm_input;
+    layout squares;
+    layout out;
+    layout bias;
+    int64_t time;
+    int32_t inner;
+    int32_t model_dim;
+    int32_t ranks;
+    float eps;
+} rescale_call;
+
 /* ---- The GEMM ---- */
 
 #define DOT_ITEMS 128
 #define LINEAR_TILE_SIDE 128 /* the tokens and the outputs of a work-group on matrix units */
-#define DOT_OUTPUTS 4        /* of a work-group */
+
+/* The outputs of a work-group for a few tokens. With one token, codes leave the registers for twice
+ * as many, which keeps as many bytes in flight as with a 16-bit weight. */
+#define OUTPUTS_AT_ONCE(streams_codes, tokens) ((streams_codes) && (tokens) == 1 ? 8 : 4)
+#define DOT_CODES 16  /* the adjacent codes of a quantised row that an item loads at once */
+#define WIDEN_CODES 8 /* the same, when it fills a panel */
 
 typedef struct {
     layout x;
@@ -108,5 +126,25 @@ typedef struct {
     int32_t inputs;
     int32_t outputs;
 } linear_call;
+
+/* Without a scale, a block is the whole weight. */
+typedef struct {
+    layout scale;
+    int32_t rows;
+    int32_t columns;
+} scale_blocks;
+
+typedef struct {
+    linear_call linear;
+    scale_blocks blocks;
+} codes_call;
+
+typedef struct {
+    layout weight;
+    scale_blocks blocks;
+    layout panel;
+    int32_t first_row;
+    int32_t inputs;
+} widen_call;
 
 #endif

@@ -1,5 +1,5 @@
 // What the kernels of out = x weight^T + bias share. Those in FMAs are built for rows of x and of
-// the weight that consist of aligned vec4s of type ACT, or with ACT 0 for any strides.
+// the weight that consist of aligned vec4s of types ACT and WEIGHT, or with both 0 for any strides.
 #include "backend_opencl/ops/calls.h"
 #include "backend_opencl/primitives/vec4.cl"
 

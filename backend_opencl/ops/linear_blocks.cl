@@ -45,7 +45,7 @@ PLAIN_KERNEL void linear_blocks(LINEAR_PARAMETERS) {
         x_rows[q] = token_row(x, c, first_token + q * SPAN + line);
         w_rows[q] = weight_row(weight, c, first_output + q * SPAN + line);
         x_next[q] = load_vec4(x_rows[q], ACT, input);
-        w_next[q] = load_vec4(w_rows[q], ACT, input);
+        w_next[q] = load_vec4(w_rows[q], WEIGHT, input);
     }
 
     const int token = (int)(own >> 4) * 4;
@@ -61,7 +61,7 @@ PLAIN_KERNEL void linear_blocks(LINEAR_PARAMETERS) {
         done += DEPTH;
         UNROLLED (q, VEC4S) {
             x_next[q] = load_vec4(x_rows[q], ACT, done + input);
-            w_next[q] = load_vec4(w_rows[q], ACT, done + input);
+            w_next[q] = load_vec4(w_rows[q], WEIGHT, done + input);
         }
         STEPPED (d, DEPTH)
             multiply(sums, x_tile[d] + token, w_tile[d] + output);

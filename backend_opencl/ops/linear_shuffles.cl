@@ -22,7 +22,7 @@ SUB_GROUP_KERNEL(PLAIN_ITEMS) void linear_shuffles(LINEAR_PARAMETERS) {
     const row x_row = token_row(x, c, first_token + line);
     const row w_row = weight_row(weight, c, first_output + line);
     vec4 x_next = load_vec4(x_row, ACT, input);
-    vec4 w_next = load_vec4(w_row, ACT, input);
+    vec4 w_next = load_vec4(w_row, WEIGHT, input);
 
     const int token = (SUB_GROUP_ID >> 2) * LANES;
     const int output = (SUB_GROUP_ID & 3) * LANES + LANE;
@@ -34,7 +34,7 @@ SUB_GROUP_KERNEL(PLAIN_ITEMS) void linear_shuffles(LINEAR_PARAMETERS) {
         local_barrier();
         done += DEPTH;
         x_next = load_vec4(x_row, ACT, done + input);
-        w_next = load_vec4(w_row, ACT, done + input);
+        w_next = load_vec4(w_row, WEIGHT, done + input);
         ROLLED (four, DEPTH / 4) {
             const vec4 xs = read_vec4(&x_tile[token + LANE][4 * four]);
             const vec4 ws = read_vec4(&w_tile[output][4 * four]);

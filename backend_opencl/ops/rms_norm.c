@@ -3,7 +3,7 @@
 #include "backend_opencl/ops/calls.h"
 #include "backend_opencl/ops/passes.h"
 
-EMBEDDED ops_rms_norm_forward_cl[], ops_rms_norm_backward_cl[];
+EMBEDDED ops_rms_norm_forward_cl[], ops_rms_norm_backward_cl[], ops_shared_norm_cl[];
 
 enum { WEIGHT_PARTS };
 
@@ -86,4 +86,27 @@ lr_status opencl_rms_norm_backward(const job *j, const plan *p) {
     if (weight.rank == 2)
         TRY(lr_tensor_permute(&weight, (int32_t[]){1, 0}, &weight));
     return sum_matrix_parts(j, &weight, call.norm.groups, call.weight_parts, count_runs(j));
+}
+
+lr_status opencl_rescale(const job *j, const lr_tensor *norm_input) {
+    const lr_mamba2_args *a = &j->args.mamba2;
+    const int64_t *size = j->size.of;
+    const rescale_call call = {
+        .norm_input = make_layout(norm_input),
+        .squares = make_layout(&a->squares),
+        .out = make_layout(&a->out),
+        .bias = norm_input->dtype ? (layout){0} : make_layout(&a->out_bias),
+        .time = size[TIME],
+        .inner = norm_input->dtype ? (int32_t)size[INNER] : 0,
+        .model_dim = (int32_t)size[MODEL_DIM],
+        .ranks = a->norm_ranks,
+        .eps = a->eps,
+    };
+    cl_kernel function;
+    TRY(opencl_kernel(device_of(j), &(recipe){.sources = ops_shared_norm_cl}, "rescale",
+                      &function));
+    void *const buffers[] = {norm_input->data, a->squares.data, a->out.data, a->out_bias.data};
+    return opencl_launch(j->queue, function,
+                         &(arguments){&call, sizeof call, buffers, COUNT_OF(buffers), 0},
+                         size[BATCH] * size[TIME], PLAIN_ITEMS);
 }

@@ -19,7 +19,7 @@ INLINE long take_digit(long *number, long radix) {
 
 // ---- Elements ----
 
-enum { F32 = 1, F16 = 2, BF16 = 3, I32 = 4, I64 = 5, BYTE = 6 };
+enum { F32 = 1, F16 = 2, BF16 = 3, I32 = 4, I64 = 5, BYTE = 6, F8_E4M3 = 7, I8 = 8 };
 
 INLINE int float_bytes(int dtype) {
     return dtype == F32 ? 4 : 2;

@@ -1,6 +1,7 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/schema.h"
+#include "core/view.h"
 
 #include <math.h>
 
@@ -59,6 +60,12 @@ static token_work count_work(const sizes *s) {
     return (token_work){.operations = 6 * s->of[HEADS] * s->of[KEY_DIM] * s->of[VALUE_DIM]};
 }
 
+static int isolate_transition(void *descriptor, const lr_tensor *zeros) {
+    args *a = descriptor;
+    a->v = view_repeated(zeros, &a->v, a->k.shape[3]);
+    return 2;
+}
+
 const lr_op gated_delta_op = {
     .id = OP_gated_delta,
     .name = "gated_delta",
@@ -70,7 +77,9 @@ const lr_op gated_delta_op = {
     .snapshots = STORES_DRAFTS,
     .relate = relate,
     .count_work = count_work,
+    .isolate_transition = isolate_transition,
 };
 
 FORWARD_FUNCTIONS(gated_delta)
 BACKWARD_FUNCTIONS(gated_delta)
+SUMMARY_FUNCTIONS(gated_delta)

@@ -1,6 +1,4 @@
-#include "core/arithmetic.h"
-#include "core/error.h"
-#include "core/schema.h"
+#include "core/families/quantised.h"
 
 typedef lr_linear_args args;
 
@@ -10,8 +8,15 @@ static const field fields[] = {
     WEIGHT_FIELD(args, weight, OUTPUTS, INPUTS),
     FIELD(args, bias,   IN | OPTIONAL, FLOAT,      {OUTPUTS}),
     RESULT_FIELD(args, BATCH, TIME, OUTPUTS),
+    SCALE_FIELDS(args, ),
 };
 /* clang-format on */
+
+static lr_status relate(sizes *s, void *descriptor) {
+    (void)s;
+    args *a = descriptor;
+    return relate_scale("", &a->weight, &a->weight_scale, &a->scale_rows, &a->scale_columns);
+}
 
 static token_work count_work(const sizes *s) {
     return (token_work){.operations = 2 * s->of[INPUTS] * s->of[OUTPUTS]};
@@ -24,6 +29,7 @@ const lr_op linear_op = {
     .first_args_size = SIZE_THROUGH(args, out),
     .fields = fields,
     .field_count = COUNT_OF(fields),
+    .relate = relate,
     .count_work = count_work,
 };
 

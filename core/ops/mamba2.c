@@ -1,5 +1,6 @@
 /* The Mamba-2 layer: its schema, and its five steps, which run on any backend's kernels. */
 #include "core/compose.h"
+#include "core/families/quantised.h"
 
 #include <inttypes.h>
 
@@ -8,8 +9,7 @@ typedef lr_mamba2_args args;
 /* clang-format off */
 static const field fields[] = {
     FIELD(args, x,           IN,            ACT,        {BATCH, TIME, MODEL_DIM}),
-    FIELD(args, in_weight,   IN,            ACT,        {PROJECTED, MODEL_DIM},
-          .values = LR_VALUES_UNIT_ROWS),
+    WEIGHT_FIELD(args, in_weight, PROJECTED, MODEL_DIM),
     FIELD(args, in_bias,     IN | OPTIONAL, FLOAT,      {PROJECTED}),
     FIELD(args, conv_weight, IN,            FLOAT,      {CONV_DIM, TAPS},
           .values = LR_VALUES_UNIT_ROWS),
@@ -18,8 +18,7 @@ static const field fields[] = {
     FIELD(args, D,           IN,            FLOAT,      {HEADS}),
     FIELD(args, dt_bias,     IN,            FLOAT,      {HEADS}),
     FIELD(args, norm_weight, IN,            FLOAT,      {INNER}),
-    FIELD(args, out_weight,  IN,            ACT,        {MODEL_DIM, INNER},
-          .values = LR_VALUES_UNIT_ROWS),
+    WEIGHT_FIELD(args, out_weight, MODEL_DIM, INNER),
     FIELD(args, out_bias,    IN | OPTIONAL, FLOAT,      {MODEL_DIM}),
     RESULT_FIELD(args, BATCH, TIME, MODEL_DIM),
     STATE_FIELDS(args, conv_state, CONV_DIM, HISTORY),
@@ -35,12 +34,34 @@ static const field fields[] = {
     OPTION(args, no_softplus, FLAG,   NULL),
     SNAPSHOT_FIELDS(args),
     HISTORY_FIELDS(args),
+    SCALE_FIELDS(args, in_),
+    SCALE_FIELDS(args, out_),
+    FIELD(args, squares, OUT | OPTIONAL, F32, {BATCH, TIME}, .purpose = LR_PURPOSE_SQUARES),
+    OPTION(args, norm_ranks,  COUNT,  NULL),
 };
 /* clang-format on */
 
+static lr_status check_shared_norm(const sizes *s, const args *a) {
+    if (!a->norm_ranks)
+        return a->squares.dtype ? FAIL(LR_ERROR_INVALID, "squares is set, but norm_ranks is 0")
+                                : LR_OK;
+    if (s->of[NORM_GROUPS] != 1)
+        return FAIL(LR_ERROR_INVALID,
+                    "norm_ranks is set, but the norm has %" PRId64 " groups instead of one",
+                    s->of[NORM_GROUPS]);
+    if (!a->squares.dtype)
+        return FAIL(LR_ERROR_INVALID,
+                    "squares is absent, but a shard with norm_ranks requires it: sum it over the "
+                    "ranks with out, and then call lr_mamba2_finish");
+    if (a->out.dtype == LR_F16)
+        return FAIL(LR_ERROR_INVALID, "out is f16, but with norm_ranks it is not yet normalised, "
+                                      "and may pass f16's range: make it f32");
+    return LR_OK;
+}
+
 /* Each step checks the options that it is given. */
 static lr_status relate(sizes *s, void *descriptor) {
-    const args *a = descriptor;
+    args *a = descriptor;
     const int64_t *size = s->of;
     if (!a->groups)
         return FAIL(LR_ERROR_INVALID, "groups is 0, but is required");
@@ -64,6 +85,13 @@ static lr_status relate(sizes *s, void *descriptor) {
             size[CONV_DIM], size[INNER], a->groups);
     TRY(derive_size(s, HEAD_DIM, size[INNER] / size[HEADS], "norm_weight and A"));
     TRY(derive_size(s, STATE_DIM, projections / (2 * size[GROUPS]), "conv_weight and groups"));
+    TRY(relate_scale("in_", &a->in_weight, &a->in_weight_scale, &a->in_scale_rows,
+                     &a->in_scale_columns));
+    TRY(relate_scale("out_", &a->out_weight, &a->out_weight_scale, &a->out_scale_rows,
+                     &a->out_scale_columns));
+    TRY(check_shared_norm(s, a));
+    if (a->eps == 0)
+        a->eps = USUAL_EPS;
     TRY(at_most(s, STATE_DIM, MAX_KEY_DIM));
     return at_most(s, HEAD_DIM, MAX_VALUE_DIM);
 }
@@ -129,8 +157,16 @@ static lr_status take_steps(const job *j, const lr_tensor *buffer, stepper *s) {
     const args *a = &j->args.mamba2;
     const int64_t inner = j->size.of[INNER];
     const int64_t groups = j->size.of[NORM_GROUPS];
-    const lr_linear_args project = {sizeof project, a->x, a->in_weight, a->in_bias,
-                                    buffer[PROJECTION]};
+    const lr_linear_args project = {
+        .size = sizeof project,
+        .x = a->x,
+        .weight = a->in_weight,
+        .bias = a->in_bias,
+        .out = buffer[PROJECTION],
+        .weight_scale = a->in_weight_scale,
+        .scale_rows = a->in_scale_rows,
+        .scale_columns = a->in_scale_columns,
+    };
     const lr_causal_conv_args convolve = {
         .size = sizeof convolve,
         .x = view_slab(&buffer[PROJECTION], inner, j->size.of[CONV_DIM]),
@@ -157,8 +193,16 @@ static lr_status take_steps(const job *j, const lr_tensor *buffer, stepper *s) {
                          inner / groups),
         .eps = a->eps,
     };
-    const lr_linear_args finish = {sizeof finish, view_slab(&buffer[CONVOLVED], 0, inner),
-                                   a->out_weight, a->out_bias, a->out};
+    const lr_linear_args finish = {
+        .size = sizeof finish,
+        .x = view_slab(&buffer[CONVOLVED], 0, inner),
+        .weight = a->out_weight,
+        .bias = a->norm_ranks ? (lr_tensor){0} : a->out_bias,
+        .out = a->out,
+        .weight_scale = a->out_weight_scale,
+        .scale_rows = a->out_scale_rows,
+        .scale_columns = a->out_scale_columns,
+    };
 
     TRY(take_step(s, &linear_op, &project));
     TRY(take_step(s, &causal_conv_op, &convolve));
@@ -166,7 +210,8 @@ static lr_status take_steps(const job *j, const lr_tensor *buffer, stepper *s) {
     TRY(take_step(s, &rms_norm_op, &normalise));
     if (normalises_in_f32(j))
         TRY(take_copy(s, &finish.x, &buffer[NORMALISED]));
-    return take_step(s, &linear_op, &finish);
+    TRY(take_step(s, &linear_op, &finish));
+    return a->norm_ranks ? take_rescaling(s, &buffer[SCANNED]) : LR_OK;
 }
 
 static const composition steps = {BUFFERS, size_buffers, take_steps};

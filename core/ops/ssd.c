@@ -1,6 +1,7 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/schema.h"
+#include "core/view.h"
 
 typedef lr_ssd_args args;
 
@@ -42,6 +43,16 @@ static token_work count_work(const sizes *s) {
     return (token_work){.operations = 4 * s->of[HEADS] * s->of[HEAD_DIM] * s->of[STATE_DIM]};
 }
 
+/* Every element of the state decays alike, so one is enough. */
+static int isolate_transition(void *descriptor, const lr_tensor *zeros) {
+    args *a = descriptor;
+    a->x = view_repeated(zeros, &a->x, 1);
+    a->B = view_slab(&a->B, 0, 1);
+    a->C = view_slab(&a->C, 0, 1);
+    a->D = a->z = (lr_tensor){0};
+    return 0;
+}
+
 const lr_op ssd_op = {
     .id = OP_ssd,
     .name = "ssd",
@@ -53,7 +64,9 @@ const lr_op ssd_op = {
     .snapshots = STORES_DRAFTS,
     .relate = relate,
     .count_work = count_work,
+    .isolate_transition = isolate_transition,
 };
 
 FORWARD_FUNCTIONS(ssd)
 BACKWARD_FUNCTIONS(ssd)
+SUMMARY_FUNCTIONS(ssd)

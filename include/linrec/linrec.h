@@ -50,6 +50,10 @@ LR_API const char *lr_last_error(void);
 /* Element types. 0 marks an absent tensor. */
 enum { LR_F32 = 1, LR_F16 = 2, LR_BF16 = 3, LR_I32 = 4, LR_I64 = 5, LR_BYTE = 6 };
 
+/* The types of quantised weights. FP8 is the E4M3 without infinities, whose largest value is 448.
+ */
+enum { LR_F8_E4M3 = 7, LR_I8 = 8 };
+
 /* What `data` is: a host pointer, a CUDA device pointer or a cl_mem. */
 enum { LR_MEMORY_HOST = 0, LR_MEMORY_CUDA = 1, LR_MEMORY_OPENCL = 2 };
 
@@ -172,8 +176,9 @@ LR_API lr_status lr_tensor_alloc(lr_context *context, int32_t dtype, int32_t ran
 LR_API void lr_tensor_free(lr_context *context, lr_tensor *tensor);
 
 /* Copies between views of one shape with any strides, converting among the float types (to nearest
- * even) or the index types. Each side is on the host or in the context's memory. A copy within the
- * device is enqueued; one that involves the host is complete on return. */
+ * even) or the index types. Other types are not converted. Each side is on the host or in the
+ * context's memory. A copy within the device is enqueued; one that involves the host is complete on
+ * return. */
 LR_API lr_status lr_tensor_copy(lr_context *context, const lr_tensor *to, const lr_tensor *from,
                                 const lr_call *call);
 

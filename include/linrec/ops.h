@@ -87,6 +87,15 @@ LR_API lr_status lr_gated_delta_backward(lr_context *context, const lr_gated_del
 LR_API lr_status lr_gated_delta_backward_query(lr_context *context, const lr_gated_delta_args *args,
                                                const lr_gated_delta_args *grads, lr_query *query);
 
+/* The summary of each row of the batch, for a sequence that spans devices. A row's tokens take a
+ * state S to M S + N. This writes N to args->state_out, and M to `transition`, which is f32
+ * [batch, heads, key_dim, key_dim]. `out` is ignored. state_in, offsets, slots and snapshots are
+ * refused. The query gives the workspace. */
+LR_API lr_status lr_gated_delta_summary(lr_context *context, const lr_gated_delta_args *args,
+                                        const lr_tensor *transition, const lr_call *call);
+LR_API lr_status lr_gated_delta_summary_query(lr_context *context, const lr_gated_delta_args *args,
+                                              const lr_tensor *transition, lr_query *query);
+
 /* The Mamba-1 scan (Mamba, Jamba, VMamba). For each token and channel, with a vector h:
  *
  *     delta = softplus(dt + dt_bias)
@@ -226,6 +235,13 @@ LR_API lr_status lr_ssd_backward(lr_context *context, const lr_ssd_args *args,
 LR_API lr_status lr_ssd_backward_query(lr_context *context, const lr_ssd_args *args,
                                        const lr_ssd_args *grads, lr_query *query);
 
+/* As lr_gated_delta_summary. Here M is one number for each head, so `transition` is [batch, heads].
+ */
+LR_API lr_status lr_ssd_summary(lr_context *context, const lr_ssd_args *args,
+                                const lr_tensor *transition, const lr_call *call);
+LR_API lr_status lr_ssd_summary_query(lr_context *context, const lr_ssd_args *args,
+                                      const lr_tensor *transition, lr_query *query);
+
 /* Depthwise causal convolution. For each channel:
  *
  *     out[t] = silu(bias + sum over j of weight[j] x[t - (width - 1) + j])
@@ -287,13 +303,19 @@ LR_API lr_status lr_rms_norm_backward(lr_context *context, const lr_rms_norm_arg
 LR_API lr_status lr_rms_norm_backward_query(lr_context *context, const lr_rms_norm_args *args,
                                             const lr_rms_norm_args *grads, lr_query *query);
 
-/* out = x weight^T + bias. On CUDA it needs cuBLAS, which is opened on first use. */
+/* out = x weight^T + bias. On CUDA it needs cuBLAS, which is opened on first use.
+ *
+ * A weight of type f8_e4m3 or i8 is quantised: each element stands for itself times the scale of
+ * its block. The last block along an axis may be short. Activations are never quantised. */
 typedef struct lr_linear_args {
     uint64_t size;
-    lr_tensor x;      /* act [batch, time, inputs] */
-    lr_tensor weight; /* act [outputs, inputs] */
-    lr_tensor bias;   /* ?   [outputs] */
-    lr_tensor out;    /*     [batch, time, outputs] */
+    lr_tensor x;            /* act [batch, time, inputs] */
+    lr_tensor weight;       /* act [outputs, inputs], or quantised */
+    lr_tensor bias;         /* ?   [outputs] */
+    lr_tensor out;          /*     [batch, time, outputs] */
+    lr_tensor weight_scale; /* ?   [row blocks, column blocks], for a quantised weight; absent: 1 */
+    int32_t scale_rows;     /* of a block; 0: all the weight's */
+    int32_t scale_columns;  /* the same */
 } lr_linear_args;
 
 LR_API lr_status lr_linear(lr_context *context, const lr_linear_args *args, const lr_call *call);
@@ -306,7 +328,15 @@ LR_API lr_status lr_linear_query(lr_context *context, const lr_linear_args *args
  *     out = linear(rms_norm(ssd(x, dt, A, B, C, D, z, dt_softplus), by group))
  *
  * inner is heads * head_dim, and conv_dim is inner + 2 * groups * state_dim. One set of offsets and
- * slots serves both states. Tokens outside every sequence give out_bias. */
+ * slots serves both states. Tokens outside every sequence give out_bias. Either weight may be
+ * quantised, as in linear.
+ *
+ * With norm_ranks, the layer is one of that many shards that share the norm's only group. With m
+ * the mean square of the shard's own part of the group, it writes
+ *
+ *     out = linear(...) sqrt(m + eps), without out_bias      squares = m / norm_ranks
+ *
+ * lr_mamba2_finish, in <linrec/serving.h>, turns the shards' sums into the layer's result. */
 typedef struct lr_mamba2_args {
     uint64_t size;
     lr_tensor x;              /* act [batch, time, model_dim] */
@@ -340,6 +370,15 @@ typedef struct lr_mamba2_args {
     lr_tensor snapshot_tokens;
     lr_tensor history_start; /* these two as in causal_conv */
     lr_tensor history_extra;
+    lr_tensor in_weight_scale; /* these six as in linear */
+    int32_t in_scale_rows;
+    int32_t in_scale_columns;
+    lr_tensor out_weight_scale;
+    int32_t out_scale_rows;
+    int32_t out_scale_columns;
+    lr_tensor squares; /* ? f32 [batch, time]; required with norm_ranks, and refused without */
+    int32_t norm_ranks;
+    int32_t reserved;
 } lr_mamba2_args;
 
 LR_API lr_status lr_mamba2(lr_context *context, const lr_mamba2_args *args, const lr_call *call);

@@ -62,13 +62,16 @@ enum {
     LR_PURPOSE_SEQ_OFFSETS = 4,
     LR_PURPOSE_SLOTS_IN = 5,
     LR_PURPOSE_SLOTS_OUT = 6,
-    LR_PURPOSE_WEIGHT = 7, /* the matrix of a projection */
+    LR_PURPOSE_WEIGHT = 7, /* the matrix of a projection, which may also be f8_e4m3 or i8 */
     LR_PURPOSE_SNAPSHOT_SLOTS = 8,
     LR_PURPOSE_SNAPSHOT_TOKENS = 9,
     LR_PURPOSE_HISTORY_START = 10,
     LR_PURPOSE_HISTORY_EXTRA = 11,
     LR_PURPOSE_CONV_SLOTS_IN = 12,
-    LR_PURPOSE_CONV_SLOTS_OUT = 13
+    LR_PURPOSE_CONV_SLOTS_OUT = 13,
+    /* NAME_scale, for the weight NAME. The next two fields are the rows and columns of a block. */
+    LR_PURPOSE_WEIGHT_SCALE = 14,
+    LR_PURPOSE_SQUARES = 15 /* an output that only some shards have */
 };
 
 typedef struct lr_field_info {
@@ -101,6 +104,12 @@ LR_API lr_status lr_op_backward(lr_context *context, const lr_op *op, const void
                                 const void *grads, const lr_call *call);
 LR_API lr_status lr_op_backward_query(lr_context *context, const lr_op *op, const void *args,
                                       const void *grads, lr_query *query);
+
+/* The same for lr_NAME_summary. An op that has none is refused. */
+LR_API lr_status lr_op_summary(lr_context *context, const lr_op *op, const void *args,
+                               const lr_tensor *transition, const lr_call *call);
+LR_API lr_status lr_op_summary_query(lr_context *context, const lr_op *op, const void *args,
+                                     const lr_tensor *transition, lr_query *query);
 
 #ifdef __cplusplus
 }

@@ -100,13 +100,22 @@ LR_API lr_status lr_cache_describe(const lr_cache *cache, lr_cache_info *info);
 /* ---- Tensor parallel ---- */
 
 /* Makes the descriptor of one rank's part of a layer, with weights of its own in the context's
- * memory and no activations or states. The sum of all ranks' `out` is the layer's. Only the weights
- * and options of `whole` count, and those may be on the host. Set `shard->size` first. A copy
- * within the device is enqueued. */
+ * memory and no activations or states. The sum of all ranks' `out` is the layer's, unless the shard
+ * has norm_ranks. Only the weights and options of `whole` count, and those may be on the host. Set
+ * `shard->size` first. A copy within the device is enqueued. */
 LR_API lr_status lr_mamba2_shard(lr_context *context, const lr_mamba2_args *whole, int32_t rank,
                                  int32_t ranks, lr_mamba2_args *shard, const lr_call *call);
 
-/* Frees those weights. */
+/* A layer whose norm has one group gives shards with norm_ranks, which also write `squares`. Once
+ * `out` and `squares` each hold their sum over the ranks, this computes in place
+ *
+ *     out = out rsqrt(squares + eps) + out_bias
+ *
+ * It takes the descriptor that lr_mamba2 took. Without norm_ranks it does nothing. */
+LR_API lr_status lr_mamba2_finish(lr_context *context, const lr_mamba2_args *shard,
+                                  const lr_call *call);
+
+/* Frees a shard's weights. */
 LR_API void lr_mamba2_shard_free(lr_context *context, lr_mamba2_args *shard);
 
 #ifdef __cplusplus

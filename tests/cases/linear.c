@@ -1,6 +1,8 @@
 #include "cases.h"
 
 #define SMALL "bias inputs=40 outputs=24 "
+#define FP8 "weight=f8_e4m3 weight_scale "
+#define INT8 "weight=i8 weight_scale "
 
 /* clang-format off */
 static const test_case cases[] = {
@@ -16,6 +18,28 @@ static const test_case cases[] = {
     {"no-tokens",       TINY, "f32 " SMALL "batch=2 time=0", 0},
     {"no-batch",        TINY, "f32 " SMALL "batch=0 time=3", 0},
 
+    /* Quantised weights: streamed past a few tokens where rows are aligned, or else widened. */
+    {"fp8-one-token",   TINY, FP8 "bias time=1 inputs=48 outputs=35", 0},
+    {"int8-few",        TINY, INT8 "batch=3 time=2 inputs=272 outputs=9 scale_rows=2 scale_columns=128 "
+                              "weight_scale=bf16", 0},
+    {"fp8-odd-blocks",  TINY, FP8 SMALL "time=4 inputs=19 outputs=35 scale_rows=4 scale_columns=3", 0},
+    {"int8-by-row",     TINY, INT8 SMALL "time=67 scale_rows=1 out=f32 weight_scale=f16", 0},
+    {"fp8-unscaled",    TINY, "bf16 weight=f8_e4m3 " SMALL "time=27 time-fastest", 0},
+    {"fp8-subnormal",   TINY, "bf16 " FP8 "time=2 inputs=32 outputs=8 weight=1e-4:2e-4", 0},
+    {"int8-no-tokens",  TINY, "f32 " INT8 SMALL "time=0", 0},
+    /* Here a code times its scale is outside f16's range, though x and out are within it. */
+    {"fp8-tiny-scales", TINY, "f16 " FP8 "time=67 inputs=32 outputs=8 scale_rows=1 x=-4e4:4e4 "
+                              "weight_scale=1e-7:2e-7", 0},
+    {"fp8-huge-scales", TINY, "f16 " FP8 "time=67 inputs=32 outputs=8 x=-1e-3:1e-3 "
+                              "weight_scale=1e6:2e6", 0},
+
+    {"fp8-steps",       PATHS, FP8 "bias batch=13 time=1 inputs=2320 outputs=300 scale_rows=128 "
+                               "scale_columns=128", 0},
+    {"int8-step",       PATHS, INT8 "time=1 inputs=4112 outputs=70 scale_rows=1 out=f32", 0},
+    {"fp8-prompt",      PATHS, FP8 "bias batch=2 time=75 inputs=600 outputs=404 scale_rows=128 "
+                               "scale_columns=128 weight_scale=bf16", 0},
+    {"int8-steps-50",   FULL, INT8 "bias batch=25 time=2 inputs=1104 outputs=70 scale_rows=1", 0},
+    {"fp8-by-column",   FULL, FP8 "time=30 inputs=700 outputs=40 scale_columns=1", 0},
     {"prompt",          PATHS, "bias batch=2 time=75 inputs=600 outputs=404", 0},
     {"step",            PATHS, "bias time=1 inputs=2052 outputs=404", 0},
     {"steps-24",        PATHS, "batch=24 time=1 inputs=1100 outputs=70 out=f32", 0},
@@ -28,6 +52,7 @@ static const test_case cases[] = {
     {"wide",            HUGE, "bf16 bias time=1601 inputs=36 outputs=1500", 0},
     {"wide-odd",        HUGE, "f32 bias time=1601 inputs=19 outputs=1501", 0},
     {"grid",            HUGE, "f16 bias time=530000 inputs=8 outputs=8", 0},
+    {"fp8-panels",      HUGE, "f16 " FP8 "bias time=3 inputs=4099 outputs=4200 scale_rows=100", 0},
     {"longest",         VAST, "bf16 bias time=4200000 inputs=4 outputs=4", 0},
     {NULL, TINY, NULL, 0},
 };
@@ -35,6 +60,8 @@ static const test_case cases[] = {
 static const test_case samples[] = {
     {"small",           TINY, SMALL "time=29", 0},
     {"few",             FULL, "bias time=5 inputs=600 outputs=100", 0},
+    {"fp8",             FULL, "bf16 " FP8 "bias time=70 inputs=300 outputs=200 scale_rows=128 "
+                              "scale_columns=128", 0},
     {"model",           FULL, "bias time=70 inputs=300 outputs=200", 0},
     {NULL, TINY, NULL, 0},
 };

@@ -15,6 +15,10 @@ static const test_case cases[] = {
     {"odd-sizes",       TINY, "f32 " SMALL STATES "packed=18+1 model_dim=7 heads=3 head_dim=5 state_dim=3", 0},
     {"other-types",     TINY, "f16 " SMALL "packed=18+1 out=f32 in_bias=f16 norm_weight=bf16 A=bf16 "
                               "conv_state_out=bf16 ssm_state_out", 0},
+    {"quantised",       TINY, SMALL STATES "packed=18+1 in_weight=f8_e4m3 in_weight_scale in_scale_rows=8 "
+                              "in_scale_columns=5 out_weight=i8 out_weight_scale out_scale_rows=1", 0},
+    {"shared-norm",     TINY, SMALL STATES "time=30 seq_offsets=3,5,22 norm_ranks=4 squares out=f32", 0},
+    {"shared-norm-rows", TINY, "bf16 " SMALL "batch=2 time=9 norm_ranks=2 squares time-fastest", 0},
     SEQUENCE_CASES(SMALL),
     HISTORY_CASES(SMALL),
 

@@ -48,6 +48,15 @@ if(WIN32)
   return()
 endif()
 
+# Core and the host's backends, with a list of backends of its own.
+get_target_property(host_parts linrec PARTS)
+list(FILTER host_parts EXCLUDE REGEX "cuda|sm90a|opencl")
+list(TRANSFORM host_parts REPLACE "(.+)" "$<FILTER:$<TARGET_OBJECTS:\\1>,EXCLUDE,/registry.c.o$>")
+add_executable(linrec_table_test test_table.c ${host_parts})
+target_include_directories(linrec_table_test PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(linrec_table_test PRIVATE m OpenMP::OpenMP_C Threads::Threads ${CMAKE_DL_LIBS})
+add_test(NAME fakes/null-entries COMMAND linrec_table_test)
+
 add_test(NAME fakes COMMAND tests/summary.sh $<TARGET_FILE:linrec_fake_tests>
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(fakes PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)

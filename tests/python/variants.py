@@ -20,6 +20,7 @@ TYPES = ["f16", "bf16", "f32"]  # the first takes most registers, and so is pref
 OUTS = ["", "out=f32", "grad.out=f16", "grad.out=bf16", "grad.out=none"]
 KEYS = [32, 64, 128, 256, 512]
 ORDERS = ["", "time-fastest"]
+SHARD = ["norm_ranks=2 squares out=f32"]
 
 
 def each(name, values):
@@ -41,6 +42,8 @@ GRID = [
     ["causal_conv time=40 channels=4 state_out", each("width", [3, 4, 15, 16]), ORDERS, OUTS],
     ["rms_norm time=2 groups=1", each("width", [3, 4]), each("weight", TYPES), OUTS],
     ["linear outputs=4", each("inputs", [3, 4]), each("time", [1, 2, 17, 128])],
+    ["linear outputs=4 inputs=16", each("weight", ["f8_e4m3", "i8"]), each("time", [1, 2, 17])],
+    ["mamba2 time=1 model_dim=4 heads=1 head_dim=4 groups=1 state_dim=4 width=4", SHARD],
 ]
 TILE_GRID = [
     [

@@ -83,11 +83,14 @@ static bool read_values(const tensor_file *file, const cJSON *entry, problem *p,
     if (*values)
         return COMPLAIN("the file has it twice");
     lr_tensor tensor;
-    const bool done = tensor_file_read(file, entry, reference_context(), &tensor);
+    int32_t code_type = 0;
+    const bool done = tensor_file_read(file, entry, reference_context(), &tensor,
+                                       x->info.purpose == LR_PURPOSE_WEIGHT ? &code_type : NULL);
     *values = tensor.data;
     memcpy(shape, tensor.shape, sizeof tensor.shape);
     if (!done)
         return false;
+    x->dtype = code_type ? code_type : x->dtype;
     if ((tensor.dtype == LR_I64) != (x->info.type == LR_TYPE_INDEX))
         return COMPLAIN("it must be of %s type", tensor.dtype == LR_I64 ? "a float" : "an integer");
     if (tensor.rank == x->info.rank - 1)
@@ -142,12 +145,14 @@ static const operand *find_partial_store(const problem *p) {
 
 static bool add_outputs(problem *p) {
     const operand *partial = find_partial_store(p);
+    const operand *norm_ranks = find_operand(p, "norm_ranks");
+    const bool shares_norm = norm_ranks && norm_ranks->option.choice;
     p->in_place = partial;
     EACH_OPERAND (x, p) {
-        if (!has_role(x, LR_FIELD_OUT))
+        if (!has_role(x, LR_FIELD_OUT) || (x->info.purpose == LR_PURPOSE_SQUARES && !shares_norm))
             continue;
         if (!x->is_gradient || (p->trains && field_of(p, x)->dtype))
-            x->dtype = usual_float_type(p, x);
+            x->dtype = shares_norm ? LR_F32 : usual_float_type(p, x);
         if (p->in_place && has_role(x, LR_FIELD_STATE) && !x[-1].dtype)
             return COMPLAIN("with %s, it needs the pool %s", partial->name, x[-1].name);
     }

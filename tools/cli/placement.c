@@ -68,7 +68,7 @@ static bool place_operand(placement *placed, const operand *x, arrangement how) 
         *view = *placed_view(placed, x - 1);
         return true;
     }
-    if (how.widened && x->info.type != LR_TYPE_INDEX)
+    if (how.widened && x->info.type != LR_TYPE_INDEX && !is_code_type(x->dtype))
         view->dtype = LR_F32;
     const int64_t elements = lay_out(placed, x, how);
     lr_tensor *buffer = &placed->buffers[x - p->operands];
@@ -79,7 +79,7 @@ static bool place_operand(placement *placed, const operand *x, arrangement how) 
     if ((!x->values || elements > operand_elements(x)) && !fill_with_nan(placed->context, buffer))
         return false;
     const lr_tensor values = operand_view(x, x->values);
-    return !x->values || ok(lr_tensor_copy(placed->context, view, &values, NULL));
+    return !x->values || copy_values(placed->context, view, &values);
 }
 
 bool place_outline(lr_context *context, const problem *p, placement *placed) {
@@ -167,9 +167,22 @@ bool solve_by_reference(const problem *p, results *r) {
     return solve_arranged(reference_context(), &exact, (arrangement){.widened = true}, r);
 }
 
+/* A shard's squares are an output that the query lists only if it is given, and its out may not be
+ * of the type that the query would suppose. */
+static bool outline_shard(problem *p, void *args) {
+    operand *squares = find_operand(p, "squares");
+    if (!squares || !squares->dtype)
+        return true;
+    const operand *out = find_operand(p, "out");
+    const int64_t *tokens = p->operands[0].shape;
+    return ok(lr_tensor_wrap(NULL, LR_MEMORY_HOST, squares->dtype, 2, tokens,
+                             view_in(args, squares))) &&
+           ok(lr_tensor_wrap(NULL, LR_MEMORY_HOST, out->dtype, 3, tokens, view_in(args, out)));
+}
+
 bool shape_outputs(problem *p) {
     void *args = new_args(p);
-    bool done = reference_context() != NULL;
+    bool done = reference_context() != NULL && outline_shard(p, args);
     EACH_OPERAND (x, p)
         if (x->dtype && has_role(x, LR_FIELD_IN))
             done = done && ok(lr_tensor_wrap(NULL, LR_MEMORY_HOST, x->dtype, x->info.rank, x->shape,

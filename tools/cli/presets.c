@@ -22,6 +22,8 @@
           "conv_state_out=bf16 "
 #define ONE_SNAPSHOT "packed=8192 slots=2 in_place snapshot_slots=1 snapshot_tokens=5000"
 #define LINEAR_IN "linear bf16 inputs=4096 outputs=18560 "
+#define FP8 "weight=f8_e4m3 weight_scale=bf16 scale_rows=128 scale_columns=128 "
+#define INT8 "weight=i8 weight_scale scale_rows=1 "
 #define LINEAR_OUT "linear bf16 inputs=8192 outputs=4096 "
 
 const bench_case bench_cases[] = {
@@ -63,6 +65,11 @@ const bench_case bench_cases[] = {
     {"linear-in", LINEAR_IN "time=8192", false, false},
     {"linear-out", LINEAR_OUT "time=8192", false, false},
     {"linear-decode-1", LINEAR_IN "time=1", false, true},
+    {"linear-decode-16", LINEAR_IN "time=16", false, true},
+    {"linear-fp8-in", LINEAR_IN FP8 "time=8192", false, false},
+    {"linear-fp8-decode-1", LINEAR_IN FP8 "time=1", false, true},
+    {"linear-fp8-decode-16", LINEAR_IN FP8 "time=16", false, true},
+    {"linear-i8-decode-1", LINEAR_IN INT8 "time=1", false, true},
     {"layer-prefill", NEMOTRON_LAYER "time=8192", false, false},
     {"layer-decode-64", NEMOTRON_LAYER "batch=64 time=1 shuffled", false, true},
     {"cpu-gdn", CPU_GDN "time=2048", true, false},
@@ -75,6 +82,9 @@ const bench_case bench_cases[] = {
     {"cpu-shift", "token_shift f32 time=8192 heads=12 head_dim=128", true, false},
     {"cpu-norm", NORM "f32 time=2048 groups=1 width=4096", true, false},
     {"cpu-linear", "linear f32 time=512 inputs=2048 outputs=2048", true, false},
+    {"cpu-linear-decode", LINEAR_IN "time=1", true, false},
+    {"cpu-linear-fp8-decode", LINEAR_IN FP8 "time=1", true, false},
+    {"cpu-linear-i8-decode", LINEAR_IN INT8 "time=1", true, false},
     {"cpu-layer", CPU_LAYER "time=512", true, false},
     {"cpu-layer-decode", NEMOTRON_LAYER "time=1 shuffled", true, false},
     {NULL, NULL, false, false},
@@ -162,6 +172,8 @@ const char *const selftest_cases[] = {
     NORM "batch=2 time=9 groups=3 width=100",
     "linear bias batch=2 time=37 inputs=300 outputs=100",
     "linear time=2 inputs=300 outputs=100",
+    "linear time=2 inputs=384 outputs=100 " FP8,
+    "linear time=70 inputs=300 outputs=100 " INT8,
     LAYER "packed=1+70+0+3 model_dim=96 heads=4 groups=2 out_bias shuffled",
     MIXER "packed=1+70+0+3 key_heads=2 heads=4 key_dim=64 value_dim=32 shuffled",
     MIXER "packed=3+1+2 key_heads=2 heads=4 key_dim=64 value_dim=32 drafts=3",

@@ -107,14 +107,13 @@ lr_context *reference_context(void) {
 }
 
 bool round_values(operand *x) {
-    if (x->dtype != LR_F16 && x->dtype != LR_BF16)
+    if (x->dtype != LR_F16 && x->dtype != LR_BF16 && !is_code_type(x->dtype))
         return true;
     lr_context *host = reference_context();
     const lr_tensor wide = operand_view(x, x->values);
     lr_tensor narrow = {0};
     const bool done = host && ok(lr_tensor_alloc(host, x->dtype, wide.rank, wide.shape, &narrow)) &&
-                      ok(lr_tensor_copy(host, &narrow, &wide, NULL)) &&
-                      ok(lr_tensor_copy(host, &wide, &narrow, NULL));
+                      copy_values(host, &narrow, &wide) && copy_values(host, &wide, &narrow);
     lr_tensor_free(host, &narrow);
     return done;
 }

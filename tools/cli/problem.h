@@ -2,7 +2,7 @@
 #ifndef TOOLS_CLI_PROBLEM_H
 #define TOOLS_CLI_PROBLEM_H
 
-#include "report.h"
+#include "quantised.h"
 
 #include <linrec/reflect.h>
 #include <string.h>

@@ -1,5 +1,7 @@
 #include "safetensors.h"
 
+#include "quantised.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -73,12 +75,13 @@ static bool read_type(const cJSON *entry, int32_t *dtype) {
     const char *name = cJSON_GetStringValue(cJSON_GetObjectItem(entry, "dtype"));
     if (!name)
         return COMPLAIN("it has no dtype");
-    for (*dtype = LR_F32; *dtype <= LR_I64; ++*dtype)
-        if (is_word(name, lr_dtype_name(*dtype)))
+    for (*dtype = LR_F32; lr_dtype_name(*dtype); ++*dtype)
+        if (*dtype != LR_BYTE && is_word(name, lr_dtype_name(*dtype)))
             return true;
     *dtype = F64;
     return is_word(name, "f64") ||
-           COMPLAIN("its dtype is %s, but must be F32, F16, BF16, F64, I32 or I64", name);
+           COMPLAIN("its dtype is %s, but must be F32, F16, BF16, F64, I32, I64, F8_E4M3 or I8",
+                    name);
 }
 
 static bool convert(lr_context *host, void *bytes, int32_t dtype, const lr_tensor *to) {
@@ -87,11 +90,11 @@ static bool convert(lr_context *host, void *bytes, int32_t dtype, const lr_tenso
     from.data = bytes;
     for (int64_t i = 0, count = dtype == F64 ? lr_tensor_elements(to) : 0; i < count; i++)
         ((float *)to->data)[i] = (float)((const double *)bytes)[i];
-    return dtype == F64 || ok(lr_tensor_copy(host, to, &from, NULL));
+    return dtype == F64 || copy_values(host, to, &from);
 }
 
 bool tensor_file_read(const tensor_file *file, const cJSON *entry, lr_context *host,
-                      lr_tensor *tensor) {
+                      lr_tensor *tensor, int32_t *code_type) {
     *tensor = (lr_tensor){0};
     int32_t dtype;
     int64_t shape[LR_MAX_RANK];
@@ -99,6 +102,10 @@ bool tensor_file_read(const tensor_file *file, const cJSON *entry, lr_context *h
     const int rank = read_counts(entry, "shape", LR_MAX_RANK, shape);
     if (!read_type(entry, &dtype))
         return false;
+    if (code_type)
+        *code_type = is_code_type(dtype) ? dtype : 0;
+    else if (is_code_type(dtype))
+        return COMPLAIN("it is %s, but must not be quantised", lr_dtype_name(dtype));
     if (rank < 0)
         return COMPLAIN("its shape is not a list of up to %d whole numbers", LR_MAX_RANK);
     if (read_counts(entry, "data_offsets", 2, offsets) != 2)

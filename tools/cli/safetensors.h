@@ -21,9 +21,10 @@ bool tensor_file_open(const char *path, tensor_file *file);
 void tensor_file_close(tensor_file *file);
 
 /* Reads a member of the header into a new dense host tensor, whose data the caller frees: as f32
- * from any float type, or as i64 from either index type. */
+ * from any float or quantised type, or as i64 from either index type. `code_type` gets the stored
+ * type if that is quantised, and otherwise 0. If it is NULL, those types are refused. */
 bool tensor_file_read(const tensor_file *file, const cJSON *entry, lr_context *host,
-                      lr_tensor *tensor);
+                      lr_tensor *tensor, int32_t *code_type);
 
 typedef struct {
     const char *name;

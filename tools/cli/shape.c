@@ -82,6 +82,8 @@ static void start_draft(draft *d) {
     int count = 0;
     EACH_OPERAND (x, d->p) {
         d->ranges[x - d->p->operands] = usual_ranges[x->info.values];
+        if (x->info.purpose == LR_PURPOSE_WEIGHT_SCALE)
+            d->ranges[x - d->p->operands] = (range){0.5, 2};
         if (!(x->info.role & (LR_FIELD_OPTION | LR_FIELD_OPTIONAL)) ||
             x->info.values == LR_VALUES_LOG_DECAY)
             x->dtype = TYPE_UNDECIDED;
@@ -215,10 +217,12 @@ static bool read_tensor_word(draft *d, operand *x, char *value) {
         return read_list(x, value);
     else if (parse_float_type(value))
         x->dtype = parse_float_type(value);
+    else if (parse_code_type(value))
+        x->dtype = parse_code_type(value);
     else if (colon && (*colon = 0, is_word(value, "cosine")))
         return read_cosine(d, x, colon + 1);
     else if (!colon || !parse_number(value, &r->low) || !parse_number(colon + 1, &r->high))
-        return COMPLAIN("the value must be none, f32, f16, bf16 or LOW:HIGH");
+        return COMPLAIN("the value must be none, f32, f16, bf16, f8_e4m3, i8 or LOW:HIGH");
     return true;
 }
 
@@ -358,6 +362,19 @@ static bool relate_heads(draft *d) {
     return true;
 }
 
+static const operand *weight_of(const problem *p, const operand *scale) {
+    char name[sizeof scale->name] = "";
+    append(name, sizeof name, "%.*s", (int)(strlen(scale->name) - strlen("_scale")), scale->name);
+    return find_operand(p, name);
+}
+
+static void shape_scale(const problem *p, operand *scale) {
+    for (int axis = 0; axis < 2; axis++) {
+        const int64_t side = scale[1 + axis].option.choice;
+        scale->shape[axis] = side ? (weight_of(p, scale)->shape[axis] - 1) / side + 1 : 1;
+    }
+}
+
 static bool settle_shapes(draft *d) {
     problem *p = d->p;
     const operand *offsets = find_operand(p, "seq_offsets");
@@ -382,7 +399,10 @@ static bool settle_shapes(draft *d) {
             return COMPLAIN("%s needs its values, as in %s=0,1", x->name, x->name);
         if (index && x->shape[1])
             x->shape[0] /= x->shape[1];
-        for (int axis = 0; axis < x->info.rank && x->dtype && !index; axis++)
+        const bool is_scale = x->info.purpose == LR_PURPOSE_WEIGHT_SCALE;
+        if (is_scale)
+            shape_scale(p, x);
+        for (int axis = 0; axis < x->info.rank && x->dtype && !index && !is_scale; axis++)
             if (!find_extent(d, x->info.axes[axis], &x->shape[axis]))
                 return false;
         if (x->dtype && x->info.rank == 3 && !strcmp(x->info.axes[2], "width - 1"))
@@ -410,8 +430,18 @@ static void make_alike(float *row, const float *first, int64_t width, double cos
         row[i] += (float)(first[i] * sqrt(cosine / squares));
 }
 
+/* A row of codes is this many times as long as a unit row, and its scales undo that. */
+static double code_length(const operand *weight) {
+    return 70 * sqrt((double)weight->shape[1]);
+}
+
 static bool draw_values(draft *d, operand *x) {
-    const range r = d->ranges[x - d->p->operands];
+    const double unit = is_code_type(x->dtype) ? code_length(x)
+                        : x->info.purpose == LR_PURPOSE_WEIGHT_SCALE
+                            ? 1 / code_length(weight_of(d->p, x))
+                            : 1;
+    const range given = d->ranges[x - d->p->operands];
+    const range r = {unit * given.low, unit * given.high};
     const double cosine = d->cosines[x - d->p->operands];
     const bool unit_rows = x->info.values == LR_VALUES_UNIT_ROWS;
     const int64_t count = operand_elements(x);

@@ -17,6 +17,7 @@
     "  FIELD               adds an optional tensor: state_in\n"                                    \
     "  FIELD=none          leaves one out: log_decay=none\n"                                       \
     "  FIELD=TYPE          out=f32, slots_in=i64; state=bf16 sets every pool\n"                    \
+    "  weight=f8_e4m3      or i8, with weight_scale and perhaps scale_rows=N, scale_columns=N\n"   \
     "  FIELD=shared        without the axis that it may leave out: D=shared\n"                     \
     "  FIELD=LOW:HIGH      the range of its values: beta=0:2\n"                                    \
     "  k=cosine:0.99       keys that share a direction, at this cosine from one another\n"         \

@@ -140,7 +140,7 @@ static lr_tensor read_tensor(const loader *l, const char *name, int64_t rows, in
                               "RWKV-LM or transformers names it",
                               full));
     lr_tensor t;
-    require(tensor_file_read(&l->file, entry, l->model->context, &t) ||
+    require(tensor_file_read(&l->file, entry, l->model->context, &t, NULL) ||
             COMPLAIN("%s: %s", full, complaint()));
     const int64_t width = t.rank ? t.shape[t.rank - 1] : 1;
     const int64_t height = width ? lr_tensor_elements(&t) / width : 0;

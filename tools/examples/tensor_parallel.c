@@ -3,8 +3,9 @@
  *     mpirun -n 2 build/example_tensor_parallel
  *
  * Each rank shards the layer, keeps its own part of every request's state, and adds its output to
- * the others'. Rank 0 also runs the whole layer, and compares. The library itself knows nothing of
- * MPI. */
+ * the others'. Rank 0 also runs the whole layer, and compares. The norm has one group, as in
+ * Granite 4, so each token's sum of squares goes with `out` in the same all-reduce. The library
+ * itself knows nothing of MPI. */
 #include <linrec/serving.h>
 #include <math.h>
 #include <mpi.h>
@@ -15,11 +16,12 @@ enum {
     MODEL_DIM = 96,
     HEADS = 8,
     HEAD_DIM = 16,
-    GROUPS = 4,
+    GROUPS = 1,
     STATE_DIM = 32,
     INNER = HEADS * HEAD_DIM,
     CONV_DIM = INNER + 2 * GROUPS * STATE_DIM,
     MAX_TOKENS = 64,
+    ROW = MODEL_DIM + 1, /* a token's out, and then its squares */
     REQUESTS = 2,
 };
 
@@ -48,19 +50,30 @@ static lr_tensor made_up(int64_t rows, int64_t columns, float low, float high) {
 
 /* What an engine keeps for a layer on one rank. */
 typedef struct {
+    int ranks;
     lr_mamba2_args layer;
     lr_cache *cache;
     lr_tensor x;
-    lr_tensor out;
+    lr_tensor rows; /* [1, MAX_TOKENS, ROW] */
 } part;
 
+static void bind_tokens(part *p, int64_t tokens) {
+    lr_tensor rows;
+    check(lr_tensor_slice(&p->x, 1, 0, tokens, &p->layer.x));
+    check(lr_tensor_slice(&p->rows, 1, 0, tokens, &rows));
+    check(lr_tensor_slice(&rows, 2, 0, MODEL_DIM, &p->layer.out));
+    if (p->layer.norm_ranks) {
+        check(lr_tensor_slice(&rows, 2, MODEL_DIM, ROW, &p->layer.squares));
+        p->layer.squares.rank = 2;
+    }
+}
+
 static part open_part(lr_context *context, const lr_mamba2_args *whole, int rank, int ranks) {
-    const int64_t shape[] = {1, MAX_TOKENS, MODEL_DIM};
-    part p = {.layer.size = sizeof p.layer};
+    part p = {.ranks = ranks, .layer.size = sizeof p.layer};
     check(lr_mamba2_shard(context, whole, rank, ranks, &p.layer, NULL));
-    check(lr_tensor_alloc(context, LR_F32, 3, shape, &p.x));
-    check(lr_tensor_alloc(context, LR_F32, 3, shape, &p.out));
-    p.layer.x = p.x;
+    check(lr_tensor_alloc(context, LR_F32, 3, (int64_t[]){1, MAX_TOKENS, MODEL_DIM}, &p.x));
+    check(lr_tensor_alloc(context, LR_F32, 3, (int64_t[]){1, MAX_TOKENS, ROW}, &p.rows));
+    bind_tokens(&p, MAX_TOKENS);
     const lr_cache_options options = {.size = sizeof options, .slots = REQUESTS};
     check(lr_cache_create(context, &options, &p.cache));
     check(lr_cache_add_layer(p.cache, lr_op_find("mamba2"), &p.layer, NULL));
@@ -71,20 +84,34 @@ static void close_part(lr_context *context, part *p) {
     lr_cache_destroy(p->cache);
     lr_mamba2_shard_free(context, &p->layer);
     lr_tensor_free(context, &p->x);
-    lr_tensor_free(context, &p->out);
+    lr_tensor_free(context, &p->rows);
+}
+
+/* An engine would give the device's own buffer to NCCL, or to an MPI that knows its memory. */
+static void all_reduce(lr_context *context, const part *p, int64_t tokens) {
+    static float values[MAX_TOKENS * ROW];
+    lr_tensor rows;
+    lr_tensor host;
+    check(lr_tensor_slice(&p->rows, 1, 0, tokens, &rows));
+    check(lr_tensor_wrap(values, LR_MEMORY_HOST, LR_F32, 3, rows.shape, &host));
+    check(lr_tensor_copy(context, &host, &rows, NULL));
+    MPI_Allreduce(MPI_IN_PLACE, values, (int)tokens * ROW, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    check(lr_tensor_copy(context, &rows, &host, NULL));
 }
 
 /* x and out are [tokens, MODEL_DIM] on the host. */
 static void run_part(lr_context *context, part *p, const lr_batch *batch, int64_t tokens, float *x,
                      float *out) {
     lr_tensor host;
-    check(lr_tensor_slice(&p->x, 1, 0, tokens, &p->layer.x));
-    check(lr_tensor_slice(&p->out, 1, 0, tokens, &p->layer.out));
+    bind_tokens(p, tokens);
     check(lr_tensor_wrap(x, LR_MEMORY_HOST, LR_F32, 3, p->layer.x.shape, &host));
     check(lr_tensor_copy(context, &p->layer.x, &host, NULL));
     check(lr_cache_prepare(p->cache, batch, NULL));
     check(lr_cache_bind(p->cache, 0, &p->layer));
     check(lr_mamba2(context, &p->layer, NULL));
+    if (p->ranks > 1)
+        all_reduce(context, p, tokens);
+    check(lr_mamba2_finish(context, &p->layer, NULL));
     host.data = out;
     check(lr_tensor_copy(context, &host, &p->layer.out, NULL));
 }
@@ -124,8 +151,6 @@ int main(int argc, char **argv) {
         const int64_t tokens = steps[step][0] + steps[step][1];
         float *x = made_up(tokens, MODEL_DIM, -1, 1).data;
         run_part(context, &own, &batch, tokens, x, sum);
-        MPI_Allreduce(MPI_IN_PLACE, sum, (int)tokens * MODEL_DIM, MPI_FLOAT, MPI_SUM,
-                      MPI_COMM_WORLD);
         if (rank)
             continue;
         run_part(context, &whole, &batch, tokens, x, alone);

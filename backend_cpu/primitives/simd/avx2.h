@@ -27,6 +27,15 @@ INLINE vec_u16 vec_to_f16(vec v) {
     return (vec_u16)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
 }
 
+#define HAS_BYTE_LOADS
+INLINE vec_i16 vec_load_bytes_as_i16(const int8_t *from) {
+    return (vec_i16)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
+}
+
+INLINE vec_mask vec_load_bytes_as_i32(const int8_t *from) {
+    return (vec_mask)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from));
+}
+
 /* Only the masked load is used, because the masked store is slow on AMD's processors. */
 #define HAS_MASKED_LOAD
 INLINE vec vec_load_bytes(const void *from, int64_t bytes) {

@@ -6,6 +6,7 @@
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vec_u32 __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vec_u16 __attribute__((vector_size(2 * LANES)));
+typedef int16_t vec_i16 __attribute__((vector_size(4 * LANES))); /* of 2 LANES elements */
 /* A comparison gives this type. */
 typedef int32_t vec_mask __attribute__((vector_size(4 * LANES)));
 

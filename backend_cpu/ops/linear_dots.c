@@ -1,0 +1,157 @@
+/* The matrix product for a few tokens. It streams each row of the weight once, in place, past the
+ * tokens, which stay in the cache. A quantised row is summed one block of inputs at a time, and
+ * each sum is then multiplied by that block's scale. */
+#include "backend_cpu/ops/linear.h"
+
+enum {
+    DOT_OUTPUTS = 4,
+    /* AVX2's registers hold DOT_OUTPUTS by DOT_TOKENS sums. */
+    DOT_TOKENS = 3,
+    TASK_OUTPUTS = 64,
+};
+
+typedef struct {
+    linear_call call;
+    float *x; /* as f32 or packed bf16, with zeros after each token */
+    int64_t pitch;
+} dots_call;
+
+typedef vec dot_sums[DOT_TOKENS][DOT_OUTPUTS];
+
+INLINE void add_products(bool bf16_dots, dot_sums sums, int tokens, const float *x, int64_t pitch,
+                         const void *const *weights, int32_t dtype, int64_t at, int64_t count) {
+    UNROLLED (o, DOT_OUTPUTS) {
+        const vec weight = load_inputs(bf16_dots, weights[o], dtype, at, count);
+        UNROLLED (t, tokens)
+            sums[t][o] = vec_add_products(bf16_dots, vec_load(x + t * pitch + (at >> bf16_dots)),
+                                          weight, sums[t][o]);
+    }
+}
+
+/* These two sum DOT_OUTPUTS rows of the weight. Any past the last row repeat it. */
+INLINE void sum_floats(bool bf16_dots, dot_sums sums, const dots_call *d, int32_t dtype,
+                       const float *x, int tokens, int64_t output) {
+    const linear_call *c = &d->call;
+    const lr_tensor *weight = &c->args->weight;
+    const int64_t step = LANES << bf16_dots;
+    const void *rows[DOT_OUTPUTS];
+    UNROLLED (o, DOT_OUTPUTS)
+        rows[o] = element_at(weight, min64(output + o, c->outputs - 1), 0, 0);
+    const int64_t next_rows = DOT_OUTPUTS * weight->strides[0];
+    int64_t at = 0;
+    for (; at + step <= c->inputs; at += step) {
+        UNROLLED (o, DOT_OUTPUTS)
+            __builtin_prefetch((const char *)rows[o] + (next_rows + at) * float_bytes(dtype), 0, 2);
+        add_products(bf16_dots, sums, tokens, x, d->pitch, rows, dtype, at, step);
+    }
+    if (at < c->inputs)
+        add_products(bf16_dots, sums, tokens, x, d->pitch, rows, dtype, at, c->inputs - at);
+}
+
+INLINE void add_codes(dot_sums sums, int tokens, const float *x, int64_t pitch,
+                      const int8_t *const *rows, int32_t dtype, int64_t at, int64_t count) {
+    UNROLLED (o, DOT_OUTPUTS) {
+        const vec_pair weight = vec_load_some_codes(rows[o] + at, dtype, count);
+        UNROLLED (t, tokens)
+            UNROLLED (v, 2)
+                sums[t][o] =
+                    vec_fma(vec_load(x + t * pitch + at + v * LANES), weight.at[v], sums[t][o]);
+    }
+}
+
+INLINE void sum_codes(dot_sums sums, const dots_call *d, int32_t dtype, const float *x, int tokens,
+                      int64_t output) {
+    const linear_call *c = &d->call;
+    const lr_linear_args *a = c->args;
+    const int8_t *rows[DOT_OUTPUTS];
+    const void *scales[DOT_OUTPUTS];
+    UNROLLED (o, DOT_OUTPUTS) {
+        rows[o] = row_codes(a, min64(output + o, c->outputs - 1));
+        scales[o] = row_scales(a, min64(output + o, c->outputs - 1));
+    }
+    const int64_t next_rows = DOT_OUTPUTS * a->weight.strides[0];
+    for (int64_t at = 0, block = 0; at < c->inputs; block++) {
+        const int64_t end = min64(at + scale_columns(a), c->inputs);
+        dot_sums part = {{{0}}};
+        for (; at + CACHE_LINE <= end; at += CACHE_LINE) {
+            UNROLLED (o, DOT_OUTPUTS)
+                __builtin_prefetch(rows[o] + next_rows + at, 0, 2);
+#pragma GCC unroll 1
+            for (int i = 0; i < CACHE_LINE; i += CODES)
+                add_codes(part, tokens, x, d->pitch, rows, dtype, at + i, CODES);
+        }
+        for (; at < end; at = min64(at + CODES, end))
+            add_codes(part, tokens, x, d->pitch, rows, dtype, at, end - at);
+        UNROLLED (o, DOT_OUTPUTS) {
+            const vec factor = vec_splat(block_factor(a, scales[o], block));
+            UNROLLED (t, tokens)
+                sums[t][o] = vec_fma(part[t][o], factor, sums[t][o]);
+        }
+    }
+}
+
+INLINE void find_dots(bool bf16_dots, const dots_call *d, int32_t dtype, int64_t token, int tokens,
+                      int64_t output) {
+    const lr_linear_args *a = d->call.args;
+    dot_sums sums = {{{0}}};
+    if (is_quantised(dtype))
+        sum_codes(sums, d, dtype, d->x + token * d->pitch, tokens, output);
+    else
+        sum_floats(bf16_dots, sums, d, dtype, d->x + token * d->pitch, tokens, output);
+
+    const int64_t count = min64(d->call.outputs - output, DOT_OUTPUTS);
+    UNROLLED (t, tokens) {
+        vec y = load_bias(&a->bias, output, count);
+        UNROLLED (o, DOT_OUTPUTS)
+            y[o] += vec_sum(sums[t][o]);
+        vec_scatter(token_at(&a->out, token + t, output), a->out.dtype, 0, 1, count, y);
+    }
+}
+
+INLINE void run_dots(bool bf16_dots, const dots_call *d, int32_t dtype, int64_t first) {
+    const linear_call *c = &d->call;
+    for (int64_t output = first; output < min64(first + TASK_OUTPUTS, c->outputs);
+         output += DOT_OUTPUTS) {
+        int64_t token = 0;
+        for (; token + DOT_TOKENS <= c->tokens; token += DOT_TOKENS)
+            find_dots(bf16_dots, d, dtype, token, DOT_TOKENS, output);
+        for (; token < c->tokens; token++)
+            find_dots(bf16_dots, d, dtype, token, 1, output);
+    }
+}
+
+static void run_task(const void *shared, int64_t index, int thread) {
+    (void)thread;
+    const dots_call *d = shared;
+    const int32_t dtype = d->call.args->weight.dtype;
+    if (dtype == LR_F8_E4M3)
+        run_dots(false, d, LR_F8_E4M3, index * TASK_OUTPUTS);
+    else if (dtype == LR_I8)
+        run_dots(false, d, LR_I8, index * TASK_OUTPUTS);
+    else if (dtype == LR_F32)
+        run_dots(false, d, LR_F32, index * TASK_OUTPUTS);
+    else if (dtype == LR_F16)
+        run_dots(false, d, LR_F16, index * TASK_OUTPUTS);
+    else
+        WITH_BF16_DOTS(run_dots, d->call.bf16_dots, d, LR_BF16, index * TASK_OUTPUTS);
+}
+
+/* A block of codes may start anywhere, so its last load may reach CODES floats past the token. */
+static int64_t token_pitch(const linear_call *c) {
+    return round_up(c->inputs, CODES) + CODES;
+}
+
+int64_t FOR_ISA(linear_dots_scratch)(const linear_call *c) {
+    return c->tokens * token_pitch(c) * (int64_t)sizeof(float);
+}
+
+void FOR_ISA(linear_dots)(const linear_call *c, void *scratch) {
+    const lr_tensor *x = &c->args->x;
+    const dots_call d = {*c, scratch, token_pitch(c)};
+    for (int64_t t = 0; t < c->tokens; t++)
+        if (c->bf16_dots && !is_quantised(c->args->weight.dtype))
+            load_token(true, d.x + t * d.pitch, token_at(x, t, 0), x->dtype, c->inputs);
+        else
+            load_row(d.x + t * d.pitch, token_at(x, t, 0), x->dtype, c->inputs, d.pitch);
+    parallel_for(c->threads, ceil_div(c->outputs, TASK_OUTPUTS), true, run_task, &d);
+}
