@@ -31,3 +31,16 @@ def test_every_type_gives_the_same_file(tmp_path, monkeypatch):
         results.add((tmp_path / "out").read_bytes())
     assert len(results) == 1
     close(load_file(tmp_path / "out")["out"], exact("causal_conv", **given | floats)[0])
+
+
+@pytest.mark.skipif(not COMMAND.is_file(), reason="the package is not in a build folder")
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_quantised_weights_stay_quantised(tmp_path, monkeypatch, dtype):
+    monkeypatch.setenv("LINREC_BACKEND", "cpu")
+    torch.manual_seed(0)
+    x, scale = torch.randn(1, 3, 40), torch.rand(6, 1)
+    weight = (torch.randn(6, 40) * 20).to(dtype)
+    options = {"op": "linear", "scale_rows": "1"}
+    save_file({"x": x, "weight": weight, "weight_scale": scale}, tmp_path / "in", options)
+    subprocess.run([COMMAND, "run", tmp_path / "in", "-o", tmp_path / "out"], check=True)
+    close(load_file(tmp_path / "out")["out"], x.double() @ (weight.double() * scale).T)

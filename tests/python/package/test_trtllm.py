@@ -1,6 +1,7 @@
 """The serving layer: against the library's own whole layer, and across two processes."""
 
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,9 +14,10 @@ SIZES = dict(d_model=12, d_state=8, d_conv=4, expand=2, n_groups=2, head_dim=6)
 
 
 def make(config=None, device="cpu", **options):
-    layer = Mamba2(**SIZES, chunk_size=64, layer_idx=1, bias=True, config=config, **options)
+    sizes = {name: options.pop(name, size) for name, size in SIZES.items()}
+    layer = Mamba2(**sizes, chunk_size=64, layer_idx=1, bias=True, config=config, **options)
     cache = MambaCacheManager(
-        **SIZES, num_mamba_layers=2, max_batch_size=3, config=config, device=device
+        **sizes, num_mamba_layers=2, max_batch_size=3, config=config, device=device
     )
     return layer.to(device), cache
 
@@ -97,13 +99,68 @@ def test_group_norm(device):
     )
 
 
-def parallel(rank, size=2):
-    return SimpleNamespace(mapping=SimpleNamespace(tp_size=size, tp_rank=rank))
+def parallel(rank, size=2, algorithm=None):
+    mapping = SimpleNamespace(tp_size=size, tp_rank=rank)
+    return SimpleNamespace(mapping=mapping, quant_config=SimpleNamespace(quant_algo=algorithm))
+
+
+def quantise(weights, algorithm):
+    """A checkpoint as the published ones are stored, and the float weights that it stands for."""
+    stored, plain = dict(weights), dict(weights)
+    for key in "in_proj.weight", "out_proj.weight":
+        rows, columns = weights[key].shape
+        dtype = torch.int8 if algorithm == "W8A16" else torch.float8_e4m3fn
+        stored[key] = (torch.rand(rows, columns) * 250 - 125).to(dtype)
+        if algorithm == "FP8_BLOCK_SCALES":
+            blocks = (torch.rand(-(-rows // 128), -(-columns // 128)) / 1000).bfloat16()
+            stored[key + "_scale_inv"] = blocks
+            scale = blocks.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
+        else:
+            scale = stored[key + "_scale"] = (
+                torch.rand(() if algorithm == "FP8" else (rows, 1)) / 200
+            )
+            stored[key.replace("weight", "input_scale")] = torch.tensor(0.3)
+        plain[key] = stored[key].float() * scale.float()
+    return stored, plain
+
+
+WIDE = dict(d_model=144, head_dim=24)  # so that two ranks cut through blocks on both axes
+
+
+@pytest.mark.parametrize("name", ["FP8", "fp8_per_channel_per_token ", "FP8_BLOCK_SCALES", "W8A16"])
+def test_quantised_weights(name, device):
+    (whole, cache), x = make(device=device, **WIDE), torch.randn(2, 7, 144, device=device)
+    stored, plain = quantise(randomised(whole).cpu().state_dict(), name)
+    whole.to(device).load_state_dict(plain)
+    want = serve(whole, cache, *x)
+    layer, cache = make(parallel(0, 1, name), device, **WIDE)
+    for weights in plain, stored, None:  # a checkpoint may have left a layer in floats
+        layer.load_state_dict(weights or layer.state_dict())
+        close(serve(layer, cache, *x), want)
+    layer.bfloat16()
+    assert layer.in_proj.weight.itemsize == 1 and layer.in_proj.weight_scale.dtype == torch.float32
+    assert layer.in_proj.bias.dtype == torch.bfloat16
+
+
+def test_checkpoints_that_do_not_fit():
+    weights = randomised(make()[0]).state_dict()
+    by_row = quantise(weights, "FP8_PER_CHANNEL_PER_TOKEN")[0]
+    with pytest.raises(linrec.ArgumentError, match=r"in_proj.weight_scale is \[84, 1\], but must"):
+        make(parallel(0, 1, "FP8"))[0].load_state_dict(by_row)
+    with pytest.raises(
+        linrec.ArgumentError, match="float8_e4m3fn, but quant_algo needs torch.int8"
+    ):
+        make(parallel(0, 1, "W8A16"))[0].load_state_dict(by_row)
+    with pytest.raises(linrec.ArgumentError, match="but there is no quant_config"):
+        make()[0].load_state_dict(by_row, strict=False)
+    del by_row["in_proj.weight_scale"]
+    with pytest.raises(linrec.ArgumentError, match="in_proj.weight_scale is missing"):
+        make(parallel(0, 1, "FP8"))[0].load_state_dict(by_row, strict=False)
 
 
 def test_refusals():
-    with pytest.raises(linrec.ArgumentError, match="quant_config"):
-        make(SimpleNamespace(quant_config=SimpleNamespace(quant_algo="FP8")))
+    with pytest.raises(linrec.ArgumentError, match="quant_algo is NVFP4, but linrec has only FP8"):
+        make(parallel(0, 1, "NVFP4"))
     with pytest.raises(linrec.ArgumentError, match="n_groups is 2.*tp_size, 4"):
         make(parallel(0, 4))
     with pytest.raises(linrec.ArgumentError, match=r"hidden_states is \[4, 12\].*seq_lens"):
@@ -112,18 +169,31 @@ def test_refusals():
         step(*make(parallel(0)), torch.zeros(4, 12), [1], [4], 1)
 
 
-def one_rank(rank, folder, weights, x, want):
+def one_rank(rank, folder, problems):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    layer, cache = make(parallel(rank))
-    layer.load_state_dict(weights)
-    layer.load_state_dict(layer.state_dict())
-    assert cache.ssm_states.shape[2] == 2
-    close(serve(layer, cache, *x), want)
+    for groups, algorithm, weights, x, want in problems:
+        layer, cache = make(parallel(rank, 2, algorithm), n_groups=groups, **WIDE)
+        layer.load_state_dict(weights)
+        layer.load_state_dict(layer.state_dict())
+        assert cache.ssm_states.shape[2] == 6
+        with patch.object(
+            torch.distributed, "all_reduce", wraps=torch.distributed.all_reduce
+        ) as sums:
+            close(serve(layer, cache, *x), want)
+        assert sums.call_count == 3  # one for each step
+    norm, x = RMSNormGroup(12, 1, config=parallel(rank)), torch.arange(24.0).view(2, 12)
+    close(norm(x.chunk(2, 1)[rank]), RMSNormGroup(12, 1)(x).chunk(2, 1)[rank])
     torch.distributed.destroy_process_group()
 
 
 def test_two_processes_equal_one(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    layer, cache = make()
-    x, weights = torch.randn(2, 7, 12), randomised(layer).state_dict()
-    torch.multiprocessing.spawn(one_rank, (tmp_path, weights, x, serve(layer, cache, *x)), nprocs=2)
+    problems = []
+    for groups, algorithm in (2, None), (1, None), (2, "FP8_BLOCK_SCALES"), (1, "W8A16"):
+        layer, cache = make(n_groups=groups, **WIDE)
+        x, weights = torch.randn(2, 7, 144), randomised(layer).state_dict()
+        stored, plain = quantise(weights, algorithm) if algorithm else (weights, weights)
+        stored = {key: value.clone() for key, value in stored.items()}
+        layer.load_state_dict(plain)
+        problems.append((groups, algorithm, stored, x, serve(layer, cache, *x)))
+    torch.multiprocessing.spawn(one_rank, (tmp_path, problems), nprocs=2)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from . import _native
@@ -51,6 +53,10 @@ class Call(ABC):
         op, values = self.op, self.values
         if values[op.out] is not None and out_dtype is not None:
             raise op.refusal(op.out, "has a type of its own, so out_dtype must be None")
+        if values[op.out] is None and op.get(values, "squares") is not None:
+            code = F32 if out_dtype is None else self.dtype_code(out_dtype)
+            values[op.out] = self.new(self.views[0][3], code or F32, False, False)
+            self.views[op.out] = self.view(op.out, values[op.out])
         missing = [i for i in (op.outputs if return_state else (op.out,)) if values[i] is None]
         if not missing:
             return
@@ -69,21 +75,26 @@ class Call(ABC):
                     self.needs = workspace_bytes, saved_bytes
             self.views[i] = self.view(i, values[i])
 
-    def run_on_copies(self, gradients: Values | None = None) -> None:
-        """Runs host arrays on a device. Outputs go there too: a call may write only part."""
-        op, handle = self.op, self.context.handle
-        descriptors = [self.views] if gradients is None else [self.views, gradients]
-        copies: dict[View, View] = {}
+    @contextmanager
+    def copies(self, lists: list[Values], written: list[View | None]) -> Iterator[list[Values]]:
+        """Moves the views in the lists to the device, and at the end the written ones back."""
+        handle, copies = self.context.handle, {}
         try:
-            for view in {views[i] for views in descriptors for i in op.tensors} - {None}:
+            for view in {value for values in lists for value in values if isinstance(value, tuple)}:
                 copies[view] = _native.allocate(handle, view)
                 _native.copy(handle, copies[view], view)
-            moved = [[copies.get(value, value) for value in views] for views in descriptors]
-            backward = None if gradients is None else moved[1]
-            _native.run(handle, op.index, moved[0], backward, None, None, None)
-            written = op.outputs if gradients is None else op.inputs
-            for view in {descriptors[-1][i] for i in written} - {None}:
+            yield [[copies.get(value, value) for value in values] for values in lists]
+            for view in copies.keys() & written:
                 _native.copy(handle, view, copies[view])
         finally:
             for copy in copies.values():
                 _native.free(handle, copy)
+
+    def run_on_copies(self, gradients: Values | None = None) -> None:
+        """Runs host arrays on a device. Outputs go there too: a call may write only part."""
+        op = self.op
+        descriptors = [self.views] if gradients is None else [self.views, gradients]
+        written = [descriptors[-1][i] for i in (op.written if gradients is None else op.inputs)]
+        with self.copies(descriptors, written) as moved:
+            backward = None if gradients is None else moved[1]
+            _native.run(self.context.handle, op.index, moved[0], backward, None, None, None)

@@ -103,6 +103,14 @@ class Mamba2(_Layer):
     dt_max: NotRequired[float | None]
     no_silu: NotRequired[bool]
     no_softplus: NotRequired[bool]
+    in_weight_scale: NotRequired[Array | None]
+    in_scale_rows: NotRequired[int | None]
+    in_scale_columns: NotRequired[int | None]
+    out_weight_scale: NotRequired[Array | None]
+    out_scale_rows: NotRequired[int | None]
+    out_scale_columns: NotRequired[int | None]
+    squares: NotRequired[Array | None]
+    norm_ranks: NotRequired[int | None]
 
 class GatedDeltaMixer(_Layer):
     k: Array

@@ -45,3 +45,13 @@ def run(
     saved: View | None,
     /,
 ) -> None: ...
+def summarise(
+    context: Handle,
+    op: int,
+    values: Values,
+    transition: View,
+    queue: int | None,
+    workspace: View | None,
+    /,
+) -> int:
+    """Without a workspace, it only returns the bytes that one needs."""

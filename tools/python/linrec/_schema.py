@@ -9,12 +9,12 @@ from . import _native
 from ._native import ArgumentError
 
 # The constants of <linrec/linrec.h> and <linrec/reflect.h>.
-F32, F16, BF16, I32, I64, BYTE = 1, 2, 3, 4, 5, 6
+F32, F16, BF16, I32, I64, BYTE, F8_E4M3, I8 = 1, 2, 3, 4, 5, 6, 7, 8
 HOST, CUDA = 0, 1
 IN, OUT, OPTION, OPTIONAL, STATE = 1, 2, 4, 8, 16
 ACT, INDEX, NUMBER, FLAG, CHOICE = 1, 4, 5, 6, 7
 RESULT, STATE_IN, STATE_OUT, SLOTS_IN, SLOTS_OUT = 1, 2, 3, 5, 6
-SNAPSHOT_SLOTS, CONV_SLOTS_OUT = 8, 13
+SNAPSHOT_SLOTS, CONV_SLOTS_OUT, SQUARES = 8, 13, 15
 
 # The smallest normal f32. A descriptor reads 0 as an option's default, so this stands in for zero.
 NEARLY_ZERO = 2.0**-126
@@ -41,17 +41,20 @@ class Op:
         self.position = {field.name: i for i, field in enumerate(fields)}
         self.options = [i for i, field in enumerate(fields) if field.role & OPTION]
         self.tensors = [i for i, field in enumerate(fields) if not field.role & OPTION]
-        self.outputs = [i for i in self.tensors if fields[i].role & OUT]
+        self.written = [i for i in self.tensors if fields[i].role & OUT]
+        # What a call can allocate and return. A shard's squares are only ever the caller's.
+        self.outputs = self._with_purpose(RESULT, STATE_OUT)
         self.inputs = [i for i in self.tensors if fields[i].role & IN]
         self.activations = [i for i in self.inputs if fields[i].type == ACT]
         (self.out,) = self._with_purpose(RESULT)
         self.states_in = self._with_purpose(STATE_IN)
         self.states_out = self._with_purpose(STATE_OUT)
         self.slots = self._with_purpose(SLOTS_IN, SLOTS_OUT)
-        # A sequence's other indices, which neither autograd nor PyTorch's own ops can serve.
+        # A sequence's other indices and a shard's squares, which neither autograd nor PyTorch's own
+        # ops can serve.
         self.serving = [
             i for i in self.inputs if fields[i].axes[0] == "sequences" and i not in self.slots
-        ]
+        ] + self._with_purpose(SQUARES)
         self._choose_rows = self._with_purpose(SLOTS_OUT, SNAPSHOT_SLOTS, CONV_SLOTS_OUT)
         self._filters = [i for i in self.inputs if self.states_in and fields[i].axes[-1] == "width"]
         # These have kernels for [batch, channels, time] in memory, so results keep that order.

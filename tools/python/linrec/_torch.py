@@ -11,7 +11,7 @@ from torch import Tensor
 from . import _native
 from ._call import Call, time_is_last
 from ._context import host_context, named_context
-from ._schema import BF16, BYTE, CUDA, F16, F32, HOST, I32, I64, Op
+from ._schema import BF16, BYTE, CUDA, F8_E4M3, F16, F32, HOST, I8, I32, I64, Op
 
 if TYPE_CHECKING:
     from ._native import Values, View
@@ -22,6 +22,8 @@ DTYPES = {
     BF16: torch.bfloat16,
     I32: torch.int32,
     I64: torch.int64,
+    F8_E4M3: torch.float8_e4m3fn,
+    I8: torch.int8,
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -29,7 +31,9 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 def dtype_of(op: Op, position: int, tensor: Tensor) -> int:
     code = _CODES.get(tensor.dtype)
     if code is None:
-        types = "float32, float16, bfloat16, int32 and int64"
+        types = (
+            "float32, float16, bfloat16, int32 and int64, and for weights float8_e4m3fn and int8"
+        )
         raise op.refusal(position, f"is {tensor.dtype}, but the types are {types}")
     return code
 
@@ -97,6 +101,24 @@ class _TorchCall(Call):
             None if buffer is None else (buffer.data_ptr(), self.memory, BYTE, buffer.shape, (1,))
         )
 
+    def _queue(self) -> int | None:
+        # current_stream() builds an object, which takes as long as the launch.
+        return torch._C._cuda_getCurrentRawStream(self.device.index) if self.memory else None
+
+    def summarise(self, transition: Tensor) -> None:
+        handle, index, view = self.context.handle, self.op.index, self.view(0, transition)
+        size = _native.summarise(handle, index, self.views, view, None, None)
+        workspace = self._buffer(size)
+        if self.context.memory == self.memory:
+            _native.summarise(
+                handle, index, self.views, view, self._queue(), self._bytes(workspace)
+            )
+            return
+        extra = [view, self._bytes(workspace)]
+        written = [view, *(self.views[i] for i in self.op.states_out)]
+        with self.copies([self.views, extra], written) as (views, (moved, scratch)):
+            _native.summarise(handle, index, views, moved, None, scratch)
+
     def run(self, gradients: Values | None, saved: Tensor | None, save: bool) -> Tensor | None:
         if self.context.memory != self.memory:
             self.run_on_copies(gradients)
@@ -105,8 +127,7 @@ class _TorchCall(Call):
         workspace = self._buffer(workspace_bytes - (0 if saved is None else saved_bytes))
         if save:
             saved = self._buffer(saved_bytes)
-        # current_stream() builds an object, which takes as long as the launch.
-        queue = torch._C._cuda_getCurrentRawStream(self.device.index) if self.memory else None
+        queue = self._queue()
         buffers = self._bytes(workspace), self._bytes(saved)
         _native.run(self.context.handle, self.op.index, self.views, gradients, queue, *buffers)
         return saved
@@ -116,7 +137,7 @@ def forward(
     op: Op, values: list[Any], return_state: bool, out_dtype: Any, save: bool = False
 ) -> Tensor | None:
     """Leaves the outputs that it allocates in `values`. With `save`, returns backward's `saved`."""
-    overwritten = [values[i] for i in op.outputs if values[i] is not None]
+    overwritten = [values[i] for i in op.written if values[i] is not None]
     call = _TorchCall(op, values)
     call.allocate_outputs(return_state, out_dtype)
     saved = call.run(None, None, save)
@@ -124,6 +145,11 @@ def forward(
         if not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)
     return saved
+
+
+def summarise(op: Op, values: list[Any], transition: Tensor) -> None:
+    """Writes each row's N to the state_out in `values`, and its M to `transition`."""
+    _TorchCall(op, values).summarise(transition)
 
 
 def backward(

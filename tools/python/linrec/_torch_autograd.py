@@ -48,20 +48,20 @@ def _needs_dispatcher(op: Op, values: Sequence[Any]) -> bool:
 
 def _save(ctx: Any, op: Op, values: Sequence[Any], saved: Tensor | None) -> None:
     inputs = [values[i] for i in op.inputs]
-    ctx.op, ctx.strides = op, _strides(inputs)
+    ctx.op, ctx.strides = op, strides_of(inputs)
     ctx.options = [None if i in op.tensors else value for i, value in enumerate(values)]
     ctx.save_for_backward(saved, *inputs)
     ctx.set_materialize_grads(False)
 
 
-def _strides(tensors: list[Any]) -> list[tuple[int, ...]]:
+def strides_of(tensors: Sequence[Any]) -> list[tuple[int, ...]]:
     return [tensor.stride() for tensor in tensors if tensor is not None]
 
 
 def _backward(ctx: Any, *incoming: Tensor | None) -> Any:
     op, values = ctx.op, list(ctx.options)
     saved, *inputs = ctx.saved_tensors
-    if _strides(inputs) != ctx.strides:  # a hook, such as save_on_cpu, has packed them
+    if strides_of(inputs) != ctx.strides:  # a hook, such as save_on_cpu, has packed them
         saved = None
     for i, tensor in zip([*op.inputs, *op.outputs], [*inputs, *incoming], strict=False):
         values[i] = tensor

@@ -40,7 +40,7 @@ def run(op: Op, values: list[Any], return_state: bool, out_dtype: Any) -> None:
     if forward_ad._current_level >= 0 and not transformed:
         _refuse_tangents(op, values)
     if len(op.activations) > 1:
-        _autocast(op, values)
+        autocast(op, values)
     if not (traced or differentiated or negated):
         _torch.forward(op, values, return_state, out_dtype)
         return
@@ -74,7 +74,7 @@ def _refuse_tangents(op: Op, values: list[Any]) -> None:
             raise _torch_autograd.no_forward_mode(op)
 
 
-def _autocast(op: Op, values: list[Any]) -> None:
+def autocast(op: Op, values: list[Any]) -> None:
     """Autocast leaves some activations in f32 beside 16-bit ones, but an op takes one type."""
     dtype, mixed = values[0].dtype, False
     for i in op.activations:
@@ -82,7 +82,7 @@ def _autocast(op: Op, values: list[Any]) -> None:
     if mixed and torch.is_autocast_enabled(values[0].device.type):
         dtype = torch.get_autocast_dtype(values[0].device.type)
         for i in op.activations:
-            if values[i] is not None and values[i].is_floating_point():
+            if values[i] is not None and values[i].is_floating_point() and values[i].itemsize > 1:
                 values[i] = values[i].to(dtype)
 
 

@@ -41,6 +41,8 @@ class Signature:
             return f"{'float' if field.type == NUMBER else 'int'} {field.name}"
         if i in self.op.states_out:
             return f"Tensor(a{i}!) {field.name}"
+        if i in self.op.written:
+            return f"Tensor(a{i}!)? {field.name}"
         return f"Tensor{'?' if field.role & OPTIONAL else ''} {field.name}"
 
     def _default(self, i: int) -> int | None:

@@ -53,6 +53,8 @@ def validate(name: str, values: list[Any]) -> None:
         )
         strides = tuple(_example(stride) or 0 for stride in tensor.stride())
         views[i] = (address, HOST, _torch.dtype_of(op, i, tensor), tuple(shape), strides)
+    if values[op.out] is None and op.get(values, "squares") is not None:
+        raise op.refusal(op.out, "must be passed with squares in a traced call")
     if values[op.out] is None:  # the query says what it would be
         _, _, *layout = _native.query(named_context("reference").handle, op.index, views, None)[0][
             0
@@ -61,5 +63,5 @@ def validate(name: str, values: list[Any]) -> None:
     _native.validate(named_context("reference").handle, op.index, views)
 
     for i in op.slots + op.serving:  # a compiled graph goes on to serve other sizes
-        if i in given:
+        if i in given and i in op.inputs:
             torch._check(given[i].shape[0] == _torch.count_sequences(op, values))

@@ -419,19 +419,25 @@ def linear(
     weight: Array,
     bias: Array | None = None,
     out: Array | None = None,
+    weight_scale: Array | None = None,
+    scale_rows: int | None = None,
+    scale_columns: int | None = None,
     out_dtype: Any = None,
 ) -> Out:
     """x weight' + bias. It has no backward.
 
     Args:
         x: [batch, time, inputs].
-        weight: [outputs, inputs], of x's type.
+        weight: [outputs, inputs], of x's type, or quantised as float8_e4m3fn or int8.
+        weight_scale: [row blocks, column blocks], a factor on each block of a quantised weight.
+        scale_rows, scale_columns: The size of a block. None or 0 is the whole axis.
         bias: [outputs].
         out: [batch, time, outputs].
 
     `linrec.ops` describes the other arguments.
     """
-    return cast("Out", _call("linear", [x, weight, bias, out], False, out_dtype))
+    values = [x, weight, bias, out, weight_scale, scale_rows, scale_columns]
+    return cast("Out", _call("linear", values, False, out_dtype))
 
 
 @overload
@@ -475,6 +481,14 @@ def mamba2(
     snapshot_tokens: Array | None = None,
     history_start: Array | None = None,
     history_extra: Array | None = None,
+    in_weight_scale: Array | None = None,
+    in_scale_rows: int | None = None,
+    in_scale_columns: int | None = None,
+    out_weight_scale: Array | None = None,
+    out_scale_rows: int | None = None,
+    out_scale_columns: int | None = None,
+    squares: Array | None = None,
+    norm_ranks: int | None = None,
     return_state: bool = False,
     out_dtype: Any = None,
 ) -> Any:
@@ -495,6 +509,10 @@ def mamba2(
         norm_groups: None or 0 is groups.
         no_silu: Leave out the convolution's activation.
         no_softplus: Leave out dt's.
+        in_weight_scale, in_scale_rows, in_scale_columns: As in `linear`, and so are those of out.
+        norm_ranks: The layer is one of this many shards that share the norm's only group. Pass
+            `out`, and `squares`, [batch, time] in float32. Sum both over the ranks. The layer's
+            result is then `out * (squares[..., None] + eps) ** -0.5 + out_bias`.
 
     `linrec.ops` describes the other arguments.
     """
@@ -503,7 +521,9 @@ def mamba2(
     tensors += [conv_state_in, conv_state_out, ssm_state_in, ssm_state_out]
     tensors += [seq_offsets, slots_in, slots_out]
     options = [groups, norm_groups, eps, dt_min, dt_max, algorithm, no_silu, no_softplus]
-    later = [snapshot_slots, snapshot_tokens, history_start, history_extra]
+    later: list[Any] = [snapshot_slots, snapshot_tokens, history_start, history_extra]
+    later += [in_weight_scale, in_scale_rows, in_scale_columns]
+    later += [out_weight_scale, out_scale_rows, out_scale_columns, squares, norm_ranks]
     return _call("mamba2", [*tensors, *options, *later], return_state, out_dtype)
 
 

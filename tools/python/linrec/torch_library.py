@@ -94,6 +94,8 @@ def _fake_outputs(op: Op, values: list[Any], with_state: bool, out_dtype: Any) -
     """Asks the library about one token, so that batch, time and sequences stay symbolic."""
     _refuse_forward_mode(op)
     views = [value if i in op.options else None for i, value in enumerate(values)]
+    if op.get(values, "squares") is not None:  # the shapes are those of a whole layer's outputs
+        views[op.position["norm_ranks"]], out_dtype = 0, out_dtype or torch.float32
     for i in op.inputs:
         field, tensor = op.fields[i], values[i]
         if tensor is not None and field.type != INDEX and not field.role & STATE:
@@ -185,7 +187,7 @@ def _define_in_place(op: Op) -> None:
         values, _, out_dtype = signature.values(arguments)
         return _fake_outputs(op, values, False, out_dtype)[0]
 
-    name, pools = f"linrec::{op.name}_", [op.fields[i].name for i in op.states_out]
+    name, pools = f"linrec::{op.name}_", [op.fields[i].name for i in op.written if i != op.out]
     schema = signature.schema("Tensor")
     torch.library.custom_op(name, run, mutates_args=pools, schema=schema).register_fake(fake)
 

@@ -74,7 +74,7 @@ PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *args) {
 /* ---- DLPack: the layouts of its DLTensor and DLManagedTensorVersioned ---- */
 
 enum { DLPACK_CPU = 1, DLPACK_READ_ONLY = 1, DLPACK_IS_COPIED = 2 };
-enum { DLPACK_INT = 0, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
+enum { DLPACK_INT = 0, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4, DLPACK_FLOAT8_E4M3FN = 10 };
 
 typedef struct {
     char *data;
@@ -96,12 +96,11 @@ typedef struct {
 static int32_t dtype_of(const dlpack_tensor *t) {
     static const struct {
         uint8_t code, bits;
-    } types[] = {[LR_F32] = {DLPACK_FLOAT, 32},
-                 [LR_F16] = {DLPACK_FLOAT, 16},
-                 [LR_BF16] = {DLPACK_BFLOAT, 16},
-                 [LR_I32] = {DLPACK_INT, 32},
-                 [LR_I64] = {DLPACK_INT, 64}};
-    for (int32_t dtype = LR_F32; dtype <= LR_I64; dtype++)
+    } types[] = {[LR_F32] = {DLPACK_FLOAT, 32},   [LR_F16] = {DLPACK_FLOAT, 16},
+                 [LR_BF16] = {DLPACK_BFLOAT, 16}, [LR_I32] = {DLPACK_INT, 32},
+                 [LR_I64] = {DLPACK_INT, 64},     [LR_F8_E4M3] = {DLPACK_FLOAT8_E4M3FN, 8},
+                 [LR_I8] = {DLPACK_INT, 8}};
+    for (int32_t dtype = LR_F32; dtype <= LR_I8; dtype++)
         if (t->lanes == 1 && t->code == types[dtype].code && t->bits == types[dtype].bits)
             return dtype;
     return 0;
@@ -122,8 +121,10 @@ PyObject *py_read_dlpack(PyObject *Py_UNUSED(module), PyObject *capsule) {
         return PyErr_Format(PyExc_BufferError, "only PyTorch's tensors may be on a GPU");
     const int32_t dtype = dtype_of(t);
     if (!dtype)
-        return PyErr_Format(PyExc_BufferError,
-                            "the types are float32, float16, bfloat16, int32 and int64");
+        return PyErr_Format(
+            PyExc_BufferError,
+            "the types are float32, float16, bfloat16, int32 and int64, and for weights "
+            "float8_e4m3fn and int8");
     lr_tensor view;
     if (lr_tensor_wrap(t->data ? t->data + t->offset : NULL, LR_MEMORY_HOST, dtype, t->rank,
                        t->shape, &view))

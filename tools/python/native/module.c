@@ -90,6 +90,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                                       {"query", py_query, METH_VARARGS, NULL},
                                       {"validate", py_validate, METH_VARARGS, NULL},
                                       {"run", py_run, METH_VARARGS, NULL},
+                                      {"summarise", py_summarise, METH_VARARGS, NULL},
                                       {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "linrec._native",
                                      .m_size = -1, .m_methods = functions};

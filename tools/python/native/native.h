@@ -29,5 +29,6 @@ PyObject *py_ops(PyObject *module, PyObject *unused);
 PyObject *py_query(PyObject *module, PyObject *args);
 PyObject *py_validate(PyObject *module, PyObject *args);
 PyObject *py_run(PyObject *module, PyObject *args);
+PyObject *py_summarise(PyObject *module, PyObject *args);
 
 #endif

@@ -106,6 +106,14 @@ PyObject *py_validate(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static bool read_queue(PyObject *queue, lr_call *call) {
+    if (queue != Py_None) {
+        call->flags = LR_USE_QUEUE;
+        call->queue = PyLong_AsVoidPtr(queue);
+    }
+    return !PyErr_Occurred();
+}
+
 PyObject *py_run(PyObject *Py_UNUSED(module), PyObject *args) {
     request r;
     int index;
@@ -113,17 +121,32 @@ PyObject *py_run(PyObject *Py_UNUSED(module), PyObject *args) {
     lr_call call = {.size = sizeof call};
     if (!PyArg_ParseTuple(args, "O&iOOOO&O&", read_context, &r.context, &index, &values, &gradients,
                           &queue, read_view, &call.workspace, read_view, &call.saved) ||
-        !read_request(&r, index, values, gradients))
+        !read_request(&r, index, values, gradients) || !read_queue(queue, &call))
         return NULL;
-    if (queue != Py_None) {
-        call.flags = LR_USE_QUEUE;
-        call.queue = PyLong_AsVoidPtr(queue);
-        if (PyErr_Occurred())
-            return NULL;
-    }
     PyThreadState *thread = PyEval_SaveThread();
     const lr_status status = r.backward ? lr_op_backward(r.context, r.op, &r.args, &r.grads, &call)
                                         : lr_op_forward(r.context, r.op, &r.args, &call);
     PyEval_RestoreThread(thread);
     return succeeded(status) ? Py_NewRef(Py_None) : NULL;
+}
+
+PyObject *py_summarise(PyObject *Py_UNUSED(module), PyObject *args) {
+    request r;
+    int index;
+    PyObject *values, *queue, *workspace;
+    lr_tensor transition;
+    lr_call call = {.size = sizeof call};
+    lr_query query = {.size = sizeof query};
+    if (!PyArg_ParseTuple(args, "O&iOO&OO", read_context, &r.context, &index, &values, read_view,
+                          &transition, &queue, &workspace) ||
+        !read_request(&r, index, values, Py_None) || !read_queue(queue, &call) ||
+        !read_view(workspace, &call.workspace) ||
+        !succeeded(lr_op_summary_query(r.context, r.op, &r.args, &transition, &query)))
+        return NULL;
+    if (workspace == Py_None)
+        return PyLong_FromUnsignedLongLong(query.workspace_bytes);
+    PyThreadState *thread = PyEval_SaveThread();
+    const lr_status status = lr_op_summary(r.context, r.op, &r.args, &transition, &call);
+    PyEval_RestoreThread(thread);
+    return succeeded(status) ? PyLong_FromLong(0) : NULL;
 }

@@ -1,9 +1,10 @@
 """The Mamba-2 layer and state cache of TensorRT-LLM's PyTorch backend, for serving.
 
-A `config` is optional. Its `mapping.tp_size` and `mapping.tp_rank` make a module one rank's shard.
+A `config` is optional. Its `mapping.tp_size` and `mapping.tp_rank` make a module one rank's shard,
+and its `quant_config.quant_algo` makes the layer's projections hold 8-bit weights.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,46 +14,15 @@ from torch.nn.functional import linear, pad
 
 from .. import ops
 from .._native import ArgumentError, Error
+from ._trtllm_quantised import QuantisedLinear, format_of
+from ._trtllm_ranks import Rank, Section, quotient
 
 
-@dataclass(frozen=True)
-class _Rank:
-    count: int
-    index: int
-
-    @staticmethod
-    def of(config: Any) -> "_Rank":
-        quantised = getattr(config, "quant_config", None)
-        if quantised is not None and getattr(quantised, "quant_algo", True) is not None:
-            raise ArgumentError("config.quant_config is set, but linrec has no quantised layers")
-        mapping = getattr(config, "mapping", None)
-        rank = _Rank(getattr(mapping, "tp_size", 1), getattr(mapping, "tp_rank", 0))
-        if not 0 <= rank.index < rank.count:
-            raise ArgumentError(f"tp_rank is {rank.index}, but tp_size is {rank.count}")
-        return rank
-
-    def share(self, name: str, whole: int) -> int:
-        return _quotient(name, whole, "tp_size", self.count)
-
-    def cut(self, weights: dict[str, Any], key: str, axis: int, sections: Sequence[int]) -> None:
-        """Cuts a whole weight down to this rank's `sections`. One of any other size stays."""
-        whole = [size * self.count for size in sections]
-        if key in weights and weights[key].shape[axis : axis + 1] == (sum(whole),):
-            parts = weights[key].split(whole, axis)
-            weights[key] = torch.cat([p.chunk(self.count, axis)[self.index] for p in parts], axis)
-
-
-def _quotient(name: str, value: int, divisor_name: str, divisor: int) -> int:
-    if value < 1 or divisor < 1 or value % divisor:
-        raise ArgumentError(f"{name} is {value}, not a multiple of {divisor_name}, {divisor}")
-    return value // divisor
-
-
-def _heads_and_groups(rank: _Rank, inner: int, head_dim: int, groups: int) -> tuple[int, int]:
-    heads = _quotient("d_model * expand", inner, "head_dim", head_dim)
-    _quotient("the number of heads", heads, "n_groups", groups)
-    groups = rank.share("n_groups", groups)
-    return heads // rank.count, groups
+def _heads_and_groups(rank: Rank, inner: int, head_dim: int, groups: int) -> tuple[int, int]:
+    heads = quotient("d_model * expand", inner, "head_dim", head_dim)
+    quotient("the number of heads", heads, "n_groups", groups)
+    groups = rank.share_groups("n_groups", groups)
+    return rank.share("the number of heads", heads), groups
 
 
 @dataclass
@@ -83,7 +53,7 @@ class MambaCacheManager:
         config: Any = None,
         device: torch.device | str | None = None,
     ) -> None:
-        heads, groups = _heads_and_groups(_Rank.of(config), d_model * expand, head_dim, n_groups)
+        heads, groups = _heads_and_groups(Rank.of(config), d_model * expand, head_dim, n_groups)
         conv_dim = heads * head_dim + 2 * groups * d_state
         pools = num_mamba_layers, max_batch_size
         self.conv_states = torch.zeros((*pools, d_conv - 1, conv_dim), dtype=dtype, device=device)
@@ -123,7 +93,10 @@ class MambaCacheManager:
 
 
 class RMSNormGroup(nn.Module):
-    """The RMS norm of each group of [..., hidden_size / tp_size]."""
+    """The RMS norm of each group of [..., hidden_size / tp_size].
+
+    A single group spans the ranks, which then sum their squares over `process_group`.
+    """
 
     def __init__(
         self,
@@ -133,24 +106,43 @@ class RMSNormGroup(nn.Module):
         dtype: torch.dtype | None = None,
         config: Any = None,
         device: torch.device | str | None = None,
+        process_group: Any = None,
     ) -> None:
         super().__init__()
-        self.rank, self.eps = _Rank.of(config), eps
-        width = _quotient("hidden_size", hidden_size, "num_groups", num_groups)
-        self.groups = self.rank.share("num_groups", num_groups)
-        self.weight = nn.Parameter(torch.ones(self.groups * width, dtype=dtype, device=device))
+        self.rank, self.eps, self.process_group = Rank.of(config), eps, process_group
+        quotient("hidden_size", hidden_size, "num_groups", num_groups)
+        self.groups = self.rank.share_groups("num_groups", num_groups)
+        self.spans_ranks = num_groups < self.rank.count
+        size = self.rank.share("hidden_size", hidden_size)
+        self.weight = nn.Parameter(torch.ones(size, dtype=dtype, device=device))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        self.rank.cut(state_dict, prefix + "weight", 0, self.weight.shape)
+        self.rank.cut(state_dict, prefix + "weight", 0, [Section(len(self.weight))])
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def alone(self, hidden_states: Tensor) -> Tensor:
+        """Normalises by this rank's own elements."""
+        weight = self.weight.view(self.groups, -1)
+        x = hidden_states.reshape(1, -1, *weight.shape)
+        return ops.rms_norm(x=x, weight=weight, eps=self.eps).view(hidden_states.shape)
 
     def forward(self, hidden_states: Tensor) -> Any:
         if hidden_states.shape[-1:] != self.weight.shape:
             shape, width = list(hidden_states.shape), len(self.weight)
             raise ArgumentError(f"hidden_states is {shape}, but must be [..., {width}]")
-        weight = self.weight.view(self.groups, -1)
-        x = hidden_states.reshape(1, -1, *weight.shape)
-        return ops.rms_norm(x=x, weight=weight, eps=self.eps).view(hidden_states.shape)
+        if not self.spans_ranks:
+            return self.alone(hidden_states)
+        self.rank.check_group(self.process_group)
+        with torch.no_grad():  # the all-reduce has no gradient
+            squares = _mean_square(hidden_states) / self.rank.count
+            distributed.all_reduce(squares, group=self.process_group)
+            normalised = hidden_states * (squares + self.eps).rsqrt() * self.weight
+        return normalised.to(hidden_states.dtype)
+
+
+def _mean_square(x: Tensor) -> Any:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    return length.square() / x.shape[-1]
 
 
 class Mamba2(nn.Module):
@@ -183,29 +175,48 @@ class Mamba2(nn.Module):
         process_group: Any = None,
     ) -> None:
         super().__init__()
-        self.rank, self.process_group = _Rank.of(config), process_group
+        self.rank, self.process_group = Rank.of(config), process_group
         self.layer_idx, self.remove_padding = layer_idx, remove_padding
         self.delta_softplus, self.apply_silu = delta_softplus, apply_silu
         self.heads, self.groups = _heads_and_groups(self.rank, d_model * expand, head_dim, n_groups)
         inner = self.heads * head_dim
         self.xBC = [inner, self.groups * d_state, self.groups * d_state]
 
-        self.in_proj = nn.Linear(d_model, inner + sum(self.xBC) + self.heads, bias, device, dtype)
+        B_or_C = Section(self.xBC[1], repeated=n_groups == 1)
+        self.convolved = [Section(inner), B_or_C, B_or_C]
+        self.projected = [Section(inner), *self.convolved, Section(self.heads)]
+        stored = format_of(config)
+
+        def projection(shape: tuple[int, int], axis: int, sections: list[Section]) -> Any:
+            if stored is None:
+                return nn.Linear(shape[1], shape[0], bias, device, dtype)
+            return QuantisedLinear(shape, bias, stored, self.rank, axis, sections, device, dtype)
+
+        self.in_proj = projection((inner + sum(self.xBC) + self.heads, d_model), 0, self.projected)
         self.conv1d = nn.Linear(d_conv, sum(self.xBC), conv_bias, device, dtype)  # for its shapes
         self.A = nn.Parameter(-torch.ones(self.heads, dtype=torch.float32, device=device))
         self.D = nn.Parameter(torch.ones_like(self.A))
         self.dt_bias = nn.Parameter(torch.zeros_like(self.A))
-        self.norm = RMSNormGroup(d_model * expand, n_groups, rms_norm_eps, dtype, config, device)
-        self.out_proj = nn.Linear(inner, d_model, bias, device, dtype)
+        self.norm = RMSNormGroup(
+            d_model * expand, n_groups, rms_norm_eps, dtype, config, device, process_group
+        )
+        self.out_proj = projection((d_model, inner), 1, [Section(inner)])
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        inner = self.xBC[0]
+        self.rank.cut(state_dict, prefix + "in_proj.bias", 0, self.projected)
         for kind in ("weight", "bias"):
-            self.rank.cut(state_dict, f"{prefix}in_proj.{kind}", 0, [inner, *self.xBC, self.heads])
-            self.rank.cut(state_dict, f"{prefix}conv1d.{kind}", 0, self.xBC)
+            self.rank.cut(state_dict, f"{prefix}conv1d.{kind}", 0, self.convolved)
         for name in ("A", "D", "dt_bias"):
-            self.rank.cut(state_dict, prefix + name, 0, [self.heads])
-        self.rank.cut(state_dict, prefix + "out_proj.weight", 1, [inner])
+            self.rank.cut(state_dict, prefix + name, 0, [Section(self.heads)])
+        for name, axis, sections in ("in", 0, self.projected), ("out", 1, self.convolved[:1]):
+            key = f"{prefix}{name}_proj.weight"
+            if isinstance(self.in_proj, QuantisedLinear) or key not in state_dict:
+                continue  # which cuts its own weight, with the scales
+            if state_dict[key].itemsize == 1:
+                raise ArgumentError(
+                    f"{key} is {state_dict[key].dtype}, but there is no quant_config"
+                )
+            self.rank.cut(state_dict, key, axis, sections)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     @torch.no_grad()
@@ -241,13 +252,7 @@ class Mamba2(nn.Module):
             fits = x.dim() == 3 and len(x) == requests and max(known or [0]) <= x.shape[1]
         if not fits or min(known or [0]) < 0:
             raise ArgumentError(f"hidden_states is {list(x.shape)}, but seq_lens is {lengths}")
-        if self.rank.count > 1:
-            ready = distributed.is_initialized()
-            found = distributed.get_world_size(self.process_group) if ready else 0
-            if found != self.rank.count:
-                raise Error(
-                    f"tp_size is {self.rank.count}, but the process group has {found} ranks"
-                )
+        self.rank.check_group(self.process_group)
 
     def _mix(self, x: Tensor, lengths: Tensor, contexts: int, cache: MambaCacheParams) -> Any:
         continuing = torch.arange(len(lengths), device=x.device) >= contexts
@@ -282,12 +287,29 @@ class Mamba2(nn.Module):
             dt_softplus=self.delta_softplus,
             **requests,
         )
-        return self.norm(y[0].flatten(1))
+        return y[0].flatten(1)
+
+    def _product(self, y: Tensor, bias: Tensor | None) -> Tensor:
+        if isinstance(self.out_proj, QuantisedLinear):
+            return self.out_proj.product(y, bias)
+        product: Tensor = linear(y, self.out_proj.weight, bias)
+        return product
 
     def _project_out(self, y: Tensor) -> Tensor:
-        out = linear(y, self.out_proj.weight, self.out_proj.bias if self.rank.index == 0 else None)
+        if self.norm.spans_ranks:
+            return self._project_and_normalise(y)
+        out = self._product(self.norm(y), self.out_proj.bias if self.rank.index == 0 else None)
         if self.rank.count == 1:
             return out
         total = out.float()
         distributed.all_reduce(total, group=self.process_group)
         return total.to(out.dtype)
+
+    def _project_and_normalise(self, y: Tensor) -> Any:
+        """The norm's factor commutes with the projection, so one all-reduce serves both."""
+        own, eps = _mean_square(y), self.norm.eps
+        out = self._product(self.norm.alone(y), None)
+        total = torch.cat([out * (own + eps).sqrt(), own / self.rank.count], 1)
+        distributed.all_reduce(total, group=self.process_group)
+        result = total[:, :-1] * (total[:, -1:] + eps).rsqrt()
+        return (result if self.out_proj.bias is None else result + self.out_proj.bias).to(out.dtype)
