@@ -80,9 +80,7 @@ typedef struct {
     int32_t log2_row_items;
     int32_t slices;
     int32_t gate_first;
-    int32_t gate_sigmoid;
     float eps;
-    int32_t unused;
 } norm_call;
 
 typedef struct {

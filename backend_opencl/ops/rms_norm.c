@@ -33,8 +33,8 @@ static lr_status launch(const job *j, const arguments *list, int log2_row_items)
                        has_vec4s(&a->weight, weight) && has_vec4s(out_of(j), out) &&
                        has_vec4s(&g->x, j->act) && has_vec4s(&g->gate, j->act);
     recipe r = {.sources = j->backward ? ops_rms_norm_backward_cl : ops_rms_norm_forward_cl};
-    append_text(r.options, sizeof r.options, "-DACT=%d -DWEIGHT=%d -DOUT=%d", vec4s ? j->act : 0,
-                vec4s ? weight : 0, vec4s ? out : 0);
+    append_text(r.options, sizeof r.options, "-DACT=%d -DWEIGHT=%d -DOUT=%d -DGATE_SIGMOID=%d",
+                vec4s ? j->act : 0, vec4s ? weight : 0, vec4s ? out : 0, a->gate_sigmoid);
     cl_kernel function;
     TRY(opencl_kernel(device_of(j), &r, j->backward ? "norm_backward" : "norm_forward", &function));
     return opencl_launch(
@@ -59,7 +59,6 @@ static norm_call describe_call(const job *j) {
         .log2_row_items = __builtin_ctzll(row_items),
         .slices = (int32_t)ceil_div(items, row_items),
         .gate_first = a->gate_first,
-        .gate_sigmoid = a->gate_sigmoid,
         .eps = a->eps,
     };
 }

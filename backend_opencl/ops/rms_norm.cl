@@ -1,6 +1,6 @@
 // What the two passes of the gated norm share. A program is built for rows of aligned vec4s, with
 // type ACT in x and gate, WEIGHT in the weight and OUT in out. With all three 0 it takes any types
-// and strides.
+// and strides. GATE_SIGMOID is the option of that name.
 //
 // A row is one group of one token, and belongs to a power of two of adjacent items.
 #include "backend_opencl/ops/calls.h"
@@ -62,6 +62,6 @@ INLINE float sum_over_row(float own, int row_items, local float *parts, local fl
 }
 
 // Returns the gate's factor.
-INLINE float activate(norm_call c, float gate) {
-    return (c.gate_sigmoid ? 1.0f : gate) * sigmoid(gate);
+INLINE float activate(float gate) {
+    return (GATE_SIGMOID ? 1.0f : gate) * sigmoid(gate);
 }

@@ -32,14 +32,13 @@ INLINE elements load_elements(norm_call c, inputs in, int column) {
     elements e;
     UNROLLED (i, 4) {
         const float weight = c.weight.dtype ? w.at[i] : 1.0f;
-        const float factor = c.gate.dtype ? activate(c, z.at[i]) : 1.0f;
+        const float factor = c.gate.dtype ? activate(z.at[i]) : 1.0f;
         const float d_weighted = c.gate_first ? d_out.at[i] : d_out.at[i] * factor;
         e.before.at[i] = c.gate_first ? factor : 1.0f;
         e.y.at[i] = x.at[i] * e.before.at[i];
         e.d.at[i] = d_weighted * weight;
         e.d_weight.at[i] = d_weighted * e.y.at[i];
-        e.through.at[i] = x.at[i] *
-                          (c.gate_sigmoid ? sigmoid_slope(z.at[i]) : silu_slope(z.at[i])) *
+        e.through.at[i] = x.at[i] * (GATE_SIGMOID ? sigmoid_slope(z.at[i]) : silu_slope(z.at[i])) *
                           (c.gate_first ? 1.0f : d_out.at[i] * weight);
     }
     return e;

@@ -41,6 +41,7 @@ GRID = [
     ["token_shift time=3 heads=1", each("head_dim", [3, 4]), OUTS],
     ["causal_conv time=40 channels=4 state_out", each("width", [3, 4, 15, 16]), ORDERS, OUTS],
     ["rms_norm time=2 groups=1", each("width", [3, 4]), each("weight", TYPES), OUTS],
+    ["rms_norm time=2 groups=1 width=4 gate gate_sigmoid"],
     ["linear outputs=4", each("inputs", [3, 4]), each("time", [1, 2, 17, 128])],
     ["linear outputs=4 inputs=16", each("weight", ["f8_e4m3", "i8"]), each("time", [1, 2, 17])],
     ["mamba2 time=1 model_dim=4 heads=1 head_dim=4 groups=1 state_dim=4 width=4", SHARD],

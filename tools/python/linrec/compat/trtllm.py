@@ -292,8 +292,7 @@ class Mamba2(nn.Module):
     def _product(self, y: Tensor, bias: Tensor | None) -> Tensor:
         if isinstance(self.out_proj, QuantisedLinear):
             return self.out_proj.product(y, bias)
-        product: Tensor = linear(y, self.out_proj.weight, bias)
-        return product
+        return linear(y, self.out_proj.weight, bias)
 
     def _project_out(self, y: Tensor) -> Tensor:
         if self.norm.spans_ranks:
@@ -305,7 +304,7 @@ class Mamba2(nn.Module):
         distributed.all_reduce(total, group=self.process_group)
         return total.to(out.dtype)
 
-    def _project_and_normalise(self, y: Tensor) -> Any:
+    def _project_and_normalise(self, y: Tensor) -> Tensor:
         """The norm's factor commutes with the projection, so one all-reduce serves both."""
         own, eps = _mean_square(y), self.norm.eps
         out = self._product(self.norm.alone(y), None)
