@@ -1,7 +1,7 @@
 linrec_add_part(
   linrec_cpu
   common/partial_sums.c common/sequences.c
-  reference/attention_backward.c reference/causal_conv.c reference/gated_delta.c reference/linear.c
+  reference/attention.c reference/attention_backward.c reference/causal_conv.c reference/linear.c
   reference/reference.c reference/rms_norm.c reference/selective_scan.c reference/shared_norm.c
   reference/ssd.c reference/table.c reference/token_shift.c reference/wkv4.c
   runtime/device.c runtime/primary_thread.c runtime/threads.c)
@@ -24,9 +24,11 @@ function(linrec_add_isa isa header)
   target_compile_definitions(linrec_cpu PRIVATE KERNELS_${isa}=cpu_kernels_${isa})
   linrec_add_part(
     linrec_${isa}
-    linear_attention/backward.c linear_attention/backward_gradients.c linear_attention/checkpoints.c
-    linear_attention/chunked_delta.c linear_attention/chunked_ssd.c linear_attention/decode.c
-    linear_attention/decode_step.c linear_attention/forward.c linear_attention/state_panels.c
+    linear_attention/backward.c linear_attention/backward_gradients.c
+    linear_attention/backward_keyed.c linear_attention/checkpoints.c linear_attention/chunked_delta.c
+    linear_attention/chunked_keyed.c linear_attention/chunked_ssd.c linear_attention/decode.c
+    linear_attention/decode_step.c linear_attention/forward.c linear_attention/keyed_chunk.c
+    linear_attention/state_panels.c
     ops/causal_conv.c ops/causal_conv_backward.c ops/causal_conv_history.c ops/linear.c
     ops/linear_blocks.c ops/linear_dots.c ops/rms_norm.c ops/rms_norm_backward.c ops/shared_norm.c
     ops/token_shift.c

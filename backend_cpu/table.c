@@ -3,12 +3,16 @@
 #include "backend_cpu/ops/passes.h"
 #include "backend_cpu/scan/passes.h"
 
+#define ATTENTION                                                                                  \
+    {                                                                                              \
+        .forward = {FOR_ISA(attention_plan_forward), FOR_ISA(attention_forward)},                  \
+        .backward = {FOR_ISA(attention_plan_backward), FOR_ISA(attention_backward)}                \
+    }
+
 const kernel FOR_ISA(kernels)[OP_COUNT] = {
-    [OP_gated_delta] = {.forward = {FOR_ISA(attention_plan_forward), FOR_ISA(attention_forward)},
-                        .backward = {FOR_ISA(attention_plan_backward),
-                                     FOR_ISA(attention_backward)}},
-    [OP_ssd] = {.forward = {FOR_ISA(attention_plan_forward), FOR_ISA(attention_forward)},
-                .backward = {FOR_ISA(attention_plan_backward), FOR_ISA(attention_backward)}},
+    [OP_gated_delta] = ATTENTION,
+    [OP_gated_linear] = ATTENTION,
+    [OP_ssd] = ATTENTION,
     [OP_selective_scan] = {.forward = {FOR_ISA(selective_scan_plan),
                                        FOR_ISA(selective_scan_forward)},
                            .backward = {FOR_ISA(selective_scan_plan),

@@ -42,6 +42,7 @@ ON_DEVICE_WITH(fused_mixer, lr_tensor)
 static const kernel *kernels(const device *d) {
     static const kernel table[OP_COUNT] = {
         [OP_gated_delta] = ATTENTION,
+        [OP_gated_linear] = ATTENTION,
         [OP_ssd] = ATTENTION,
         [OP_selective_scan] = {.forward = {plan_selective_scan, run_selective_scan_forward},
                                .backward = {plan_selective_scan, run_selective_scan_backward}},

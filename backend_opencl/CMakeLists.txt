@@ -11,7 +11,8 @@ linrec_add_part(
   linrec_opencl
   common/copy.c common/partial_sums.c common/sequences.c common/tables.c common/trial.c
   common/trial_verdicts.c
-  linear_attention/backward.c linear_attention/forward.c linear_attention/geometry.c
+  linear_attention/backward.c linear_attention/finish.c linear_attention/forward.c
+  linear_attention/geometry.c linear_attention/keyed.c linear_attention/keyed_backward.c
   linear_attention/state_pass.c linear_attention/tiles.c
   ops/causal_conv.c ops/linear.c ops/rms_norm.c ops/token_shift.c
   runtime/cache.c runtime/device.c runtime/faults.c runtime/launch.c runtime/loader.c

@@ -7,13 +7,17 @@
 #include "backend_opencl/runtime/device.h"
 #include "backend_opencl/scan/passes.h"
 
+#define ATTENTION                                                                                  \
+    {                                                                                              \
+        .forward = {opencl_attention_plan_forward, opencl_attention_forward},                      \
+        .backward = {opencl_attention_plan_backward, opencl_attention_backward}                    \
+    }
+
 static const kernel *kernels(const device *d) {
     static const kernel table[OP_COUNT] = {
-        [OP_gated_delta] = {.forward = {opencl_attention_plan_forward, opencl_attention_forward},
-                            .backward = {opencl_attention_plan_backward,
-                                         opencl_attention_backward}},
-        [OP_ssd] = {.forward = {opencl_attention_plan_forward, opencl_attention_forward},
-                    .backward = {opencl_attention_plan_backward, opencl_attention_backward}},
+        [OP_gated_delta] = ATTENTION,
+        [OP_gated_linear] = ATTENTION,
+        [OP_ssd] = ATTENTION,
         [OP_selective_scan] = {.forward = {opencl_selective_scan_plan, opencl_selective_scan_run},
                                .backward = {opencl_selective_scan_plan, opencl_selective_scan_run}},
         [OP_wkv4] = {.forward = {opencl_wkv4_plan, opencl_wkv4_forward},

@@ -61,8 +61,7 @@ typedef struct {
     any_args args;
     any_args grads; /* all absent in a forward call */
     sizes size;
-    int32_t act;     /* the activation type */
-    uint64_t shared; /* a bit for each field that came without its shared axis */
+    int32_t act; /* the activation type */
     sequence_fields sequences;
     round_fields round;
     device *device;

@@ -30,7 +30,7 @@ static lr_status check_unused(const field *f, const void *value) {
 /* Where a pool is absent, its gradient may have any number of rows from `sequences` up. */
 static lr_status check_shape(const job *j, int index, const char *name) {
     const field *whole = &j->op->fields[index];
-    const field f = j->shared >> index & 1 ? without_shared_axis(whole) : *whole;
+    const field f = j->size.shared >> index & 1 ? without_shared_axis(whole) : *whole;
     const lr_tensor *gradient = job_gradient(j, index);
     if (gradient->rank != field_rank(&f))
         return FAIL(LR_ERROR_INVALID, "%s has rank %d, but %s has rank %d", name, gradient->rank,

@@ -27,7 +27,8 @@ static portion whole_portion(const job *j, const void *args, const void *grads) 
 
 /* The whole call has been checked, so a portion needs only the checks of a query. */
 static lr_status plan_portion(lr_context *context, const job *whole, const portion *p, request *r) {
-    *r = (request){.job = {.op = whole->op, .backward = p->backward, .queue = whole->queue}};
+    *r = request_within(whole);
+    r->job.backward = p->backward;
     TRY(validate_request(context, &p->args, &p->grads, true, r));
     return plan_any(context, r);
 }

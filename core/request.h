@@ -14,6 +14,13 @@ typedef struct {
     bool ignores_saved;  /* which would be too large for the device */
 } request;
 
+/* Starts a request for part of a job. That job's views already have the axes that its caller left
+ * out, so the request has to be told which those were. */
+static inline request request_within(const job *whole) {
+    return (request){
+        .job = {.op = whole->op, .size.shared = whole->size.shared, .queue = whole->queue}};
+}
+
 /* Reads and checks the caller's descriptors. The request's job must have its op and its pass. */
 lr_status validate_request(lr_context *context, const void *args, const void *grads, bool query,
                            request *r);

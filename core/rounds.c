@@ -167,7 +167,8 @@ static void store_to(const runner *x, any_args *args, rows to) {
 /* The whole call has been checked, so a round needs only the checks of a query. */
 static lr_status take_round(runner *x, const any_args *args, round_fields round) {
     const job *j = x->whole;
-    request r = {.job = {.op = j->op, .round = round, .queue = j->queue}};
+    request r = request_within(j);
+    r.job.round = round;
     r.job.workspace = in_region(x, ROUND_WORKSPACE, j->workspace);
     TRY(validate_request(x->context, args, NULL, true, &r));
     TRY(plan_request(x->context, &r));

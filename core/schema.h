@@ -11,7 +11,7 @@
 /* clang-format off */
 #define OPS(X)                                                                                     \
     X(gated_delta) X(selective_scan) X(wkv4) X(token_shift) X(ssd) X(causal_conv) X(rms_norm)      \
-    X(linear) X(mamba2) X(gated_delta_mixer)
+    X(linear) X(mamba2) X(gated_delta_mixer) X(gated_linear)
 /* clang-format on */
 
 #define OP_ID(name) OP_##name,
@@ -62,6 +62,7 @@ typedef struct {
     int64_t of[SIZE_COUNT];
     /* The field that gave each size, or NULL if none has yet. */
     const char *source[SIZE_COUNT];
+    uint64_t shared; /* a bit for each field that came without its shared axis */
 } sizes;
 
 enum {
@@ -147,6 +148,14 @@ enum { IN = LR_FIELD_IN, OUT = LR_FIELD_OUT, OPTIONAL = LR_FIELD_OPTIONAL, POOL 
         OPTION(args, prefix##scale_rows, COUNT, NULL),                                             \
         OPTION(args, prefix##scale_columns, COUNT, NULL)
 
+#define DECAY_FIELD(args, member, values_)                                                         \
+    FIELD(args, member, IN | OPTIONAL, FLOAT, {BATCH, TIME, HEADS, KEY_DIM}, .shared_by = KEY_DIM, \
+          .values = (values_))
+
+#define RAW_DECAY_FIELDS(args)                                                                     \
+    DECAY_FIELD(args, dt, LR_VALUES_ANY), FIELD(args, A_log, IN | OPTIONAL, FLOAT, {HEADS}),       \
+        FIELD(args, dt_bias, IN | OPTIONAL, FLOAT, {HEADS, KEY_DIM}, .shared_by = KEY_DIM)
+
 #define POOL_FIELDS(args, stem, type_, values_, ...)                                               \
     FIELD(args, stem##_in, IN | OPTIONAL | POOL, type_, {SLOTS, __VA_ARGS__}, .values = (values_), \
           .purpose = LR_PURPOSE_STATE_IN),                                                         \
@@ -200,6 +209,9 @@ enum { IN = LR_FIELD_IN, OUT = LR_FIELD_OUT, OPTIONAL = LR_FIELD_OPTIONAL, POOL 
     }
 
 field without_shared_axis(const field *f);
+
+/* Returns whether a valid tensor of this descriptor is present, and came with all its axes. */
+bool has_every_axis(const lr_op *op, const sizes *s, const void *args, const lr_tensor *tensor);
 
 extern const char *const algorithm_names[];
 

@@ -87,7 +87,8 @@ static lr_status plan_second(lr_context *context, summary *s) {
     EACH_TENSOR (f, j->op)
         if (f->role & POOL)
             *tensor_in(&args, f) = s->transition;
-    s->second = (request){.job = {.op = j->op, .queue = j->queue, .summarises = true}};
+    s->second = request_within(j);
+    s->second.job.summarises = true;
     TRY(validate_request(context, &args, NULL, true, &s->second));
     return plan_request(context, &s->second);
 }

@@ -66,6 +66,13 @@ field without_shared_axis(const field *f) {
     return brief;
 }
 
+bool has_every_axis(const lr_op *op, const sizes *s, const void *args, const lr_tensor *tensor) {
+    int index = 0;
+    while ((const char *)args + op->fields[index].offset != (const char *)tensor)
+        index++;
+    return tensor->dtype && !(s->shared >> index & 1);
+}
+
 static void list_axes(const field *f, const char *before, char *text, size_t size) {
     append_text(text, size, "%s[", before);
     for (int axis = 0; axis < field_rank(f); axis++)
@@ -129,7 +136,7 @@ static lr_status check_tensor(lr_context *context, job *j, int index, bool query
         return required ? FAIL(LR_ERROR_INVALID, "%s is required, but absent", f->name) : LR_OK;
     TRY(check_type(j, f, view->dtype, act_source));
     if (view->rank < field_rank(f))
-        j->shared |= UINT64_C(1) << index;
+        j->size.shared |= UINT64_C(1) << index;
     TRY(check_shape(&j->size, f, view));
     if (query || (j->backward && f->role & OUT))
         return LR_OK;

@@ -4,8 +4,9 @@ find_library(LINREC_CMOCKA_LIBRARY cmocka REQUIRED)
 add_library(
   linrec_harness OBJECT
   bad_indices.c checks.c main.c
-  cases/causal_conv.c cases/gated_delta.c cases/gated_delta_mixer.c cases/linear.c cases/mamba2.c
-  cases/rms_norm.c cases/selective_scan.c cases/ssd.c cases/token_shift.c cases/wkv4.c)
+  cases/causal_conv.c cases/gated_delta.c cases/gated_delta_mixer.c cases/gated_linear.c
+  cases/linear.c cases/mamba2.c cases/rms_norm.c cases/selective_scan.c cases/ssd.c
+  cases/token_shift.c cases/wkv4.c)
 target_include_directories(linrec_harness SYSTEM PUBLIC ${LINREC_CMOCKA_HEADERS})
 target_link_libraries(linrec_harness PUBLIC linrec_problems ${LINREC_CMOCKA_LIBRARY})
 if(WIN32)

@@ -15,18 +15,11 @@ enum { MAX_TESTS = 16384, EXIT_SKIPPED = 77 };
 
 extern const case_table gated_delta_cases, selective_scan_cases, wkv4_cases, token_shift_cases,
     ssd_cases, causal_conv_cases, rms_norm_cases, linear_cases, mamba2_cases,
-    gated_delta_mixer_cases;
-const case_table *const case_tables[] = {&gated_delta_cases,
-                                         &selective_scan_cases,
-                                         &wkv4_cases,
-                                         &token_shift_cases,
-                                         &ssd_cases,
-                                         &causal_conv_cases,
-                                         &rms_norm_cases,
-                                         &linear_cases,
-                                         &mamba2_cases,
-                                         &gated_delta_mixer_cases,
-                                         NULL};
+    gated_delta_mixer_cases, gated_linear_cases;
+const case_table *const case_tables[] = {
+    &gated_delta_cases, &selective_scan_cases,    &wkv4_cases,         &token_shift_cases,
+    &ssd_cases,         &causal_conv_cases,       &rms_norm_cases,     &linear_cases,
+    &mamba2_cases,      &gated_delta_mixer_cases, &gated_linear_cases, NULL};
 
 const target targets[] = {
     {"reference", "reference", NULL, NULL, false, NULL},
@@ -36,7 +29,7 @@ const target targets[] = {
 #endif
     {"cpu-generic", "cpu", "LINREC_CPU_ISA", "generic", false, NULL},
     {"cuda", "cuda", NULL, NULL, true, NULL},
-    {"cuda-sm80", "cuda", "LINREC_CUDA_ISA", "sm_80", true, "gated_delta ssd"},
+    {"cuda-sm80", "cuda", "LINREC_CUDA_ISA", "sm_80", true, "gated_delta gated_linear ssd"},
     {"cuda-99k", "cuda", "LINREC_CUDA_SHARED_KIB", "99", true, NULL},
     {"opencl", "opencl", NULL, NULL, true, NULL},
     {NULL, NULL, NULL, NULL, false, NULL},

@@ -24,6 +24,9 @@ static const test_case cases[] = {
     {"gated_delta/portions/outside",    PATHS, DELTA "f32 " STATES "time=1500 seq_offsets=600,605,1000", 0},
     {"gated_delta/portions/none",       PATHS, DELTA "f32 " STATES "time=1500 seq_offsets=7 slots=1 "
                                                "time-fastest", 0},
+    {"gated_delta/portions/keyed",      PATHS, DELTA "f32 " STATES "keyed time=300 dt=-6:-4 dt_bias=shared", 0},
+    {"gated_linear/portions/packed",    PATHS, "gated_linear f32 key_heads=1 heads=2 key_dim=16 value_dim=8 bonus "
+                                               STATES "packed=1+0+300", 0},
     {"ssd/portions/rows",               PATHS, SSD "bf16 " STATES "batch=2 time=700 A=-0.05:0", 0},
     {"ssd/portions/packed",             PATHS, SSD "f32 " STATES RAGGED "D=shared grad.A=bf16", 0},
     {"selective_scan/portions/packed",  PATHS, SCAN "f32 " STATES "packed=1+0+9000+70 A=-0.05:0", 0},

@@ -359,6 +359,7 @@ static void workspace_serves_smaller_calls(void **state) {
 static const test_case few_heads[][2] = {
     {{"few-heads", HUGE, "bf16 state_in state_out key_heads=1 heads=1 key_dim=64 value_dim=16 beta=0:0.1", 0}},
     {{"few-heads", HUGE, "bf16 state_in state_out groups=1 heads=1 state_dim=64 head_dim=16 dt=0:0.1", 0}},
+    {{"few-heads", HUGE, "bf16 state_in state_out key_heads=1 heads=1 key_dim=64 value_dim=16", 0}},
 };
 /* clang-format on */
 
@@ -386,6 +387,8 @@ void add_property_tests(void) {
         ADD(invariant_ignores_neighbours_and_cuts);
         if (p.info.has_backward)
             add_cases(invariant_holds_on_long_prompts, "invariant_holds_on_long_prompts", *table,
-                      few_heads[!strcmp((*table)->op, "ssd")]);
+                      few_heads[find_operand(&p, "beta") ? 0
+                                : find_operand(&p, "B")  ? 1
+                                                         : 2]);
     }
 }

@@ -10,6 +10,7 @@ typedef struct {
 } summary_case;
 
 #define DELTA "gated_delta qk_l2norm key_heads=1 heads=2 beta=0:0.1 "
+#define LINEAR "gated_linear key_heads=1 heads=2 key_dim=12 value_dim=20 "
 #define SSD "ssd D z dt_softplus groups=1 heads=2 "
 
 static const summary_case cases[] = {
@@ -19,12 +20,15 @@ static const summary_case cases[] = {
     {DELTA "time=70 key_dim=12 value_dim=20 f16 algorithm=recurrent", 2},
     {SSD "batch=2 time=21 head_dim=12 state_dim=20", 0},
     {SSD "batch=2 time=70 head_dim=12 state_dim=20 bf16 transposed", 0},
+    {DELTA "batch=2 time=70 key_dim=12 value_dim=20 bf16 keyed", 2},
+    {LINEAR "time=21 keyed a b b=0:0.1", 2},
+    {LINEAR "time=70 bf16", 2},
     /* A GPU splits these in time. */
     {DELTA "time=900 key_dim=128 value_dim=100 bf16", 2},
     {DELTA "batch=3 time=600 key_dim=200 value_dim=32 bf16", 2},
     {SSD "batch=2 time=900 head_dim=64 state_dim=128 bf16", 0},
 };
-enum { TINY_CASES = 6 };
+enum { TINY_CASES = 9 };
 
 /* Replaces each head's N by M S + N. With fewer than two key axes, M is diagonal. */
 static void apply(const float *m, int key_axes, const operand *state, float *n) {

@@ -1,4 +1,4 @@
-/* The backward pass of gated_delta and ssd on the CPU. This file divides sequences and heads into
+/* The backward pass of linear attention on the CPU. This file divides sequences and heads into
  * tasks, and recomputes the state before each chunk with two levels of checkpoints (Chen et al.,
  * 2016, "Training Deep Nets with Sublinear Memory Cost").
  *
@@ -11,6 +11,7 @@
 #include "backend_cpu/common/partial_sums.h"
 #include "backend_cpu/common/sequences.h"
 #include "backend_cpu/linear_attention/backward_task.h"
+#include "backend_cpu/linear_attention/keyed_chunk.h"
 #include "backend_cpu/linear_attention/passes.h"
 #include "backend_cpu/runtime/threads.h"
 
@@ -44,7 +45,7 @@ typedef struct {
     float *scratch;
     /* [tokens, key heads, shares, 2, keys], if there are several shares. */
     float *key_parts;
-    float *head_sums; /* [sequences, 2 + value_dim, heads] */
+    float *head_sums; /* [sequences, sums_per_head, heads] */
 } back_call;
 
 static layout choose_layout(const job *j, const recurrence *r) {
@@ -73,13 +74,18 @@ static int64_t spare_floats(const back_call *c) {
     return uses_bf16_dots(c->job) ? max64(c->layout.keys, BACK_CHUNK) * c->layout.columns / 2 : 0;
 }
 
+static int64_t keyed_floats(const back_call *c) {
+    const int64_t keys = c->r.keyed ? c->layout.keys : 0;
+    return keys * (KEYED_OPERANDS + 1) * BACK_CHUNK + keyed_chunk_floats(BACK_CHUNK, keys);
+}
+
 static int64_t scratch_floats(const back_call *c) {
     const int64_t interval = needs_checkpoints(&c->r) ? c->layout.interval : 0;
-    return round_up((2 * interval + 1) * state_floats(c) + interval * token_floats(c) +
-                        BACK_CHUNK *
-                            ((KEY_ARRAYS + 1) * c->layout.keys + TOKEN_ARRAYS * c->layout.columns) +
-                        spare_floats(c) + c->layout.task_heads * (2 + c->layout.columns),
-                    WORKSPACE_ALIGNMENT);
+    return round_up(
+        (2 * interval + 1) * state_floats(c) + interval * token_floats(c) +
+            BACK_CHUNK * ((KEY_ARRAYS + 1) * c->layout.keys + TOKEN_ARRAYS * c->layout.columns) +
+            spare_floats(c) + keyed_floats(c) + c->layout.task_heads * sums_per_head(&c->r),
+        WORKSPACE_ALIGNMENT);
 }
 
 static bool has_key_parts(const back_call *c) {
@@ -87,7 +93,8 @@ static bool has_key_parts(const back_call *c) {
 }
 
 static bool has_head_sums(const back_call *c) {
-    return c->r.grads.A.dtype || c->r.grads.dt_bias.dtype || c->r.grads.D.dtype;
+    return c->r.grads.A.dtype || c->r.grads.dt_bias.dtype || c->r.grads.D.dtype ||
+           c->r.grads.bonus.dtype;
 }
 
 lr_status FOR_ISA(attention_plan_backward)(const job *j, plan *p) {
@@ -105,9 +112,8 @@ lr_status FOR_ISA(attention_plan_backward)(const job *j, plan *p) {
     p->region[KEY_PARTS] =
         plan_reserve(p, has_key_parts(&c) ? j->size.of[BATCH] * j->size.of[TIME] : 0,
                      tasks_each * 2 * c.layout.keys * (int64_t)sizeof(float));
-    p->region[HEAD_SUMS] =
-        plan_reserve(p, has_head_sums(&c) ? sequences : 0,
-                     c.r.heads * (2 + c.layout.columns) * (int64_t)sizeof(float));
+    p->region[HEAD_SUMS] = plan_reserve(p, has_head_sums(&c) ? sequences : 0,
+                                        c.r.heads * sums_per_head(&c.r) * (int64_t)sizeof(float));
     return LR_OK;
 }
 
@@ -169,14 +175,25 @@ static void move_states(const back_task *task, const lr_tensor *pool, int64_t se
     }
 }
 
+static void take_forwards(const back_task *task, int64_t begin, const float *before, float *after,
+                          float *e) {
+    (task->r->keyed ? FOR_ISA(keyed_forward) : FOR_ISA(chunk_forward))(task, begin, before, after,
+                                                                       e);
+}
+
+static void take_backwards(const back_task *task, int64_t begin, const float *before,
+                           const float *e, float *d_states) {
+    (task->r->keyed ? FOR_ISA(keyed_backward) : FOR_ISA(chunk_backward))(task, begin, before, e,
+                                                                         d_states);
+}
+
 /* Runs the first pass, which stops before the last interval. */
 static void checkpoint_intervals(const back_call *c, const back_task *task, int64_t chunks,
                                  float *checkpoints, float *e) {
     for (int64_t chunk = 0; chunk < (chunks - 1) / c->layout.interval * c->layout.interval; chunk++)
-        FOR_ISA(chunk_forward)
-    (task, task->tokens.begin + chunk * BACK_CHUNK,
-     checkpoints + ceil_div(chunk, c->layout.interval) * state_floats(c),
-     checkpoints + (chunk / c->layout.interval + 1) * state_floats(c), e);
+        take_forwards(task, task->tokens.begin + chunk * BACK_CHUNK,
+                      checkpoints + ceil_div(chunk, c->layout.interval) * state_floats(c),
+                      checkpoints + (chunk / c->layout.interval + 1) * state_floats(c), e);
 }
 
 /* Runs the second and third passes over `chunks` chunks, from token `begin` on. */
@@ -184,16 +201,15 @@ static void run_interval(const back_call *c, const back_task *task, int64_t begi
                          const float *checkpoint, float *states, float *e, float *d_states) {
     const bool checkpointed = needs_checkpoints(&c->r);
     for (int64_t i = 0; i < chunks && checkpointed; i++)
-        FOR_ISA(chunk_forward)
-    (task, begin + i * BACK_CHUNK, i ? states + (i - 1) * state_floats(c) : checkpoint,
-     i + 1 < chunks ? states + i * state_floats(c) : NULL, e + i * token_floats(c));
+        take_forwards(
+            task, begin + i * BACK_CHUNK, i ? states + (i - 1) * state_floats(c) : checkpoint,
+            i + 1 < chunks ? states + i * state_floats(c) : NULL, e + i * token_floats(c));
     for (int64_t i = chunks - 1; i >= 0; i--) {
         const float *before = !checkpointed ? NULL
                               : i           ? states + (i - 1) * state_floats(c)
                                             : checkpoint;
-        FOR_ISA(chunk_backward)
-        (task, begin + i * BACK_CHUNK, before, checkpointed ? e + i * token_floats(c) : NULL,
-         d_states);
+        take_backwards(task, begin + i * BACK_CHUNK, before,
+                       checkpointed ? e + i * token_floats(c) : NULL, d_states);
         if (c->r.wants_keys)
             store_keys(c, task, begin + i * BACK_CHUNK);
     }
@@ -211,6 +227,11 @@ static void list_streams(const back_call *c, const back_task *task) {
     for (int i = 0; i < COUNT_OF(values); i++)
         for (int64_t h = 0; h < task->heads; h++)
             add_stream(task->backward_prefetch, values[i], task->first_head + h, 0, r->value_dim);
+    for (int64_t h = 0; h < task->heads && r->keyed; h++) {
+        add_keyed_streams(task->forward_prefetch, &r->args, task->first_head + h);
+        add_keyed_streams(task->backward_prefetch, &r->args, task->first_head + h);
+        add_keyed_streams(task->backward_prefetch, &r->grads, task->first_head + h);
+    }
 }
 
 static float *take(float **scratch, int64_t floats) {
@@ -244,12 +265,13 @@ static void run_task(const void *shared, int64_t index, int thread) {
     task.q_operand = task.bf16_dots ? take(&scratch, BACK_CHUNK * c->layout.keys / 2) : task.q_t;
     task.k_operand = task.bf16_dots ? take(&scratch, BACK_CHUNK * c->layout.keys / 2) : task.k_t;
     task.spare = take(&scratch, spare_floats(c));
+    task.keyed = take(&scratch, keyed_floats(c));
     task.by_token = take(&scratch, TOKEN_ARRAYS * BACK_CHUNK * c->layout.columns);
     float *d_states = take(&scratch, state_floats(c));
     float *checkpoints = take(&scratch, interval * state_floats(c));
     float *states = take(&scratch, interval * state_floats(c));
     float *e = take(&scratch, interval * token_floats(c));
-    task.sums = memset(scratch, 0, (size_t)(task.heads * (2 + c->layout.columns)) * sizeof(float));
+    task.sums = memset(scratch, 0, (size_t)(task.heads * sums_per_head(&c->r)) * sizeof(float));
 
     const int64_t chunks = ceil_div(task.tokens.end - task.tokens.begin, BACK_CHUNK);
     if (interval && chunks) {
@@ -264,9 +286,9 @@ static void run_task(const void *shared, int64_t index, int thread) {
     move_states(&task, &c->r.grads.state_in, sequence, d_states, true);
 
     for (int64_t h = 0; h < task.heads && has_head_sums(c); h++)
-        for (int64_t i = 0; i < 2 + c->r.value_dim; i++)
-            c->head_sums[(sequence * (2 + c->r.value_dim) + i) * c->r.heads + task.first_head + h] =
-                task.sums[h * (2 + c->layout.columns) + i];
+        for (int64_t i = 0, each = sums_per_head(&c->r); i < each; i++)
+            c->head_sums[(sequence * each + i) * c->r.heads + task.first_head + h] =
+                task.sums[h * each + i];
 }
 
 /* Returns the range of tokens that lie within sequences, numbered through the whole batch. */
@@ -303,13 +325,17 @@ static void reduce_head_sums(const back_call *c) {
     const recurrence_tensors *grads = &c->r.grads;
     const int64_t sequences = c->job->size.of[SEQUENCES];
     const int64_t heads = c->r.heads;
-    const int64_t pitch = (2 + c->r.value_dim) * heads;
+    const int64_t pitch = sums_per_head(&c->r) * heads;
     for (int64_t s = 0; s < sequences && grads->D.rank == 1; s++)
         for (int64_t i = heads; i < c->r.value_dim * heads; i++)
             c->head_sums[s * pitch + 2 * heads + i % heads] +=
                 c->head_sums[s * pitch + 2 * heads + i];
     reduce_parameter(c->job, &grads->A, c->head_sums, sequences, pitch);
-    reduce_parameter(c->job, &grads->dt_bias, c->head_sums + heads, sequences, pitch);
+    reduce_parameter(c->job, &grads->dt_bias,
+                     c->head_sums + (grads->dt_bias.rank == 2 ? 2 : 1) * heads, sequences, pitch);
+    if (c->r.keyed)
+        reduce_parameter(c->job, &grads->bonus, c->head_sums + (2 + c->layout.keys) * heads,
+                         sequences, pitch);
     reduce_parameter(c->job, &grads->D, c->head_sums + 2 * heads, sequences, pitch);
 }
 

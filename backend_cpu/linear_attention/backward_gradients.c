@@ -321,13 +321,13 @@ static void store_gates(chunk_gradients *x) {
         d_log_decay[t] = through + vec_sum(sum);
     }
     float sums[2] = {0};
-    for (int t = 0; t < c->tokens && r->delta_rule; t++) {
+    for (int t = 0; t < c->tokens && (r->delta_rule || r->unit_beta); t++) {
         x->d_beta[t] *= c->slope[t];
         sums[0] += c->rate_slope[t] * d_log_decay[t];
         d_log_decay[t] *= c->decay_slope[t];
         sums[1] += d_log_decay[t];
     }
-    for (int t = 0; t < c->tokens && !r->delta_rule; t++) {
+    for (int t = 0; t < c->tokens && !r->delta_rule && !r->unit_beta; t++) {
         const float d_delta = x->d_beta[t] + (isinf(c->A) ? 0 : c->A * d_log_decay[t]);
         x->d_beta[t] = c->slope[t] == 0 ? 0 : d_delta * c->slope[t];
         sums[0] += c->beta[t] * d_log_decay[t];
@@ -336,7 +336,8 @@ static void store_gates(chunk_gradients *x) {
     x->sums[0] += sums[0];
     x->sums[1] += sums[1];
     copy_row(gate_row(c, &r->grads.log_decay), float_row(d_log_decay), c->tokens);
-    copy_row(gate_row(c, &r->grads.beta), float_row(x->d_beta), c->tokens);
+    copy_row(gate_row(c, &r->grads.beta), float_row(r->unit_beta ? d_log_decay : x->d_beta),
+             c->tokens);
 }
 
 /* ---- The state's gradient, and the whole chunk ---- */

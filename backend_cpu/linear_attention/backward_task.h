@@ -20,7 +20,7 @@ typedef struct {
     int64_t heads;
     int64_t keys;    /* key_dim, padded to KEY_MULTIPLE */
     int64_t columns; /* value_dim, padded to PANEL */
-    float *sums;     /* [heads, 2 + columns]: the gradients of A, dt_bias and D */
+    float *sums;     /* [heads, sums_per_head] */
     /* The task uses bf16 dot products, in which case BACK_CHUNK is PANEL. */
     bool bf16_dots;
     /* The rest is scratch memory for one chunk. */
@@ -38,6 +38,8 @@ typedef struct {
     float *by_token;
     /* Room to pack one head's state or tokens. */
     float *spare;
+    /* In the keyed form, KEYED_OPERANDS + 1 arrays like q, and then a keyed_chunk's rows. */
+    float *keyed;
     /* Each direction has its own prefetcher. */
     prefetcher *forward_prefetch;
     prefetcher *backward_prefetch;
@@ -55,6 +57,18 @@ void FOR_ISA(chunk_forward)(const back_task *task, int64_t begin, const float *b
  * needs_checkpoints(). */
 void FOR_ISA(chunk_backward)(const back_task *task, int64_t begin, const float *before,
                              const float *e, float *d_states);
+
+/* These two do the same in the keyed form. */
+void FOR_ISA(keyed_forward)(const back_task *task, int64_t begin, const float *before, float *after,
+                            float *e);
+void FOR_ISA(keyed_backward)(const back_task *task, int64_t begin, const float *before,
+                             const float *e, float *d_states);
+
+/* A head's sums are the gradients of A and dt_bias, and then of D for each padded column. In the
+ * keyed form, those of dt_bias and of bonus for each padded key take the place of D's. */
+static inline int64_t sums_per_head(const recurrence *r) {
+    return 2 + (r->keyed ? 2 * round_up(r->key_dim, KEY_MULTIPLE) : round_up(r->value_dim, PANEL));
+}
 
 static inline bool needs_checkpoints(const recurrence *r) {
     return r->wants_keys || r->wants_gates || r->grads.z.dtype;

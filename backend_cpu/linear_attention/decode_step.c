@@ -32,7 +32,7 @@ INLINE vec update(int32_t dtype, strip s, int64_t line, int64_t at, int64_t coun
 
 INLINE vec find_u(const step *x, int64_t column, vec recalled) {
     const vec v = vec_load(x->v + column);
-    return (x->delta_rule ? vec_fma(vec_splat(-x->decay), recalled, v) : v) * x->beta;
+    return (x->recall ? vec_fma(vec_splat(x->recall_factor), recalled, v) : v) * x->beta;
 }
 
 /* ---- Pools in which one key's columns are adjacent. A strip has up to STRIP columns. ---- */
@@ -46,12 +46,12 @@ INLINE void step_by_rows(int32_t dtype, step x, strip s, int vectors, int64_t co
         at[v] = v + 1 < vectors ? v * LANES : columns - count;
 
     vec u[STRIP_VECTORS] = {{0}};
-    for (int64_t lane = 0; lane < LANES && x.delta_rule; lane++) {
+    for (int64_t lane = 0; lane < LANES && x.recall; lane++) {
         vec sum[STRIP_VECTORS] = {{0}};
         for (int64_t key = lane; key < s.keys; key += LANES)
             UNROLLED (v, vectors)
-                sum[v] =
-                    vec_fma(vec_splat(x.k[key]), load_old(dtype, s, key, at[v], count), sum[v]);
+                sum[v] = vec_fma(vec_splat(x.recall[key]), load_old(dtype, s, key, at[v], count),
+                                 sum[v]);
         UNROLLED (v, vectors)
             u[v] += sum[v];
     }
@@ -64,10 +64,11 @@ INLINE void step_by_rows(int32_t dtype, step x, strip s, int vectors, int64_t co
         for (int64_t key = lane; key < s.keys; key += LANES) {
             const vec k = vec_splat(x.k[key]);
             const vec q = vec_splat(x.q[key]);
+            const vec decay = vec_splat(x.decay[key]);
             const vec last = load_old(dtype, s, key, at[vectors - 1], count);
             UNROLLED (v, vectors) {
                 const vec old = v + 1 < vectors ? load_old(dtype, s, key, at[v], count) : last;
-                const vec updated = update(dtype, s, key, at[v], count, old * x.decay, k, u[v]);
+                const vec updated = update(dtype, s, key, at[v], count, old * decay, k, u[v]);
                 sum[v] = vec_fma(q, updated, sum[v]);
             }
         }
@@ -102,16 +103,17 @@ INLINE vec add_lanes(vec sums[LANES]) {
 }
 
 /* Adds one vector of keys to the sums of `count` columns, from column c on. Without u, it sums the
- * old state times k. With u, it updates the state and sums the result times q. */
+ * old state times `recall`. With u, it updates the state and sums the result times q. */
 INLINE void pass_keys(int32_t dtype, step x, strip s, int64_t key, int64_t keys, int64_t c,
                       int count, const float *u, vec *sums) {
-    const vec k = vec_load(x.k + key);
+    const vec k = vec_load((u ? x.k : x.recall) + key);
+    const vec decay = vec_load(x.decay + key);
     const vec q = vec_load(x.q + key);
     UNROLLED (i, count) {
         const vec old = load_old(dtype, s, c + i, key, keys);
         if (u)
             sums[i] = vec_fma(
-                q, update(dtype, s, c + i, key, keys, old * x.decay, k, vec_splat(u[i])), sums[i]);
+                q, update(dtype, s, c + i, key, keys, old * decay, k, vec_splat(u[i])), sums[i]);
         else
             sums[i] = vec_fma(k, old, sums[i]);
     }
@@ -145,7 +147,7 @@ INLINE vec pass_strip(int32_t dtype, step x, strip s, int64_t columns, const vec
 }
 
 INLINE void step_by_columns(int32_t dtype, step x, strip s, int64_t columns) {
-    const vec recalled = x.delta_rule ? pass_strip(dtype, x, s, columns, NULL) : (vec){0};
+    const vec recalled = x.recall ? pass_strip(dtype, x, s, columns, NULL) : (vec){0};
     const vec u = find_u(&x, s.first, recalled);
     vec_store(x.out + s.first, pass_strip(dtype, x, s, columns, &u));
 }

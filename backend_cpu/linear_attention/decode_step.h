@@ -1,6 +1,6 @@
-/* One token's step of a state [keys, columns], for both gated_delta and ssd:
+/* One step of a state [keys, columns], for every op of linear attention:
  *
- *     u = beta (v - decay S^T k), or beta v for ssd;   S <- decay S + k u^T;   out = S^T q */
+ *     u = beta (v + recall_factor S^T recall);   S <- diag(decay) S + k u^T;   out = S^T q */
 #ifndef BACKEND_CPU_LINEAR_ATTENTION_DECODE_STEP_H
 #define BACKEND_CPU_LINEAR_ATTENTION_DECODE_STEP_H
 
@@ -12,9 +12,10 @@ typedef struct {
     const float *q;
     const float *v;
     float *out;
-    float decay;
+    const float *decay;
+    const float *recall; /* null for the additive update */
+    float recall_factor;
     float beta;
-    bool delta_rule;
 } step;
 
 /* A state on its way from one pool to another, which may be the same. */

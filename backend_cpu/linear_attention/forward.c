@@ -1,4 +1,4 @@
-/* The forward pass of gated_delta and ssd on the CPU. This file divides sequences, heads and
+/* The forward pass of linear attention on the CPU. This file divides sequences, heads and
  * columns into tasks, and gives each task to the form that suits its length. */
 #include "backend_cpu/common/sequences.h"
 #include "backend_cpu/linear_attention/forward_task.h"
@@ -35,10 +35,19 @@ typedef struct {
     index_tables tables;
 } forward_call;
 
-/* Narrow units repeat the delta rule's work on q and k, so a head is cut only to use every thread.
- * ssd shares that work within a group, and so takes its columns a panel at a time. */
+/* Returns whether each head has its own work on q and k. In ssd, a group's heads share it. */
+static bool works_by_head(const recurrence *r) {
+    return r->delta_rule || r->keyed;
+}
+
+static int64_t chunk_floats(const recurrence *r, int64_t keys) {
+    return r->keyed ? keyed_chunk_floats(CHUNK, keys) : keys * (3 * CHUNK + PANEL / 2);
+}
+
+/* Narrow units repeat a head's own work, so such a head is cut only to use every thread. ssd takes
+ * its columns a panel at a time. */
 static int64_t unit_columns(const job *j, const recurrence *r) {
-    if (!r->delta_rule)
+    if (!works_by_head(r))
         return PANEL;
     const int64_t heads = max64(capped_product(j->size.of[SEQUENCES], r->heads), 1);
     const int64_t share = ceil_div(r->value_dim, ceil_div(j->device->threads, heads));
@@ -48,7 +57,7 @@ static int64_t unit_columns(const job *j, const recurrence *r) {
 static layout choose_layout(const job *j, const recurrence *r) {
     layout l = {
         .unit_columns = unit_columns(j, r),
-        .groups = r->delta_rule ? 1 : r->heads / r->group,
+        .groups = works_by_head(r) ? 1 : r->heads / r->group,
         .keys = round_up(r->key_dim, KEY_MULTIPLE),
         .shortest_chunked = shortest_chunked(r->algorithm, BREAK_EVEN),
     };
@@ -57,11 +66,11 @@ static layout choose_layout(const job *j, const recurrence *r) {
 
     /* This width depends on neither threads nor sequences, so the workspace never shrinks. */
     const int64_t fitting =
-        r->delta_rule ? max64(DELTA_TASK_FLOATS / l.keys, DELTA_UNIT_COLUMNS) : TASK_COLUMNS;
+        works_by_head(r) ? max64(DELTA_TASK_FLOATS / l.keys, DELTA_UNIT_COLUMNS) : TASK_COLUMNS;
     const int64_t widest =
         min64(min64(fitting, TASK_COLUMNS), r->heads / l.groups * round_up(r->value_dim, PANEL));
     l.group_tasks = count_tasks(j, l.groups, l.group_units, widest / l.unit_columns);
-    l.scratch_floats = round_up(l.keys * (3 * CHUNK + PANEL / 2 + widest), WORKSPACE_ALIGNMENT);
+    l.scratch_floats = round_up(chunk_floats(r, l.keys) + l.keys * widest, WORKSPACE_ALIGNMENT);
     return l;
 }
 
@@ -111,7 +120,9 @@ static void run_chunked(forward_task *task, int64_t remainder) {
         const matrix in = slice_state(task, s, &a->state_in, task->state_in);
         FOR_ISA(load_panels)(s->panels, task->keys, &in);
     }
-    if (task->r->delta_rule)
+    if (task->r->keyed)
+        FOR_ISA(chunked_keyed)(task);
+    else if (task->r->delta_rule)
         FOR_ISA(chunked_delta)(task);
     else
         FOR_ISA(chunked_ssd)(task);
@@ -151,7 +162,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
     task.spare = task.k_t + CHUNK * task.keys;
     list_slices(l, &task, first + part * l->group_units / l->group_tasks,
                 first + (part + 1) * l->group_units / l->group_tasks,
-                task.spare + PANEL / 2 * task.keys);
+                task.k + chunk_floats(&call->r, task.keys));
 
     const int64_t length = task.tokens.end - task.tokens.begin;
     const bool invariant = call->r.algorithm == LR_ALGORITHM_INVARIANT;

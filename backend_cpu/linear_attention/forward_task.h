@@ -1,10 +1,10 @@
-/* A task of the forward pass of gated_delta and ssd on the CPU, and the loads that its recurrent
+/* A task of the forward pass of linear attention on the CPU, and the loads that its recurrent
  * and chunked forms share. core/families/recurrence.h says how ssd maps to q, k and v. */
 #ifndef BACKEND_CPU_LINEAR_ATTENTION_FORWARD_TASK_H
 #define BACKEND_CPU_LINEAR_ATTENTION_FORWARD_TASK_H
 
 #include "backend_cpu/linear_attention/gates.h"
-#include "backend_cpu/linear_attention/state_panels.h"
+#include "backend_cpu/linear_attention/keyed_chunk.h"
 
 #include <math.h>
 
@@ -40,7 +40,7 @@ typedef struct {
     bool bf16_dots;
     bool resumes; /* the recurrent form finds the states in the slices' panels */
 
-    /* These are scratch memory. */
+    /* These are scratch memory. In the keyed form, k has room for a keyed_chunk's rows. */
     float *k;     /* [CHUNK, keys] */
     float *q;     /* [CHUNK, keys], directly after k */
     float *k_t;   /* [keys, CHUNK] */
@@ -55,6 +55,7 @@ void FOR_ISA(attention_recurrent)(const forward_task *task);
 /* These take the slices' states, which are in their panels, through the whole sequence. */
 void FOR_ISA(chunked_delta)(const forward_task *task);
 void FOR_ISA(chunked_ssd)(const forward_task *task);
+void FOR_ISA(chunked_keyed)(const forward_task *task);
 
 #define EACH_SLICE(s, task)                                                                        \
     for (const slice *s = (task)->slices; s < (task)->slices + (task)->slice_count; s++)
@@ -126,6 +127,9 @@ static inline void list_streams(const forward_task *task, prefetcher *next) {
     for (int i = 0; i < COUNT_OF(values); i++)
         EACH_SLICE (s, task)
             add_stream(next, values[i], s->head, s->first_column, s->columns);
+    EACH_SLICE (s, task)
+        if (task->r->keyed)
+            add_keyed_streams(next, a, s->head);
 }
 
 INLINE vec load_parameter(const lr_tensor *view, int64_t head, int64_t heads, bool by_head) {

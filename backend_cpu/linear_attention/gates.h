@@ -10,7 +10,7 @@ typedef struct {
     vec beta; /* for ssd, the step size */
     vec decay;
     vec slope; /* the derivative of beta by the caller's value */
-    /* The derivatives of the delta rule's log_decay by the caller's value, and by A_log. */
+    /* Except for ssd, the derivatives of log_decay by the caller's value, and by A_log. */
     vec decay_slope;
     vec rate_slope;
 } gates;
@@ -28,37 +28,46 @@ INLINE gates ssd_gates(const recurrence *r, vec raw, vec A, int64_t count) {
                    {0}};
 }
 
-/* `decay` is log_decay, or dt + dt_bias. Lanes from `count` on get gates that change nothing. */
-INLINE gates delta_gates(const recurrence *r, vec decay, vec A_log, vec beta, int64_t count) {
-    gates g = {.beta = beta, .slope = vec_splat(1), .decay_slope = vec_splat(1)};
-    vec log_decay = decay;
+/* `given` is log_decay, or dt + dt_bias. beta is 1. */
+INLINE gates decay_gates(const recurrence *r, vec given, vec A_log) {
+    gates g = {.beta = vec_splat(1), .slope = vec_splat(1), .decay_slope = vec_splat(1)};
+    vec log_decay = given;
     if (r->raw_decay) {
         const vec rate = vec_at_most(vec_exp2(A_log * LOG2_E), vec_splat(FLT_MAX));
         if (r->decay_floor != 0) {
-            const vec x = vec_at_most(vec_finite_decay(rate * decay), vec_splat(FLT_MAX));
+            const vec x = vec_at_most(vec_finite_decay(rate * given), vec_splat(FLT_MAX));
             log_decay = r->decay_floor * vec_sigmoid(x);
             const vec by_x = log_decay * vec_sigmoid(-x);
             g.decay_slope = by_x * rate;
             g.rate_slope = by_x * x;
         } else {
-            log_decay = g.rate_slope = vec_finite_decay(-rate * vec_softplus(decay));
-            g.decay_slope = -rate * vec_sigmoid(decay);
+            log_decay = g.rate_slope = vec_finite_decay(-rate * vec_softplus(given));
+            g.decay_slope = -rate * vec_sigmoid(given);
         }
     }
-    if (r->beta_max != 0) {
-        g.beta = r->beta_max * vec_sigmoid(beta);
-        g.slope = g.beta * vec_sigmoid(-beta);
-    }
-    g.beta = vec_select(vec_indices(0) < (float)count, g.beta, (vec){0});
-    g.decay = vec_exp2(vec_select(vec_indices(0) < (float)count, log_decay, (vec){0}) * LOG2_E);
+    g.decay = vec_exp2(log_decay * LOG2_E);
     return g;
 }
 
-/* Returns either op's gates, from the values that the call gave. Absent ones are 0. */
+/* Gives gates the delta rule's beta. */
+INLINE gates with_beta(const recurrence *r, gates g, vec given) {
+    g.beta = r->beta_max != 0 ? r->beta_max * vec_sigmoid(given) : given;
+    g.slope = r->beta_max != 0 ? g.beta * vec_sigmoid(-given) : vec_splat(1);
+    return g;
+}
+
+/* Returns any op's gates, from the values that the call gave. Absent ones are 0. Lanes from `count`
+ * on get gates that change nothing. */
 INLINE gates find_gates(const recurrence *r, vec log_decay, vec beta, vec A, vec dt_bias,
                         int64_t count) {
-    return r->delta_rule ? delta_gates(r, log_decay + dt_bias, A, beta, count)
-                         : ssd_gates(r, beta + dt_bias, A, count);
+    if (!r->delta_rule && !r->unit_beta)
+        return ssd_gates(r, beta + dt_bias, A, count);
+    gates g = decay_gates(r, (r->unit_beta ? beta : log_decay) + dt_bias, A);
+    if (r->delta_rule)
+        g = with_beta(r, g, beta);
+    g.beta = vec_select(vec_indices(0) < (float)count, g.beta, (vec){0});
+    g.decay = vec_select(vec_indices(0) < (float)count, g.decay, vec_splat(1));
+    return g;
 }
 
 #endif

@@ -4,8 +4,8 @@
 
 #include "core/backend.h"
 
-lr_status reference_gated_delta_plan(const job *j, plan *p);
-lr_status reference_gated_delta_forward(const job *j, const plan *p);
+lr_status reference_attention_plan(const job *j, plan *p);
+lr_status reference_attention_forward(const job *j, const plan *p);
 lr_status reference_ssd_plan(const job *j, plan *p);
 lr_status reference_ssd_forward(const job *j, const plan *p);
 lr_status reference_attention_plan_backward(const job *j, plan *p);

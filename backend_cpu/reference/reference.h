@@ -3,6 +3,7 @@
 #define BACKEND_CPU_REFERENCE_REFERENCE_H
 
 #include "backend_cpu/reference/passes.h"
+#include "core/families/recurrence.h"
 
 #include <math.h>
 
@@ -27,16 +28,16 @@ static inline double silu_slope(double x) {
     return sigmoid(x) * (1 + x * sigmoid(-x));
 }
 
-/* The delta rule's gates of one token, with their derivatives by what the call gave. */
+/* The decay of one token and key, with its derivatives by what the call gave. */
 typedef struct {
-    double log_decay;
+    double log;
     double by_dt; /* or by log_decay itself */
     double by_A_log;
-    double beta;
-    double by_beta;
-} delta_gates;
+} key_decay;
 
-delta_gates get_delta_gates(const lr_gated_delta_args *a, int64_t row, int64_t t, int64_t head);
+/* These are for gated_delta and gated_linear. */
+key_decay get_decay(const recurrence *r, int64_t row, int64_t t, int64_t head, int64_t key);
+double get_beta(const recurrence *r, int64_t row, int64_t t, int64_t head);
 
 /* With these algorithms, the bits must not depend on where a call ends. */
 static inline bool rounds_each_step(int32_t algorithm) {

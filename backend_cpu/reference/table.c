@@ -28,9 +28,12 @@ static lr_status open_device(int index, const lr_context_options *options, devic
 static const kernel *kernels(const device *d) {
     (void)d;
     static const kernel table[OP_COUNT] = {
-        [OP_gated_delta] = {.forward = {reference_gated_delta_plan, reference_gated_delta_forward},
+        [OP_gated_delta] = {.forward = {reference_attention_plan, reference_attention_forward},
                             .backward = {reference_attention_plan_backward,
                                          reference_attention_backward}},
+        [OP_gated_linear] = {.forward = {reference_attention_plan, reference_attention_forward},
+                             .backward = {reference_attention_plan_backward,
+                                          reference_attention_backward}},
         [OP_ssd] = {.forward = {reference_ssd_plan, reference_ssd_forward},
                     .backward = {reference_attention_plan_backward, reference_attention_backward}},
         [OP_selective_scan] = {.forward = {reference_selective_scan_plan,

@@ -1,4 +1,4 @@
-/* The backward pass of gated_delta and ssd. call.h lists its kernels. */
+/* The backward pass of linear attention. call.h lists its kernels. */
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_BACKWARD_H
 #define BACKEND_CUDA_LINEAR_ATTENTION_BACKWARD_H
 
@@ -17,5 +17,8 @@ typedef struct {
 /* Fills in `p`, and returns what enqueue_backward needs of it. */
 backward_plan plan_backward(const job *j, plan *p);
 cudaError_t enqueue_backward(const job *j, const backward_plan *b, range_check check);
+
+lr_status plan_keyed_backward(const job *j, plan *p);
+cudaError_t enqueue_keyed_backward(const job *j, const plan *p);
 
 #endif

@@ -63,10 +63,10 @@ __global__ void __launch_bounds__(WARPS *WARP)
         if (!c.delta_rule)
             d_beta = d_beta / gates_of(c, chunk, head).k_norm[first + i] +
                      (isinf(own.A) ? 0 : own.A * d_log_decay);
-        d_beta = own.slope == 0 ? 0 : d_beta * own.slope;
+        d_beta = c.unit_beta ? own.by_dt * d_log_decay : own.slope == 0 ? 0 : d_beta * own.slope;
         store_gate(c.grads.log_decay, tokens, first + i, head, own.by_dt * d_log_decay);
         store_gate(c.grads.beta, tokens, first + i, head, d_beta);
-        d_A += (c.delta_rule ? own.by_A_log : own.beta) * d_log_decay;
+        d_A += (c.delta_rule || c.unit_beta ? own.by_A_log : own.beta) * d_log_decay;
         d_bias += c.delta_rule ? own.by_dt * d_log_decay : d_beta;
     }
     d_A = sum_over_warp(d_A);

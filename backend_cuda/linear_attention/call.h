@@ -1,4 +1,4 @@
-/* What the host passes to every kernel of gated_delta and ssd. The names are those of
+/* What the host passes to every kernel of linear attention. The names are those of
  * core/families/recurrence.h, and docs/algorithms.md describes the stages.
  *
  * The forward pass has three forms:
@@ -14,7 +14,9 @@
  *   intra-chunk    each chunk's gates and triangles
  *   state pass     dS back through the chunks, and dv; it stores dS and w for the next kernel
  *   gradients      all chunks at once: dq, dk and the terms of the gates' gradients
- *   finish         adds up what different blocks have found */
+ *   finish         adds up what different blocks have found
+ *
+ * A keyed call has the same stages in both passes, in the kernels that keyed.cuh describes. */
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_CALL_H
 #define BACKEND_CUDA_LINEAR_ATTENTION_CALL_H
 
@@ -52,6 +54,9 @@ typedef struct {
     view dt_bias;
     view D;
     view z;
+    view a;
+    view b;
+    view bonus;
 } attention_views;
 
 /* What the forward state pass stores for the backward pass, as the blocks of stored.cuh. They are
@@ -61,6 +66,14 @@ typedef struct {
     void *u;      /* [chunks, heads, strips, 4]: each token's update, for the delta rule */
     int64_t strips;
 } checkpoint_arrays;
+
+/* The partial gradients that the keyed gradient kernel leaves. Those that are not wanted are null.
+ */
+typedef struct {
+    float *by_token;   /* [heads, slabs, tokens]: of beta, or of a decay without a key axis */
+    float *by_head[2]; /* [chunks, slabs, heads]: of A_log, and of a dt_bias without a key axis */
+    float *by_key[2];  /* [chunks, heads, key_dim]: of a dt_bias with one, and of bonus */
+} keyed_sums;
 
 typedef struct {
     attention_views args;
@@ -79,6 +92,8 @@ typedef struct {
     float beta_max;
     bool raw_decay;
     bool delta_rule;
+    bool keyed;
+    bool unit_beta;
     bool l2norm;
     bool softplus;
     bool backward;
@@ -88,7 +103,7 @@ typedef struct {
     bool remainders; /* the decode kernel takes those of core/families/invariance.h instead */
     int32_t summary_columns;      /* value_dim, padded to whole blocks */
     int32_t shape_stages[SHAPES]; /* the pipeline stages of the delta rule's state pass on sm_80 */
-    int32_t stages;               /* the pipeline stages of ssd's */
+    int32_t stages;               /* those of ssd's, and of the keyed form's */
     int32_t columns;              /* of a block of ssd's state pass */
     int32_t
         shared_bytes; /* forwards, of the state pass; backwards, the most that a block may have */
@@ -118,6 +133,7 @@ typedef struct {
     /* Where the gradient kernel writes dq and dk: to the caller's tensors, or with `in_parts` to
      * f32 [shares * batch, ...]. */
     view key_parts[2];
+    keyed_sums sums;
     int64_t batch;
     int32_t slabs;  /* the blocks of the gradient kernel that divide a chunk's keys */
     int32_t shares; /* the blocks that divide a group's heads */
@@ -168,6 +184,9 @@ typedef struct {
 cudaError_t launch_decode(const attention_call *c, const snapshot_call *snapshots,
                           cudaStream_t stream);
 
+cudaError_t launch_keyed_decode(const attention_call *c, const snapshot_call *snapshots,
+                                cudaStream_t stream);
+
 attention_launcher launch_delta_intra;
 attention_launcher launch_delta_reduce;
 attention_launcher launch_delta_carry;
@@ -215,6 +234,23 @@ attention_launcher launch_backward_gradients;
 attention_launcher launch_backward_gradients_sm90a;
 attention_launcher launch_finish_gates;
 attention_launcher launch_finish_keys;
+
+/* ---- The keyed form, in both passes ---- */
+
+enum { KEYED_SLAB = 32 };
+
+typedef struct {
+    int64_t intra_bytes; /* for each chunk of each head */
+    int64_t
+        strip_bytes; /* of checkpoints, for 16 columns of a head over CHECKPOINT_CHUNKS chunks */
+    block_needs state_pass;
+} keyed_needs;
+
+keyed_needs measure_keyed(const attention_call *c);
+
+attention_launcher launch_keyed_intra;
+attention_launcher launch_keyed_state_pass; /* in a backward call, in both directions */
+attention_launcher launch_keyed_gradients;
 
 #ifdef __cplusplus
 }

@@ -1,7 +1,7 @@
 // One token's step of a state that a warp holds as decode_tiles.cuh describes. The rules are
 //
 //     delta rule   u = beta (v - decay S^T k);   S <- decay S + k u^T;   out = scale S^T q
-//     ssd          S <- decay S + k (beta v)^T;   out = (S^T q + D v) silu(z)
+//     ssd          S <- decay S + k (beta v)^T;   out = (scale S^T q + D v) silu(z)
 //
 // Every sum is an explicit fmaf, so that all kernels and instances give the same bits.
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_DECODE_RULES_CUH
@@ -38,10 +38,15 @@ struct DeltaRule {
         return request_gate(c.args.log_decay, tokens, 0, head);
     }
 
-    // With the old S, out = decay S^T q + (q . k) u, so one exchange between lanes serves the step.
     DEVICE void step(const attention_call &c, const Place &place, const Token<DeltaRule> &token,
                      RegisterTile (&state)[TILES], float (&out)[4]) const {
-        const float decay = decay_factor(rates.decay(c, token.rest).log);
+        apply(c, place, token, decay_factor(rates.decay(c, token.rest).log), state, out);
+    }
+
+    // With the old S, out = decay S^T q + (q . k) u, so one exchange between lanes serves the step.
+    template <class Rule>
+    static DEVICE void apply(const attention_call &c, const Place &place, const Token<Rule> &token,
+                             float decay, RegisterTile (&state)[TILES], float (&out)[4]) {
         const float beta = delta_beta(c, token.beta);
         enum { BY_K = 0, BY_Q = 4, KK = 8, QQ, QK, SUMS };
         float sum[SUMS] = {};
@@ -117,7 +122,7 @@ struct SsdRule {
             }
         place.sum_over_keys(out);
         UNROLLED (i, 4) {
-            out[i] = fmaf(D[i].value(c.args.D.dtype), float(token.v.x[i]), out[i]);
+            out[i] = fmaf(D[i].value(c.args.D.dtype), float(token.v.x[i]), c.scale * out[i]);
             if (c.args.z.data)
                 out[i] *= silu(float(token.rest.x[i]));
         }

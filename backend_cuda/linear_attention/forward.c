@@ -20,7 +20,7 @@ static void reserve_chunks(const recurrence *r, const blocking *b, plan *p) {
     const view summaries = summaries_view(r, &b->work, b->summary_columns);
     p->region[GRAMS] =
         plan_reserve(p, chunks, (int64_t)r->heads / r->group * b->variant->gram_bytes);
-    p->region[INTRA_RESULTS] = plan_reserve(p, chunks, (int64_t)r->heads * b->variant->intra_bytes);
+    p->region[INTRA_RESULTS] = plan_reserve(p, chunks, (int64_t)r->heads * b->intra_bytes);
     p->region[SUMMARIES] = plan_reserve(p, summaries.rows * summaries.strides[0], sizeof(float));
     p->region[SUMMARY_DECAYS] =
         plan_reserve(p, r->delta_rule ? 0 : summaries.rows * r->heads, sizeof(float));
@@ -56,7 +56,7 @@ forward_plan plan_forward(const job *j, plan *p) {
 }
 
 /* A chain is never split in time, so a call that gains by splitting is faster in rounds. The range
- * check of f16, the 3xTF32 kernels and those for the most keys know no chains. */
+ * check of f16, the 3xTF32 kernels, the keyed ones and those for the most keys know no chains. */
 bool attention_can_chain(const job *j) {
     enum { FEWEST_BLOCK_COLUMNS = 16 };
     const recurrence r = describe_recurrence(j);
@@ -67,43 +67,9 @@ bool attention_can_chain(const job *j) {
     const int64_t segments = capped_product(j->size.of[SEQUENCES], j->size.of[SNAPSHOTS] + 1);
     const int64_t tiles = capped_product(segments + b.work.costs.multiprocessors + 1,
                                          r.heads * ceil_div(r.value_dim, FEWEST_BLOCK_COLUMNS));
-    return j->act == LR_BF16 && padded_keys(&r) < MAX_TILE_KEYS &&
+    return j->act == LR_BF16 && !r.keyed && padded_keys(&r) < MAX_TILE_KEYS &&
            r.algorithm != LR_ALGORITHM_INVARIANT && !b.work.costs.most_summaries &&
            tiles < INT32_MAX;
-}
-
-static attention_views make_views(const recurrence_tensors *t) {
-    return (attention_views){
-        make_view(&t->q),         make_view(&t->k),        make_view(&t->v),
-        make_view(&t->out),       make_view(&t->state_in), make_view(&t->state_out),
-        make_view(&t->log_decay), make_view(&t->beta),     make_view(&t->A),
-        make_view(&t->dt_bias),   make_view(&t->D),        make_view(&t->z)};
-}
-
-attention_call describe_call(const job *j, const recurrence *r) {
-    attention_call c = {
-        .args = make_views(&r->args),
-        .heads = r->heads,
-        .group = r->group,
-        .key_dim = r->key_dim,
-        .value_dim = r->value_dim,
-        .keys = padded_keys(r),
-        .scale = r->scale,
-        .dt_min = r->dt_min,
-        .dt_max = r->dt_max,
-        .decay_floor = r->decay_floor,
-        .beta_max = r->beta_max,
-        .raw_decay = r->raw_decay,
-        .delta_rule = r->delta_rule,
-        .l2norm = r->l2norm,
-        .softplus = r->softplus,
-        .backward = j->backward,
-        .batch = j->size.of[BATCH],
-        .transition = make_view(&j->transition),
-    };
-    if (j->backward)
-        c.grads = make_views(&r->grads);
-    return c;
 }
 
 cudaError_t enqueue_split(const attention_call *c, attention_launcher *reduce,
@@ -152,6 +118,11 @@ static attention_call leave_remainders(const job *j, const recurrence *r, const 
     return rest;
 }
 
+static cudaError_t enqueue_decode(const attention_call *c, const snapshot_call *snapshots,
+                                  cudaStream_t stream) {
+    return (c->keyed ? launch_keyed_decode : launch_decode)(c, snapshots, stream);
+}
+
 /* The decode kernel comes last, since it also takes what the chains leave of long sequences. */
 static cudaError_t enqueue_with_snapshots(const job *j, const recurrence *r, const forward_plan *f,
                                           attention_call *c) {
@@ -160,7 +131,7 @@ static cudaError_t enqueue_with_snapshots(const job *j, const recurrence *r, con
         place_chunks(j, r, f, c);
         CUDA_TRY(enqueue_chunks(c, f->blocks.variant, j->queue));
     }
-    return c->sequences.count ? launch_decode(c, &snapshots, j->queue) : cudaSuccess;
+    return c->sequences.count ? enqueue_decode(c, &snapshots, j->queue) : cudaSuccess;
 }
 
 cudaError_t enqueue_forward(const job *j, const forward_plan *f, range_check check) {
@@ -173,7 +144,7 @@ cudaError_t enqueue_forward(const job *j, const forward_plan *f, range_check che
     if (r.snapshot_pool.dtype)
         return enqueue_with_snapshots(j, &r, f, &c);
     if (!check.is_fallback && c.sequences.count && (c.sequences.bounds || !v))
-        CUDA_TRY(launch_decode(&c, NULL, j->queue));
+        CUDA_TRY(enqueue_decode(&c, NULL, j->queue));
     if (!v)
         return cudaSuccess;
 
@@ -184,17 +155,18 @@ cudaError_t enqueue_forward(const job *j, const forward_plan *f, range_check che
         return enqueue_chunks(&c, v, j->queue);
     const attention_call rest = leave_remainders(j, &r, f, &c);
     CUDA_TRY(enqueue_chunks(&c, v, j->queue));
-    return launch_decode(&rest, NULL, j->queue);
+    return enqueue_decode(&rest, NULL, j->queue);
 }
 
 /* ---- Summaries of whole rows, by the kernels that split sequences in time ---- */
 
+/* gated_linear's M is a matrix, which ssd's kernels do not write. */
 bool attention_can_summarise(const job *j) {
     enum { MOST_BLOCKS = 65535 }; /* along the grids' axes of heads and of summaries */
     const recurrence r = describe_recurrence(j);
     const blocking b = choose_unfused(j, &r);
-    return j->act == LR_BF16 && b.work.costs.reduction.slices && r.heads <= MOST_BLOCKS &&
-           j->size.of[BATCH] <= MOST_BLOCKS;
+    return j->act == LR_BF16 && b.work.costs.reduction.slices && !r.unit_beta &&
+           r.heads <= MOST_BLOCKS && j->size.of[BATCH] <= MOST_BLOCKS;
 }
 
 lr_status plan_attention_summary(const job *j, plan *p) {

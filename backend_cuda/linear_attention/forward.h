@@ -1,4 +1,4 @@
-/* The forward pass of gated_delta and ssd. The backward pass runs it too, to recompute checkpoints.
+/* The forward pass of linear attention. The backward pass runs it too, to recompute checkpoints.
  */
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_FORWARD_H
 #define BACKEND_CUDA_LINEAR_ATTENTION_FORWARD_H
@@ -19,9 +19,6 @@ forward_plan plan_forward(const job *j, plan *p);
 cudaError_t enqueue_forward(const job *j, const forward_plan *f, range_check check);
 
 /* The rest is shared with the backward pass. */
-
-/* Returns the tensors, sizes and options of a call, without anything that a plan chooses. */
-attention_call describe_call(const job *j, const recurrence *r);
 
 /* Returns the view of a schedule's summaries, without its data. */
 view summaries_view(const recurrence *r, const schedule *work, int32_t summary_columns);

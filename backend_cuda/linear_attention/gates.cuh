@@ -12,21 +12,42 @@ struct TokenGates {
     float beta;
     float slope; // the derivative of beta by the caller's value
     float A;
-    // The derivatives of the delta rule's log_decay, as in Decay.
+    // The derivatives of log_decay, as in Decay.
     float by_dt;
     float by_A_log;
 };
 
-// The delta rule's log_decay, with its derivatives.
+// The log_decay of any op but ssd, with its derivatives.
 struct Decay {
     float log;
     float by_dt; // or by log_decay itself
     float by_A_log;
 };
 
+DEVICE float negated_rate(float A_log) {
+    return finite_decay(-exponential(A_log));
+}
+
+// `given` is log_decay, or dt + dt_bias. Values are kept finite, so that a gradient of 0 stays 0.
+DEVICE Decay find_decay(const attention_call &c, float given, float negated_rate) {
+    if (!c.raw_decay)
+        return {given, 1, 0};
+    if (c.decay_floor == 0) {
+        const float log_decay = finite_decay(negated_rate * softplus(given));
+        return {log_decay, negated_rate * sigmoid(given), log_decay};
+    }
+    const float x = finite_decay(-finite_decay(negated_rate * given));
+    const float by_x = c.decay_floor * sigmoid_slope(x);
+    return {c.decay_floor * sigmoid(x), -by_x * negated_rate, by_x * x};
+}
+
 DEVICE float delta_beta(const attention_call &c, PendingLoad given) {
     const float beta = given.value(c.args.beta.dtype);
     return c.beta_max != 0 ? c.beta_max * sigmoid(beta) : beta;
+}
+
+DEVICE float beta_slope(const attention_call &c, PendingLoad given) {
+    return c.beta_max != 0 ? c.beta_max * sigmoid_slope(given.value(c.args.beta.dtype)) : 1;
 }
 
 // Starts loading one token's element of a gate [batch, time, heads].
@@ -35,7 +56,7 @@ DEVICE PendingLoad request_gate(const view &gate, const span &tokens, int64_t i,
     return request_if(t < tokens.end, element_at(gate, tokens.row, t, head), gate.dtype);
 }
 
-// The parameters that turn one head's dt into its gates. For the delta rule, A is A_log.
+// The parameters that turn one head's dt into its gates. Except for ssd, A is A_log.
 struct HeadRates {
     PendingLoad A;
     PendingLoad bias;
@@ -45,24 +66,23 @@ struct HeadRates {
         : A(request_if(true, element_at(c.args.A, head, 0, 0), c.args.A.dtype)),
           bias(request_if(true, element_at(c.args.dt_bias, head, 0, 0), c.args.dt_bias.dtype)) {}
 
-    // Values are kept finite, so that a gradient of 0 stays 0.
-    DEVICE Decay decay(const attention_call &c, PendingLoad given) const {
-        const float value = given.value(c.args.log_decay.dtype);
+    DEVICE Decay decay(const attention_call &c, float given) const {
         if (!c.raw_decay)
-            return {value, 1, 0};
-        const float raw = value + bias.value(c.args.dt_bias.dtype);
-        const float negated_rate = finite_decay(-exponential(A.value(c.args.A.dtype)));
-        if (c.decay_floor == 0) {
-            const float log_decay = finite_decay(negated_rate * softplus(raw));
-            return {log_decay, negated_rate * sigmoid(raw), log_decay};
-        }
-        const float x = finite_decay(-finite_decay(negated_rate * raw));
-        const float by_x = c.decay_floor * sigmoid_slope(x);
-        return {c.decay_floor * sigmoid(x), -by_x * negated_rate, by_x * x};
+            return {given, 1, 0};
+        return find_decay(c, given + bias.value(c.args.dt_bias.dtype),
+                          negated_rate(A.value(c.args.A.dtype)));
     }
 
-    // Returns ssd's gates. The clamp keeps a NaN, which fminf and fmaxf would not.
+    DEVICE Decay decay(const attention_call &c, PendingLoad given) const {
+        return decay(c, given.value(c.args.log_decay.dtype));
+    }
+
+    // Returns the additive update's gates. The clamp keeps a NaN, which fminf and fmaxf would not.
     DEVICE TokenGates step(const attention_call &c, PendingLoad dt, bool exists = true) const {
+        if (c.unit_beta) {
+            const Decay own = decay(c, dt.value(c.args.beta.dtype));
+            return exists ? TokenGates{own.log, 1, 0, 0, own.by_dt, own.by_A_log} : TokenGates{};
+        }
         const float raw = dt.value(c.args.beta.dtype) + bias.value(c.args.dt_bias.dtype);
         const float free = c.softplus ? softplus(raw) : raw;
         const float delta = free < c.dt_min ? c.dt_min : free > c.dt_max ? c.dt_max : free;
@@ -81,11 +101,9 @@ DEVICE TokenGates load_token_gates(const attention_call &c, const span &tokens, 
     if (!c.delta_rule)
         return rates.step(c, beta, exists);
     const Decay decay = rates.decay(c, request_gate(c.args.log_decay, tokens, i, head));
-    const float slope =
-        c.beta_max != 0 ? c.beta_max * sigmoid_slope(beta.value(c.args.beta.dtype)) : 1;
-    return exists
-               ? TokenGates{decay.log, delta_beta(c, beta), slope, 0, decay.by_dt, decay.by_A_log}
-               : TokenGates{};
+    return exists ? TokenGates{decay.log, delta_beta(c, beta), beta_slope(c, beta),
+                               0,         decay.by_dt,         decay.by_A_log}
+                  : TokenGates{};
 }
 
 // Starts loading ssd's D for one column.

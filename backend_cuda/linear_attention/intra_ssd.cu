@@ -40,7 +40,7 @@ DEVICE void multiply_projections(const attention_call &c, const span &tokens, in
         Accumulator sum = {};
         UNROLLED (d, KEYS / BLOCK)
             multiply<T>(sum, C[d], tiles.B.template load<RIGHT>(j, d));
-        to.block[lower(i, j)].store(sum);
+        to.block[lower(i, j)].store(scaled(sum, RowFactors(c.scale, c.scale)));
     }
 }
 

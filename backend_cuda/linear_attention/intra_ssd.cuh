@@ -17,8 +17,8 @@
 #include "backend_cuda/linear_attention/intra_triangles.cuh"
 #include "backend_cuda/primitives/tf32x3.cuh"
 
-// The Gram matrix C B^T, on and below the diagonal. It stays f32, because it can pass f16's range
-// until delta scales it.
+// The Gram matrix C B^T times `scale`, on and below the diagonal. It stays f32, because it can pass
+// f16's range until delta scales it.
 struct Grams {
     LaneOrderedSum block[TRIANGLE];
 };

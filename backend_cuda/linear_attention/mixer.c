@@ -29,7 +29,7 @@ static attention_call describe_rule(const job *j) {
         .args = {.out = make_view(&a->out),
                  .state_in = make_view(&a->ssm_state_in),
                  .state_out = make_view(&a->ssm_state_out),
-                 .log_decay = make_view(&a->a),
+                 .log_decay = make_view(a->dt.dtype ? &a->dt : &a->a),
                  .beta = make_view(&a->b),
                  .A = make_view(&a->A_log),
                  .dt_bias = make_view(&a->dt_bias),
@@ -39,9 +39,11 @@ static attention_call describe_rule(const job *j) {
         .key_dim = (int32_t)size[KEY_DIM],
         .value_dim = (int32_t)size[VALUE_DIM],
         .scale = a->scale,
+        .decay_floor = a->decay_floor,
         .beta_max = a->beta_max,
         .raw_decay = true,
         .delta_rule = true,
+        .keyed = a->dt.dtype,
         .l2norm = true,
     };
 }

@@ -35,7 +35,7 @@ typedef struct {
 } mixer_conv_call;
 
 /* This goes with an attention_call whose log_decay, beta and z are the mixer's a, b and z, and so
- * have their heads by key head. */
+ * have their heads by key head. A keyed call has dt in the place of a. */
 typedef struct {
     view weight;
     device_tables tables;

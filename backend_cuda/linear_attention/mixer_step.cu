@@ -5,7 +5,7 @@
 // been issued. Few such blocks fit a multiprocessor, so each also prefetches the state of the
 // sequence that is `ahead` after its own.
 #include "backend_cuda/common/tables.cuh"
-#include "backend_cuda/linear_attention/decode_rules.cuh"
+#include "backend_cuda/linear_attention/decode_keyed.cuh"
 #include "backend_cuda/linear_attention/mixer.h"
 #include "backend_cuda/primitives/lanes.cuh"
 
@@ -20,15 +20,18 @@ DEVICE char *by_key_head(const attention_call &c, const view &v, const span &tok
     return element_at(v, tokens.row, tokens.begin, head / c.group, head % c.group * width);
 }
 
-template <Order ORDER, class T>
-DEVICE Token<DeltaRule<T>> load_mixer_token(const attention_call &c, const Place &place,
-                                            const span &tokens, int head) {
+template <Order ORDER, class Rule>
+DEVICE Token<Rule> load_mixer_token(const attention_call &c, const Place &place, const span &tokens,
+                                    int head) {
     const auto request = [&](const view &gate) {
         return request_if(true, by_key_head(c, gate, tokens, head, 1), gate.dtype);
     };
-    Token<DeltaRule<T>> token = load_projections<ORDER, DeltaRule<T>>(c, place, tokens, head);
+    Token<Rule> token = load_projections<ORDER, Rule>(c, place, tokens, head);
     token.beta = request(c.args.beta);
-    token.rest = request(c.args.log_decay);
+    if constexpr (std::is_same_v<typename Rule::Rest, TokenPlace>)
+        token.rest = {tokens.row, tokens.begin};
+    else
+        token.rest = request(c.args.log_decay);
     return token;
 }
 
@@ -70,10 +73,11 @@ DEVICE void clear_tokens(const attention_call &c, const Place &place, span token
         store_output<ORDER, T>(c.args.out, tokens, head, place, c.value_dim, {0, 0, 0, 0});
 }
 
-template <Order ORDER, class T>
+template <Order ORDER, class Rule>
 __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
     step_kernel(const __grid_constant__ attention_call c, const __grid_constant__ mixer_step_call m,
                 int log2_key_lanes, int ahead) {
+    using T = typename Rule::T;
     __shared__ float squares[2][MOST_WARPS]; // of each warp, for this token and for the next
     __shared__ float weight[MOST_WARPS * WARP * 4];
     const index_tables *t = &m.tables.of;
@@ -93,8 +97,10 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
     const int64_t later = sequence + ahead;
     const int64_t row_later = ahead && later < gridDim.y ? start_row(t, later, &fault) : -1;
     span tokens = bounded_span(m.tables, sequence);
-    const DeltaRule<T> rule(c, place, head);
-    if (tokens.begin < tokens.end && threadIdx.x < 3)
+    const Rule rule(c, place, head);
+    if constexpr (std::is_same_v<typename Rule::Rest, TokenPlace>)
+        Rule::template load_rest<ORDER>(c, place, tokens, head);
+    if (tokens.begin < tokens.end && threadIdx.x < 3 && (threadIdx.x || !c.keyed))
         prefetch_to_l2(threadIdx.x == 0   ? by_key_head(c, c.args.log_decay, tokens, head, 1)
                        : threadIdx.x == 1 ? by_key_head(c, c.args.beta, tokens, head, 1)
                                           : by_key_head(c, c.args.z, tokens, head, c.value_dim));
@@ -123,7 +129,7 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
         float y[4];
         Norm<T> norm;
         if (exists) {
-            const auto token = load_mixer_token<ORDER, T>(c, place, tokens, head);
+            const auto token = load_mixer_token<ORDER, Rule>(c, place, tokens, head);
             int bad = 0;
             draft = draft_row(t, sequence, i, &bad);
             report_fault(m.tables, sequence, bad);
@@ -148,6 +154,12 @@ Order mixer_order(const attention_call &c) {
                     {&c.args.state_in, &c.args.state_out});
 }
 
+template <class Rule>
+auto kernel_for(const attention_call &c) {
+    return mixer_order(c) == ALONG_KEYS ? step_kernel<ALONG_KEYS, Rule>
+                                        : step_kernel<ALONG_COLUMNS, Rule>;
+}
+
 } // namespace
 
 bool mixer_kernels_fit(const mixer_conv_call *conv, const attention_call *c) {
@@ -166,9 +178,8 @@ cudaError_t launch_mixer_step(const attention_call *c, const mixer_step_call *st
     const int ahead = int64_t(grid.x) * grid.y > wave ? int(max64(wave / 4 / c->heads, 1)) : 0;
     return with_float_type(c->args.q.dtype, [&](auto type) {
         using T = decltype(type);
-        return launch_dependent(mixer_order(*c) == ALONG_KEYS ? step_kernel<ALONG_KEYS, T>
-                                                              : step_kernel<ALONG_COLUMNS, T>,
-                                grid, int(warps.head_warps) * WARP, 0, stream, *c, *step,
-                                warps.log2_key_lanes, ahead);
+        return launch_dependent(
+            c->keyed ? kernel_for<KeyedDeltaRule<T>>(*c) : kernel_for<DeltaRule<T>>(*c), grid,
+            int(warps.head_warps) * WARP, 0, stream, *c, *step, warps.log2_key_lanes, ahead);
     });
 }

@@ -1,4 +1,4 @@
-/* Each pass of gated_delta and ssd, with the range check and its fallback that f16 needs (see
+/* Each pass of linear attention, with the range check and its fallback that f16 needs (see
  * range_check.h). */
 #include "backend_cuda/linear_attention/passes.h"
 
@@ -55,6 +55,8 @@ lr_status plan_attention_forward(const job *j, plan *p) {
 
 lr_status plan_attention_backward(const job *j, plan *p) {
     const recurrence r = describe_recurrence(j);
+    if (r.keyed)
+        return plan_keyed_backward(j, p);
     backward_choice choice = {.usual = plan_backward(j, p)};
     choice.checked =
         j->act == LR_F16 && !is_tf32x3_backward(j, &r) && choice.usual.work.chunk_bound;
@@ -79,6 +81,8 @@ cudaError_t enqueue_attention_forward(const job *j, const plan *p) {
 }
 
 cudaError_t enqueue_attention_backward(const job *j, const plan *p) {
+    if (is_keyed(j))
+        return enqueue_keyed_backward(j, p);
     backward_choice choice;
     LOAD_CHOICE(p, choice);
     if (!choice.checked)

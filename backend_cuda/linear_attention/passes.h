@@ -1,4 +1,4 @@
-/* The passes of gated_delta and ssd, for the backend's table. They run with the job's device
+/* The passes of linear attention, for the backend's table. They run with the job's device
  * current. */
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_PASSES_H
 #define BACKEND_CUDA_LINEAR_ATTENTION_PASSES_H

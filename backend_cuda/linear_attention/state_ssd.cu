@@ -179,8 +179,8 @@ struct OutputWarp {
         }
     }
 
-    // out = diag(exp G) C S
-    DEVICE void recall(const Stage &stage, const typename S::Exchange &state) {
+    // out = scale diag(exp G) C S
+    DEVICE void recall(const Stage &stage, const typename S::Exchange &state, float scale) {
         UNROLLED (m, S::STRIPS)
             out[0][m] = {};
         UNROLLED (d, S::KEY_BLOCKS) {
@@ -190,7 +190,7 @@ struct OutputWarp {
         }
         RowFactors from_start(stage.gates.log2_decay + i * BLOCK);
         UNROLLED (half, 2)
-            from_start.of[half] = power_of_two(from_start.of[half]);
+            from_start.of[half] = scale * power_of_two(from_start.of[half]);
         UNROLLED (m, S::STRIPS)
             out[0][m] = scaled(out[0][m], from_start);
     }
@@ -248,7 +248,7 @@ DEVICE void write_outputs(const attention_call &c, const WorkTile &work_tile, in
             block_barrier();
         block_barrier();
         warp.weigh(stage.gates, by_column ? 0 : own_D);
-        warp.recall(stage, S::exchange(c, chunk));
+        warp.recall(stage, S::exchange(c, chunk), c.scale);
         grams += groups;
         if (chunk + 1 < work_tile.chunks)
             warp.fetch(*grams);

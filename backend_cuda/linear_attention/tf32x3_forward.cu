@@ -188,7 +188,7 @@ __global__ void __launch_bounds__(Tf32x3Pass<T, KEYS, SsdIntra>::THREADS, 1)
         Accumulator out = pass.outputs(stage, 0, x_transposed);
         const Accumulator x = load_block(&stage.v[0][pass.strip], COUNT_OF(stage.v[0]));
         UNROLLED (e, 8) {
-            out.x[e] = fmaf(D.x[e], x.x[e], out.x[e]);
+            out.x[e] = fmaf(D.x[e], x.x[e], c.scale * out.x[e]);
             if (c.args.z.data)
                 out.x[e] *= silu(PendingLoad{z[e], z[e]}.value(c.args.z.dtype));
         }

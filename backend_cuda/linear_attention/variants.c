@@ -81,6 +81,15 @@ static void fit_ssd(const job *j, const recurrence *r, blocking *b) {
     allow_splits(j, &b->work, cost_of(r->value_dim, b->columns, 0.4F * chunk_us));
 }
 
+void fit_keyed(const job *j, const recurrence *r, blocking *b) {
+    enum { MOST_KEYED_STAGES = 4 };
+    const attention_call c = describe_call(j, r);
+    const keyed_needs needs = measure_keyed(&c);
+    b->intra_bytes = needs.intra_bytes;
+    b->columns = needs.state_pass.columns;
+    b->stages = (int32_t)min64(stages_that_fit(j, needs.state_pass), MOST_KEYED_STAGES);
+}
+
 /* ---- The variants ---- */
 
 static bool is_invariant(const recurrence *r) {
@@ -99,8 +108,8 @@ static bool has_wgmma(const job *j, const recurrence *r) {
 
 /* The fused state pass splits nothing, so it needs lengths that the host can see. */
 static bool can_fuse(const job *j, const recurrence *r) {
-    return r->delta_rule && has_wgmma(j, r) && !needs_tf32x3(j, r) && !is_invariant(r) &&
-           padded_keys(r) < MAX_TILE_KEYS && !j->sequences.offsets->dtype;
+    return r->delta_rule && !r->keyed && has_wgmma(j, r) && !needs_tf32x3(j, r) &&
+           !is_invariant(r) && padded_keys(r) < MAX_TILE_KEYS && !j->sequences.offsets->dtype;
 }
 
 /* The first row that applies is taken, and the last always applies. */
@@ -126,6 +135,11 @@ static const variant ssd_variants[] = {
      TILE_CHUNK, SSD_INTRA_BYTES, SSD_GRAM_BYTES, false},
 };
 
+static const variant keyed_variant =
+    {"chunked, by key", NULL, fit_keyed,
+     launch_keyed_intra, NULL, launch_keyed_state_pass,
+     KEYED_CHUNK, 0, 0, false};
+
 static const variant fused_variant =
     {"chunked, fused on sm_90a", can_fuse, fit_delta_fused,
      NULL, NULL, launch_delta_fused_sm90a,
@@ -142,6 +156,7 @@ static blocking fit_variant(const job *j, const recurrence *r, const variant *v)
     if (!job_sequence_bound(j, b.work.shortest))
         return b;
     b.variant = v;
+    b.intra_bytes = v->intra_bytes;
     b.work.chunk_tokens = v->chunk_tokens;
     b.work.chunk_bound = job_chunk_bound(j, v->chunk_tokens, b.work.shortest);
     if (v->fit)
@@ -157,7 +172,7 @@ static blocking fit_variant(const job *j, const recurrence *r, const variant *v)
 }
 
 blocking choose_unfused(const job *j, const recurrence *r) {
-    const variant *v = r->delta_rule ? delta_variants : ssd_variants;
+    const variant *v = r->keyed ? &keyed_variant : r->delta_rule ? delta_variants : ssd_variants;
     while (v->applies && !v->applies(j, r))
         v++;
     return fit_variant(j, r, v);

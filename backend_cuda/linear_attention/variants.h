@@ -17,7 +17,7 @@ typedef struct {
     attention_launcher *reduce; /* null if the variant splits no sequence */
     attention_launcher *state_pass;
     int32_t chunk_tokens;
-    int32_t intra_bytes; /* for each chunk of each head */
+    int32_t intra_bytes; /* for each chunk of each head, unless `fit` sets them */
     int32_t gram_bytes;  /* for each chunk of each group */
     bool sm90a;
 } variant;
@@ -26,6 +26,7 @@ typedef struct {
 struct blocking {
     const variant *variant; /* null if no sequence is long enough for chunks */
     schedule work;
+    int64_t intra_bytes;
     int32_t summary_columns;
     int32_t shape_stages[SHAPES];
     int32_t stages;
@@ -36,6 +37,12 @@ struct blocking {
 static inline int32_t padded_keys(const recurrence *r) {
     return (int32_t)double_up(r->key_dim, MIN_TILE_KEYS);
 }
+
+/* Returns the tensors, sizes and options of a call, without anything that a plan chooses. */
+attention_call describe_call(const job *j, const recurrence *r);
+
+/* The `fit` of the keyed variant, which the backward pass shares. */
+void fit_keyed(const job *j, const recurrence *r, blocking *b);
 
 /* Returns the first variant that applies and is not fused. This one sizes the workspace, which has
  * to serve smaller calls too. */

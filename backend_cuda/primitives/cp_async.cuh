@@ -231,4 +231,12 @@ DEVICE void copy_bytes(void *to, const void *from, int thread) {
     }
 }
 
+// Does the same for a count that is known only at run time.
+template <int THREADS>
+DEVICE void copy_bytes(void *to, const void *from, int bytes, int thread) {
+#pragma unroll 2
+    for (int at = thread * PIECE; at < bytes; at += THREADS * PIECE)
+        copy_async<PIECE>(shared_address(to) + at, static_cast<const char *>(from) + at);
+}
+
 #endif

@@ -60,10 +60,13 @@ struct alignas(PIECE) Stored {
         store(pack<T>(a));
     }
 
-    DEVICE Accumulator values() const {
+    DEVICE Fragment load() const {
         const int lane = lane_index();
-        return unpack<T>(
-            {{quarter[0][lane], quarter[1][lane], quarter[2][lane], quarter[3][lane]}});
+        return {{quarter[0][lane], quarter[1][lane], quarter[2][lane], quarter[3][lane]}};
+    }
+
+    DEVICE Accumulator values() const {
+        return unpack<T>(load());
     }
 
     // Returns this lane's share of the sum of the two blocks' elementwise products.
@@ -118,6 +121,10 @@ struct alignas(PIECE) Stored<float> {
         return a;
     }
 
+    DEVICE Split load() const {
+        return split(values());
+    }
+
     template <Side>
     DEVICE Split load_transposed() const {
         return split(transposed_values());
@@ -128,6 +135,10 @@ struct alignas(PIECE) Stored<float> {
 template <int ROWS, int COLUMNS>
 struct alignas(PIECE) WideTile {
     float x[ROWS][COLUMNS + PADDING];
+
+    DEVICE char *at(int row, int column) {
+        return reinterpret_cast<char *>(&x[row][column]);
+    }
 
     template <Side>
     DEVICE Split load(int i, int j) const {

@@ -170,9 +170,18 @@ struct alignas(128) Tile {
     char bytes[ROWS * COLUMNS * 2];
 
     // Pieces are swizzled, so that the same piece of eight neighbouring rows covers every bank.
-    DEVICE uint32_t place(int row, int piece) const {
+    static DEVICE int offset(int row, int piece) {
         const int twist = PIECES >= 8 ? row % 8 : row / (8 / PIECES) % PIECES;
-        return shared_address(bytes) + (row * PIECES + (piece ^ twist)) * PIECE;
+        return (row * PIECES + (piece ^ twist)) * PIECE;
+    }
+
+    DEVICE uint32_t place(int row, int piece) const {
+        return shared_address(bytes) + offset(row, piece);
+    }
+
+    // Returns the address of an element. This serves a tile in global memory too.
+    DEVICE char *at(int row, int column) {
+        return bytes + offset(row, column / 8) + column % 8 * 2;
     }
 
     template <int THREADS>

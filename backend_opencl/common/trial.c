@@ -9,7 +9,8 @@ typedef struct {
     lr_tensor *view; /* in the small job */
     const field *field;
     bool is_result;
-    void *host[2]; /* an input's values, or a result in FMAs and on matrix units */
+    const void *previous; /* the values that this input has to oppose, or NULL */
+    void *host[2];        /* an input's values, or a result in FMAs and on matrix units */
 } operand;
 
 typedef struct {
@@ -22,6 +23,7 @@ typedef struct {
  * so that the trial also takes the path for ill-conditioned chunks. */
 static void fill(const operand *x, uint32_t seed) {
     const int64_t count = lr_tensor_elements(x->view);
+    const bool opposes = x->previous;
     for (int64_t i = 0; i < count; i++) {
         seed = seed * 1664525 + 1013904223;
         const float unit = (float)(seed >> 8) / (1 << 24);
@@ -30,7 +32,9 @@ static void fill(const operand *x, uint32_t seed) {
         const float value = x->field->values == LR_VALUES_LOG_DECAY ? -0.01F - 0.05F * unit
                             : is_signed                             ? 2 * unit - 1
                                                                     : unit;
-        store_float(x->host[0], x->view->dtype, i, x->is_result ? NAN : value);
+        const float against =
+            opposes ? -load_float(x->previous, LR_BF16, i) * unit / (float)x->view->shape[3] : 0;
+        store_float(x->host[0], x->view->dtype, i, x->is_result ? NAN : opposes ? against : value);
     }
 }
 
@@ -49,6 +53,10 @@ static lr_status add_operand(problem *p, int index, bool is_gradient) {
     *x = (operand){(lr_tensor *)(is_gradient ? job_gradient(j, index) : job_tensor(j, index)), f,
                    .is_result = f->role & (is_gradient ? IN : OUT)};
     *x->view = output_view(j, LR_MEMORY_OPENCL, index);
+    if (f->shared_by == KEY_DIM && j->size.shared >> index & 1)
+        *x->view = view_dense(LR_MEMORY_OPENCL, LR_F32, x->view->rank - 1, x->view->shape);
+    if (f->values == LR_VALUES_AGAINST_PREVIOUS && !is_gradient)
+        x->previous = x[j->backward ? -2 : -1].host[0];
     x->view->dtype = f->type == LR_TYPE_FLOAT ? LR_F32 : LR_BF16;
     for (int side = 0; side < 2; side++)
         TRY(host_allocate(j->device, view_bytes(x->view), &x->host[side]));

@@ -20,7 +20,7 @@ typedef struct {
  */
 lr_status run_trial(const job *real, const trial *t, bool *agreed);
 
-/* Returns whether a job may use matrix units. `variant`, from 0 to 3, tells the pass's sets of
+/* Returns whether a job may use matrix units. `variant`, from 0 to 7, tells the pass's sets of
  * programs apart. The first call for each runs the trial, unless the disk cache has its verdict. */
 bool passes_trial(const job *j, const trial *t, int variant);
 

@@ -1,6 +1,9 @@
-/* The backward pass of gated_delta and ssd. Two state passes store checkpoints of the state and of
- * its gradient at every long chunk, and then all chunks find their gradients at once. */
+/* The backward pass of linear attention, unless it is keyed. Two state passes store checkpoints of
+ * the state and of its gradient at every long chunk, and then all chunks find their gradients at
+ * once. */
 #include "backend_opencl/common/partial_sums.h"
+#include "backend_opencl/linear_attention/finish.h"
+#include "backend_opencl/linear_attention/keyed.h"
 #include "backend_opencl/linear_attention/passes.h"
 #include "backend_opencl/linear_attention/state_pass.h"
 #include "backend_opencl/linear_attention/tiles.h"
@@ -251,18 +254,6 @@ static lr_status multiply_chunks(const job *j, const recurrence *r, const chunk_
                          tasks * c->sides * c->slabs, items, chunk_updates(r));
 }
 
-static lr_status finish_keys(const job *j, const recurrence *r, const chunk_call *c, bool is_k) {
-    const lr_tensor *to = is_k ? &r->grads.k : &r->grads.q;
-    const finish_keys_call call = {*c, make_layout(to), is_k, r->l2norm};
-    void *const buffers[] = {is_k ? r->args.k.data : r->args.q.data, to->data, j->workspace.data};
-    if (!to->dtype)
-        return LR_OK;
-    return launch(j, linear_attention_backward_finish_cl, "finish_keys",
-                  (arguments){&call, sizeof call, buffers, COUNT_OF(buffers), 0},
-                  ceil_div(c->tokens * (c->heads / c->group), PLAIN_ITEMS / LANES),
-                  chunk_updates(r));
-}
-
 static lr_status finish_gates(const job *j, const plan *p, const recurrence *r,
                               const chunk_call *c) {
     const finish_gates_call call = {*c,
@@ -294,8 +285,7 @@ static lr_status run_chunks(const job *j, const plan *p, recurrence *r, const lr
     const chunk_call c = describe_chunks(j, p, r);
     TRY(pass_state(j, p, r, false));
     TRY(multiply_chunks(j, r, &c, is_on_tiles(p)));
-    TRY(finish_keys(j, r, &c, false));
-    TRY(finish_keys(j, r, &c, true));
+    TRY(finish_keys(j, r, &c));
     return r->wants_gates ? finish_gates(j, p, r, &c) : LR_OK;
 }
 
@@ -323,11 +313,13 @@ lr_status opencl_attention_plan_backward(const job *j, plan *p) {
                             attention_trial_gives,
                             plan_backward,
                             run_backward};
+    if (is_keyed(j))
+        return plan_keyed_backward(j, p);
     const job wide = with_enough_range(j);
     return plan_backward(&wide, attention_takes_tiles(&wide, &t), p);
 }
 
 lr_status opencl_attention_backward(const job *j, const plan *p) {
     const job wide = with_enough_range(j);
-    return run_backward(&wide, p);
+    return is_keyed(j) ? run_keyed_backward(j, p) : run_backward(&wide, p);
 }

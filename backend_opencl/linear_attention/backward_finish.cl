@@ -56,10 +56,11 @@ typedef struct {
 INLINE gate_values through_gates(gate_values given, bool delta_rule, gate_options o,
                                  float d_log_decay, float d_beta) {
     gate_values d;
-    if (delta_rule) {
-        const delta_decay decay = find_decay(given.log_decay + given.dt_bias, given.A, o);
+    if (delta_rule || o.step == STEP_OF_ONE) {
+        const delta_decay decay =
+            find_decay((delta_rule ? given.log_decay : given.beta) + given.dt_bias, given.A, o);
         d.log_decay = d.dt_bias = decay.by_dt * d_log_decay;
-        d.beta = o.beta_max != 0 ? o.beta_max * sigmoid_slope(given.beta) * d_beta : d_beta;
+        d.beta = delta_rule ? beta_slope(given.beta, o) * d_beta : d.log_decay;
         d.A = decay.by_A_log * d_log_decay;
         return d;
     }

@@ -1,4 +1,4 @@
-/* What the host passes to the kernels of gated_delta and ssd, under the names of
+/* What the host passes to the kernels of linear attention, under the names of
  * core/families/recurrence.h. This file is both C and OpenCL C. An array in the workspace is given
  * by where it starts, in floats unless it says otherwise. */
 #ifndef BACKEND_OPENCL_LINEAR_ATTENTION_CALLS_H
@@ -50,9 +50,13 @@ typedef struct {
     float dt_max;
     float decay_floor;
     float beta_max;
-    int32_t softplus;
+    int32_t step; /* what gives the additive update's beta: one of the following */
     int32_t raw_decay;
 } gate_options;
+
+#define STEP_AS_GIVEN 0
+#define STEP_BY_SOFTPLUS 1
+#define STEP_OF_ONE 2
 
 #define LONG_CHUNK 64 /* the tokens between checkpoints, and also the keys of a slab */
 #define SHARE_HEADS 8 /* that one work-group of the gradient kernels takes in turn */

@@ -115,6 +115,7 @@ INLINE void write_outputs(attention_call c, task t, long first, const local shar
         UNROLLED (n, WRITTEN_AT_ONCE)
             UNROLLED (strip, STRIPS)
                 y[n][strip] =
+                    c.scale * // which is 1 if there is a D
                     find_output(s, min(top + n * SUB_GROUP_COUNT, CHUNK - 1),
                                 SUB_GROUPS ? CHUNK : (n + 1) * SUB_GROUP_COUNT, strip, skip[strip]);
         if (c.z.dtype)

@@ -2,11 +2,11 @@
 // update:
 //
 //     delta rule   u = beta (v - decay S^T k);   S <- decay S + k u^T;   out = scale S^T q
-//     ssd          S <- decay S + k (beta v)^T;   out = (S^T q + D v) silu(z)
+//     ssd          S <- decay S + k (beta v)^T;   out = (scale S^T q + D v) silu(z)
 //
 // The state is read once and written once, and a token takes two barriers. With DRAFTS it is also
 // written after each token that has a snapshot.
-#include "backend_opencl/linear_attention/state.cl"
+#include "backend_opencl/linear_attention/decode_tasks.cl"
 
 // One item's part of a token, as it comes from memory.
 typedef struct {
@@ -107,31 +107,8 @@ INLINE float additive_step(vec16 *state, attention_call c, token x, const local 
     local_barrier();
     if (SUB_GROUP_ID)
         return 0;
-    return fma(bits_to_float(own.D, c.D.dtype), value, sum_over_sub_groups(scratch + LANE, LANES));
-}
-
-// Returns where the state after token i goes.
-INLINE state_view draft_state(attention_call c, task t, long i, global void *pool,
-                              slot_list slots) {
-    layout column = c.stores.drafts.slots;
-    column.offset += min(i, c.draft_count - 1L) * column.strides[1];
-    state_view to = in_pool(pool, c.stores.drafts.pool, slots, column, t.sequence, t.head);
-    to.dtype = i < c.draft_count ? to.dtype : 0;
-    // This adds 0. Otherwise each lane's addresses are kept through the loop, and Iris Xe spills.
-    to.key_stride += i >> 62;
-    return to;
-}
-
-// A sequence that has no chunks has no remainder either, and is then given a length that the kernel
-// skips. An empty remainder belongs to the window of the token before it.
-INLINE task narrowed_to_remainder(pass_layout c, task t) {
-    const long chunked = invariant_chunked_tokens(t.tokens.length);
-    if (c.range == REMAINDER) {
-        t.tokens.begin += chunked;
-        t.tokens.number += min(chunked, t.tokens.length - 1);
-        t.tokens.length = chunked ? t.tokens.length - chunked : c.shortest;
-    }
-    return t;
+    return fma(bits_to_float(own.D, c.D.dtype), value,
+               c.scale * sum_over_sub_groups(scratch + LANE, LANES));
 }
 
 SUB_GROUP_KERNEL(KEYS)
@@ -179,8 +156,9 @@ void decode(ATTENTION_OPERANDS, const global void *snapshot_slots, global void *
                          DELTA_RULE ? y : y * gate_factor(z, c, t, i, column));
 #if DRAFTS
         const slot_list drafts = {snapshot_slots, faults, BAD_SNAPSHOT};
-        store_state_tile(state, draft_state(c, t, i, snapshot_pool, drafts), c.pass.key_dim,
-                         t.first_column, c.pass.value_dim, scratch);
+        store_state_tile(state,
+                         draft_state(c.stores.drafts, c.draft_count, t, i, snapshot_pool, drafts),
+                         c.pass.key_dim, t.first_column, c.pass.value_dim, scratch);
 #endif
     }
     close_state(state, c.pass, t, 0, work, state_out, SLOTS_OUT, workspace, scratch);

@@ -1,4 +1,4 @@
-/* The passes of gated_delta and ssd, for the backend's table. */
+/* The passes of linear attention, for the backend's table. */
 #ifndef BACKEND_OPENCL_LINEAR_ATTENTION_PASSES_H
 #define BACKEND_OPENCL_LINEAR_ATTENTION_PASSES_H
 

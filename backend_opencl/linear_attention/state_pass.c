@@ -181,9 +181,7 @@ static lr_status launch_invariant(const job *j, const recurrence *r, const geome
     attention_call remainders = *call;
     before.state_out = after.state_in = carried_states(j, r, g->carried);
     chunks.pass.state_out = remainders.pass.state_in = make_layout(&after.state_in);
-    chunks.pass.sequences.slots_out.dtype = remainders.pass.sequences.slots_in.dtype = 0;
-    chunks.pass.range = BEFORE_REMAINDER;
-    remainders.pass.range = REMAINDER;
+    divide_at_remainders(&chunks.pass, &remainders.pass);
     TRY(launch_chunks(j, &before, g, &chunks, intra, state_pass));
     return launch_decode(j, &after, g, &remainders, decode);
 }

@@ -54,8 +54,21 @@ static inline int64_t shortest_in_chunks(const recurrence *r) {
 }
 
 static inline gate_options describe_gates(const recurrence *r) {
-    return (gate_options){r->dt_min,   r->dt_max,   r->decay_floor,
-                          r->beta_max, r->softplus, r->raw_decay};
+    return (gate_options){r->dt_min,
+                          r->dt_max,
+                          r->decay_floor,
+                          r->beta_max,
+                          r->unit_beta  ? STEP_OF_ONE
+                          : r->softplus ? STEP_BY_SOFTPLUS
+                                        : STEP_AS_GIVEN,
+                          r->raw_decay};
+}
+
+/* Has two launches meet in the pool of carried_states, at each sequence's remainder. */
+static inline void divide_at_remainders(pass_layout *chunks, pass_layout *remainders) {
+    chunks->sequences.slots_out.dtype = remainders->sequences.slots_in.dtype = 0;
+    chunks->range = BEFORE_REMAINDER;
+    remainders->range = REMAINDER;
 }
 
 /* `strips` is the most that a work-group may take in FMAs. */

@@ -1,4 +1,4 @@
-/* Which calls of gated_delta and ssd take the kernels on matrix units, and at what sizes. */
+/* Which calls of linear attention take the kernels on matrix units, and at what sizes. */
 #ifndef BACKEND_OPENCL_LINEAR_ATTENTION_TILES_H
 #define BACKEND_OPENCL_LINEAR_ATTENTION_TILES_H
 

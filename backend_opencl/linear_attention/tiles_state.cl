@@ -122,19 +122,6 @@ INLINE void store_tokens(matrix to, token_sums x) {
 
 // ---- The steps of a chunk ----
 
-// Makes a call that uses `two_terms`. NVIDIA's warps need straight code to overlap their products,
-// so there it is a constant. Intel's compiler spills if one branch has all of the state's tiles.
-#define WITH_TERMS(ill, call)                                                                      \
-    do {                                                                                           \
-        if (TILE_BODY == TILE_PTX && (ill)) {                                                      \
-            const bool two_terms = true;                                                           \
-            call;                                                                                  \
-        } else {                                                                                   \
-            const bool two_terms = TILE_BODY != TILE_PTX && (ill);                                 \
-            call;                                                                                  \
-        }                                                                                          \
-    } while (0)
-
 // Computes K S and Q S, as far as the pass needs them, and stores the checkpoint. The state is
 // rounded only here, because Intel's compiler would keep a second copy of it for a second place.
 INLINE void recall(bool two_terms, token_sums *by_k, token_sums *by_q, const tile_c state[DEPTH],

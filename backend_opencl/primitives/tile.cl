@@ -15,7 +15,9 @@
 //     TILE_DPAS    Intel's XMX units, at 8 or 16 lanes
 //     TILE_PTX     NVIDIA's mma.sync, on which the same kernels can be timed
 //     TILE_PLAIN   loops in which nothing crosses lanes, for checkers such as Oclgrind
+//     TILE_FMA     FMAs in f32, for a kernel that also serves without matrix units; the default
 #include "backend_opencl/primitives/tile_dpas.cl"
+#include "backend_opencl/primitives/tile_fma.cl"
 #include "backend_opencl/primitives/tile_plain.cl"
 #include "backend_opencl/primitives/tile_ptx.cl"
 
@@ -35,7 +37,8 @@ INLINE tile_c zero_tile(void) {
 }
 
 // Returns the tile whose element (i, j) is the panel's (row + j, column + i).
-INLINE tile_c load_c_transposed(const local ushort *panel, int columns, int row, int column) {
+INLINE tile_c load_c_transposed(const PANEL_SPACE panel_element *panel, int columns, int row,
+                                int column) {
     return from_b(load_b_transposed(panel, columns, row, column));
 }
 
@@ -54,6 +57,19 @@ INLINE tile_c remainder_of(tile_c c) {
     return c;
 }
 
+// Makes a call that uses `two_terms`. NVIDIA's warps need straight code to overlap their products,
+// so there it is a constant. Intel's compiler spills if one branch has all of the state's tiles.
+#define WITH_TERMS(ill, call)                                                                      \
+    do {                                                                                           \
+        if (TILE_BODY == TILE_PTX && (ill)) {                                                      \
+            const bool two_terms = true;                                                           \
+            call;                                                                                  \
+        } else {                                                                                   \
+            const bool two_terms = TILE_BODY != TILE_PTX && (ill);                                 \
+            call;                                                                                  \
+        }                                                                                          \
+    } while (0)
+
 INLINE tile_c scale_tile(tile_c c, float factor) {
     EACH_MEMBER (i, c)
         c.at[i] *= factor;
@@ -61,8 +77,8 @@ INLINE tile_c scale_tile(tile_c c, float factor) {
 }
 
 // Returns diag(factors) c.
-INLINE tile_c scale_rows(tile_c c, const local float *factors) {
-    const local float *own = factors + LANE_ROW;
+INLINE tile_c scale_rows(tile_c c, const PANEL_SPACE float *factors) {
+    const PANEL_SPACE float *own = factors + LANE_ROW;
     EACH_ELEMENT (r, w)
         AT(c, r, w) *= own[ROW_STEP(r)];
     return c;

@@ -1,6 +1,20 @@
 // What the bodies of tile.cl share: the shape of a sub-group, and bf16 in pairs.
 #include "backend_opencl/primitives/prelude.cl"
 
+#ifndef TILE_BODY
+#define TILE_BODY TILE_FMA
+#define TILE_LANES 16
+#define TILE_EMULATED 0
+#endif
+
+#if TILE_BODY == TILE_FMA
+#define PANEL_SPACE global
+typedef float panel_element;
+#else
+#define PANEL_SPACE local
+typedef ushort panel_element;
+#endif
+
 #define TILE_N (TILE_LANES == 32 ? 16 : TILE_LANES)
 #define PANEL __attribute__((aligned(128)))
 
@@ -9,6 +23,11 @@
     kernel __attribute__((reqd_work_group_size(items, 1, 1), intel_reqd_sub_group_size(TILE_LANES)))
 #define TILE_LANE ((int)get_sub_group_local_id())
 #define TILE_GROUP ((int)get_sub_group_id())
+#elif TILE_BODY == TILE_FMA && SUB_GROUPS
+// A tile may span two of the device's own sub-groups.
+#define TILE_KERNEL ROOMY_KERNEL
+#define TILE_LANE ((int)(get_sub_group_id() * SUB_GROUPS + get_sub_group_local_id()) & 15)
+#define TILE_GROUP ((int)(get_sub_group_id() * SUB_GROUPS / 16))
 #else
 #define TILE_KERNEL(items) kernel __attribute__((reqd_work_group_size(items, 1, 1)))
 #define TILE_LANE ((int)((uint)get_local_id(0) % TILE_LANES))
@@ -58,7 +77,7 @@ ushort __attribute__((overloadable)) intel_convert_bfloat16_as_ushort(float);
 #endif
 
 INLINE uint round_pair(float first, float second) {
-#if TILE_BODY == TILE_PLAIN || TILE_EMULATED
+#if TILE_BODY == TILE_PLAIN || TILE_BODY == TILE_FMA || TILE_EMULATED
     return float_to_bits(first, BF16) | float_to_bits(second, BF16) << 16;
 #elif TILE_BODY == TILE_DPAS
     return as_uint((ushort2)(intel_convert_bfloat16_as_ushort(first),

@@ -71,6 +71,22 @@ INLINE void copy_bytes(local void *to, const global void *from, int bytes, int i
             land_piece((local uint4 *)to + pass * items + TILE_ITEM, pieces[pass]);
 }
 
+// They copy `count` bf16 tiles of 16 x 16, each dense and by rows, to as many panels.
+INLINE void copy_tiles(local ushort *panels, const global void *from, int count, int items) {
+    enum { AT_ONCE = 4 };
+    for (int first = TILE_ITEM; first < 32 * count; first += AT_ONCE * items) {
+        local ushort *to = panels + first / 32 * 256 + panel_at(16, first % 32 / 2, first % 2 * 8);
+        uint4 pieces[AT_ONCE];
+        TILE_UNROLLED (n, AT_ONCE)
+            if (first + n * items < 32 * count)
+                pieces[n] = request_piece(to + 8 * n * items,
+                                          (const global uint4 *)from + first + n * items, true);
+        TILE_UNROLLED (n, AT_ONCE)
+            if (first + n * items < 32 * count)
+                land_piece(to + 8 * n * items, pieces[n]);
+    }
+}
+
 // They fill a panel [rows, columns] from the corner of a bf16 matrix. An item keeps its column, so
 // `items` must cover whole rows.
 INLINE void fill_panel(local ushort *panel, int rows, int columns, matrix m, int items) {
@@ -181,7 +197,8 @@ INLINE void store_whole_tile(matrix m, int row, int column, tile_b b) {
 }
 
 INLINE void store_tile(matrix m, int row, int column, tile_c c) {
-    if (m.has_pieces & (row + 16 <= m.rows) & (column + TILE_N <= m.columns))
+    if ((TILE_BODY != TILE_FMA) & m.has_pieces & (row + 16 <= m.rows) &
+        (column + TILE_N <= m.columns))
         store_whole_tile(m, row, column, to_b(c));
     else
         store_elements(m, row, column, c);

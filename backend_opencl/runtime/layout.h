@@ -11,6 +11,7 @@
 #define TILE_PLAIN 1
 #define TILE_DPAS 2
 #define TILE_PTX 3
+#define TILE_FMA 4
 #define TILE_CHECK_SIDE 32
 
 /* Where a tensor of rank 4 or less lies in its buffer, in elements. */

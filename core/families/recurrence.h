@@ -1,11 +1,13 @@
-/* gated_delta and ssd as one linear attention recurrence. Every backend's kernels take this
- * description in place of the two descriptors:
+/* gated_delta, gated_linear and ssd as one linear attention recurrence. Every backend's kernels
+ * take this description in place of the three descriptors:
  *
  *     S <- exp(log_decay) S;   e = v - S^T k;   S <- S + beta k e^T;   out = S^T q
  *
  * S is [keys, columns]. That is the delta-rule update. ssd has the additive update, in which e is v
  * itself. Its q, k and v are C, B and x, its beta is the step size delta, and its log_decay is
- * delta A. Its `out` then gains D v, and is multiplied by silu(z).
+ * delta A. Its `out` then gains D v, and is multiplied by silu(z). gated_linear has the additive
+ * update with a beta of 1. These equations hold where the decay has one value for each head, and
+ * keyed.h has those for all other calls.
  *
  * With dS the gradient of S, the backward step for one token is
  *
@@ -32,8 +34,9 @@
 
 #include "core/backend.h"
 #include "core/families/invariance.h"
+#include "core/families/keyed.h"
 
-/* The tensors of either op. Those that an op does not have are absent. */
+/* The tensors of any of the ops. Those that an op does not have are absent. */
 typedef struct {
     lr_tensor q;
     lr_tensor k;
@@ -42,11 +45,14 @@ typedef struct {
     lr_tensor state_in; /* [slots, heads, keys, columns] */
     lr_tensor state_out;
     lr_tensor log_decay; /* with raw_decay, dt */
-    lr_tensor beta;      /* for ssd, dt */
-    lr_tensor A;         /* for the delta rule, A_log */
+    lr_tensor beta;      /* for ssd, dt; with unit_beta, what would be in log_decay */
+    lr_tensor A;         /* A_log, except for ssd */
     lr_tensor dt_bias;
     lr_tensor D;
     lr_tensor z;
+    lr_tensor a;
+    lr_tensor b;
+    lr_tensor bonus;
 } recurrence_tensors;
 
 typedef struct {
@@ -65,15 +71,25 @@ typedef struct {
     float dt_max;
     float decay_floor;
     float beta_max;
-    bool raw_decay;  /* the delta rule's decay comes from dt */
+    bool raw_decay;  /* the decay comes from dt, other than by ssd's step size */
     bool delta_rule; /* the update is the delta rule's, and not additive */
+    bool keyed;      /* the call takes the form of keyed.h */
+    bool unit_beta;  /* it is gated_linear on ssd's kernels, which load only one gate */
     bool l2norm;
     bool softplus;
-    bool wants_keys;  /* the gradient of q or k is wanted */
-    bool wants_gates; /* the gradient of log_decay, beta, A or dt_bias is wanted */
+    bool wants_keys;  /* the gradient of q, k, a or b is wanted */
+    bool wants_gates; /* the gradient of log_decay, beta, A, dt_bias or bonus is wanted */
 } recurrence;
 
 recurrence describe_recurrence(const job *j);
+
+/* Returns the `keyed` of that description. */
+bool is_keyed(const job *j);
+
+static inline bool has_keyed_operand(const recurrence *r, int which) {
+    return which == READER_Q ||
+           (which == WRITER_K ? !r->delta_rule : r->delta_rule || r->args.a.dtype);
+}
 
 /* With the algorithm `invariant`, a GPU's chunked form leaves each sequence's state in the
  * workspace, for the remainder. That pool is f32, has a row for each sequence, and has the caller's

@@ -1,6 +1,5 @@
 #include "core/arithmetic.h"
-#include "core/error.h"
-#include "core/schema.h"
+#include "core/families/decay.h"
 #include "core/view.h"
 
 #include <math.h>
@@ -13,8 +12,7 @@ static const field fields[] = {
     FIELD(args, k,         IN,            ACT,        {BATCH, TIME, KEY_HEADS, KEY_DIM},
           .values = LR_VALUES_UNIT_ROWS),
     FIELD(args, v,         IN,            ACT,        {BATCH, TIME, HEADS, VALUE_DIM}),
-    FIELD(args, log_decay, IN | OPTIONAL, FLOAT,      {BATCH, TIME, HEADS},
-          .values = LR_VALUES_LOG_DECAY),
+    DECAY_FIELD(args, log_decay, LR_VALUES_LOG_DECAY),
     FIELD(args, beta,      IN,            FLOAT,      {BATCH, TIME, HEADS},
           .values = LR_VALUES_FRACTION),
     RESULT_FIELD(args, BATCH, TIME, HEADS, VALUE_DIM),
@@ -23,33 +21,18 @@ static const field fields[] = {
     OPTION(args, scale,     NUMBER, NULL),
     OPTION(args, qk_l2norm, FLAG,   NULL),
     OPTION(args, algorithm, CHOICE, algorithm_names),
-    FIELD(args, dt,        IN | OPTIONAL, FLOAT,      {BATCH, TIME, HEADS}),
-    FIELD(args, A_log,     IN | OPTIONAL, FLOAT,      {HEADS}),
-    FIELD(args, dt_bias,   IN | OPTIONAL, FLOAT,      {HEADS}),
+    RAW_DECAY_FIELDS(args),
     OPTION(args, decay_floor, NUMBER, NULL),
     OPTION(args, beta_max,    NUMBER, NULL),
     SNAPSHOT_FIELDS(args),
 };
 /* clang-format on */
 
-static lr_status check_raw_gates(const args *a) {
-    if (a->dt.dtype && a->log_decay.dtype)
-        return FAIL(LR_ERROR_INVALID, "log_decay and dt are both set, but only one may be");
-    if (!a->dt.dtype && (a->A_log.dtype || a->dt_bias.dtype || a->decay_floor != 0))
-        return FAIL(LR_ERROR_INVALID, "%s is set, but it needs dt, which is absent",
-                    a->A_log.dtype     ? "A_log"
-                    : a->dt_bias.dtype ? "dt_bias"
-                                       : "decay_floor");
-    if (a->decay_floor > 0)
-        return FAIL(LR_ERROR_INVALID, "decay_floor is %g, but must be at most 0", a->decay_floor);
-    if (a->beta_max < 0 || a->beta_max > 2)
-        return FAIL(LR_ERROR_INVALID, "beta_max is %g, but must be from 0 to 2", a->beta_max);
-    return LR_OK;
-}
-
 static lr_status relate(sizes *s, void *descriptor) {
     args *a = descriptor;
-    TRY(check_raw_gates(a));
+    TRY(check_decay(&gated_delta_op, s, DECAY_OF(a)));
+    if (a->beta_max < 0 || a->beta_max > 2)
+        return FAIL(LR_ERROR_INVALID, "beta_max is %g, but must be from 0 to 2", a->beta_max);
     if (a->scale == 0)
         a->scale = (float)(1 / sqrt((double)s->of[KEY_DIM]));
     return divides(s, KEY_HEADS, HEADS);

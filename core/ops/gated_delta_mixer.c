@@ -13,11 +13,11 @@ static const field fields[] = {
     FIELD(args, k,           IN, ACT,   {BATCH, TIME, KEY_HEADS, KEY_DIM}),
     FIELD(args, v,           IN, ACT,   {BATCH, TIME, KEY_HEADS, SHARED_VALUES}),
     FIELD(args, z,           IN, ACT,   {BATCH, TIME, KEY_HEADS, SHARED_VALUES}),
-    FIELD(args, a,           IN, FLOAT, {BATCH, TIME, KEY_HEADS, SHARE}),
+    FIELD(args, a,           IN | OPTIONAL, FLOAT, {BATCH, TIME, KEY_HEADS, SHARE}),
     FIELD(args, b,           IN, FLOAT, {BATCH, TIME, KEY_HEADS, SHARE}),
     FIELD(args, conv_weight, IN, FLOAT, {MIXED_DIM, TAPS}, .values = LR_VALUES_UNIT_ROWS),
     FIELD(args, A_log,       IN, FLOAT, {HEADS}),
-    FIELD(args, dt_bias,     IN, FLOAT, {HEADS}),
+    FIELD(args, dt_bias,     IN, FLOAT, {HEADS, KEY_DIM}, .shared_by = KEY_DIM),
     FIELD(args, norm_weight, IN, FLOAT, {VALUE_DIM}),
     RESULT_FIELD(args, BATCH, TIME, HEADS, VALUE_DIM),
     STATE_FIELDS(args, conv_state, MIXED_DIM, HISTORY),
@@ -32,6 +32,8 @@ static const field fields[] = {
     OPTION(args, eps,          NUMBER, NULL),
     OPTION(args, gate_sigmoid, FLAG,   NULL),
     OPTION(args, algorithm,    CHOICE, algorithm_names),
+    OPTION(args, decay_floor,  NUMBER, NULL),
+    FIELD(args, dt, IN | OPTIONAL, FLOAT, {BATCH, TIME, HEADS, KEY_DIM}),
 };
 /* clang-format on */
 
@@ -39,11 +41,14 @@ static const field fields[] = {
 static lr_status relate(sizes *s, void *descriptor) {
     args *a = descriptor;
     const int64_t *size = s->of;
+    if (!a->a.dtype == !a->dt.dtype)
+        return FAIL(LR_ERROR_INVALID, a->a.dtype ? "a and dt are both set, but only one may be"
+                                                 : "a is required without dt, but absent");
     a->scale = a->scale == 0 ? (float)(1 / sqrt((double)size[KEY_DIM])) : a->scale;
     a->beta_max = a->beta_max == 0 ? 1 : a->beta_max;
     a->eps = a->eps == 0 ? USUAL_EPS : a->eps;
-    TRY(derive_size(s, HEADS, size[KEY_HEADS] * size[SHARE], "q and a"));
-    TRY(derive_size(s, SHARED_VALUES, size[SHARE] * size[VALUE_DIM], "a and norm_weight"));
+    TRY(derive_size(s, HEADS, size[KEY_HEADS] * size[SHARE], "q and b"));
+    TRY(derive_size(s, SHARED_VALUES, size[SHARE] * size[VALUE_DIM], "b and norm_weight"));
     return derive_size(s, MIXED_DIM, size[KEY_HEADS] * (2 * size[KEY_DIM] + size[SHARED_VALUES]),
                        "q and v");
 }
@@ -141,12 +146,17 @@ static lr_status recall(const job *j, const lr_tensor *buffer, stepper *s) {
         .qk_l2norm = true,
         .algorithm = a->algorithm,
         .A_log = a->A_log,
+        .dt = a->dt,
         .dt_bias = a->dt_bias,
+        .decay_floor = a->decay_floor,
         .beta_max = a->beta_max,
         .snapshot_slots = a->snapshot_slots,
         .snapshot_tokens = a->snapshot_tokens,
     };
-    TRY(flatten(s, &a->a, buffer[MIXER_A], &step.dt));
+    if (!has_every_axis(j->op, &j->size, a, &a->dt_bias))
+        step.dt_bias = view_without_last_axis(&a->dt_bias);
+    if (a->a.dtype)
+        TRY(flatten(s, &a->a, buffer[MIXER_A], &step.dt));
     TRY(flatten(s, &a->b, buffer[MIXER_B], &step.beta));
     return take_step(s, &gated_delta_op, &step);
 }
@@ -182,7 +192,7 @@ const lr_op gated_delta_mixer_op = {
     .id = OP_gated_delta_mixer,
     .name = "gated_delta_mixer",
     .args_size = sizeof(args),
-    .first_args_size = SIZE_THROUGH(args, reserved),
+    .first_args_size = SIZE_THROUGH(args, dt),
     .fields = fields,
     .field_count = COUNT_OF(fields),
     .relate = relate,

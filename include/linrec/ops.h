@@ -41,14 +41,14 @@ enum {
     LR_ALGORITHM_INVARIANT = 3 /* a sequence's bits do not depend on the others in its call */
 };
 
-/* The gated delta rule (Qwen3-Next, Qwen3.5). For each token and head:
+/* The gated delta rule (Qwen3-Next, Qwen3.5, Kimi Linear). For each token and head:
  *
- *     S <- exp(log_decay) S
+ *     S <- diag(exp(log_decay)) S
  *     S <- S + beta k (v - S^T k)^T
  *     out = scale S^T q
  *
- * Head h uses key head h / (heads / key_heads). In the place of log_decay, a call may give the raw
- * projection dt:
+ * Head h uses key head h / (heads / key_heads). The decay has one value for each head, or with a
+ * key axis one for each row of S. In the place of log_decay, a call may give the raw projection dt:
  *
  *     log_decay = -exp(A_log) softplus(dt + dt_bias)
  *     log_decay = decay_floor sigmoid(exp(A_log) (dt + dt_bias))      with decay_floor */
@@ -57,7 +57,7 @@ typedef struct lr_gated_delta_args {
     lr_tensor q;         /* act [batch, time, key_heads, key_dim] */
     lr_tensor k;         /* act [batch, time, key_heads, key_dim] */
     lr_tensor v;         /* act [batch, time, heads, value_dim] */
-    lr_tensor log_decay; /* ?   [batch, time, heads], at most 0; absent: no decay */
+    lr_tensor log_decay; /* ?   [batch, time, heads] or [..., key_dim], at most 0 */
     lr_tensor beta;      /*     [batch, time, heads], in [0, 2] */
     lr_tensor out;       /*     [batch, time, heads, value_dim] */
     lr_tensor state_in;  /* ?   [slots, heads, key_dim, value_dim] */
@@ -69,9 +69,9 @@ typedef struct lr_gated_delta_args {
     int32_t qk_l2norm; /* 1: first multiply q and k by rsqrt(sum of squares + 1e-6) */
     int32_t algorithm; /* LR_ALGORITHM_* */
     int32_t reserved;
-    lr_tensor dt;      /* ?   [batch, time, heads] */
+    lr_tensor dt;      /* ?   like log_decay; without either there is no decay */
     lr_tensor A_log;   /* ?   [heads]; needs dt */
-    lr_tensor dt_bias; /* ?   [heads]; needs dt */
+    lr_tensor dt_bias; /* ?   [heads], or [heads, key_dim] if dt has that axis; needs dt */
     float decay_floor; /* at most 0; needs dt */
     float beta_max;    /* up to 2. Unless it is 0, beta stands for beta_max sigmoid(beta) */
     lr_tensor snapshot_slots;
@@ -95,6 +95,57 @@ LR_API lr_status lr_gated_delta_summary(lr_context *context, const lr_gated_delt
                                         const lr_tensor *transition, const lr_call *call);
 LR_API lr_status lr_gated_delta_summary_query(lr_context *context, const lr_gated_delta_args *args,
                                               const lr_tensor *transition, lr_query *query);
+
+/* Gated linear attention (GLA, lightning attention, RWKV-5, 6 and 7). For each token and head, with
+ * S' the state before the token:
+ *
+ *     S <- diag(exp(log_decay)) S' + b (S'^T a)^T + k v^T
+ *     out = scale S^T q
+ *     out = scale (S' + diag(bonus) k v^T)^T q      with bonus
+ *
+ * The heads and the decay are as in gated_delta. */
+typedef struct lr_gated_linear_args {
+    uint64_t size;
+    lr_tensor q;         /* act   [batch, time, key_heads, key_dim] */
+    lr_tensor k;         /* act   [batch, time, key_heads, key_dim] */
+    lr_tensor v;         /* act   [batch, time, heads, value_dim] */
+    lr_tensor a;         /* act ? [batch, time, heads, key_dim]; needs b */
+    lr_tensor b;         /* act ? [batch, time, heads, key_dim]; needs a */
+    lr_tensor bonus;     /*     ? [heads, key_dim]; refused with a */
+    lr_tensor log_decay; /*     ? [batch, time, heads] or [..., key_dim], at most 0 */
+    lr_tensor dt;        /*     ? like log_decay; without either there is no decay */
+    lr_tensor A_log;     /*     ? [heads]; needs dt */
+    lr_tensor dt_bias;   /*     ? [heads], or [heads, key_dim] if dt has that axis; needs dt */
+    lr_tensor out;       /*       [batch, time, heads, value_dim] */
+    lr_tensor state_in;  /*     ? [slots, heads, key_dim, value_dim] */
+    lr_tensor state_out; /*     ? [slots, heads, key_dim, value_dim] */
+    lr_tensor seq_offsets;
+    lr_tensor slots_in;
+    lr_tensor slots_out;
+    lr_tensor snapshot_slots;
+    lr_tensor snapshot_tokens;
+    float scale;       /* 0: key_dim^-0.5 */
+    float decay_floor; /* at most 0; needs dt */
+    int32_t algorithm; /* LR_ALGORITHM_* */
+    int32_t reserved;
+} lr_gated_linear_args;
+
+LR_API lr_status lr_gated_linear(lr_context *context, const lr_gated_linear_args *args,
+                                 const lr_call *call);
+LR_API lr_status lr_gated_linear_query(lr_context *context, const lr_gated_linear_args *args,
+                                       lr_query *query);
+LR_API lr_status lr_gated_linear_backward(lr_context *context, const lr_gated_linear_args *args,
+                                          const lr_gated_linear_args *grads, const lr_call *call);
+LR_API lr_status lr_gated_linear_backward_query(lr_context *context,
+                                                const lr_gated_linear_args *args,
+                                                const lr_gated_linear_args *grads, lr_query *query);
+
+/* As lr_gated_delta_summary. */
+LR_API lr_status lr_gated_linear_summary(lr_context *context, const lr_gated_linear_args *args,
+                                         const lr_tensor *transition, const lr_call *call);
+LR_API lr_status lr_gated_linear_summary_query(lr_context *context,
+                                               const lr_gated_linear_args *args,
+                                               const lr_tensor *transition, lr_query *query);
 
 /* The Mamba-1 scan (Mamba, Jamba, VMamba). For each token and channel, with a vector h:
  *
@@ -384,25 +435,26 @@ typedef struct lr_mamba2_args {
 LR_API lr_status lr_mamba2(lr_context *context, const lr_mamba2_args *args, const lr_call *call);
 LR_API lr_status lr_mamba2_query(lr_context *context, const lr_mamba2_args *args, lr_query *query);
 
-/* All that lies between the projections of a gated-delta layer (Qwen3-Next, Qwen3.5), for serving:
+/* All that lies between the projections of a gated-delta layer (Qwen3.5, Kimi Linear), for serving:
  *
  *     [q | k | v] = causal_conv([q | k | v], silu)
  *     y = gated_delta(q, k, v, -exp(A_log) softplus(a + dt_bias), beta_max sigmoid(b), qk_l2norm)
  *     out = rms_norm(y, by head) norm_weight silu(z)
  *
  * share is heads / key_heads. conv_dim is 2 * key_heads * key_dim + heads * value_dim, and has all
- * of q, then k, then v. Tokens outside every sequence give 0. */
+ * of q, then k, then v. For a decay with a key axis, dt takes the place of a. Tokens outside every
+ * sequence give 0. */
 typedef struct lr_gated_delta_mixer_args {
     uint64_t size;
     lr_tensor q;              /* act [batch, time, key_heads, key_dim] */
     lr_tensor k;              /* act [batch, time, key_heads, key_dim] */
     lr_tensor v;              /* act [batch, time, key_heads, share * value_dim] */
     lr_tensor z;              /* act [batch, time, key_heads, share * value_dim] */
-    lr_tensor a;              /*     [batch, time, key_heads, share] */
+    lr_tensor a;              /* ?   [batch, time, key_heads, share] */
     lr_tensor b;              /*     [batch, time, key_heads, share] */
     lr_tensor conv_weight;    /*     [conv_dim, width] */
     lr_tensor A_log;          /*     [heads] */
-    lr_tensor dt_bias;        /*     [heads] */
+    lr_tensor dt_bias;        /*     [heads], or with dt [heads, key_dim] */
     lr_tensor norm_weight;    /*     [value_dim] */
     lr_tensor out;            /*     [batch, time, heads, value_dim] */
     lr_tensor conv_state_in;  /* ?   [slots, conv_dim, width - 1] */
@@ -423,7 +475,8 @@ typedef struct lr_gated_delta_mixer_args {
     float eps;                /* these two as in rms_norm */
     int32_t gate_sigmoid;
     int32_t algorithm; /* LR_ALGORITHM_* */
-    int32_t reserved;
+    float decay_floor; /* as in gated_delta */
+    lr_tensor dt;      /* ? [batch, time, heads, key_dim]; exactly one of a and dt is set */
 } lr_gated_delta_mixer_args;
 
 LR_API lr_status lr_gated_delta_mixer(lr_context *context, const lr_gated_delta_mixer_args *args,

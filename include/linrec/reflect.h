@@ -47,10 +47,11 @@ enum {
 /* The values that make a well-behaved input. The library does not check them. */
 enum {
     LR_VALUES_ANY = 0,
-    LR_VALUES_LOG_DECAY = 1,  /* at most 0 */
-    LR_VALUES_FRACTION = 2,   /* usually in [0, 1] */
-    LR_VALUES_UNIT_ROWS = 3,  /* at most of length 1 along the last axis */
-    LR_VALUES_SCALED_SUMS = 4 /* (num, den, max) along axis 1, with den above 0 */
+    LR_VALUES_LOG_DECAY = 1,       /* at most 0 */
+    LR_VALUES_FRACTION = 2,        /* usually in [0, 1] */
+    LR_VALUES_UNIT_ROWS = 3,       /* at most of length 1 along the last axis */
+    LR_VALUES_SCALED_SUMS = 4,     /* (num, den, max) along axis 1, with den above 0 */
+    LR_VALUES_AGAINST_PREVIOUS = 5 /* the previous field, times rates in [-1, 0] */
 };
 
 /* What a field is for, where the library or a binding has to treat it specially. */

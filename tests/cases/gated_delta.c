@@ -6,6 +6,8 @@
 #define SLIM STATES "key_heads=1 heads=1 key_dim=4 value_dim=2 "
 #define QWEN "key_heads=2 heads=4 key_dim=128 value_dim=128 qk_l2norm "
 #define RAW "dt=-6:-2 A_log=-3:0 dt_bias beta=-3:3 beta_max=1 "
+#define KDA "keyed " RAW "qk_l2norm "
+#define KIMI KDA "key_heads=2 heads=2 key_dim=128 value_dim=128 dt=bf16 "
 /* The CPU's tasks take several heads, and part of one. */
 #define BROAD STATES "packed=1+40+0+3 key_heads=7 heads=21 key_dim=24 value_dim=136 qk_l2norm "
 
@@ -42,6 +44,22 @@ static const test_case cases[] = {
     {"snapshots-16",    TINY, "bf16 " NARROW SNAPSHOTS "state=bf16", 0},
     {"drafts-16",       TINY, "bf16 " NARROW MIXED_DRAFTS "state=f16 key_dim=7", 0},
     SEQUENCE_CASES(NARROW),
+    {"kda",             TINY, NARROW STATES KDA "packed=83+1+0+17", 0},
+    {"kda-given",       TINY, SMALL "keyed batch=2 time=35 log_decay=-0.1:0", 0},
+    {"kda-floor",       TINY, "bf16 " NARROW STATES KDA "packed=20+2 decay_floor=-5 dt_bias=shared beta_max=2", 0},
+    {"kda-odd-sizes",   TINY, "f32 " STATES KDA "packed=21+2 key_heads=1 heads=3 key_dim=7 value_dim=19", 0},
+    {"kda-one-key",     TINY, "f32 " STATES KDA "time=21 key_heads=1 heads=1 key_dim=1 value_dim=5", 0},
+    {"kda-extremes",    TINY, "f32 " NARROW STATES KDA "packed=20+2 dt=-200:200 beta=-100:100", 0},
+    {"kda-total-decay", TINY, "bf16 " NARROW STATES "keyed packed=20+2 log_decay=-inf:-inf", 0},
+    {"kda-decode",      TINY, SMALL KDA "batch=3 time=1 shuffled", 0},
+    {"kda-by-keys",     TINY, NARROW KDA "batch=2 time=2 in_place transposed", 0},
+    {"kda-drafts",      TINY, NARROW KDA MIXED_DRAFTS, 0},
+    {"kda-drafts-keys", TINY, NARROW KDA "packed=3+1+0+2 drafts=3 transposed", 0},
+    {"kda-snapshots",   TINY, "bf16 " NARROW KDA SNAPSHOTS, 0},
+    {"kda-invariant",   TINY, "bf16 " NARROW STATES KDA "packed=69+3+0+30 algorithm=invariant", 0},
+    {"kda-recurrent",   TINY, "f16 " NARROW STATES KDA "packed=19+0+2 algorithm=recurrent", 0},
+    {"kda-outside",     TINY, "bf16 " NARROW STATES KDA "time=30 seq_offsets=3,5,22 dt=time-fastest", 0},
+    {"kda-alike",       PATHS, "bf16 " NARROW STATES "keyed packed=150+3 qk_l2norm k=cosine:0.99 beta=0:2", 0},
 
     {"qwen",            FULL, QWEN STATES "batch=2 time=200", 0},
     {"qwen-short",      FULL, QWEN STATES "batch=3 time=50", 0},
@@ -90,6 +108,20 @@ static const test_case cases[] = {
     {"large-gradients", FULL, "f16 " QWEN "time=200 grad.out=-6e4:6e4 v=-30:30 scale=1 grad.q=f32 "
                               "grad.k=f32 grad.v=f32", 0},
     {"wide-gradients",  PATHS, "f16 " QWEN "time=200 out=f32 grad.out=-1e6:1e6 scale=1e-4 q=50:60 k=50:60", 0},
+    {"kimi",            FULL, KIMI STATES "batch=2 time=200", 0},
+    {"kimi-pool",       FULL, KIMI RAGGED "shuffled transposed", 0},
+    {"kimi-drafts",     FULL, KIMI "batch=5 time=4 drafts=4", 0},
+    {"kimi-fast-decay", FULL, KIMI STATES "time=200 dt=-3:6 A_log=-1:3", 0},
+    {"kimi-head-100",   FULL, KIMI STATES RAGGED "heads=6 key_dim=100 value_dim=60", 0},
+    {"kimi-head-256",   FULL, KIMI STATES "packed=2+70 key_dim=256 value_dim=80", 0},
+    {"kimi-head-512",   FULL, KIMI STATES "packed=2+70 key_dim=500 value_dim=40", 0},
+    {"kimi-large",      FULL, "f16 " QWEN STATES "keyed time=200 k=9000:12000 state_in=-2e5:2e5 scale=0.001 "
+                              "grad.k=f32 grad.q=f32", 0},
+    ALIKE("kimi-0.9",       QWEN "keyed time=300 k=cosine:0.9 beta=0.99:0.99"),
+    {"kimi-0.999",      FULL, "bf16 " STATES QWEN "keyed packed=600+3+90 heads=2 k=cosine:0.999 beta=0.99:0.99", 0},
+    {"kimi-reflect-0",  FULL, "bf16 " STATES QWEN "keyed time=1100 heads=2 beta=1.9:2 key_dim=64 value_dim=40", 0},
+    {"kimi-reflect-1",  FULL, "bf16 " STATES QWEN "keyed packed=2048+70 key_heads=1 heads=1 k=cosine:1 "
+                              "beta=1.97:1.97 log_decay=0:0", 0},
     {"sudden-decay",    FULL, QWEN STATES "time=200 log_decay=-8:0", 0},
     {"long",            FULL, QWEN "packed=1500+5+700 shuffled beta=0:0.1 value_dim=72", 0},
     {"long-narrow",     FULL, "f16 " STATES "batch=2 time=900 key_heads=1 heads=1 key_dim=72 value_dim=40 "
@@ -143,6 +175,7 @@ static const test_case cases[] = {
     {"windows-few",     HUGE, "f32 " NARROW FEW_PROMPTS(64920, 20, 66000), 0},
     {"windows-batch",   HUGE, "bf16 " NARROW STATES "batch=3 time=50001", 0},
     {"windows-steps",   HUGE, "f32 " NARROW STATES "heads=1 batch=2 time=40000 algorithm=recurrent", 0},
+    {"kda-windows",     HUGE, "bf16 " NARROW STATES KDA "packed=65500+70+3", 0},
     {"grid",            HUGE, "f32 " NARROW STATES "heads=1 batch=66000 time=1", 0},
     {"longest",         VAST, "bf16 " SLIM "time=4200000 log_decay=-0.1:0", 0},
     {"longest",         VAST, "f32 " SLIM "packed=4200000 log_decay=-0.1:0", 0},
@@ -156,6 +189,8 @@ static const test_case cases[] = {
 static const test_case samples[] = {
     {"small",           TINY, NARROW STATES "packed=2+18+1 key_dim=12 qk_l2norm", 0},
     {"raw",             TINY, "f32 " NARROW STATES RAW "packed=2+18+1 key_dim=12", 0},
+    {"kda",             TINY, NARROW STATES KDA "packed=2+18+1 key_dim=12", 0},
+    {"kimi",            FULL, "bf16 " KIMI STATES "packed=3+140+1+0+70 value_dim=80", 0},
     {"model",           FULL, QWEN STATES "packed=3+140+1+0+70 value_dim=80", 0},
     {"broad",           HUGE, "f32 " BROAD, 0},
     {NULL, TINY, NULL, 0},

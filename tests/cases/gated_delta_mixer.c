@@ -7,6 +7,7 @@
 #define GATES "width=4 a=-6:-2 A_log=-3:0 "
 #define SMALL GATES "key_heads=2 share=2 key_dim=16 value_dim=8 "
 #define QWEN GATES "key_heads=2 share=2 key_dim=128 value_dim=128 "
+#define KDA "keyed dt=-6:-2 gate_sigmoid "
 /* As in vLLM, the convolution stays in the first row of a sequence's drafts. */
 #define VLLM_DRAFTS                                                                                \
     "packed=4+2+0+4 in_place slots=13 spare_columns=3 slots_in=3,6,-1,9 slots_out=-1,-1,-1,-1 "    \
@@ -30,6 +31,9 @@ static const test_case cases[] = {
     {"bad-step",        TINY, "bf16 " SMALL STATES "time=5 seq_offsets=-1,3,2,4,9,1", 0},
     {"bad-step-slots",  TINY, "bf16 " SMALL STATES "batch=3 time=1 slots_in=3,1,-2 slots_out=0,7,1", 0},
     {"vllm-drafts",     TINY, SMALL VLLM_DRAFTS, 0},
+    {"kda",             TINY, "bf16 " SMALL STATES KDA "packed=18+1 decay_floor=-5", 0},
+    {"kda-step",        TINY, SMALL KDA "batch=3 time=1 shuffled", 0},
+    {"kda-drafts",      TINY, SMALL KDA VLLM_DRAFTS "dt=bf16 dt_bias=shared decay_floor=-5", 0},
     SEQUENCE_CASES(SMALL),
     HISTORY_CASES(SMALL),
 
@@ -38,6 +42,7 @@ static const test_case cases[] = {
     {"qwen-decode",     FULL, QWEN "batch=9 time=1 shuffled conv_state_in=bf16 conv_state_out=bf16", 0},
     {"qwen-by-keys",    FULL, QWEN "packed=40x1+3x0+3 shuffled transposed", 0},
     {"qwen-drafts",     FULL, QWEN VLLM_DRAFTS, 0},
+    {"kimi-decode",     FULL, "bf16 " QWEN KDA "batch=9 time=1 shuffled share=1 dt=bf16", 0},
     {"step-256",        FULL, "bf16 " QWEN "batch=2 time=1 shuffled key_dim=256 value_dim=96", 0},
     {"step-wide",       FULL, "bf16 " QWEN "batch=2 time=2 drafts=2 key_dim=64 value_dim=512", 0},
     {NULL, TINY, NULL, 0},

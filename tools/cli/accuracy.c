@@ -72,7 +72,11 @@ static bool has_similar_keys(const operand *k) {
 
 /* On the bounds of chunks in 16 bits. */
 static double conditioning_factor(const problem *p) {
-    if (p->op != lr_op_find("gated_delta") || p->act == LR_F32)
+    if (p->act == LR_F32)
+        return 1;
+    if (p->op == lr_op_find("gated_linear"))
+        return find_operand(p, "a")->dtype && has_similar_keys(find_operand(p, "a")) ? 2 : 1;
+    if (p->op != lr_op_find("gated_delta"))
         return 1;
     return has_beta_above_one(p) ? 3 : has_similar_keys(find_operand(p, "k")) ? 2 : 1;
 }

@@ -5,6 +5,10 @@
 #define GDN "gated_delta qk_l2norm state_in state_out key_dim=128 value_dim=128 "
 #define QWEN GDN "bf16 key_heads=16 heads=32 "
 #define CPU_GDN GDN "f32 key_heads=16 heads=16 "
+#define KDA GDN "keyed dt=-8:-6 A_log=-1:0 dt_bias beta=-3:3 beta_max=1 "
+#define KIMI KDA "bf16 dt=bf16 key_heads=32 heads=32 "
+#define GATED_LINEAR "gated_linear state_in state_out "
+#define RWKV7 GATED_LINEAR "keyed a b dt=-8:-6 decay_floor=-0.6065 scale=1 key_dim=64 value_dim=64 "
 #define SCAN "selective_scan D dt_bias dt_softplus "
 #define MAMBA SCAN "z groups=1 state_dim=16 "
 #define VMAMBA SCAN "batch=128 groups=4 time-fastest "
@@ -38,6 +42,15 @@ const bench_case bench_cases[] = {
     {"gdn-drafts-64", QWEN "batch=64 time=4 drafts=4", false, true},
     {"gdn-snapshot", QWEN ONE_SNAPSHOT, false, false},
     {"gdn-invariant", QWEN "time=8192 algorithm=invariant", false, false},
+    {"kda-prefill", KIMI "time=8192", false, false},
+    {"kda-decode-64", KIMI "batch=64 time=1 shuffled", false, true},
+    {"gla",
+     GATED_LINEAR
+     "bf16 keyed dt=-8:-6 dt=bf16 time=8192 key_heads=16 heads=16 key_dim=128 value_dim=256",
+     false, false},
+    {"lightning", GATED_LINEAR "bf16 time=8192 key_heads=32 heads=32 key_dim=128 value_dim=128",
+     false, false},
+    {"rwkv7", RWKV7 "bf16 dt=bf16 batch=8 time=4096 key_heads=32 heads=32", false, false},
     {"mixer-decode-1", QWEN_MIXER "time=1 shuffled", false, true},
     {"mixer-decode-8", QWEN_MIXER "batch=8 time=1 shuffled", false, true},
     {"mixer-decode-64", QWEN_MIXER "batch=64 time=1 shuffled", false, true},
@@ -74,6 +87,7 @@ const bench_case bench_cases[] = {
     {"layer-decode-64", NEMOTRON_LAYER "batch=64 time=1 shuffled", false, true},
     {"cpu-gdn", CPU_GDN "time=2048", true, false},
     {"cpu-gdn-decode", CPU_GDN "time=1 shuffled", true, true},
+    {"cpu-kda", KDA "f32 time=2048 key_heads=16 heads=16", true, false},
     {"cpu-ssd", CPU_SSD "time=2048", true, false},
     {"cpu-ssd-decode", CPU_SSD "time=1 shuffled", true, true},
     {"cpu-scan", MAMBA "f32 time=2048 channels=1536", true, false},
@@ -159,6 +173,10 @@ const char *const selftest_cases[] = {
     GDN "packed=1+150+0+3+70 key_heads=2 heads=4 value_dim=96 shuffled",
     GDN "batch=2 time=67 key_heads=4 heads=4 key_dim=100 value_dim=60 transposed",
     GDN "batch=3 time=1 key_heads=2 heads=4 shuffled transposed",
+    KDA "packed=1+150+0+3+70 key_heads=2 heads=2 value_dim=96",
+    RWKV7 "packed=1+150+0+3+70 key_heads=2 heads=2",
+    GATED_LINEAR "keyed bonus batch=2 time=67 key_heads=2 heads=2 key_dim=64 value_dim=60",
+    GATED_LINEAR "batch=2 time=67 key_heads=2 heads=2 key_dim=64 value_dim=60",
     MAMBA "packed=1+150+0+3+70 channels=72 shuffled",
     MAMBA "batch=2 time=200 channels=96 groups=2 state_in state_out time-fastest",
     "wkv4 packed=1+150+0+3+70 channels=72 shuffled",

@@ -25,6 +25,7 @@ typedef struct {
     double cosines[MAX_OPERANDS]; /* between a head's unit rows */
     bool shuffled;
     bool time_fastest;
+    bool keyed;
     int64_t drafts;
     int64_t spare_columns;
     uint64_t random;
@@ -35,7 +36,7 @@ typedef struct {
 static const range usual_ranges[] = {
     [LR_VALUES_ANY] = {-1.5, 1.5},         [LR_VALUES_LOG_DECAY] = {-0.002, 0},
     [LR_VALUES_FRACTION] = {0, 1},         [LR_VALUES_UNIT_ROWS] = {0.5, 1},
-    [LR_VALUES_SCALED_SUMS] = {-1.5, 1.5},
+    [LR_VALUES_SCALED_SUMS] = {-1.5, 1.5}, [LR_VALUES_AGAINST_PREVIOUS] = {0, 1},
 };
 
 /* The place of a size's value, which is negative until it is given. NULL if no axis has
@@ -78,14 +79,18 @@ static bool is_size_name(const char *axis) {
     return !strchr(axis, ' ') && !isdigit((unsigned char)*axis);
 }
 
+/* Returns the field whose place dt takes, or NULL. A problem has it unless it is given dt. */
+static operand *usual_decay(const problem *p) {
+    return find_operand(p, p->op == lr_op_find("gated_delta_mixer") ? "a" : "log_decay");
+}
+
 static void start_draft(draft *d) {
     int count = 0;
     EACH_OPERAND (x, d->p) {
         d->ranges[x - d->p->operands] = usual_ranges[x->info.values];
         if (x->info.purpose == LR_PURPOSE_WEIGHT_SCALE)
             d->ranges[x - d->p->operands] = (range){0.5, 2};
-        if (!(x->info.role & (LR_FIELD_OPTION | LR_FIELD_OPTIONAL)) ||
-            x->info.values == LR_VALUES_LOG_DECAY)
+        if (!(x->info.role & (LR_FIELD_OPTION | LR_FIELD_OPTIONAL)) || x == usual_decay(d->p))
             x->dtype = TYPE_UNDECIDED;
         if (x->is_gradient)
             x->dtype = LIKE_ITS_FIELD;
@@ -198,8 +203,8 @@ static bool read_tensor_word(draft *d, operand *x, char *value) {
     if (!(x->info.role & (LR_FIELD_IN | LR_FIELD_OUT)))
         return COMPLAIN("%s has no gradient", field_of(d->p, x)->name);
     want(x);
-    if (!strcmp(x->name, "dt") && find_operand(d->p, "log_decay")) /* whose place it takes */
-        find_operand(d->p, "log_decay")->dtype = 0;
+    if (!strcmp(x->name, "dt") && usual_decay(d->p))
+        usual_decay(d->p)->dtype = 0;
     if (!value && x->is_gradient)
         x->dtype = TYPE_UNDECIDED;
     if (!value)
@@ -265,6 +270,10 @@ static bool read_word(draft *d, char *name) {
     }
     if (!value && is_word(name, "time-fastest")) {
         d->time_fastest = true;
+        return true;
+    }
+    if (!value && is_word(name, "keyed") && size_named(d, "key_dim")) {
+        d->keyed = true;
         return true;
     }
     if (!value && is_word(name, "tenfold"))
@@ -394,6 +403,8 @@ static bool settle_shapes(draft *d) {
     }
     EACH_OPERAND (x, p) {
         const bool index = x->info.type == LR_TYPE_INDEX;
+        if (!d->keyed && x->info.shared_by && !strcmp(x->info.shared_by, "key_dim"))
+            drop_shared_axis(p, x);
         settle_type(d, x);
         if (index && x->dtype && !x->values && !d->shuffled && !d->drafts)
             return COMPLAIN("%s needs its values, as in %s=0,1", x->name, x->name);
@@ -460,6 +471,9 @@ static bool draw_values(draft *d, operand *x) {
         for (int64_t i = 0; den && i < width; i++)
             row[i] = (float)draw(d, (range){1, 2});
     }
+    const float *previous = x->info.values == LR_VALUES_AGAINST_PREVIOUS ? x[-1].values : NULL;
+    for (int64_t i = 0; previous && i < count; i++)
+        values[i] *= -previous[i];
     return round_values(x);
 }
 

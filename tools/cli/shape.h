@@ -19,6 +19,7 @@
     "  FIELD=TYPE          out=f32, slots_in=i64; state=bf16 sets every pool\n"                    \
     "  weight=f8_e4m3      or i8, with weight_scale and perhaps scale_rows=N, scale_columns=N\n"   \
     "  FIELD=shared        without the axis that it may leave out: D=shared\n"                     \
+    "  keyed               gives log_decay, dt and dt_bias their key axis\n"                       \
     "  FIELD=LOW:HIGH      the range of its values: beta=0:2\n"                                    \
     "  k=cosine:0.99       keys that share a direction, at this cosine from one another\n"         \
     "  FIELD=A,B,...       an index tensor's values: slots_in=3,-1\n"                              \
