@@ -8,7 +8,8 @@ linrec_add_part(
   linear_attention/call.c linear_attention/checkpoints.c linear_attention/decode.cu
   linear_attention/decode_keyed.cu linear_attention/forward.c linear_attention/intra_delta.cu
   linear_attention/intra_ssd.cu linear_attention/keyed_backward.c linear_attention/keyed_gradients.cu
-  linear_attention/keyed_intra.cu linear_attention/keyed_state.cu linear_attention/mixer.c
+  linear_attention/keyed_intra.cu linear_attention/keyed_intra_exact.cu
+  linear_attention/keyed_state.cu linear_attention/mixer.c
   linear_attention/mixer_conv.cu linear_attention/mixer_step.cu linear_attention/passes.c
   linear_attention/range_judge.cu linear_attention/range_measure.cu
   linear_attention/split_carry_delta.cu linear_attention/split_carry_ssd.cu

@@ -6,12 +6,12 @@
 # With FAKE_MATRIX_UNITS set, it takes the programs on matrix units instead, for Arc A alone.
 set -euo pipefail
 build=${LINREC_BUILD:-$(cd "$(dirname "$0")/../build" && pwd)}
-readonly LOCAL_BYTES=49152 # NVIDIA's limit; Intel's GPUs have 64 KiB
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 mkdir sources
 tiles=${FAKE_MATRIX_UNITS:+1}
+local_bytes=$((tiles ? 65536 : 49152)) # the second is NVIDIA's limit, which shares those programs
 devices=(dg2)
 [ "$tiles" ] || devices+=(tgllp)
 
@@ -29,7 +29,7 @@ for source in sources/*; do
         ocloc compile -q -file "$source" -device "$device" --format zebin -output_no_suffix \
             -output program -options "$options"
         readelf -p .ze_info program |
-            awk -v most=$LOCAL_BYTES -v device="$device" -v options="$options" -v tiles="$tiles" '
+            awk -v most=$local_bytes -v device="$device" -v options="$options" -v tiles="$tiles" '
             function fault(what) { print name " " what " on " device " with " options; failed = 1 }
             /- name: / { name = $NF; sub(/[^a-z_0-9].*/, "", name); dpas = 0 }
             /has_dpas: *true/ { dpas = 1 }

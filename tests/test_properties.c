@@ -388,7 +388,7 @@ void add_property_tests(void) {
         if (p.info.has_backward)
             add_cases(invariant_holds_on_long_prompts, "invariant_holds_on_long_prompts", *table,
                       few_heads[find_operand(&p, "beta") ? 0
-                                : find_operand(&p, "B")  ? 1
+                                : find_operand(&p, "D")  ? 1
                                                          : 2]);
     }
 }

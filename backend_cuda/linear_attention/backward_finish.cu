@@ -1,15 +1,16 @@
 // The last backward kernels, which combine the partial results of the gradient kernel into the
 // caller's gradients.
 //
-// For the gates, a warp takes one chunk of one head, with two tokens to a lane. For q and k, a warp
-// takes one row.
+// For the gates, a warp takes one chunk of one head, with two tokens to a lane. For q and k,
+// ROW_LANES lanes take one row.
 #include "backend_cuda/linear_attention/backward_gates.cuh"
 #include "backend_cuda/primitives/lanes.cuh"
 
 namespace {
 
 constexpr int WARPS = 8; // adjacent heads, which together write whole sectors of a gate
-constexpr int MOST_KEYS = 2 * MAX_TILE_KEYS;
+constexpr int ROW_LANES = 8;
+constexpr int BLOCK_ROWS = WARPS * WARP / ROW_LANES;
 
 // Returns the sum over the lanes before this one, or with AFTER over the lanes after it.
 template <bool AFTER>
@@ -77,42 +78,102 @@ __global__ void __launch_bounds__(WARPS *WARP)
     }
 }
 
-// Adds up the parts of one row. They already have the l2 norm as a factor, so all that remains of
-// its gradient is to project out the row itself.
-DEVICE void finish_row(const attention_call &c, const view &parts, const view &keys, const view &to,
-                       int64_t row, int64_t t, int key_head) {
-    float gradient[MOST_KEYS / WARP] = {};
-    float x[MOST_KEYS / WARP] = {};
-    for (int share = 0; share < c.shares; share++) {
-        const float *from = element_at<float>(parts, share * c.batch + row, t, key_head);
-        UNROLLED (n, MOST_KEYS / WARP)
-            if (n * WARP + lane_index() < c.key_dim)
-                gradient[n] += from[n * WARP + lane_index()];
-    }
-    float along = 0;
-    float squares = 0;
-    UNROLLED (n, MOST_KEYS / WARP)
-        if (c.l2norm && n * WARP + lane_index() < c.key_dim) {
-            x[n] =
-                load_float(element_at(keys, row, t, key_head, n * WARP + lane_index()), keys.dtype);
-            along = fmaf(x[n], gradient[n], along);
-            squares = fmaf(x[n], x[n], squares);
-        }
-    squares = sum_over_warp(squares) + L2_EPSILON;
-    along = sum_over_warp(along) / squares;
-    if (c.l2norm && c.key_dim == 1) { // the two terms cancel, and only the epsilon is left
-        gradient[0] *= L2_EPSILON / squares;
-        along = 0;
-    }
-    UNROLLED (n, MOST_KEYS / WARP)
-        if (n * WARP + lane_index() < c.key_dim)
-            store_float(element_at(to, row, t, key_head, n * WARP + lane_index()), to.dtype,
-                        gradient[n] - along * x[n]);
-}
+// The keys that a row's lanes hold at once, in one of q and k and in its gradient.
+struct RowPart {
+    static constexpr int VEC4S = 4;
+    static constexpr int KEYS = 4 * VEC4S * ROW_LANES;
+    float gradient[VEC4S][4];
+    float x[VEC4S][4];
 
-// Counts the rows of q and k together.
+    static DEVICE int key_of(int first, int n) {
+        return first + 4 * (n * ROW_LANES + lane_index() % ROW_LANES);
+    }
+};
+
+// One row of q or of k.
+struct KeyRow {
+    const attention_call &c;
+    const bool is_k;
+    const int64_t row;
+    const int64_t t;
+    const int key_head;
+    const int keys; // 0 if the row has no gradient
+
+    template <class T>
+    DEVICE void add(const view &from, int64_t own_row, int first,
+                    float (&to)[RowPart::VEC4S][4]) const {
+        const T *start = element_at<T>(from, own_row, t, key_head);
+        Vec4<T> loaded[RowPart::VEC4S];
+        if (from.alignment >= int(sizeof(Vec4<T>)) && c.key_dim % 4 == 0) {
+            UNROLLED (n, RowPart::VEC4S)
+                loaded[n] = load_vec4_if(RowPart::key_of(first, n) < keys,
+                                         start + RowPart::key_of(first, n));
+        } else {
+            UNROLLED (n, RowPart::VEC4S)
+                loaded[n] = load_vec4(start + RowPart::key_of(first, n),
+                                      keys - RowPart::key_of(first, n), 0);
+        }
+        UNROLLED (e, 4 * RowPart::VEC4S)
+            to[e / 4][e % 4] += float(loaded[e / 4].x[e % 4]);
+    }
+
+    DEVICE RowPart load(int first) const {
+        const view &own = is_k ? c.args.k : c.args.q;
+        RowPart part = {};
+        if (c.l2norm)
+            with_float_type(own.dtype,
+                            [&](auto type) { add<decltype(type)>(own, row, first, part.x); });
+#pragma unroll 1
+        for (int share = 0; share < c.shares; share++)
+            add<float>(c.key_parts[is_k], share * c.batch + row, first, part.gradient);
+        return part;
+    }
+
+    // Stores factor * gradient - along * x.
+    DEVICE void store(int first, RowPart part, float factor, float along) const {
+        const view &to = is_k ? c.grads.k : c.grads.q;
+        UNROLLED (e, 4 * RowPart::VEC4S)
+            part.x[e / 4][e % 4] =
+                factor * part.gradient[e / 4][e % 4] - along * part.x[e / 4][e % 4];
+        with_float_type(to.dtype, [&](auto type) {
+            UNROLLED (n, RowPart::VEC4S)
+                store_vec4(element_at<decltype(type)>(to, row, t, key_head) +
+                               RowPart::key_of(first, n),
+                           keys - RowPart::key_of(first, n), to.alignment, part.x[n]);
+        });
+    }
+
+    // Adds up the parts. They already have the l2 norm as a factor, so all that remains of its
+    // gradient is to project out the row itself. The first keys are loaded last, and only once.
+    DEVICE void finish() const {
+        RowPart part;
+        float along = 0;
+        float squares = 0;
+#pragma unroll 1
+        for (int first = (c.key_dim - 1) / RowPart::KEYS * RowPart::KEYS; first >= 0;
+             first -= RowPart::KEYS) {
+            part = load(first);
+            UNROLLED (e, 4 * RowPart::VEC4S) {
+                const float x = part.x[e / 4][e % 4];
+                along = c.l2norm ? fmaf(x, part.gradient[e / 4][e % 4], along) : 0;
+                squares = fmaf(x, x, squares);
+            }
+        }
+        UNROLLED (round, 3) {
+            along += __shfl_xor_sync(ALL_LANES, along, 1 << round);
+            squares += __shfl_xor_sync(ALL_LANES, squares, 1 << round);
+        }
+        squares += L2_EPSILON;
+        const bool cancels = c.l2norm && c.key_dim == 1; // so that only the epsilon is left
+#pragma unroll 1
+        for (int first = 0; first < keys; first += RowPart::KEYS)
+            store(first, first ? load(first) : part, cancels ? L2_EPSILON / squares : 1,
+                  cancels ? 0 : along / squares);
+    }
+};
+
 __host__ DEVICE int64_t count_rows(const attention_call &c) {
-    return 2 * c.batch * c.sequences.time * (c.heads / c.group);
+    return c.batch * c.sequences.time * (c.heads / c.group);
 }
 
 __global__ void __launch_bounds__(WARPS *WARP)
@@ -120,15 +181,22 @@ __global__ void __launch_bounds__(WARPS *WARP)
     const sequences &s = c.sequences;
     const int key_heads = c.heads / c.group;
     const int64_t rows = holds(c.work.condition) ? count_rows(c) : 0;
+    const bool is_k = blockIdx.z;
 #pragma unroll 1
-    for (int64_t item = block_index() * WARPS + warp_index(); item < rows;
-         item += int64_t(gridDim.x) * gridDim.y * WARPS) {
-        const int64_t number = item / 2 / key_heads;
-        const bool is_k = item % 2;
-        const view &to = is_k ? c.grads.k : c.grads.q;
-        if (to.data && (!s.bounds || (number >= s.bounds[0] && number < s.bounds[s.count])))
-            finish_row(c, c.key_parts[is_k], is_k ? c.args.k : c.args.q, to, number / s.time,
-                       number % s.time, int(item / 2 % key_heads));
+    for (int64_t first = block_index() * BLOCK_ROWS; first < rows;
+         first += int64_t(gridDim.x) * gridDim.y * BLOCK_ROWS) {
+        const int64_t item = first + threadIdx.x / ROW_LANES;
+        const int64_t number = item / key_heads;
+        const int64_t row = number / s.time;
+        const bool exists = item < rows && (is_k ? c.grads.k : c.grads.q).data &&
+                            (!s.bounds || (number >= s.bounds[0] && number < s.bounds[s.count]));
+        KeyRow{c,
+               is_k,
+               row,
+               number - row * s.time,
+               int(item - number * key_heads),
+               exists ? c.key_dim : 0}
+            .finish();
     }
 }
 
@@ -140,7 +208,9 @@ cudaError_t launch_finish_gates(const attention_call *c, cudaStream_t stream) {
 }
 
 cudaError_t launch_finish_keys(const attention_call *c, cudaStream_t stream) {
-    const int64_t blocks = blocks_for(ceil_div(count_rows(*c), WARPS), c->work.condition,
+    const int64_t blocks = blocks_for(ceil_div(count_rows(*c), BLOCK_ROWS), c->work.condition,
                                       4 * c->work.costs.multiprocessors);
-    return launch(finish_keys_kernel, grid_of(blocks), WARPS * WARP, 0, stream, *c);
+    dim3 grid = grid_of(blocks);
+    grid.z = 2; // for q and for k
+    return launch(finish_keys_kernel, grid, WARPS * WARP, 0, stream, *c);
 }

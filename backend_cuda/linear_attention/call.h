@@ -70,9 +70,10 @@ typedef struct {
 /* The partial gradients that the keyed gradient kernel leaves. Those that are not wanted are null.
  */
 typedef struct {
-    float *by_token;   /* [heads, slabs, tokens]: of beta, or of a decay without a key axis */
-    float *by_head[2]; /* [chunks, slabs, heads]: of A_log, and of a dt_bias without a key axis */
-    float *by_key[2];  /* [chunks, heads, key_dim]: of a dt_bias with one, and of bonus */
+    float *by_token; /* [heads, slabs, tokens]: of beta, or of a decay without a key axis */
+    float *
+        by_head[2]; /* [checkpoints, slabs, heads]: of A_log, and of a dt_bias without a key axis */
+    float *by_key[2]; /* [checkpoints, heads, key_dim]: of a dt_bias with one, and of bonus */
 } keyed_sums;
 
 typedef struct {
@@ -99,8 +100,8 @@ typedef struct {
     bool backward;
 
     /* The plan's choices: */
-    bool sm90a_state_pass;
-    bool remainders; /* the decode kernel takes those of core/families/invariance.h instead */
+    bool sm90a_state_pass; /* in the keyed form, it may use Hopper's instructions */
+    bool remainders;       /* the decode kernel takes those of core/families/invariance.h instead */
     int32_t summary_columns;      /* value_dim, padded to whole blocks */
     int32_t shape_stages[SHAPES]; /* the pipeline stages of the delta rule's state pass on sm_80 */
     int32_t stages;               /* those of ssd's, and of the keyed form's */

@@ -117,6 +117,7 @@ cudaError_t launch_rule(const attention_call &c, const snapshot_call *given, cud
         order_of(c.key_dim, c.value_dim, {&a.q, &a.k, &a.v, &a.z, &a.a, &a.b, &a.out},
                  {&a.state_in, &a.state_out, &snapshots.pool});
     DecodeGrid<Rule::TILES> grid(c.sequences.count, c.heads, c.key_dim, c.value_dim);
+    grid.prefetches = Rule::ALWAYS_PREFETCHES;
     const auto launch_regular = [&](const auto &own) {
         using Snapshots = std::decay_t<decltype(own)>;
         return grid.run(order == ALONG_KEYS ? decode_kernel<ALONG_KEYS, Rule, Snapshots>

@@ -1,89 +1,89 @@
 // The decode kernel's rules for the keyed form. core/families/keyed.h has the equations.
 //
-// A lane has no registers to spare for the next token's decays, so it only has L2 fetch them.
+// A token's decays take long to find, so these rules have L2 fetch the state meanwhile.
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_DECODE_KEYED_CUH
 #define BACKEND_CUDA_LINEAR_ATTENTION_DECODE_KEYED_CUH
 
 #include "backend_cuda/linear_attention/decode_rules.cuh"
 
-// Where a token lies.
-struct TokenPlace {
+struct KeyedToken {
     int64_t row;
     int64_t t;
+    float w[MOST_TILES][4];
 };
 
 // What both rules share.
 template <class T_>
 struct KeyedRule {
     using T = T_;
-    using Rest = TokenPlace;
+    using Rest = KeyedToken;
     static constexpr int TILES = MOST_TILES;
+    static constexpr bool ALWAYS_PREFETCHES = true;
 
     const int head;
 
     DEVICE KeyedRule(const attention_call &, const Place &, int own_head) : head(own_head) {}
 
+    // The lanes that hold the same keys find the decays of one register tile each.
     template <Order>
-    static DEVICE Rest load_rest(const attention_call &c, const Place &, const span &tokens,
+    static DEVICE Rest load_rest(const attention_call &c, const Place &place, const span &tokens,
                                  int head) {
-        if (const int key = lane_index() * (MAX_KEYS / WARP);
-            c.args.log_decay.data && tokens.begin < tokens.end && key < c.key_dim)
-            prefetch_to_l2(element_at(c.args.log_decay, tokens.row, tokens.begin, head, key));
-        return {tokens.row, tokens.begin};
-    }
-
-    // Multiplies each row of the state by its decay. The lanes that hold the same keys find the
-    // decays of one register tile each.
-    DEVICE void decay_rows(const attention_call &c, const Place &place, const TokenPlace &token,
-                           RegisterTile (&state)[TILES]) const {
         const attention_views &a = c.args;
         const int column_lanes = WARP / place.key_lanes;
         const int apart = place.spacing == 1 ? place.key_lanes : 1;
         const int own = lane_index() / apart & (column_lanes - 1);
+        const int keys = tokens.begin < tokens.end ? c.key_dim : 0;
         const PendingLoad A_log = request_if(true, element_at(a.A, head, 0, 0), a.A.dtype);
+        Rest rest = {tokens.row, tokens.begin};
 #pragma unroll 1
         for (int first = 0; first < TILES; first += column_lanes) {
-            PendingLoad given[4];
-            PendingLoad bias[4];
+            const int key = place.first_key(first + own);
+            const char *given = element_at(a.log_decay, tokens.row, tokens.begin, head, key);
+            const char *bias = element_at(a.dt_bias, head, key, 0);
+            PendingLoad loads[4][2];
             UNROLLED (i, 4) {
-                const int key = place.first_key(first + own) + i;
-                given[i] = request_if(key < c.key_dim,
-                                      element_at(a.log_decay, token.row, token.t, head, key),
-                                      a.log_decay.dtype);
-                bias[i] = request_if(key < c.key_dim, element_at(a.dt_bias, head, key, 0),
-                                     a.dt_bias.dtype);
+                loads[i][0] =
+                    request_if(key + i < keys,
+                               given + i * a.log_decay.strides[3] * float_bytes(a.log_decay.dtype),
+                               a.log_decay.dtype);
+                loads[i][1] = request_if(
+                    key + i < keys, bias + i * a.dt_bias.strides[1] * float_bytes(a.dt_bias.dtype),
+                    a.dt_bias.dtype);
             }
-            UNROLLED (i, 4) {
-                const float raw =
-                    given[i].value(a.log_decay.dtype) + bias[i].value(a.dt_bias.dtype);
-                const float w =
-                    decay_factor(find_decay(c, raw, negated_rate(A_log.value(a.A.dtype))).log);
-                UNROLLED (n, TILES) {
+            float w[4];
+            UNROLLED (i, 4)
+                w[i] = loads[i][0].value(a.log_decay.dtype) + loads[i][1].value(a.dt_bias.dtype);
+            for_each_decay<4>(c, w, negated_rate(A_log.value(a.A.dtype)),
+                              [&](int i, const Decay &decay)
+                                  INLINED { w[i] = decay_factor(decay.log); });
+            UNROLLED (n, TILES)
+                UNROLLED (i, 4) {
                     const float theirs =
-                        __shfl_sync(ALL_LANES, w, lane_index() + (n - first - own) * apart);
-                    const float factor = unsigned(n - first) < unsigned(column_lanes) ? theirs : 1;
-                    UNROLLED (column, 4)
-                        state[n][i][column] *= factor;
+                        __shfl_sync(ALL_LANES, w[i], lane_index() + (n - first - own) * apart);
+                    rest.w[n][i] = n >= first ? theirs : rest.w[n][i];
                 }
-            }
         }
+        return rest;
     }
 
-  private:
-    static constexpr int MAX_KEYS = 2 * MAX_TILE_KEYS;
+    static DEVICE void decay_rows(const KeyedToken &token, RegisterTile (&state)[TILES]) {
+        UNROLLED (i, 4 * TILES)
+            UNROLLED (column, 4)
+                state[i / 4][i % 4][column] *= token.w[i / 4][i % 4];
+    }
 };
 
 // KDA
 template <class T>
 struct KeyedDeltaRule : KeyedRule<T> {
     using KeyedRule<T>::KeyedRule;
-    static constexpr int RESIDENT = DeltaRule<T>::RESIDENT;
+    static constexpr int RESIDENT = 6;
     static constexpr int RESIDENT_WITH_SNAPSHOTS = DeltaRule<T>::RESIDENT_WITH_SNAPSHOTS;
 
     DEVICE void step(const attention_call &c, const Place &place,
                      const Token<KeyedDeltaRule> &token, RegisterTile (&state)[MOST_TILES],
                      float (&out)[4]) const {
-        this->decay_rows(c, place, token.rest, state);
+        this->decay_rows(token.rest, state);
         DeltaRule<T>::apply(c, place, token, 1, state, out);
     }
 };
@@ -119,7 +119,7 @@ struct KeyedLinearRule : KeyedRule<T> {
     }
 
     DEVICE void load_keys(const attention_call &c, const Place &place, const view &from,
-                          const TokenPlace &token, Keys &to) const {
+                          const KeyedToken &token, Keys &to) const {
         UNROLLED (n, MOST_TILES)
             to[n] =
                 load_vec4(element_at<T>(from, token.row, token.t, this->head) + place.first_key(n),
@@ -156,7 +156,7 @@ struct KeyedLinearRule : KeyedRule<T> {
             read(place, state, keys, values);
             load_keys(c, place, c.args.b, token.rest, keys);
         }
-        this->decay_rows(c, place, token.rest, state);
+        this->decay_rows(token.rest, state);
         if (c.args.a.data)
             write(state, keys, values);
         UNROLLED (column, 4)

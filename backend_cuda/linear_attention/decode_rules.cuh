@@ -27,6 +27,7 @@ struct DeltaRule {
     static constexpr int TILES = MOST_TILES;
     static constexpr int RESIDENT = DECODE_BLOCKS;
     static constexpr int RESIDENT_WITH_SNAPSHOTS = 6;
+    static constexpr bool ALWAYS_PREFETCHES = false;
 
     const HeadRates rates;
 
@@ -87,6 +88,7 @@ struct SsdRule {
     static constexpr int TILES = TILES_;
     static constexpr int RESIDENT = TILES == MOST_TILES ? 6 : 4; // more blocks would spill
     static constexpr int RESIDENT_WITH_SNAPSHOTS = 4;
+    static constexpr bool ALWAYS_PREFETCHES = false;
 
     const HeadRates rates;
     PendingLoad D[4];

@@ -182,9 +182,9 @@ class DecodeGrid {
     int heads;
     int keys;
     int columns;
-    bool prefetches = false;
 
   public:
+    bool prefetches = false;
     int log2_key_lanes;
     unsigned head_warps;
 
@@ -202,7 +202,7 @@ class DecodeGrid {
         const bool fills = sequences * each * TILES >=
                            call.work.costs.multiprocessors * DECODE_BLOCKS * MOST_TILES;
         // A larger call is bound by memory however early it starts.
-        prefetches = !fills;
+        prefetches |= !fills;
         const int warps = fills ? THREADS / WARP : 1;
         const dim3 grid(unsigned(ceil_div(each, warps)), unsigned(min64(sequences, MAX_GRID_Y)),
                         unsigned(ceil_div(sequences, MAX_GRID_Y)));

@@ -28,17 +28,33 @@ DEVICE float negated_rate(float A_log) {
     return finite_decay(-exponential(A_log));
 }
 
-// `given` is log_decay, or dt + dt_bias. Values are kept finite, so that a gradient of 0 stays 0.
-DEVICE Decay find_decay(const attention_call &c, float given, float negated_rate) {
-    if (!c.raw_decay)
-        return {given, 1, 0};
-    if (c.decay_floor == 0) {
-        const float log_decay = finite_decay(negated_rate * softplus(given));
-        return {log_decay, negated_rate * sigmoid(given), log_decay};
+// These take dt + dt_bias. Values are kept finite, so that a gradient of 0 stays 0.
+DEVICE Decay decay_by_softplus(float raw, float negated_rate) {
+    const float log_decay = finite_decay(negated_rate * softplus(raw));
+    return {log_decay, negated_rate * sigmoid(raw), log_decay};
+}
+
+DEVICE Decay decay_by_sigmoid(float raw, float negated_rate, float floor) {
+    const float x = finite_decay(-finite_decay(negated_rate * raw));
+    const float by_x = floor * sigmoid_slope(x);
+    return {floor * sigmoid(x), -by_x * negated_rate, by_x * x};
+}
+
+// Calls `take(i, decay)` for each of COUNT values of log_decay, or of dt + dt_bias. The branch is
+// outside the loop, so that their chains of special functions overlap.
+template <int COUNT, class Take>
+DEVICE void for_each_decay(const attention_call &c, const float *given, float negated_rate,
+                           Take take) {
+    if (!c.raw_decay) {
+        UNROLLED (i, COUNT)
+            take(i, Decay{given[i], 1, 0});
+    } else if (c.decay_floor == 0) {
+        UNROLLED (i, COUNT)
+            take(i, decay_by_softplus(given[i], negated_rate));
+    } else {
+        UNROLLED (i, COUNT)
+            take(i, decay_by_sigmoid(given[i], negated_rate, c.decay_floor));
     }
-    const float x = finite_decay(-finite_decay(negated_rate * given));
-    const float by_x = c.decay_floor * sigmoid_slope(x);
-    return {c.decay_floor * sigmoid(x), -by_x * negated_rate, by_x * x};
 }
 
 DEVICE float delta_beta(const attention_call &c, PendingLoad given) {
@@ -69,8 +85,10 @@ struct HeadRates {
     DEVICE Decay decay(const attention_call &c, float given) const {
         if (!c.raw_decay)
             return {given, 1, 0};
-        return find_decay(c, given + bias.value(c.args.dt_bias.dtype),
-                          negated_rate(A.value(c.args.A.dtype)));
+        const float raw = given + bias.value(c.args.dt_bias.dtype);
+        const float rate = negated_rate(A.value(c.args.A.dtype));
+        return c.decay_floor == 0 ? decay_by_softplus(raw, rate)
+                                  : decay_by_sigmoid(raw, rate, c.decay_floor);
     }
 
     DEVICE Decay decay(const attention_call &c, PendingLoad given) const {

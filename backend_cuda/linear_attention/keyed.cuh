@@ -1,6 +1,6 @@
 // What the kernels of the keyed form share. core/families/keyed.h has the equations and the names.
 //
-//   intra-chunk   all chunks at once, in f32 FMAs: the gates, the operands and the triangles
+//   intra-chunk   all chunks at once: the gates, the operands and the triangles
 //   state pass    the chunks in order, on tensor cores; in the backward pass it runs in both
 //                 directions, and stores checkpoints and each token's rows
 //   gradients     all chunks at once: the operands' gradients on tensor cores, and then each key's
@@ -148,22 +148,50 @@ DEVICE float load_by_key(const attention_call &c, const view &parameter, int hea
         .value(parameter.dtype);
 }
 
-// The lanes of a half-warp have L2 fetch a chunk's inputs for the keys from `first` on, a token
-// each.
-DEVICE void prefetch_keyed_inputs(const attention_call &c, const span &tokens, int head, int first,
-                                  int keys) {
-    const int64_t t = tokens.begin + lane_index() % CHUNK;
-    const auto prefetch = [&](const view &v, int own_head) {
-#pragma unroll 1
-        for (int key = first; v.data && t < tokens.end && key < min(first + keys, c.key_dim);
-             key += SLAB)
-            prefetch_to_l2(element_at(v, tokens.row, t, own_head, key));
-    };
-    prefetch(c.args.q, head / c.group);
-    prefetch(c.args.k, head / c.group);
-    prefetch(c.args.log_decay, head);
-    prefetch(c.args.a, head);
-    prefetch(c.args.b, head);
-}
+// One key of one head of a tensor [batch, time, heads, key_dim], over a chunk's tokens. Each branch
+// on a type is outside the loop over the tokens, so that all loads are in flight together.
+struct KeyLine {
+    char *first;
+    int64_t pitch; // in bytes
+    int tokens;    // 0 if there is no such key or tensor
+    int32_t dtype;
+
+    DEVICE KeyLine(const attention_call &c, const view &v, const span &chunk, int head, int key)
+        : first(element_at(v, chunk.row, chunk.begin, head, key)),
+          pitch(v.strides[1] * float_bytes(v.dtype)),
+          tokens(v.data && key < c.key_dim ? int(chunk.end - chunk.begin) : 0), dtype(v.dtype) {}
+
+    template <int BYTES>
+    DEVICE void request(uint32_t (&bits)[CHUNK]) const {
+        UNROLLED (t, CHUNK)
+            bits[t] = load_if<BYTES>(t < tokens, first + t * pitch);
+    }
+
+    DEVICE void request(uint32_t (&bits)[CHUNK]) const {
+        dtype == LR_F32 ? request<4>(bits) : request<2>(bits);
+    }
+
+    DEVICE void widen(const uint32_t (&bits)[CHUNK], float *values) const {
+        if (dtype == LR_F16) {
+            UNROLLED (t, CHUNK)
+                values[t] = ::widen(bits[t], LR_F16);
+        } else {
+            UNROLLED (t, CHUNK)
+                values[t] = __uint_as_float(bits[t] << (dtype == LR_F32 ? 0 : 16));
+        }
+    }
+
+    DEVICE void store(const float (&values)[CHUNK]) const {
+        if (dtype == LR_F32) {
+            UNROLLED (t, CHUNK)
+                store_if<4>(t < tokens, first + t * pitch, __float_as_uint(values[t]));
+        } else if (dtype) {
+            UNROLLED (t, CHUNK)
+                store_if<2>(t < tokens, first + t * pitch,
+                            dtype == LR_F16 ? pack_pair<f16>(values[t], 0)
+                                            : pack_pair<bf16>(values[t], 0));
+        }
+    }
+};
 
 #endif

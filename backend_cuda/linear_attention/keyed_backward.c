@@ -61,10 +61,9 @@ lr_status plan_keyed_backward(const job *j, plan *p) {
     p->region[KEY_PARTS] = plan_reserve(p, has_key_parts(&r) ? rows : 0, 2 * size * r.key_dim);
     p->region[BY_TOKEN] = plan_reserve(p, sums.by_token ? rows : 0, count_slabs(&r) * size);
     for (int n = 0; n < 2; n++) {
-        p->region[BY_HEAD + n] = plan_reserve(p, sums.by_head[n] ? heads : 0,
-                                              CHECKPOINT_CHUNKS * count_slabs(&r) * size);
-        p->region[BY_KEY + n] =
-            plan_reserve(p, sums.by_key[n] ? heads : 0, CHECKPOINT_CHUNKS * size * r.key_dim);
+        p->region[BY_HEAD + n] =
+            plan_reserve(p, sums.by_head[n] ? heads : 0, count_slabs(&r) * size);
+        p->region[BY_KEY + n] = plan_reserve(p, sums.by_key[n] ? heads : 0, size * r.key_dim);
     }
     split_rows(j, &b.work);
     STORE_CHOICE(p, b);
@@ -92,6 +91,7 @@ static attention_call describe_keyed_call(const job *j, const plan *p, const rec
     c.work = b.work;
     c.sequences = place_schedule(j, p->region, &c.work);
     c.sequence_bound = job_sequence_bound(j, 1);
+    c.sm90a_state_pass = device_of(j)->sm90a;
     c.stages = b.stages;
     c.columns = b.columns;
     c.slabs = (int32_t)count_slabs(r);
@@ -111,7 +111,7 @@ static cudaError_t add_partial_sums(const recurrence *r, const attention_call *c
                                     cudaStream_t stream) {
     const summed_gradients to = list_sums(r);
     const int64_t tokens = c->batch * c->sequences.time;
-    const int64_t chunks = c->work.chunk_bound * CHECKPOINT_CHUNKS;
+    const int64_t checkpoints = c->work.chunk_bound;
     partial_sums sums[5] = {0};
     if (to.by_token) {
         sums[0] = token_partials(&c->sequences, tokens, make_view(to.by_token), c->sums.by_token,
@@ -120,11 +120,11 @@ static cudaError_t add_partial_sums(const recurrence *r, const attention_call *c
     }
     for (int n = 0; n < 2; n++) {
         if (to.by_head[n])
-            sums[1 + n] =
-                parameter_partials(to.by_head[n], c->sums.by_head[n], chunks * c->slabs, c->heads);
+            sums[1 + n] = parameter_partials(to.by_head[n], c->sums.by_head[n],
+                                             checkpoints * c->slabs, c->heads);
         if (to.by_key[n])
             sums[3 + n] = matrix_partials(make_view(to.by_key[n]), c->heads, c->key_dim,
-                                          c->sums.by_key[n], chunks);
+                                          c->sums.by_key[n], checkpoints);
     }
     for (int n = 0; n < COUNT_OF(sums); n++)
         CUDA_TRY(launch_partial_sums(&sums[n], stream));

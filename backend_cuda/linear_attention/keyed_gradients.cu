@@ -125,12 +125,20 @@ DEVICE void find_products(const attention_call &c, const Task &task, Shared<T, U
                                                     record->slabs() + task.slab, thread);
     }
     Products<T, Update> products;
-    const auto start = [&](int strip, int index) {
-        auto *from = KeyedStrip<T, Update>::of(c, task.checkpoint, task.head, strip);
+    auto *first = KeyedStrip<T, Update>::of(c, task.checkpoint, task.head, 0);
+    const char *tokens = reinterpret_cast<char *>(first) + thread * PIECE;
+    const char *states = reinterpret_cast<char *>(&first->state(task.slab * SLAB_BLOCKS, false));
+    const int token_bytes = task.chunks * int(sizeof first->tokens[0]) - thread * PIECE;
+    const int64_t pitch = first->bytes(c.keys);
+    const auto start = [&](int, int index) {
         auto &stage = staged.stages[index];
-        copy_bytes<THREADS>(&stage.strip, from, task.chunks * sizeof from->tokens[0], thread);
-        copy_bytes<sizeof stage.state, THREADS>(
-            stage.state, &from->state(task.slab * SLAB_BLOCKS, false), thread);
+        UNROLLED (pass, int(sizeof stage.strip) / (THREADS * PIECE))
+            copy_async_if(pass * THREADS * PIECE < token_bytes,
+                          shared_address(&stage.strip) + (pass * THREADS + thread) * PIECE,
+                          tokens + pass * THREADS * PIECE);
+        copy_bytes<sizeof stage.state, THREADS>(stage.state, states, thread);
+        tokens += pitch;
+        states += pitch;
     };
     run_stages(int(c.checkpoints.strips), shared.STAGES, start, [&](int, int index) {
         if (own < task.chunks)
@@ -140,15 +148,27 @@ DEVICE void find_products(const attention_call &c, const Task &task, Shared<T, U
     products.store(shared.sweeps[own]);
 }
 
-DEVICE void store_sums(const attention_call &c, const Task &task, int64_t chunk,
-                       const ParameterSums &sums) {
+// Adds up the sums of the block's chunks.
+DEVICE void store_sums(const attention_call &c, const Task &task, ParameterSums sums) {
+    __shared__ ParameterSums of_warp[CHECKPOINT_CHUNKS][WARP];
+    const keyed_sums &to = c.sums;
+    if (!to.by_head[0] && !to.by_head[1] && !to.by_key[0] && !to.by_key[1])
+        return;
+    of_warp[warp_index()][lane_index()] = sums;
+    __syncthreads();
+    if (warp_index())
+        return;
+    UNROLLED (other, CHECKPOINT_CHUNKS - 1) {
+        const ParameterSums &more = of_warp[other + 1][lane_index()];
+        sums = {sums.A_log + more.A_log, sums.dt_bias + more.dt_bias, sums.bonus + more.bonus};
+    }
     const int key = task.slab * SLAB + lane_index();
     UNROLLED (n, 2) {
         const float total = sum_over_warp(n ? sums.dt_bias : sums.A_log);
-        if (c.sums.by_head[n] && lane_index() == 0)
-            c.sums.by_head[n][(chunk * c.slabs + task.slab) * c.heads + task.head] = total;
-        if (c.sums.by_key[n] && key < c.key_dim)
-            c.sums.by_key[n][(chunk * c.heads + task.head) * c.key_dim + key] =
+        if (to.by_head[n] && lane_index() == 0)
+            to.by_head[n][(task.checkpoint * c.slabs + task.slab) * c.heads + task.head] = total;
+        if (to.by_key[n] && key < c.key_dim)
+            to.by_key[n][(task.checkpoint * c.heads + task.head) * c.key_dim + key] =
                 n ? sums.bonus : sums.dt_bias;
     }
 }
@@ -158,17 +178,16 @@ __global__ void __launch_bounds__(THREADS, IS_F32<T> ? 2 : 3)
     gradients_kernel(const __grid_constant__ attention_call c) {
     extern __shared__ __align__(128) char memory[];
     auto &shared = *reinterpret_cast<Shared<T, Update> *>(memory);
-    Task task = {block_index() / c.slabs / c.heads, int(block_index() / c.slabs % c.heads),
-                 int(block_index() % c.slabs)};
-    if (task.checkpoint >= c.work.chunk_bound)
-        return;
+    const auto slabs = unsigned(c.slabs);
+    const auto heads = unsigned(c.heads);
+    Task task = {blockIdx.x / slabs / heads, int(blockIdx.x / slabs % heads),
+                 int(blockIdx.x % slabs)};
     task.tokens = listed_chunk(c.sequences, c.work, unsigned(task.checkpoint));
     task.chunks = int(ceil_div(task.tokens.end - task.tokens.begin, CHUNK));
     const int64_t chunk = task.checkpoint * CHECKPOINT_CHUNKS + warp_index();
     const span tokens = cut(task.tokens, warp_index(), CHUNK);
     const int t = lane_index() % CHUNK;
     const bool exists = tokens.begin < tokens.end;
-    prefetch_keyed_inputs(c, tokens, task.head, task.slab * SLAB, SLAB);
     const PendingLoad beta = request_gate(c.args.beta, tokens, t, task.head);
     const float factor =
         exists ? KeyedRecord<T, Update>::of(c, chunk, task.head)->factor[lane_index() / CHUNK][t]
@@ -189,17 +208,18 @@ __global__ void __launch_bounds__(THREADS, IS_F32<T> ? 2 : 3)
         sums = KeySweep<T, Update>(c, scratch, tokens, task.head, task.slab * SLAB + lane_index())
                    .run(c.sums.by_token ? c.sums.by_token + number : nullptr);
     }
-    store_sums(c, task, chunk, sums);
+    store_sums(c, task, sums);
 }
 
 } // namespace
 
+// Each block has many KiB in the workspace, so no device has the memory to overflow the grid.
 cudaError_t launch_keyed_gradients(const attention_call *c, cudaStream_t stream) {
     return with_keyed_instance(*c, [&](auto type, auto update) {
         using T = decltype(type);
         using Update = decltype(update);
         return launch(gradients_kernel<T, Update>,
-                      grid_of(c->work.chunk_bound * c->heads * c->slabs), THREADS,
+                      unsigned(c->work.chunk_bound * c->heads * c->slabs), THREADS,
                       sizeof(Shared<T, Update>), stream, *c);
     });
 }

@@ -1,327 +1,280 @@
-// The keyed form's intra-chunk pass. It reads q, k, a, b and the gates once, and writes each
-// chunk's record.
+// The keyed form's intra-chunk pass in bf16. It reads q, k, a, b and the gates once, and writes
+// each chunk's record.
 //
-// A half-warp takes one chunk of one head, 64 keys at a time and four to a lane. It goes through
-// the tokens in order, and keeps what each earlier token has written, decayed up to the present
-// one. A token's row of each triangle is then 16 dot products, which one transposing reduction adds
-// up. All of this is in f32, so the triangles are exact whatever the decays and the keys.
+// A warp takes one chunk of one head, and a lane holds all its tokens for two keys at a time. The
+// running products for the operands therefore stay within a lane. The triangles come from tensor
+// cores, by halving. Cut a block of tokens in two. For i in its later half and j in its earlier,
+// the decay between them is that from the cut to i times that from j to the cut. So this quarter of
+// a triangle is one product of scaled rows, and four sizes of block cover a chunk.
 //
-// An ill-conditioned chunk is taken a second time, for the low terms.
-#include "backend_cuda/linear_attention/keyed.cuh"
-#include "backend_cuda/primitives/lanes.cuh"
-#include "backend_cuda/primitives/vec4.cuh"
-#include "core/families/conditioning.h"
+// keyed_intra_exact.cu then takes the chunks again that this kernel finds ill-conditioned.
+#include "backend_cuda/linear_attention/keyed_intra.cuh"
 
 namespace {
 
-constexpr int THREADS = 128;
-constexpr int TASKS = THREADS / CHUNK;
-constexpr int PASS_KEYS = 4 * CHUNK;
+constexpr int WARPS = INTRA_THREADS / WARP;
 
-DEVICE float sum_over_half_warp(float x) {
-    UNROLLED (round, 4)
-        x += __shfl_xor_sync(ALL_LANES, x, 1 << round);
-    return x;
+// Two adjacent keys of each token, in bf16.
+using Words = uint32_t[CHUNK];
+
+DEVICE float key_of(uint32_t word, int which) {
+    return __uint_as_float(which ? word & 0xffff0000 : word << 16);
 }
 
-// Stores four adjacent elements of a tile, or what rounding them would lose.
-template <class T, class Filled>
-DEVICE void store_term(Filled &tile, int row, int column, bool low, const float *values) {
-    Vec4<T> vec4;
-    UNROLLED (i, 4)
-        vec4.x[i] = T(values[i]);
-    if (!IS_F32<T> && low)
-        UNROLLED (i, 4)
-            vec4.x[i] = T(values[i] - float(vec4.x[i]));
-    *reinterpret_cast<Vec4<T> *>(tile.at(row, column)) = vec4;
+DEVICE uint32_t multiply_words(uint32_t a, uint32_t b) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+    return a;
 }
 
-// X is bf16 if the activations and the decay consist of aligned vec4s, and otherwise Any.
-template <class X>
-struct TokenLoads {
-    Loaded<X> q, k, a, b, decay;
-    Words<float> wide_decay; // in the place of `decay`, if that is f32 and X is not Any
+DEVICE bool has_words(const attention_call &c, const view &v) {
+    return v.dtype == LR_BF16 && v.strides[3] == 1 && v.alignment >= 4 && c.key_dim % 2 == 0;
+}
+
+// Returns the given keys' two values of one token. It serves the layouts that have no words.
+__device__ __noinline__ uint32_t load_unaligned_word(const char *at, int keys) {
+    return load_if<2>(keys > 0, at) | load_if<2>(keys > 1, at + 2) << 16;
+}
+
+DEVICE void request_words(const attention_call &c, const view &v, const span &tokens, int head,
+                          int key, Words &words) {
+    const KeyLine line(c, v, tokens, head, key);
+    if (has_words(c, v))
+        return line.request<4>(words);
+    UNROLLED (t, CHUNK)
+        words[t] =
+            load_unaligned_word(line.first + t * line.pitch, t < line.tokens ? c.key_dim - key : 0);
+}
+
+// Finds w, as [key][token].
+DEVICE void load_decays(const attention_call &c, const span &tokens, int head, int key,
+                        float (&w)[2 * CHUNK]) {
+    const view &v = c.args.log_decay;
+    const float rate = negated_rate(load_float(element_at(c.args.A, head, 0, 0), c.args.A.dtype));
+    const float bias[2] = {load_by_key(c, c.args.dt_bias, head, key),
+                           load_by_key(c, c.args.dt_bias, head, key + 1)};
+    Words bits[2];
+    if (has_words(c, v)) {
+        KeyLine(c, v, tokens, head, key).request<4>(bits[0]);
+        UNROLLED (i, 2 * CHUNK)
+            w[i] = key_of(bits[0][i % CHUNK], i / CHUNK);
+    } else {
+        UNROLLED (which, 2)
+            KeyLine(c, v, tokens, head, key + which).request(bits[which]);
+        UNROLLED (which, 2)
+            KeyLine(c, v, tokens, head, key).widen(bits[which], w + which * CHUNK);
+    }
+    UNROLLED (i, 2 * CHUNK)
+        w[i] += bias[i / CHUNK];
+    for_each_decay<2 * CHUNK>(c, w, rate, [&](int i, const Decay &decay) INLINED {
+        w[i] = keyed_decay_factor<bf16>(decay.log);
+    });
+    if (tokens.end - tokens.begin < CHUNK)
+        UNROLLED (i, 2 * CHUNK)
+            w[i] = tokens.begin + i % CHUNK < tokens.end ? w[i] : 1;
+}
+
+// One warp's shared memory.
+template <class Update>
+struct Shared {
+    // The readers and the writers in their slots, and then what meets a token's own writers.
+    Tile<CHUNK, PASS_KEYS> rows[Update::OPERANDS + 1];
+    IntraScratch<Update> scratch;
 };
 
-template <class X, class Update>
-struct TokenStream {
-    Vec4Ref q, k, a, b, decay;
+template <class Update>
+struct Chunk {
+    static constexpr int READERS = Update::READERS;
+    static constexpr int WRITERS = Update::WRITERS;
+    static constexpr int OWN_Q = Update::OPERANDS;
 
-    static DEVICE Vec4Ref of(const attention_call &c, const view &v, const span &tokens, int head,
-                             int key) {
-        const int size = float_bytes(v.dtype);
-        return {element_at(v, tokens.row, tokens.begin, head, key), v.strides[3] * size,
-                v.strides[1] * size, v.dtype, v.data ? c.key_dim - key : 0};
+    const attention_call &c;
+    Shared<Update> &shared;
+    const span tokens;
+    const int head;
+    Accumulator triangle[READERS][WRITERS] = {};
+    float w[2 * CHUNK];
+    Words operand[Update::OPERANDS];
+
+    DEVICE void put_row(int slot, int t, uint32_t word) {
+        *reinterpret_cast<uint32_t *>(shared.rows[slot].at(t, 2 * lane_index())) = word;
     }
 
-    DEVICE TokenStream(const attention_call &c, const span &tokens, int head, int key)
-        : q(of(c, c.args.q, tokens, head / c.group, key)),
-          k(of(c, c.args.k, tokens, head / c.group, key)), a(of(c, c.args.a, tokens, head, key)),
-          b(of(c, c.args.b, tokens, head, key)), decay(of(c, c.args.log_decay, tokens, head, key)) {
-    }
-
-    DEVICE TokenLoads<X> next(bool exists) {
-        TokenLoads<X> loads = {q.next(exists).load<X>(), k.next(exists).load<X>()};
-        if constexpr (Update::RECALLS && Update::WRITES_V) {
-            loads.a = a.next(exists).load<X>();
-            loads.b = b.next(exists).load<X>();
+    // Stores this lane's keys of the operands, and leaves the readers and writers themselves in
+    // `operand` and in shared memory.
+    DEVICE void take_keys(int key, KeyedSlab<bf16, Update> &to) {
+        Words q, k, a = {}, b = {};
+        request_words(c, c.args.q, tokens, head / c.group, key, q);
+        request_words(c, c.args.k, tokens, head / c.group, key, k);
+        if constexpr (WRITERS == 2) {
+            request_words(c, c.args.a, tokens, head, key, a);
+            request_words(c, c.args.b, tokens, head, key, b);
         }
-        const bool wide = !std::is_same_v<X, Any> && decay.dtype == LR_F32;
-        loads.wide_decay = Vec4Ref(decay).next(exists && wide).load<float>();
-        loads.decay = decay.next(exists && !wide).load<X>();
-        return loads;
+        load_decays(c, tokens, head, key, w);
+        const auto inputs = [&](int t, int which) INLINED {
+            const IntraScratch<Update> &own = shared.scratch;
+            return KeyInputs{key_of(q[t], which) * own.factor[0][t],
+                             key_of(k[t], which) * (Update::DELTA_RULE ? own.factor[1][t] : 1),
+                             key_of(a[t], which),
+                             key_of(b[t], which),
+                             w[which * CHUNK + t],
+                             own.beta[t]};
+        };
+        const auto take = [&](int name, int t, const float (&decay)[2]) INLINED {
+            const int slot = Update::slot(name);
+            const float x[2] = {operand_of<Update>(c, inputs(t, 0), name),
+                                operand_of<Update>(c, inputs(t, 1), name)};
+            *reinterpret_cast<uint32_t *>(to.operand[slot].at(t, key % SLAB)) =
+                pack_pair<bf16>(x[0] * decay[0], x[1] * decay[1]);
+            put_row(slot, t, operand[slot][t] = pack_pair<bf16>(x[0], x[1]));
+        };
+
+        const bool has_bonus = !Update::RECALLS && c.args.bonus.data;
+        float bonus[2], head_decay[2] = {1, 1}, tail_decay[2] = {1, 1};
+        UNROLLED (which, 2)
+            bonus[which] = has_bonus ? load_by_key(c, c.args.bonus, head, key + which) : 1;
+        UNROLLED (t, CHUNK) {
+            UNROLLED (with, 2) {
+                if (Update::has(READER_A + with))
+                    take(READER_A + with, t, head_decay);
+                if (Update::has(WRITER_B + with))
+                    take(WRITER_B + with, CHUNK - 1 - t, tail_decay);
+            }
+            put_row(OWN_Q, t,
+                    pack_pair<bf16>(inputs(t, 0).q * bonus[0], inputs(t, 1).q * bonus[1]));
+            UNROLLED (which, 2) {
+                head_decay[which] *= w[which * CHUNK + t];
+                tail_decay[which] *= w[which * CHUNK + CHUNK - 1 - t];
+            }
+        }
+        *reinterpret_cast<float2 *>(to.decay + key % SLAB) = {head_decay[0], head_decay[1]};
+    }
+
+    // Scales the rows on both sides of each cut by their decay from it. Those that touch a cut have
+    // none, and no smaller block has changed them.
+    template <int HALF>
+    DEVICE void scale_rows() {
+        UNROLLED (block, CHUNK / HALF / 2) {
+            const int cut = (2 * block + 1) * HALF;
+            float later[2] = {1, 1}, earlier[2] = {1, 1};
+            UNROLLED (n, HALF - 1) {
+                UNROLLED (which, 2) {
+                    later[which] *= w[which * CHUNK + cut + n];
+                    earlier[which] *= w[which * CHUNK + cut - 1 - n];
+                }
+                UNROLLED (slot, Update::OPERANDS) {
+                    const int t = slot < READERS ? cut + 1 + n : cut - 2 - n;
+                    const float *decay = slot < READERS ? later : earlier;
+                    put_row(slot, t,
+                            multiply_words(operand[slot][t], pack_pair<bf16>(decay[0], decay[1])));
+                }
+            }
+        }
+    }
+
+    // Adds the entries whose tokens lie on two sides of a cut between halves of HALF tokens. A HALF
+    // of 0 gives the diagonal.
+    template <int HALF>
+    DEVICE void add_quarters() {
+        if constexpr (HALF > 1) {
+            __syncwarp();
+            scale_rows<HALF>();
+        }
+        __syncwarp();
+        Accumulator products[READERS][WRITERS] = {};
+        UNROLLED (d, PASS_KEYS / BLOCK) {
+            Fragment writers[WRITERS];
+            UNROLLED (writer, WRITERS)
+                writers[writer] = shared.rows[READERS + writer].template load<RIGHT>(0, d);
+            UNROLLED (reader, READERS) {
+                const Fragment rows = shared.rows[!HALF && reader == READERS - 1 ? OWN_Q : reader]
+                                          .template load<LEFT>(0, d);
+                UNROLLED (writer, WRITERS)
+                    multiply<bf16>(products[reader][writer], rows, writers[writer]);
+            }
+        }
+        UNROLLED (e, 8) {
+            const int differing = row_of(e) ^ column_of(e);
+            const bool belongs =
+                HALF ? row_of(e) > column_of(e) && differing / max(HALF, 1) == 1 : !differing;
+            UNROLLED (n, READERS * WRITERS)
+                triangle[n / WRITERS][n % WRITERS].x[e] +=
+                    belongs ? products[n / WRITERS][n % WRITERS].x[e] : 0;
+        }
+    }
+
+    // The first 16 lanes find the factors on q, and the others those on k.
+    DEVICE void find_factors() {
+        const PendingLoad beta = request_gate(c.args.beta, tokens, lane_index() % CHUNK, head);
+        float norm = 1;
+        if (Update::DELTA_RULE && c.l2norm) {
+            float squares[2][CHUNK] = {};
+#pragma unroll 1
+            for (int key = 2 * lane_index(); key < c.keys; key += PASS_KEYS) {
+                Words words[2];
+                UNROLLED (which, 2)
+                    request_words(c, which ? c.args.k : c.args.q, tokens, head / c.group, key,
+                                  words[which]);
+                UNROLLED (i, 4 * CHUNK) {
+                    const float x = key_of(words[i / 2 / CHUNK][i / 2 % CHUNK], i % 2);
+                    float &sum = squares[i / 2 / CHUNK][i / 2 % CHUNK];
+                    sum = fmaf(x, x, sum);
+                }
+            }
+            norm = rsqrtf(sum_across_lanes<WARP>(squares[0], squares[1]) + L2_EPSILON);
+        }
+        shared.scratch.factor[lane_index() / CHUNK][lane_index() % CHUNK] =
+            lane_index() < CHUNK ? c.scale * norm : norm;
+        if (lane_index() < CHUNK)
+            shared.scratch.beta[lane_index()] = delta_beta(c, beta);
+    }
+
+    DEVICE void run(KeyedRecord<bf16, Update> &record) {
+        find_factors();
+#pragma unroll 1
+        for (int key = 2 * lane_index(); key < c.keys; key += PASS_KEYS) {
+            __syncwarp();
+            take_keys(key, record.slabs()[key / SLAB]);
+            add_quarters<0>();
+            add_quarters<1>();
+            add_quarters<2>();
+            add_quarters<4>();
+            add_quarters<8>();
+        }
+        UNROLLED (n, READERS * WRITERS)
+            UNROLLED (e, 8)
+                shared.scratch.triangle[n / WRITERS][n % WRITERS][row_of(e)][column_of(e)] =
+                    triangle[n / WRITERS][n % WRITERS].x[e];
+        record.is_ill_conditioned =
+            finish_record(shared.scratch, record, 0); // by both half-warps alike
     }
 };
 
 template <class Update>
-struct alignas(PIECE) Scratch {
-    float triangle[Update::READERS][Update::WRITERS][CHUNK][CHUNK + 4];
-    float factor[2][CHUNK];
-    float beta[CHUNK];
-};
-
-// One pass of a half-warp over a chunk's tokens.
-template <class T, class X, class Update>
-struct Sweep {
-    const attention_call &c;
-    Scratch<Update> &shared;
-    KeyedSlab<T, Update> &to;
-    const int length;
-    const int key;
-    const bool low;
-    TokenStream<X, Update> stream;
-    TokenLoads<X> next;
-    float rate;
-    float bias[4];
-    float bonus[4];
-    float head_decay[4] = {1, 1, 1, 1};
-    // Entry n is the writer of the token that is n before the present one.
-    float written[Update::WRITERS][CHUNK + 1][4] = {};
-
-    DEVICE void start(int head) {
-        next = stream.next(true);
-        rate = negated_rate(load_float(element_at(c.args.A, head, 0, 0), c.args.A.dtype));
-        UNROLLED (i, 4) {
-            bias[i] = load_by_key(c, c.args.dt_bias, head, key + i);
-            bonus[i] = !Update::RECALLS && c.args.bonus.data
-                           ? load_by_key(c, c.args.bonus, head, key + i)
-                           : 1;
-        }
-    }
-
-    DEVICE void take_inputs(int t, KeyInputs (&x)[4]) {
-        const bool wide = !std::is_same_v<X, Any> && c.args.log_decay.dtype == LR_F32;
-        const Vec4<float> given = wide ? widened(next.wide_decay) : widened(next.decay);
-        UNROLLED (i, 4) {
-            const float w = keyed_decay_factor<T>(find_decay(c, given.x[i] + bias[i], rate).log);
-            x[i] = {widened(next.q).x[i] * shared.factor[0][t],
-                    widened(next.k).x[i] * shared.factor[1][t],
-                    widened(next.a).x[i],
-                    widened(next.b).x[i],
-                    t < length ? w : 1,
-                    shared.beta[t]};
-        }
-        next = stream.next(t + 1 < length);
-    }
-
-    // Adds these keys' part of row t of a triangle. The row has at most WIDTH entries.
-    template <int WIDTH>
-    DEVICE void add_row(int t, const KeyInputs (&x)[4], int reader, int writer) {
-        float sums[WIDTH] = {};
-        UNROLLED (i, 4) {
-            const float value = operand_of<Update>(c, x[i], reader);
-            sums[0] = fmaf(reader == READER_Q ? x[i].q * bonus[i] : value, written[writer][0][i],
-                           sums[0]);
-            UNROLLED (n, WIDTH - 1)
-                sums[n + 1] = fmaf(value, written[writer][n + 1][i], sums[n + 1]);
-        }
-        float sum = sum_across_lanes<WIDTH>(sums, sums + WIDTH / 2);
-        if constexpr (WIDTH < CHUNK)
-            sum += __shfl_xor_sync(ALL_LANES, sum, WIDTH);
-        if (const int j = t - lane_index() % CHUNK; j >= 0 && !low)
-            shared.triangle[Update::side(reader)][writer][t][j] += sum;
-    }
-
-    template <int WIDTH>
-    DEVICE void take_token(int t) {
-        KeyInputs x[4];
-        take_inputs(t, x);
-        UNROLLED (reader, 2)
-            if (Update::has(reader)) {
-                float row[4];
-                UNROLLED (i, 4)
-                    row[i] = operand_of<Update>(c, x[i], reader) * head_decay[i];
-                store_term<T>(to.operand[Update::slot(reader)], t, key % SLAB, low, row);
-            }
-        UNROLLED (i, 4)
-            head_decay[i] *= x[i].w;
-        UNROLLED (writer, Update::WRITERS) {
-            auto &own = written[writer];
-            UNROLLED (i, 4)
-                own[0][i] =
-                    operand_of<Update>(c, x[i], Update::RECALLS ? WRITER_B + writer : WRITER_K);
-            UNROLLED (reader, 2)
-                if (Update::has(reader))
-                    add_row<WIDTH>(t, x, reader, writer);
-            UNROLLED (back, WIDTH)
-                UNROLLED (i, 4) {
-                    const int n = WIDTH - 1 - back;
-                    own[n + 1][i] = n ? own[n][i] * x[i].w : own[0][i];
-                }
-        }
-    }
-
-    DEVICE void run(int head) {
-        start(head);
-#pragma unroll 1
-        for (int t = 0; t < CHUNK / 2; t++)
-            take_token<CHUNK / 2>(t);
-#pragma unroll 1
-        for (int t = CHUNK / 2; t < CHUNK; t++)
-            take_token<CHUNK>(t);
-        UNROLLED (writer, Update::WRITERS)
-            UNROLLED (t, CHUNK)
-                store_term<T>(to.operand[Update::READERS + writer], t, key % SLAB, low,
-                              written[writer][CHUNK - t]);
-        *reinterpret_cast<float4 *>(to.decay + key % SLAB) = {head_decay[0], head_decay[1],
-                                                              head_decay[2], head_decay[3]};
-    }
-};
-
-// Lane t finds token t's beta, and its factors on q and k.
-template <class X, class Update>
-DEVICE void find_factors(const attention_call &c, const span &tokens, int head,
-                         Scratch<Update> &shared) {
-    const int lane = lane_index() % CHUNK;
-    const PendingLoad beta = request_gate(c.args.beta, tokens, lane, head);
-    float factor[2] = {c.scale, 1};
-    if (Update::DELTA_RULE && c.l2norm) {
-#pragma unroll 1
-        for (int which = 0; which < 2; which++) {
-            float squares[CHUNK] = {};
-#pragma unroll 1
-            for (int key = 4 * lane; key < c.keys; key += PASS_KEYS) {
-                Vec4Ref rows = TokenStream<X, Update>::of(c, which ? c.args.k : c.args.q, tokens,
-                                                          head / c.group, key);
-                Loaded<X> loaded[CHUNK];
-                UNROLLED (t, CHUNK)
-                    loaded[t] = rows.next(tokens.begin + t < tokens.end).load<X>();
-                UNROLLED (e, 4 * CHUNK) {
-                    const float x = widened(loaded[e / 4]).x[e % 4];
-                    squares[e / 4] = fmaf(x, x, squares[e / 4]);
-                }
-            }
-            const float norm =
-                rsqrtf(sum_across_lanes<CHUNK>(squares, squares + CHUNK / 2) + L2_EPSILON);
-            factor[0] *= which ? 1 : norm;
-            factor[1] = norm;
-        }
-    }
-    UNROLLED (which, 2)
-        shared.factor[which][lane] = factor[which];
-    shared.beta[lane] = delta_beta(c, beta);
-}
-
-// Replaces <a, b> by T, a row to a lane, and returns whether the chunk is ill-conditioned.
-DEVICE bool invert(float (&triangle)[CHUNK][CHUNK + 4]) {
-    const int i = lane_index() % CHUNK;
-    const float own = triangle[i][i];
-    float below = 0;
-    float row[CHUNK];
-    UNROLLED (j, CHUNK) {
-        below = j < i ? fmaf(triangle[i][j], triangle[i][j], below) : below;
-        row[j] = j == i ? 1 : 0;
-    }
-    UNROLLED (back, CHUNK)
-        UNROLLED (j, CHUNK - 1 - back)
-            row[j] = fmaf(row[CHUNK - 1 - back], triangle[CHUNK - 1 - back][j], row[j]);
-    __syncwarp();
-    UNROLLED (j, CHUNK)
-        triangle[i][j] = row[j];
-    return is_ill_conditioned(sum_over_half_warp(below), sum_over_half_warp(own * own),
-                              sum_over_half_warp(reflection_of(-own)), CHUNK);
-}
-
-template <class T, class X, class Update>
-__global__ void __launch_bounds__(THREADS, Update::WRITERS == 1 && !std::is_same_v<X, Any> ? 3 : 2)
+__global__ void __launch_bounds__(INTRA_THREADS, Update::WRITERS == 1 ? 3 : 2)
     intra_kernel(const __grid_constant__ attention_call c) {
-    using Record = KeyedRecord<T, Update>;
-    __shared__ Scratch<Update> scratch[TASKS];
-    Scratch<Update> &shared = scratch[threadIdx.x / CHUNK];
-    const int lane = lane_index() % CHUNK;
-
-    // The halves of a warp take two heads of one chunk. After an odd head, they both take that.
-    const int pairs = (c.heads + 1) / 2;
-    const int64_t item = block_index() * (THREADS / WARP) + warp_index();
-    const int64_t chunk = item / pairs;
-    const int head = min(int(item % pairs) * 2 + lane_index() / CHUNK, c.heads - 1);
-    const int64_t parts = c.work.chunk_tokens / CHUNK;
-    if (chunk >= c.work.chunk_bound * parts)
-        return;
-    const span tokens =
-        cut(listed_chunk(c.sequences, c.work, unsigned(chunk / parts)), chunk % parts, CHUNK);
+    extern __shared__ __align__(128) char memory[];
+    const int64_t item = block_index() * WARPS + warp_index();
+    const int64_t chunk = item / c.heads;
+    const int head = int(item - chunk * c.heads);
+    const span tokens = keyed_chunk_at(c, chunk);
     if (tokens.begin >= tokens.end)
         return;
-
-    prefetch_keyed_inputs(c, tokens, head, 0, c.key_dim);
-    UNROLLED (n, Update::READERS * Update::WRITERS * CHUNK / 4)
-        reinterpret_cast<float4 *>(
-            shared.triangle[n / 4 / Update::WRITERS][n / 4 % Update::WRITERS][lane])[n % 4] = {};
-    find_factors<X>(c, tokens, head, shared);
-    __syncwarp();
-
-    Record *record = Record::of(c, chunk, head);
-#pragma unroll 1
-    for (int term = 0; term < Record::TERMS; term++) {
-#pragma unroll 1
-        for (int key = 4 * lane; key < c.keys; key += PASS_KEYS) {
-            Sweep<T, X, Update> sweep = {
-                c,   shared,   record->slabs()[key / SLAB], int(tokens.end - tokens.begin),
-                key, term > 0, {c, tokens, head, key}};
-            sweep.run(head);
-        }
-        __syncwarp();
-        bool is_ill = false;
-        if (Update::RECALLS && term == 0) {
-            if constexpr (Update::WRITERS == 2) // a does not see its own token's k
-                shared.triangle[READER_A][WITH_V][lane][lane] = 0;
-            is_ill = invert(shared.triangle[READER_A][WITH_E]);
-        }
-        UNROLLED (reader, Update::READERS)
-            UNROLLED (writer, Update::WRITERS)
-                UNROLLED (n, CHUNK / 4)
-                    store_term<T>(record->triangle[reader][writer], lane, 4 * n, term > 0,
-                                  &shared.triangle[reader][writer][lane][4 * n]);
-        UNROLLED (which, 2)
-            record->factor[which][lane] = shared.factor[which][lane];
-        record->is_ill_conditioned = is_ill;
-        if (!__any_sync(ALL_LANES, is_ill))
-            break;
-        record =
-            reinterpret_cast<Record *>(reinterpret_cast<char *>(record) + Record::bytes(c.keys));
-    }
-}
-
-bool has_bf16_vec4s(const attention_call &c) {
-    const attention_views &a = c.args;
-    for (const view *v : {&a.q, &a.k, &a.a, &a.b})
-        if (!has_vec4s(*v, 3, LR_BF16))
-            return false;
-    return c.key_dim % 4 == 0 &&
-           (has_vec4s(a.log_decay, 3, LR_BF16) || has_vec4s(a.log_decay, 3, LR_F32));
+    Chunk<Update> work = {c, reinterpret_cast<Shared<Update> *>(memory)[warp_index()], tokens,
+                          head};
+    work.run(*KeyedRecord<bf16, Update>::of(c, chunk, head));
 }
 
 } // namespace
 
 cudaError_t launch_keyed_intra(const attention_call *c, cudaStream_t stream) {
-    const int64_t warps =
-        c->work.chunk_bound * (c->work.chunk_tokens / CHUNK) * ceil_div(c->heads, 2);
-    return with_keyed_instance(*c, [&](auto type, auto update) {
-        using T = decltype(type);
+    CUDA_TRY(with_keyed_instance(*c, [&](auto type, auto update) {
         using Update = decltype(update);
-        auto kernel = intra_kernel<T, Any, Update>;
-        if constexpr (!IS_F32<T>)
-            kernel = has_bf16_vec4s(*c) ? intra_kernel<T, T, Update> : kernel;
-        return launch(kernel, grid_of(ceil_div(warps, THREADS / WARP)), THREADS, 0, stream, *c);
-    });
+        if constexpr (IS_F32<decltype(type)>)
+            return cudaSuccess;
+        else
+            return launch(intra_kernel<Update>,
+                          grid_of(ceil_div(count_keyed_chunks(*c) * c->heads, WARPS)),
+                          INTRA_THREADS, WARPS * sizeof(Shared<Update>), stream, *c);
+    }));
+    return launch_exact_intra(*c, stream);
 }

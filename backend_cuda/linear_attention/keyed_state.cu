@@ -1,8 +1,9 @@
 // The keyed form's state pass. A block takes up to 64 columns of one head through one sequence.
 //
 // Four consumer warps hold the state in registers, and run keyed_step.cuh. Four producer warps copy
-// each chunk's record and values into a ring of stages, and have L2 fetch those further ahead. A
-// record in f32 can be too large for shared memory, so there the consumers read it where it lies.
+// each chunk's record and values into a ring of stages. On Hopper they also have L2 fetch the
+// records further ahead. What could be too large for shared memory is read where it lies: a record
+// in f32, and the low terms of more than MOST_WARP_KEYS keys.
 //
 // In a backward call, half of the blocks take dS backwards and write dv. The others recompute S.
 // Both store their checkpoints and their tokens' rows for the gradient kernel.
@@ -16,7 +17,6 @@ constexpr int ROLE_THREADS = CONSUMER_WARPS * WARP;
 constexpr int COLUMNS = CONSUMER_WARPS * BLOCK;
 constexpr int MOST_WARP_KEYS = 128;
 constexpr int PREFETCH_DISTANCE = 8; // chunks
-constexpr int LINE = 128;
 
 using Exchange = LaneOrderedSum[CONSUMER_WARPS][2];
 
@@ -24,14 +24,18 @@ __host__ DEVICE int count_key_warps(int keys) {
     return (keys + MOST_WARP_KEYS - 1) / MOST_WARP_KEYS;
 }
 
-// In bf16, the chunk's record follows.
+// In bf16, the chunk's record follows, and then perhaps its low terms.
 template <class T, class Update>
 struct Stage {
     using Record = KeyedRecord<T, Update>;
     TileOf<T, CHUNK, COLUMNS> v;
 
+    static __host__ DEVICE int terms(int keys) {
+        return IS_F32<T> ? 0 : keys <= MOST_WARP_KEYS ? Record::TERMS : 1;
+    }
+
     static __host__ DEVICE int bytes(int keys) {
-        return int(sizeof(Stage)) + (IS_F32<T> ? 0 : Record::bytes(keys));
+        return int(sizeof(Stage)) + terms(keys) * Record::bytes(keys);
     }
 
     static DEVICE Stage &at(const attention_call &c, char *memory, int index) {
@@ -53,35 +57,56 @@ struct Task {
     }
 };
 
+// A step is as slow as its slowest warp, so a producer only adds to the addresses that it has.
 template <class T, class Update>
 DEVICE void produce(const attention_call &c, const Task &task, char *memory) {
     using Record = KeyedRecord<T, Update>;
+    constexpr int ROW_THREADS = ROLE_THREADS / CHUNK;
     const int thread = int(threadIdx.x) - ROLE_THREADS;
     const int bytes = Record::bytes(c.keys);
+    const int direction = task.backward ? -1 : 1;
+    const int64_t record_step = int64_t(direction) * c.heads * (Record::TERMS * bytes);
+    const char *record =
+        reinterpret_cast<char *>(Record::of(c, task.first_chunk + task.chunk_of(0), task.head));
+
     const view &values = task.backward ? c.grads.out : c.args.v;
+    const span &all = task.segment.tokens;
     const int end_column = min(task.first_column + c.columns, c.value_dim);
-    const auto record = [&](int step) {
-        return reinterpret_cast<char *>(
-            Record::of(c, task.first_chunk + task.chunk_of(step), task.head));
+    const int row = thread / ROW_THREADS;
+    const int column = task.first_column + thread % ROW_THREADS * (COLUMNS / ROW_THREADS);
+    const bool by_pieces = !IS_F32<T> && values.alignment == PIECE && c.value_dim % 8 == 0;
+    const int64_t value_step = direction * CHUNK * values.strides[1] * float_bytes(values.dtype);
+    const char *value = element_at(
+        values, all.row, all.begin + int64_t(task.chunk_of(0)) * CHUNK + row, task.head, column);
+    const int whole_chunks = column < end_column ? int(ceil_div(all.end - all.begin - row, CHUNK))
+                                                 : 0; // that have this row
+
+    // Each step starts to load the next one's flag.
+    const auto request_flag = [&](bool exists) {
+        return load_if<1>(exists && Stage<T, Update>::terms(c.keys) == 2,
+                          record + offsetof(Record, is_ill_conditioned));
     };
-    const auto tokens_of = [&](int step) {
-        return cut(task.segment.tokens, task.chunk_of(step), CHUNK);
-    };
+    uint32_t has_low_terms = request_flag(true);
+
     const auto start = [&](int step, int index) {
         auto &stage = Stage<T, Update>::at(c, memory, index);
         if constexpr (!IS_F32<T>)
-            copy_bytes<ROLE_THREADS>(&stage + 1, record(step), bytes, thread);
-        fill_tile<T, ROLE_THREADS>(stage.v, values, tokens_of(step), task.head, task.first_column,
-                                   end_column, thread);
-        if (step + PREFETCH_DISTANCE >= task.chunks)
-            return;
-#pragma unroll 1
-        for (int at = thread * LINE; at < bytes; at += ROLE_THREADS * LINE)
-            prefetch_to_l2(record(step + PREFETCH_DISTANCE) + at);
-        if (const span later = tokens_of(step + PREFETCH_DISTANCE);
-            later.begin + thread < later.end)
-            prefetch_to_l2(
-                element_at(values, later.row, later.begin + thread, task.head, task.first_column));
+            copy_bytes<ROLE_THREADS>(&stage + 1, record, has_low_terms ? 2 * bytes : bytes, thread);
+        if (by_pieces)
+            copy_async_if(task.chunk_of(step) < whole_chunks,
+                          shared_address(stage.v.at(row, column - task.first_column)), value);
+        else
+            fill_tile<T, ROLE_THREADS>(stage.v, values, cut(all, task.chunk_of(step), CHUNK),
+                                       task.head, task.first_column, end_column, thread);
+        if (step + PREFETCH_DISTANCE < task.chunks) {
+            if (thread == 1 && c.sm90a_state_pass)
+                prefetch_in_bulk(record + PREFETCH_DISTANCE * record_step, bytes);
+            if (thread % ROW_THREADS == 0 && task.chunk_of(step + PREFETCH_DISTANCE) < whole_chunks)
+                prefetch_to_l2(value + PREFETCH_DISTANCE * value_step);
+        }
+        record += record_step;
+        value += value_step;
+        has_low_terms = request_flag(step + 1 < task.chunks);
     };
     run_stages(task.chunks, c.stages, start, [](int, int) {});
 }
@@ -106,14 +131,18 @@ DEVICE void consume(const attention_call &c, const Task &task, char *memory) {
                                 column, warp.first_block ? 0 : c.value_dim);
     writer.skip(task.chunk_of(0) * CHUNK);
     const bool keeps = c.checkpoints.states && column < c.value_dim;
+    using Strip = KeyedStrip<T, Update>;
+    char *first_strip =
+        reinterpret_cast<char *>(Strip::of(c, task.segment.first_chunk, task.head, column / BLOCK));
+    const int64_t strip_step = c.heads * c.checkpoints.strips * Strip::bytes(c.keys);
 
     const auto work = [&](int step, int index) {
         const int64_t chunk = task.first_chunk + task.chunk_of(step);
-        const int part = int(chunk & (CHECKPOINT_CHUNKS - 1));
+        const int part = task.chunk_of(step) & (CHECKPOINT_CHUNKS - 1);
         auto &stage = Stage<T, Update>::at(c, memory, index);
         const auto kept = [&] {
-            return KeyedStrip<T, Update>::of(c, chunk / CHECKPOINT_CHUNKS, task.head,
-                                             column / BLOCK);
+            return reinterpret_cast<Strip *>(first_strip + unsigned(task.chunk_of(step)) /
+                                                               CHECKPOINT_CHUNKS * strip_step);
         };
         if (keeps && (BACKWARD ? step == 0 || part == CHECKPOINT_CHUNKS - 1 : part == 0))
             UNROLLED (d, KEY_BLOCKS)
@@ -122,13 +151,14 @@ DEVICE void consume(const attention_call &c, const Task &task, char *memory) {
         Record &record =
             IS_F32<T> ? *Record::of(c, chunk, task.head) : *reinterpret_cast<Record *>(&stage + 1);
         const Operand<T> v = stage.v.template load_transposed<LEFT>(0, strip);
-        if (Record::TERMS == 1 || !record.is_ill_conditioned)
+        if (Record::TERMS == 1 || !RARELY(record.is_ill_conditioned)) {
             warp.step(OneTerm<T>(), record, v);
-        else if constexpr (Record::TERMS == 2)
+        } else if constexpr (Record::TERMS == 2) {
+            Record *high = stage.terms(c.keys) == 2 ? &record : Record::of(c, chunk, task.head);
             warp.step(BothTerms{reinterpret_cast<char *>(&record),
-                                reinterpret_cast<char *>(Record::of(c, chunk, task.head)) +
-                                    Record::bytes(c.keys)},
+                                reinterpret_cast<char *>(high) + Record::bytes(c.keys)},
                       record, v);
+        }
 
         writer.store_next(warp.out);
         writer.skip(BACKWARD ? -2 * CHUNK : 0);
@@ -159,12 +189,12 @@ __global__ void __launch_bounds__(2 * ROLE_THREADS,
     if (index >= counts_of(c.sequences, c.work).segments)
         return;
     const scheduled_segment segment = segment_at(c.sequences, c.work, false, unsigned(index));
-    const Task task = {segment,
-                       segment.first_chunk * (c.work.chunk_tokens / CHUNK),
-                       int(ceil_div(segment.tokens.end - segment.tokens.begin, CHUNK)),
-                       int(block_index() / slices % c.heads),
-                       int(block_index() % slices) * c.columns,
-                       c.backward && pass % count_directions(c) == 0};
+    Task task = {segment,
+                 segment.first_chunk * (c.work.chunk_tokens / CHUNK),
+                 int(ceil_div(segment.tokens.end - segment.tokens.begin, CHUNK)),
+                 int(block_index() / slices % c.heads),
+                 int(block_index() % slices) * c.columns,
+                 c.backward && pass % count_directions(c) == 0};
     if (warp_index() >= CONSUMER_WARPS)
         produce<T, Update>(c, task, memory);
     else if (task.backward)

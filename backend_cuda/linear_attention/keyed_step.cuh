@@ -25,11 +25,10 @@ struct OneTerm {
     }
 };
 
-// The same in two terms, for an ill-conditioned chunk. The low terms come straight from global
-// memory.
+// The same in two terms, for an ill-conditioned chunk.
 struct BothTerms {
     const char *record; // in shared memory
-    char *low_record;
+    char *low_record;   // there or in global memory
 
     DEVICE TwoTerms of(const Accumulator &a) const {
         return pack_two_terms<bf16>(a);
@@ -44,8 +43,8 @@ struct BothTerms {
         auto &twin = *reinterpret_cast<Filled *>(low_record + (tile.bytes - record));
         Fragment low;
         UNROLLED (i, 4)
-            low.pair[i] = __ldg(reinterpret_cast<const uint32_t *>(
-                twin.at(row_of(2 * i), j * BLOCK + column_of(2 * i))));
+            low.pair[i] = *reinterpret_cast<const uint32_t *>(
+                twin.at(row_of(2 * i), j * BLOCK + column_of(2 * i)));
         return {OneTerm<bf16>().load<SIDE, TRANSPOSED>(tile, j), TRANSPOSED ? transpose(low) : low};
     }
 };
@@ -80,11 +79,12 @@ struct KeyedConsumer {
 
     template <class Terms>
     DEVICE void read_state(const Terms &terms, Record &record, Accumulator &residual) {
+        Accumulator odd = {}; // which halves the chain that E waits for
         UNROLLED (d, KEY_BLOCKS) {
             auto &operands = slab(record, d).operand;
             const auto own = terms.of(state[0][d]);
             if constexpr (Update::RECALLS)
-                multiply<T>(residual, own,
+                multiply<T>(d % 2 ? odd : residual, own,
                             terms.template load<RIGHT, false>(operands[Update::slot(READ + WITH_E)],
                                                               d % SLAB_BLOCKS));
             if constexpr (Update::has(READ + WITH_V))
@@ -93,6 +93,7 @@ struct KeyedConsumer {
                                                              d % SLAB_BLOCKS),
                             own);
         }
+        add(residual, odd);
     }
 
     DEVICE void add_other_keys(Accumulator &residual) {

@@ -16,8 +16,8 @@ struct alignas(PIECE) SweepScratch {
 
     union {
         Rows d_readers[Update::READERS];
-        // Once those are in registers, this brings each token's readers and decay there.
-        float inputs[Update::READERS + 1][CHUNK][SLAB];
+        // Once those are in registers: the derivatives of each log_decay, as in Decay.
+        float2 slopes[CHUNK][SLAB];
     };
     Rows d_writers[Update::WRITERS];
     // The triangles' gradients by column, and then by row.
@@ -29,29 +29,6 @@ struct alignas(PIECE) SweepScratch {
     float beta[2][CHUNK]; // and its slope
 };
 
-// One key of one head of a tensor [batch, time, heads, key_dim], from a chunk's first token on.
-struct KeyLine {
-    const view &v;
-    char *first; // null if there is no such element
-
-    DEVICE KeyLine(const view &of, const span &tokens, int head, int key, int keys)
-        : v(of), first(v.data && key < keys ? element_at(v, tokens.row, tokens.begin, head, key)
-                                            : nullptr) {}
-
-    DEVICE char *at(int t) const {
-        return first + t * (v.strides[1] * float_bytes(v.dtype));
-    }
-
-    DEVICE PendingLoad request(int t, bool exists) const {
-        return request_if(exists & (first != nullptr), at(t), v.dtype);
-    }
-
-    DEVICE void store(int t, float value) const {
-        if (first)
-            store_float(at(t), v.dtype, value);
-    }
-};
-
 // The gradients of the parameters, summed over a chunk.
 struct ParameterSums {
     float A_log;
@@ -59,15 +36,14 @@ struct ParameterSums {
     float bonus;
 };
 
+// Everything is unrolled, so that a key's tokens stay in registers. A token's gradients take the
+// registers that its inputs leave.
 template <class T, class Update>
 class KeySweep {
     static constexpr int READERS = Update::READERS;
     static constexpr int WRITERS = Update::WRITERS;
-    static constexpr bool HAS_A = Update::RECALLS && Update::WRITES_V;
-
-    struct Loads {
-        PendingLoad q, k, a, b, decay;
-    };
+    using Bits = uint32_t[CHUNK];
+    using Line = float[CHUNK];
 
     // The gradients of one token's readers and writers, by their slots, and of its log_decay.
     struct Gradients {
@@ -78,176 +54,168 @@ class KeySweep {
     const attention_call &c;
     SweepScratch<Update> &shared;
     const span tokens;
-    const int length;
     const int head;
     const int key;
-    const float rate;
-    const float bias;
-    const KeyLine q, k, a, b, decay;
 
-    float w[CHUNK];
-    float reader[READERS][CHUNK];
-    float sum[READERS][CHUNK]; // R
+    Line q, k, a, b, w;
+    Line reader[READERS];
+    Line sum[READERS]; // R
     float end_sum;
-    float finished[READERS]; // the present token's R
 
     DEVICE KeyLine line(const view &v, int own_head) const {
-        return {v, tokens, own_head, key, c.key_dim};
+        return {c, v, tokens, own_head, key};
     }
 
-    DEVICE Loads request(int t) const {
-        const bool exists = t < length;
-        Loads loads = {
-            q.request(t, exists), k.request(t, exists), {}, {}, decay.request(t, exists)};
-        if constexpr (HAS_A) {
-            loads.a = a.request(t, exists);
-            loads.b = b.request(t, exists);
-        }
-        return loads;
+    DEVICE void request(const KeyLine &from, Bits &bits) const {
+        IS_F32<T> ? from.request(bits) : from.template request<2>(bits);
     }
 
-    DEVICE Decay decay_of(const Loads &loads) const {
-        return find_decay(c, loads.decay.value(c.args.log_decay.dtype) + bias, rate);
+    DEVICE void widen(const Bits &bits, Line &values) const {
+        KeyLine any = line(c.args.q, 0);
+        any.dtype = IS_F32<T> ? any.dtype : LR_BF16;
+        any.widen(bits, values);
     }
 
-    DEVICE KeyInputs inputs_of(const Loads &loads, int t, float log_decay) const {
-        const int32_t dtype = IS_F32<T> ? c.args.q.dtype : LR_BF16;
-        return {loads.q.value(dtype) * shared.factor[0][t],
-                loads.k.value(dtype) * shared.factor[1][t],
-                loads.a.value(dtype),
-                loads.b.value(dtype),
-                t < length ? keyed_decay_factor<T>(log_decay) : 1,
-                shared.beta[0][t]};
+    DEVICE KeyInputs inputs(int t) const {
+        return {
+            q[t], k[t], WRITERS == 2 ? a[t] : 0, WRITERS == 2 ? b[t] : 0, w[t], shared.beta[0][t]};
     }
 
-    DEVICE void fill_registers() {
-        constexpr int AT_ONCE = 4;
-        const int lane = lane_index();
-        UNROLLED (r, READERS) {
+    DEVICE float writer_of(int t, int writer) const {
+        return operand_of<Update>(c, inputs(t), Update::RECALLS ? WRITER_B + writer : WRITER_K);
+    }
+
+    DEVICE void load_inputs() {
+        const int length = int(tokens.end - tokens.begin);
+        Bits bits[5];
+        const KeyLine decay = line(c.args.log_decay, head);
+        decay.request(bits[0]);
+        UNROLLED (n, 2 * WRITERS)
+            request(n < 2 ? line(n ? c.args.k : c.args.q, head / c.group)
+                          : line(n == 2 ? c.args.a : c.args.b, head),
+                    bits[1 + n]);
+        const float rate =
+            negated_rate(load_float(element_at(c.args.A, head, 0, 0), c.args.A.dtype));
+        const float bias = load_by_key(c, c.args.dt_bias, head, key);
+        UNROLLED (r, READERS)
             UNROLLED (t, CHUNK)
-                sum[r][t] = shared.d_readers[r][t][lane];
-            finished[r] = sum[r][0];
-        }
-        end_sum = shared.d_decay[lane];
+                sum[r][t] = shared.d_readers[r][t][lane_index()];
+        end_sum = shared.d_decay[lane_index()];
         __syncwarp();
-#pragma unroll 1
-        for (int first = 0; first < CHUNK; first += AT_ONCE) {
-            Loads loads[AT_ONCE];
-            UNROLLED (n, AT_ONCE)
-                loads[n] = request(first + n);
-            UNROLLED (n, AT_ONCE) {
-                const KeyInputs x = inputs_of(loads[n], first + n, decay_of(loads[n]).log);
-                UNROLLED (r, READERS)
-                    shared.inputs[r][first + n][lane] =
-                        operand_of<Update>(c, x, Update::RECALLS ? r : READER_Q);
-                shared.inputs[READERS][first + n][lane] = x.w;
-            }
-        }
+
+        decay.widen(bits[0], w);
+        UNROLLED (t, CHUNK)
+            w[t] += bias;
+        for_each_decay<CHUNK>(c, w, rate, [&](int t, const Decay &own) INLINED {
+            w[t] = keyed_decay_factor<T>(own.log);
+            shared.slopes[t][lane_index()] =
+                t < length ? float2{own.by_dt, own.by_A_log} : float2{};
+        });
+        UNROLLED (n, 2 * WRITERS)
+            widen(bits[1 + n], n == 0 ? q : n == 1 ? k : n == 2 ? a : b);
         UNROLLED (t, CHUNK) {
+            w[t] = t < length ? w[t] : 1;
+            q[t] *= shared.factor[0][t];
+            k[t] *= Update::DELTA_RULE ? shared.factor[1][t] : 1;
             UNROLLED (r, READERS)
-                reader[r][t] = shared.inputs[r][t][lane];
-            w[t] = shared.inputs[READERS][t][lane];
+                reader[r][t] = operand_of<Update>(c, inputs(t), Update::RECALLS ? r : READER_Q);
         }
     }
 
-    DEVICE Gradients sweep(int t, const KeyInputs &x) {
+    DEVICE Gradients sweep(int t) {
         Gradients d = {{}, end_sum};
         float writer[WRITERS];
-        end_sum *= x.w;
+        end_sum *= w[t];
         UNROLLED (r, READERS)
-            d.of[r] = finished[r];
+            d.of[r] = sum[r][t];
         UNROLLED (y, WRITERS) {
-            writer[y] = operand_of<Update>(c, x, Update::RECALLS ? WRITER_B + y : WRITER_K);
+            writer[y] = writer_of(t, y);
             d.of[READERS + y] = shared.d_writers[y][t][lane_index()];
             end_sum = fmaf(d.of[READERS + y], writer[y], end_sum);
         }
         UNROLLED (back, CHUNK - 1) {
             const int i = CHUNK - 1 - back;
             if (i <= t)
-                break;
+                continue;
             const auto entry = shared.d_triangles[t][i];
             d.log_decay *= w[i];
             UNROLLED (y, WRITERS)
                 d.of[READERS + y] *= w[i];
             UNROLLED (r, READERS) {
                 d.log_decay = fmaf(sum[r][i], reader[r][i], d.log_decay);
-                sum[r][i] *= x.w;
+                sum[r][i] *= w[t];
                 UNROLLED (y, WRITERS) {
                     d.of[READERS + y] = fmaf(entry.of[r][y], reader[r][i], d.of[READERS + y]);
                     sum[r][i] = fmaf(entry.of[r][y], writer[y], sum[r][i]);
                 }
-                finished[r] = sum[r][i];
             }
         }
-        d.log_decay *= x.w;
+        d.log_decay *= w[t];
         return d;
+    }
+
+    // Adds the diagonal, and goes from the readers and the writers back to the inputs, which it
+    // replaces by their gradients. It returns the token's term of keyed_sums.by_token.
+    DEVICE float finish_token(int t, Gradients d, float bonus, ParameterSums &sums) {
+        const bool has_bonus = !Update::RECALLS && c.args.bonus.data;
+        const float *own = shared.d_triangles[t][t].of[READERS - 1];
+        float d_q = d.of[READERS - 1] * (has_bonus ? 1 : w[t]);
+        d.log_decay += has_bonus ? 0 : d_q * q[t];
+        UNROLLED (y, WRITERS) {
+            d_q = fmaf(own[y] * bonus, writer_of(t, y), d_q);
+            d.of[READERS + y] = fmaf(own[y] * bonus, q[t], d.of[READERS + y]);
+        }
+        float d_k = d.of[Update::OPERANDS - 1];
+        const float d_beta = d_k * k[t];
+        if constexpr (Update::DELTA_RULE) {
+            d_k = (d_k * shared.beta[0][t] - d.of[READER_A] * w[t]) * shared.factor[1][t];
+            d.log_decay = fmaf(d.of[READER_A], reader[READER_A][t], d.log_decay);
+        }
+        const float2 slopes = shared.slopes[t][lane_index()];
+        sums.bonus = Update::RECALLS ? 0 : fmaf(own[0] * q[t], k[t], sums.bonus);
+        sums.A_log = fmaf(d.log_decay, slopes.y, sums.A_log);
+        q[t] = d_q * shared.factor[0][t];
+        k[t] = d_k;
+        a[t] = d.of[0];
+        b[t] = d.of[READERS];
+        w[t] = d.log_decay * slopes.x;
+        sums.dt_bias += w[t];
+        return Update::DELTA_RULE ? d_beta : w[t];
+    }
+
+    DEVICE void store_token_sums(const Line &terms, float *to) const {
+        const int t = lane_index();
+        float total = sum_across_lanes<CHUNK>(terms, terms + CHUNK / 2);
+        total += __shfl_xor_sync(ALL_LANES, total, CHUNK);
+        if (tokens.begin + t < tokens.end)
+            to[t] = Update::DELTA_RULE ? total * shared.beta[1][t] : total;
     }
 
   public:
     DEVICE KeySweep(const attention_call &call, SweepScratch<Update> &scratch, const span &chunk,
                     int own_head, int own_key)
-        : c(call), shared(scratch), tokens(chunk), length(int(chunk.end - chunk.begin)),
-          head(own_head), key(own_key),
-          rate(negated_rate(load_float(element_at(c.args.A, head, 0, 0), c.args.A.dtype))),
-          bias(load_by_key(c, c.args.dt_bias, head, key)), q(line(c.args.q, head / c.group)),
-          k(line(c.args.k, head / c.group)), a(line(c.args.a, head)), b(line(c.args.b, head)),
-          decay(line(c.args.log_decay, head)) {}
+        : c(call), shared(scratch), tokens(chunk), head(own_head), key(own_key) {}
 
     // Stores the gradients of the tokens. `by_token` is the chunk's place in keyed_sums, or null.
     DEVICE ParameterSums run(float *by_token) {
-        const bool has_bonus = !Update::RECALLS && c.args.bonus.data;
-        const float bonus = has_bonus ? load_by_key(c, c.args.bonus, head, key) : 1;
-        const span share = {head % c.group * c.batch + tokens.row, tokens.begin, tokens.end};
-        const KeyLine to_q(c.key_parts[0], share, head / c.group, key, c.key_dim);
-        const KeyLine to_k(c.key_parts[1], share, head / c.group, key, c.key_dim);
-        const KeyLine to_a = line(c.grads.a, head);
-        const KeyLine to_b = line(c.grads.b, head);
-        const KeyLine to_decay(c.grads.log_decay, tokens, head, key,
-                               Update::WRITES_V && by_token ? 0 : c.key_dim);
+        const float bonus =
+            !Update::RECALLS && c.args.bonus.data ? load_by_key(c, c.args.bonus, head, key) : 1;
         ParameterSums sums = {};
-        fill_registers();
-        Loads next = request(0);
-#pragma unroll 1
-        for (int t = 0; t < length; t++) {
-            const Decay gate = decay_of(next);
-            const KeyInputs x = inputs_of(next, t, gate.log);
-            next = request(t + 1);
-            Gradients d = sweep(t, x);
-
-            // Next come the diagonal, and the steps from the inputs to the readers and the writers.
-            const float *own = shared.d_triangles[t][t].of[READERS - 1];
-            float d_q = d.of[READERS - 1] * (has_bonus ? 1 : x.w);
-            d.log_decay += has_bonus ? 0 : d_q * x.q;
-            UNROLLED (y, WRITERS) {
-                d_q =
-                    fmaf(own[y] * bonus,
-                         operand_of<Update>(c, x, Update::RECALLS ? WRITER_B + y : WRITER_K), d_q);
-                d.of[READERS + y] = fmaf(own[y] * bonus, x.q, d.of[READERS + y]);
-            }
-            float d_k = d.of[Update::OPERANDS - 1];
-            const float d_beta = d_k * x.k * shared.beta[1][t];
-            if constexpr (Update::DELTA_RULE) {
-                d_k = d_k * x.beta - d.of[READER_A] * x.w;
-                d.log_decay -= d.of[READER_A] * x.w * x.k;
-            }
-
-            const float d_given = d.log_decay * gate.by_dt;
-            to_q.store(t, d_q * shared.factor[0][t]);
-            to_k.store(t, d_k * shared.factor[1][t]);
-            to_decay.store(t, d_given);
-            if constexpr (HAS_A) {
-                to_a.store(t, d.of[READER_A]);
-                to_b.store(t, d.of[WRITER_B]);
-            }
-            if (by_token) {
-                const float total = sum_over_warp(Update::DELTA_RULE ? d_beta : d_given);
-                if (lane_index() == 0)
-                    by_token[t] = total;
-            }
-            sums.A_log = fmaf(d.log_decay, gate.by_A_log, sums.A_log);
-            sums.dt_bias += d_given;
-            sums.bonus = fmaf(own[0] * x.q, x.k, sums.bonus);
+        Line terms;
+        load_inputs();
+        UNROLLED (t, CHUNK)
+            terms[t] = finish_token(t, sweep(t), bonus, sums);
+        const span share = {head % c.group * c.batch + tokens.row, tokens.begin, tokens.end};
+        KeyLine(c, c.key_parts[0], share, head / c.group, key).store(q);
+        KeyLine(c, c.key_parts[1], share, head / c.group, key).store(k);
+        if (Update::DELTA_RULE || !by_token)
+            line(c.grads.log_decay, head).store(w);
+        if constexpr (WRITERS == 2) {
+            line(c.grads.a, head).store(a);
+            line(c.grads.b, head).store(b);
         }
+        if (by_token)
+            store_token_sums(terms, by_token);
         return sums;
     }
 };

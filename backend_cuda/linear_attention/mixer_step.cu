@@ -28,8 +28,8 @@ DEVICE Token<Rule> load_mixer_token(const attention_call &c, const Place &place,
     };
     Token<Rule> token = load_projections<ORDER, Rule>(c, place, tokens, head);
     token.beta = request(c.args.beta);
-    if constexpr (std::is_same_v<typename Rule::Rest, TokenPlace>)
-        token.rest = {tokens.row, tokens.begin};
+    if constexpr (std::is_same_v<typename Rule::Rest, KeyedToken>)
+        token.rest = Rule::template load_rest<ORDER>(c, place, tokens, head);
     else
         token.rest = request(c.args.log_decay);
     return token;
@@ -98,8 +98,6 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
     const int64_t row_later = ahead && later < gridDim.y ? start_row(t, later, &fault) : -1;
     span tokens = bounded_span(m.tables, sequence);
     const Rule rule(c, place, head);
-    if constexpr (std::is_same_v<typename Rule::Rest, TokenPlace>)
-        Rule::template load_rest<ORDER>(c, place, tokens, head);
     if (tokens.begin < tokens.end && threadIdx.x < 3 && (threadIdx.x || !c.keyed))
         prefetch_to_l2(threadIdx.x == 0   ? by_key_head(c, c.args.log_decay, tokens, head, 1)
                        : threadIdx.x == 1 ? by_key_head(c, c.args.beta, tokens, head, 1)

@@ -49,8 +49,16 @@ DEVICE void copy_async_from_line(uint32_t to, const char *from, int present = BY
                      "n"(BYTES), "r"(present));
 }
 
+// A multiprocessor issues only about one of these in 12 cycles, which is 2.5 TB/s on an H200.
 DEVICE void prefetch_to_l2(const void *at) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
+// Has TMA fetch whole, aligned pieces. Before sm_90 it does nothing.
+DEVICE void prefetch_in_bulk(const void *at, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
+#endif
 }
 
 // Closes a group of this thread's copies.

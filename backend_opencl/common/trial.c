@@ -14,6 +14,7 @@ typedef struct {
 } operand;
 
 typedef struct {
+    const job *real;
     job job;
     operand operands[2 * MAX_FIELDS];
     int count;
@@ -69,7 +70,7 @@ static lr_status add_operands(problem *p, const trial *t) {
     for (int i = 0; i < j->op->field_count; i++) {
         const field *f = &j->op->fields[i];
         if (!(f->role & (IN | OUT)) || f->type == LR_TYPE_INDEX ||
-            (t->gives && !t->gives(j, f->name)))
+            (t->gives && !t->gives(p->real, f->name)))
             continue;
         if (!j->backward || f->role & IN)
             TRY(add_operand(p, i, false));
@@ -128,6 +129,7 @@ static lr_status compare(problem *p, const trial *t, bool *agreed) {
 
 lr_status run_trial(const job *real, const trial *t, bool *agreed) {
     problem p = {
+        .real = real,
         .job = {
             .op = real->op, .backward = real->backward, .act = LR_BF16, .device = real->device}};
     link_sequences(&p.job);

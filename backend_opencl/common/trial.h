@@ -11,7 +11,7 @@ typedef struct {
      * one. The job then gets every float tensor that `gives` accepts, and each gradient if it goes
      * backwards. */
     void (*shrink)(const job *real, job *small);
-    bool (*gives)(const job *, const char *name); /* NULL accepts all */
+    bool (*gives)(const job *real, const char *name); /* NULL accepts all */
     lr_status (*plan)(const job *, bool on_tiles, plan *);
     lr_status (*run)(const job *, const plan *);
 } trial;
@@ -20,7 +20,7 @@ typedef struct {
  */
 lr_status run_trial(const job *real, const trial *t, bool *agreed);
 
-/* Returns whether a job may use matrix units. `variant`, from 0 to 7, tells the pass's sets of
+/* Returns whether a job may use matrix units. `variant`, from 0 to 11, tells the pass's sets of
  * programs apart. The first call for each runs the trial, unless the disk cache has its verdict. */
 bool passes_trial(const job *j, const trial *t, int variant);
 

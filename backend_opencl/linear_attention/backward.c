@@ -314,12 +314,12 @@ lr_status opencl_attention_plan_backward(const job *j, plan *p) {
                             plan_backward,
                             run_backward};
     if (is_keyed(j))
-        return plan_keyed_backward(j, p);
+        return opencl_keyed_plan_backward(j, p);
     const job wide = with_enough_range(j);
     return plan_backward(&wide, attention_takes_tiles(&wide, &t), p);
 }
 
 lr_status opencl_attention_backward(const job *j, const plan *p) {
     const job wide = with_enough_range(j);
-    return is_keyed(j) ? run_keyed_backward(j, p) : run_backward(&wide, p);
+    return is_keyed(j) ? opencl_keyed_backward(j, p) : run_backward(&wide, p);
 }

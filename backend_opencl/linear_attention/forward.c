@@ -30,14 +30,14 @@ lr_status opencl_attention_plan_forward(const job *j, plan *p) {
                             attention_trial_gives,
                             plan_forward,
                             opencl_attention_forward};
-    return is_keyed(j) ? plan_keyed_forward(j, p)
+    return is_keyed(j) ? opencl_keyed_plan_forward(j, p)
                        : plan_forward(j, attention_takes_tiles(j, &t), p);
 }
 
 lr_status opencl_attention_forward(const job *j, const plan *p) {
     const recurrence r = describe_recurrence(j);
     if (r.keyed)
-        return run_keyed_forward(j, p);
+        return opencl_keyed_forward(j, p);
     geometry g;
     LOAD_CHOICE(p, g);
     attention_call call = describe_attention(j, &r, p, &g);

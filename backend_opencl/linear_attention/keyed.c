@@ -18,7 +18,7 @@ static int64_t count_chunks(const geometry *g) {
 
 lr_status plan_keyed_chunks(const job *j, const recurrence *r, bool on_tiles, plan *p,
                             geometry *g) {
-    enum { MOST_LOCAL_BYTES = 36 << 10 }; /* in FMAs. The trial has run the other kernels. */
+    enum { MOST_LOCAL_BYTES = 48 << 10 }; /* in FMAs. The trial has run the other kernels. */
     const int64_t *size = j->size.of;
     *g = (geometry){
         .on_tiles = on_tiles,
@@ -29,7 +29,9 @@ lr_status plan_keyed_chunks(const job *j, const recurrence *r, bool on_tiles, pl
         .state_floats = size[HEADS] * r->key_dim * r->value_dim,
         .columns = on_tiles ? tile_columns(device_of(j), r) : LANES,
     };
-    g->items = on_tiles ? tile_items(device_of(j), g->columns) : g->keys;
+    g->items = on_tiles ? tile_items(device_of(j), g->columns) *
+                              KEYED_KEY_GROUPS(device_of(j)->tiles.body, g->keys)
+                        : g->keys;
     g->slices = ceil_div(r->value_dim, g->columns);
     g->intra_floats =
         g->keys + RECORD_FLOATS +
@@ -56,16 +58,25 @@ static lr_status plan_forward(const job *j, bool on_tiles, plan *p) {
     return plan_keyed_chunks(j, &r, on_tiles, p, &g);
 }
 
-lr_status plan_keyed_forward(const job *j, plan *p) {
+lr_status opencl_keyed_plan_forward(const job *j, plan *p) {
     static const trial t = {{linear_attention_keyed_intra_cl, linear_attention_keyed_pass_cl},
                             shrink_attention,
                             attention_trial_gives,
                             plan_forward,
-                            run_keyed_forward};
+                            opencl_keyed_forward};
     return plan_forward(j, attention_takes_tiles(j, &t), p);
 }
 
 /* ---- Running ---- */
+
+static int32_t vec4_decay(const recurrence_tensors *t) {
+    if (!has_vec4s(&t->q, LR_BF16) || !has_vec4s(&t->k, LR_BF16) || !has_vec4s(&t->a, LR_BF16) ||
+        !has_vec4s(&t->b, LR_BF16))
+        return 0;
+    return has_vec4s(&t->log_decay, LR_BF16)  ? LR_BF16
+           : has_vec4s(&t->log_decay, LR_F32) ? LR_F32
+                                              : 0;
+}
 
 keyed_call describe_keyed(const job *j, const recurrence *r, const plan *p, const geometry *g) {
     const attention_call usual = describe_attention(j, r, p, g);
@@ -86,6 +97,7 @@ keyed_call describe_keyed(const job *j, const recurrence *r, const plan *p, cons
         .keys = (int32_t)g->keys,
         .trains = j->backward,
         .draft_count = usual.draft_count,
+        .vec4_decay = vec4_decay(&r->args),
         .record_floats = g->intra_floats,
         .record_pitch = record_pitch(r, g),
         .strips = -1,
@@ -97,8 +109,8 @@ recipe keyed_recipe(const job *j, const geometry *g, const char *const *sources)
     return g->on_tiles ? tile_recipe(device_of(j), sources) : (recipe){.sources = sources};
 }
 
-lr_status launch_keyed_intra(const job *j, const recurrence_tensors *t, const geometry *g,
-                             const keyed_call *call) {
+lr_status run_keyed_intra(const job *j, const recurrence_tensors *t, const geometry *g,
+                          const keyed_call *call) {
     enum { UPDATES_A_KEY = 4096 };
     recipe r = {.sources = linear_attention_keyed_intra_cl};
     append_text(r.options, sizeof r.options, "-DTILE_TYPE=%d", g->on_tiles ? LR_BF16 : LR_F32);
@@ -122,11 +134,15 @@ static void take_operands(keyed_call *call, const recurrence_tensors *t) {
     call->pass.state_out = make_layout(&t->state_out);
 }
 
-lr_status launch_keyed_pass(const job *j, const recurrence_tensors *t, const geometry *g,
-                            keyed_call call) {
+lr_status run_keyed_pass(const job *j, const recurrence_tensors *t, const geometry *g,
+                         keyed_call call) {
     recipe r = keyed_recipe(j, g, linear_attention_keyed_pass_cl);
     append_text(r.options, sizeof r.options, " -DKEYS=%d -DCOLUMNS=%d", (int)g->keys,
                 (int)g->columns);
+    if (g->on_tiles)
+        append_text(r.options, sizeof r.options, " -DRECALLS=%d -DREADS_V=%d -DWRITES_V=%d",
+                    call.recalls, call.writes_v || !call.backwards,
+                    call.writes_v || call.backwards);
     void *const buffers[] = {STATE_BUFFERS(j, t)};
     const arguments a = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
     cl_kernel function;
@@ -140,8 +156,8 @@ static lr_status launch_decode(const job *j, const recurrence_tensors *t, const 
                                keyed_call call) {
     const lr_tensor *drafts = j->sequences.snapshot_slots;
     recipe r = {.sources = linear_attention_keyed_decode_cl};
-    append_text(r.options, sizeof r.options, "-DACT=0 -DKEYS=%d -DCOLUMNS=%d -DDRAFTS=%d", (int)g->keys,
-                LANES, drafts->dtype != 0);
+    append_text(r.options, sizeof r.options, "-DACT=0 -DKEYS=%d -DCOLUMNS=%d -DDRAFTS=%d",
+                (int)g->keys, LANES, drafts->dtype != 0);
     void *const buffers[] = {KEY_BUFFERS(t), STATE_BUFFERS(j, t), drafts->data,
                              job_snapshot_pool(j, &t->state_out).data};
     const arguments a = {&call, sizeof call, buffers, COUNT_OF(buffers), 0};
@@ -154,7 +170,7 @@ static lr_status launch_decode(const job *j, const recurrence_tensors *t, const 
 
 /* With the algorithm `invariant`, the chunks leave their states in the workspace, and the decode
  * kernel takes them from there. */
-lr_status run_keyed_forward(const job *j, const plan *p) {
+lr_status opencl_keyed_forward(const job *j, const plan *p) {
     const recurrence r = describe_recurrence(j);
     geometry g;
     LOAD_CHOICE(p, g);
@@ -171,7 +187,7 @@ lr_status run_keyed_forward(const job *j, const plan *p) {
         before.state_out = after.state_in = carried_states(j, &r, g.carried);
         divide_at_remainders(&chunks.pass, &remainders.pass);
     }
-    TRY(launch_keyed_intra(j, &before, &g, &chunks));
-    TRY(launch_keyed_pass(j, &before, &g, chunks));
+    TRY(run_keyed_intra(j, &before, &g, &chunks));
+    TRY(run_keyed_pass(j, &before, &g, chunks));
     return g.invariant ? launch_decode(j, &after, &g, remainders) : LR_OK;
 }

@@ -5,10 +5,10 @@
 #include "backend_opencl/linear_attention/keyed_call.h"
 #include "backend_opencl/linear_attention/state_pass.h"
 
-lr_status plan_keyed_forward(const job *j, plan *p);
-lr_status run_keyed_forward(const job *j, const plan *p);
-lr_status plan_keyed_backward(const job *j, plan *p);
-lr_status run_keyed_backward(const job *j, const plan *p);
+lr_status opencl_keyed_plan_forward(const job *j, plan *p);
+lr_status opencl_keyed_forward(const job *j, const plan *p);
+lr_status opencl_keyed_plan_backward(const job *j, plan *p);
+lr_status opencl_keyed_backward(const job *j, const plan *p);
 
 /* The rest is what the two passes share. Their choice is a geometry, whose intra_floats are those
  * of one record, and whose chunk is the tokens that one id stands for. */
@@ -35,11 +35,11 @@ keyed_call describe_keyed(const job *j, const recurrence *r, const plan *p, cons
 /* Returns the recipe of a program that is written on tiles. */
 recipe keyed_recipe(const job *j, const geometry *g, const char *const *sources);
 
-lr_status launch_keyed_intra(const job *j, const recurrence_tensors *t, const geometry *g,
-                             const keyed_call *call);
+lr_status run_keyed_intra(const job *j, const recurrence_tensors *t, const geometry *g,
+                          const keyed_call *call);
 
 /* The pass takes v, out and the pools from `t`, whatever the call has. */
-lr_status launch_keyed_pass(const job *j, const recurrence_tensors *t, const geometry *g,
-                            keyed_call call);
+lr_status run_keyed_pass(const job *j, const recurrence_tensors *t, const geometry *g,
+                         keyed_call call);
 
 #endif

@@ -57,13 +57,13 @@ static lr_status plan_backward(const job *j, bool on_tiles, plan *p) {
     return LR_OK;
 }
 
-lr_status plan_keyed_backward(const job *j, plan *p) {
+lr_status opencl_keyed_plan_backward(const job *j, plan *p) {
     static const trial t = {{linear_attention_keyed_intra_cl, linear_attention_keyed_pass_cl,
                              linear_attention_keyed_gradients_cl},
                             shrink_attention,
                             attention_trial_gives,
                             plan_backward,
-                            run_keyed_backward};
+                            opencl_keyed_backward};
     return plan_backward(j, attention_takes_tiles(j, &t), p);
 }
 
@@ -109,11 +109,11 @@ static lr_status run_chunks(const job *j, const recurrence *r, const geometry *g
                                           .state_out = r->grads.state_in};
     keyed_call from_end = call->keyed;
     from_end.backwards = true;
-    TRY(launch_keyed_intra(j, &r->args, g, &call->keyed));
-    TRY(launch_keyed_pass(j, &backwards, g, from_end));
+    TRY(run_keyed_intra(j, &r->args, g, &call->keyed));
+    TRY(run_keyed_pass(j, &backwards, g, from_end));
     if (!needs_checkpoints(r))
         return LR_OK;
-    TRY(launch_keyed_pass(j, &r->args, g, call->keyed));
+    TRY(run_keyed_pass(j, &r->args, g, call->keyed));
     TRY(launch_gradients(j, r, g, call));
 
     const pass_layout *pass = &call->keyed.pass;
@@ -132,7 +132,7 @@ static lr_status run_chunks(const job *j, const recurrence *r, const geometry *g
                            call->tokens);
 }
 
-lr_status run_keyed_backward(const job *j, const plan *p) {
+lr_status opencl_keyed_backward(const job *j, const plan *p) {
     const recurrence r = describe_recurrence(j);
     geometry g;
     LOAD_CHOICE(p, g);

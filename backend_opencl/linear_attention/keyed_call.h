@@ -7,7 +7,8 @@
  *   keyed_decode      a token at a time
  *
  * The second and third are written on primitives/tile.cl, and so run on matrix units or in FMAs.
- * The kind of update is read at run time, so that all kinds share their programs.
+ * The kind of update is read at run time, so that all kinds share their programs, except in the
+ * state pass on matrix units.
  *
  * What one kernel leaves for another is in tiles of 16 x 16, each dense and by rows. They are bf16
  * for matrix units, and otherwise f32. */
@@ -19,6 +20,11 @@
 
 #define KEYED_INTRA_ITEMS 64
 #define KEYED_SLAB 64 /* the keys of one work-group of the gradient kernel */
+
+/* The sub-groups of the state pass that share a column's keys. Beside the other tiles, Intel's
+ * registers hold 64 keys on matrix units, and 16 in FMAs. */
+#define KEYED_KEY_GROUPS(body, keys)                                                               \
+    ((body) == TILE_PTX ? 1 : (body) == TILE_FMA ? (keys) / 16 : (keys) / 64)
 
 /* A record has the intra-chunk results for one chunk of one head:
  *
@@ -56,6 +62,10 @@ typedef struct {
     int32_t trains;
     int32_t backwards; /* the direction of this state pass */
     int32_t draft_count;
+    /* If q, k, a and b are bf16, and they and the decay consist of aligned vec4s: the decay's type.
+     */
+    int32_t vec4_decay;
+    int32_t unused;
     int64_t record_floats;
     int64_t record_pitch;
     int64_t strips; /* negative if none are stored */

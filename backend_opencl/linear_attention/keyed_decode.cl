@@ -73,8 +73,10 @@ void keyed_decode(const keyed_call given, KEY_PARAMETERS, const global void *v, 
     vec16 state = open_state(c.pass, t, 0, work, state_in, SLOTS_IN, workspace, room.state);
 
     for (long i = work.first; i < work.end; i++) {
-        const key_inputs x =
-            load_key_inputs(c, p, t.tokens, i, (token_factors){1, 1, 1}, KEY_ARGUMENTS);
+        float own[GIVEN];
+        load_one_key(own, c, t.tokens, i, t.head, ITEM, KEY_ARGUMENTS);
+        own[GIVEN_DECAY] += p.dt_bias;
+        const key_inputs x = find_key_inputs(c, own, p.A_log, (token_factors){1, 1, 1}, true);
         const float value =
             token_element(v, c.pass.v, t.tokens, i, t.head, column, column < c.pass.value_dim);
         const float given_beta = token_element(beta, c.beta, t.tokens, i, t.head, 0, true);

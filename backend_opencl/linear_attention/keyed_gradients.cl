@@ -157,6 +157,7 @@ void keyed_gradients(const keyed_gradients_call given, KEY_PARAMETERS, global vo
                      global void *d_b, global void *d_log_decay, global float *workspace,
                      long first_group) {
     local chunk_gradients sums;
+    local chunk_factors factors;
     local union {
         staged products;
         sweep_inputs sweep;
@@ -177,10 +178,18 @@ void keyed_gradients(const keyed_gradients_call given, KEY_PARAMETERS, global vo
     parameter_sums total = {{0, 0, 0}};
     if (task.tokens.length) {
         clear_sums(&sums);
+        if (TILE_ITEM < KEYED_CHUNK)
+            load_factors(&factors, g.keyed, task, TILE_ITEM, beta, workspace);
         find_products(&sums, &room.products, g.keyed, task, n, workspace);
         local_barrier();
+        const key_parameters p = load_key_parameters(g.keyed, task.head, key, KEY_ARGUMENTS);
+        for (int i = TILE_ITEM; i < KEYED_CHUNK * KEYED_SLAB / 8; i += ITEMS)
+            stage_eight_keys(room.sweep.of[0][0] + 8 * i, KEYED_CHUNK * KEYED_SLAB, g.keyed,
+                             task.tokens, i / 8, task.head, task.slab * KEYED_SLAB + i % 8 * 8,
+                             KEY_ARGUMENTS);
+        local_barrier();
         if (TILE_ITEM < KEYED_SLAB)
-            total = sweep_key(g, task, TILE_ITEM, &sums, &room.sweep, KEY_ARGUMENTS, d_a, d_b,
+            total = sweep_key(g, task, p, TILE_ITEM, &sums, &room.sweep, &factors, d_a, d_b,
                               d_log_decay, workspace);
     }
     local_barrier();

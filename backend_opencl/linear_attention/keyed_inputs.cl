@@ -3,6 +3,7 @@
 #include "backend_opencl/common/sequences.cl"
 #include "backend_opencl/linear_attention/gates.cl"
 #include "backend_opencl/linear_attention/keyed_call.h"
+#include "backend_opencl/primitives/vec4.cl"
 #include "core/families/invariance.h"
 
 #define KEY_PARAMETERS                                                                             \
@@ -21,8 +22,6 @@ INLINE float token_element(const global void *data, layout l, span tokens, long 
 
 // One key's parameters.
 typedef struct {
-    int head;
-    int key;
     float A_log;
     float dt_bias;
     float bonus; // 1 if it is absent
@@ -31,7 +30,7 @@ typedef struct {
 INLINE key_parameters load_key_parameters(keyed_call c, int head, int key, KEY_PARAMETERS) {
     const int own = min(key, c.pass.key_dim - 1);
     const key_parameters p = {
-        head, key, bits_to_float(parameter_bits(A, c.A, head, 0), c.A.dtype),
+        bits_to_float(parameter_bits(A, c.A, head, 0), c.A.dtype),
         bits_to_float(parameter_bits(dt_bias, c.dt_bias, head, own), c.dt_bias.dtype),
         c.bonus.dtype ? bits_to_float(parameter_bits(bonus, c.bonus, head, own), c.bonus.dtype)
                       : 1.0f};
@@ -53,29 +52,83 @@ typedef struct {
     float k;
     float w;
     float operand[KEYED_OPERANDS]; // its readers and writers
-    delta_decay decay;
 } key_inputs;
 
-INLINE key_inputs load_key_inputs(keyed_call c, key_parameters p, span tokens, long t,
-                                  token_factors factor, KEY_PARAMETERS) {
-    const bool exists = p.key < c.pass.key_dim;
-    const int key_head = p.head / c.pass.group;
+// What the call gave for one key of one token. find_key_inputs wants the decay with its bias.
+enum { GIVEN_Q, GIVEN_K, GIVEN_A, GIVEN_B, GIVEN_DECAY, GIVEN };
+
+INLINE key_inputs find_key_inputs(keyed_call c, const float given[GIVEN], float A_log,
+                                  token_factors factor, bool exists) {
     key_inputs x;
-    x.q = factor.q * token_element(q, c.pass.q, tokens, t, key_head, p.key, exists);
-    x.k = factor.k * token_element(k, c.pass.k, tokens, t, key_head, p.key, exists);
-    x.operand[READER_A] = token_element(a, c.a, tokens, t, p.head, p.key, exists);
-    x.operand[WRITER_B] = token_element(b, c.b, tokens, t, p.head, p.key, exists);
-    x.decay = find_decay(token_element(log_decay, c.log_decay, tokens, t, p.head, p.key, exists) +
-                             p.dt_bias,
-                         p.A_log, c.options);
-    x.w = t < tokens.length ? decay_factor(x.decay.log) : 1.0f;
+    x.q = factor.q * given[GIVEN_Q];
+    x.k = factor.k * given[GIVEN_K];
+    x.w = exists ? decay_factor(find_decay(given[GIVEN_DECAY], A_log, c.options).log) : 1.0f;
+    x.operand[READER_A] = c.writes_v ? given[GIVEN_A] : -x.k * x.w;
     x.operand[READER_Q] = c.bonus.dtype ? x.q : x.q * x.w;
+    x.operand[WRITER_B] = c.writes_v ? given[GIVEN_B] : factor.beta * x.k;
     x.operand[WRITER_K] = c.writes_v ? x.k : 0.0f;
-    if (!c.writes_v) {
-        x.operand[READER_A] = -x.k * x.w;
-        x.operand[WRITER_B] = factor.beta * x.k;
+    return x;
+}
+
+INLINE void load_one_key(float given[GIVEN], keyed_call c, span tokens, long t, int head, int key,
+                         KEY_PARAMETERS) {
+    const bool exists = key < c.pass.key_dim;
+    given[GIVEN_Q] = token_element(q, c.pass.q, tokens, t, head / c.pass.group, key, exists);
+    given[GIVEN_K] = token_element(k, c.pass.k, tokens, t, head / c.pass.group, key, exists);
+    given[GIVEN_A] = token_element(a, c.a, tokens, t, head, key, exists);
+    given[GIVEN_B] = token_element(b, c.b, tokens, t, head, key, exists);
+    given[GIVEN_DECAY] = token_element(log_decay, c.log_decay, tokens, t, head, key, exists);
+}
+
+INLINE row token_row(const global void *data, layout l, span tokens, long t, int head, int keys) {
+    const row r = {(global void *)data, position(l, tokens.row, tokens.begin + t, head),
+                   l.strides[3], l.dtype, l.dtype && t < tokens.length ? keys : 0};
+    return r;
+}
+
+// Eight adjacent keys of one token, by GIVEN.
+typedef struct {
+    vec4 of[2][GIVEN];
+} eight_keys;
+
+// The types are 0 unless the tensors consist of aligned vec4s of them.
+INLINE eight_keys load_eight_as(int act, int decay, keyed_call c, span tokens, int t, int head,
+                                int key, KEY_PARAMETERS) {
+    const int keys = c.pass.key_dim;
+    eight_keys x;
+    UNROLLED (n, 2) {
+        x.of[n][GIVEN_Q] = load_vec4(token_row(q, c.pass.q, tokens, t, head / c.pass.group, keys),
+                                     act, key + 4 * n);
+        x.of[n][GIVEN_K] = load_vec4(token_row(k, c.pass.k, tokens, t, head / c.pass.group, keys),
+                                     act, key + 4 * n);
+        x.of[n][GIVEN_A] = load_vec4(token_row(a, c.a, tokens, t, head, keys), act, key + 4 * n);
+        x.of[n][GIVEN_B] = load_vec4(token_row(b, c.b, tokens, t, head, keys), act, key + 4 * n);
+        x.of[n][GIVEN_DECAY] =
+            load_vec4(token_row(log_decay, c.log_decay, tokens, t, head, keys), decay, key + 4 * n);
     }
     return x;
+}
+
+// Puts eight keys of one token in local memory, in rows by GIVEN that are `pitch` apart. The usual
+// types have their loads in flight together. Any others take a loop over elements.
+INLINE void stage_eight_keys(local float *to, int pitch, keyed_call c, span tokens, int t, int head,
+                             int key, KEY_PARAMETERS) {
+    if (c.vec4_decay) {
+        const eight_keys x = c.vec4_decay == BF16
+                                 ? load_eight_as(BF16, BF16, c, tokens, t, head, key, KEY_ARGUMENTS)
+                                 : load_eight_as(BF16, F32, c, tokens, t, head, key, KEY_ARGUMENTS);
+        UNROLLED (n, 2 * GIVEN)
+            write_vec4(to + n / 2 * pitch + n % 2 * 4, x.of[n % 2][n / 2]);
+        return;
+    }
+    UNROLLED (n, 2 * GIVEN)
+        write_vec4(to + n / 2 * pitch + n % 2 * 4, (vec4){{0, 0, 0, 0}});
+    for (int i = 0; i < min(c.pass.key_dim - key, 8); i++) {
+        float given[GIVEN];
+        load_one_key(given, c, tokens, t, head, key + i, KEY_ARGUMENTS);
+        UNROLLED (n, GIVEN)
+            to[n * pitch + i] = given[n];
+    }
 }
 
 // ---- Records and strips ----

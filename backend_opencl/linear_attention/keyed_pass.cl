@@ -1,18 +1,31 @@
 // The keyed form's state pass, in either direction, on matrix units or in FMAs. A work-group takes
 // COLUMNS columns of one head through one sequence. Backwards, v is dO and out is dv.
 //
-// On matrix units, a sub-group holds all KEYS keys of its columns, and each chunk's record passes
-// through local memory. In FMAs it holds 16 keys and reads the record where it lies, and the
-// sub-groups add up their products in local memory.
+// KEY_GROUPS sub-groups share the keys of some columns, and add up their products in local memory.
+// On matrix units each chunk's record passes through local memory, and in FMAs it is read where it
+// lies.
+//
+// Matrix units need straight code to overlap their products. So there, RECALLS says whether this
+// direction has a reader and a writer for E, and READS_V and WRITES_V say the same for V.
 #include "backend_opencl/linear_attention/keyed_inputs.cl"
 #include "backend_opencl/linear_attention/tasks.cl"
 #include "backend_opencl/primitives/tile_memory.cl"
 
 #define IN_FMAS (TILE_BODY == TILE_FMA)
-#define DEPTH (IN_FMAS ? 1 : KEYS / 16) // a sub-group's tiles of the state
-#define ITEMS (IN_FMAS ? KEYS : COLUMNS / TILE_N * TILE_LANES)
-#define FIRST_TILE (IN_FMAS ? TILE_GROUP : 0)
-#define OWN_COLUMN (IN_FMAS ? 0 : TILE_GROUP * TILE_N)
+#define KEY_GROUPS KEYED_KEY_GROUPS(TILE_BODY, KEYS)
+#define DEPTH (KEYS / 16 / KEY_GROUPS) // a sub-group's tiles of the state
+#define COLUMN_GROUPS (COLUMNS / TILE_N)
+#define ITEMS (KEY_GROUPS * COLUMN_GROUPS * TILE_LANES)
+#define FIRST_TILE (KEY_GROUPS > 1 ? TILE_GROUP / COLUMN_GROUPS * DEPTH : 0)
+#define OWN_COLUMN ((TILE_GROUP & (COLUMN_GROUPS - 1)) * TILE_N)
+
+#if IN_FMAS
+#define READS(own, with) ((own).reader[with] >= 0)
+#define WRITES(own, with) ((own).writer[with] >= 0)
+#else
+#define READS(own, with) ((with) == WITH_E ? RECALLS : READS_V)
+#define WRITES(own, with) ((with) == WITH_E ? RECALLS : WRITES_V)
+#endif
 
 // One chunk's results, where the products read them.
 typedef struct {
@@ -27,6 +40,14 @@ typedef struct {
     int reader[2];
     int writer[2];
 } roles;
+
+INLINE roles roles_of(keyed_call c) {
+    const int read = c.backwards ? WRITER_B : READER_A;
+    const int write = c.backwards ? READER_A : WRITER_B;
+    const roles own = {{slot_of(c, read), slot_of(c, read + 1)},
+                       {slot_of(c, write), slot_of(c, write + 1)}};
+    return own;
+}
 
 INLINE matrix values_of(const global void *data, layout l, pass_layout c, task t, long chunk) {
     return matrix_in(data, l, token_at(l, t.tokens, chunk * KEYED_CHUNK, t.head) + t.first_column,
@@ -78,6 +99,11 @@ INLINE void keep_tile(global panel_element *strip, int tile, tile_b b) {
         store_whole_tile(to, 0, OWN_COLUMN & 15, b);
 }
 
+// Returns the tile of an operand that meets the state's tile d.
+INLINE int tile_of(int slot, int d) {
+    return slot * (KEYS / 16) + FIRST_TILE + d;
+}
+
 // `checkpoint` is null if none is due.
 INLINE void read_state(bool two_terms, tile_c sums[2], const tile_c state[DEPTH], chunk_results r,
                        roles own, global panel_element *checkpoint) {
@@ -86,11 +112,12 @@ INLINE void read_state(bool two_terms, tile_c sums[2], const tile_c state[DEPTH]
         const terms x = terms_of(two_terms, state[d]);
         if (checkpoint)
             keep_tile(checkpoint, FIRST_TILE + d, x.high);
-        UNROLLED (side, 2)
-            if (own.reader[side] >= 0)
-                sums[side] =
-                    add_product(two_terms, r, own.reader[side] * (KEYS / 16) + FIRST_TILE + d,
-                                false, x, sums[side]);
+        if (READS(own, WITH_E))
+            sums[WITH_E] =
+                add_product(two_terms, r, tile_of(own.reader[WITH_E], d), false, x, sums[WITH_E]);
+        if (READS(own, WITH_V))
+            sums[WITH_V] =
+                add_product(two_terms, r, tile_of(own.reader[WITH_V], d), false, x, sums[WITH_V]);
     });
 }
 
@@ -107,34 +134,37 @@ INLINE void solve(bool two_terms, tile_c sums[2], tile_c v, chunk_results r, boo
     }
 }
 
-INLINE void write_state(bool two_terms, tile_c state[DEPTH], tile_c e, tile_c v, chunk_results r,
-                        roles own) {
-    const terms tokens[2] = {terms_of(two_terms, e), terms_of(two_terms, v)};
-    EACH_TILE(d, DEPTH, {
-        state[d] = scale_rows(state[d], r.decay + 16 * (FIRST_TILE + d));
-        UNROLLED (with, 2)
-            if (own.writer[with] >= 0)
-                state[d] =
-                    add_product(two_terms, r, own.writer[with] * (KEYS / 16) + FIRST_TILE + d, true,
-                                tokens[with], state[d]);
-    });
+INLINE void write_tokens(bool two_terms, tile_c state[DEPTH], tile_c tokens, chunk_results r,
+                         int slot) {
+    const terms x = terms_of(two_terms, tokens);
+    EACH_TILE(d, DEPTH, state[d] = add_product(two_terms, r, tile_of(slot, d), true, x, state[d]));
+}
+
+// Without a branch between the tiles, Intel's compiler would load all their factors first.
+INLINE void decay_state(tile_c state[DEPTH], chunk_results r) {
+    EACH_TILE(d, DEPTH,
+              if (!UNSEEN_ZERO(r.triangles - d)) state[d] =
+                  scale_rows(state[d], r.decay + 16 * (FIRST_TILE + d)));
 }
 
 // ---- Local memory ----
 
-#if IN_FMAS
 INLINE tile_c sum_over_keys(tile_c x, local float *parts) {
+    const local float *first = parts + TILE_ITEM % (ITEMS / KEY_GROUPS);
+    if (KEY_GROUPS == 1)
+        return x;
     local_barrier();
-    UNROLLED (r, 16)
-        parts[r * ITEMS + TILE_ITEM] = x.at[r];
+    EACH_ELEMENT (r, w)
+        parts[r * ITEMS + TILE_ITEM] = AT(x, r, w);
     local_barrier();
     x = zero_tile();
-    ROLLED (group, KEYS / 16)
-        UNROLLED (r, 16)
-            x.at[r] += parts[r * ITEMS + 16 * group + TILE_LANE];
+    ROLLED (group, KEY_GROUPS)
+        EACH_ELEMENT (r, w)
+            AT(x, r, w) += first[r * ITEMS + group * (ITEMS / KEY_GROUPS)];
     return x;
 }
-#else
+
+#if !IN_FMAS
 typedef struct {
     float floats[KEYS + RECORD_FLOATS];
     ushort tiles[(KEYED_OPERANDS * KEYS / 16 + 4) * TILE_ELEMENTS];
@@ -143,7 +173,8 @@ typedef struct {
 
 INLINE void fill_tiles(local stage *s, keyed_call c, const global float *record) {
     const global ushort *tiles = (const global ushort *)(record + KEYS + RECORD_FLOATS);
-    const int count = count_operands(c) * (KEYS / 16);
+    const int count =
+        (SUB_GROUPS ? count_operands(c) : 2 * RECALLS + READS_V + WRITES_V) * (KEYS / 16);
     copy_tiles(s->tiles, tiles, count, ITEMS);
     copy_tiles(s->tiles + count * TILE_ELEMENTS, tiles + (count + 4 * c.backwards) * TILE_ELEMENTS,
                4, ITEMS);
@@ -177,9 +208,8 @@ TILE_KERNEL(ITEMS)
 void keyed_pass(const keyed_call given, const global void *v, global void *out,
                 global void *state_in, global void *state_out, SLOT_PARAMETERS,
                 global float *workspace, long first_group) {
-#if IN_FMAS
-    local float parts[16 * ITEMS];
-#else
+    local float parts[KEY_GROUPS > 1 ? 16 * ITEMS : 1];
+#if !IN_FMAS
     local stage stages[2] PANEL;
 #endif
     UNIFORM(keyed_call, c, given);
@@ -191,11 +221,6 @@ void keyed_pass(const keyed_call given, const global void *v, global void *out,
     const bool opens = range.opens;
     range.opens = backwards ? range.closes : opens;
     range.closes = backwards ? opens : range.closes;
-    const int read = backwards ? WRITER_B : READER_A;
-    const int write = backwards ? READER_A : WRITER_B;
-    const roles own = {{slot_of(given, read), slot_of(given, read + 1)},
-                       {slot_of(given, write), slot_of(given, write + 1)}};
-    const int operand_tiles = count_operands(given) * (KEYS / 16);
     const long first_chunk = first_keyed_chunk(given, t.tokens, t.sequence);
     const int step = backwards ? -1 : 1;
     long chunk = backwards ? range.end - 1 : range.first;
@@ -216,6 +241,8 @@ void keyed_pass(const keyed_call given, const global void *v, global void *out,
         finish_copies();
         if (!left)
             break;
+        const roles own = roles_of(c);
+        const int operand_tiles = count_operands(c) * (KEYS / 16);
         const global float *record = workspace + record_at(c, first_chunk + chunk, t.head);
 #if IN_FMAS
         const bool ill = false;
@@ -225,7 +252,7 @@ void keyed_pass(const keyed_call given, const global void *v, global void *out,
         // The other stage takes the next chunk, but first the low terms of an ill-conditioned one.
         local stage *s = stages + (left & 1);
         local stage *other = stages + (~left & 1);
-        const bool ill = s->floats[KEYS + IS_ILL_CONDITIONED] != 0;
+        const bool ill = RECALLS && s->floats[KEYS + IS_ILL_CONDITIONED] != 0;
         const chunk_results r = {s->floats, s->tiles, operand_tiles,
                                  (int)(other->tiles - s->tiles)};
         const global float *next = record + step * c.pass.heads * c.record_pitch;
@@ -245,21 +272,30 @@ void keyed_pass(const keyed_call given, const global void *v, global void *out,
         tile_c sums[2];
         WITH_TERMS(ill, read_state(two_terms, sums, state, r, own,
                                    strip && is_due ? strip + state_tiles * TILE_ELEMENTS : 0));
+        if (READS(own, WITH_E) || IN_FMAS)
+            sums[WITH_E] = sum_over_keys(sums[WITH_E], parts + UNSEEN_ZERO(c.keys));
+        if (READS(own, WITH_V) || IN_FMAS)
+            sums[WITH_V] = sum_over_keys(sums[WITH_V], parts + UNSEEN_ZERO(c.keys));
 #if IN_FMAS
-        UNROLLED (side, 2)
-            sums[side] = sum_over_keys(sums[side], parts);
         const tile_c values = load_tile(values_of(v, c.pass.v, c.pass, t, chunk), 0, 0);
 #else
         const tile_c values = load_c(s->v, COLUMNS, 0, OWN_COLUMN);
 #endif
-        WITH_TERMS(ill, solve(two_terms, sums, values, r, c.recalls));
+        const int first_kept = part * count_operands(c);
+        decay_state(state, r);
+        if (WRITES(own, WITH_V)) {
+            WITH_TERMS(ill, write_tokens(two_terms, state, values, r, own.writer[WITH_V]));
+            if (strip && FIRST_TILE == 0)
+                keep_tile(strip, first_kept + own.writer[WITH_V], to_b(values));
+        }
+        WITH_TERMS(ill, solve(two_terms, sums, values, r, READS(own, WITH_E)));
+        if (WRITES(own, WITH_E)) {
+            WITH_TERMS(ill, write_tokens(two_terms, state, sums[WITH_E], r, own.writer[WITH_E]));
+            if (strip && FIRST_TILE == 0)
+                keep_tile(strip, first_kept + own.writer[WITH_E], to_b(sums[WITH_E]));
+        }
         if (c.pass.out.dtype && FIRST_TILE == 0)
             store_tile(values_of(out, c.pass.out, c.pass, t, chunk), 0, OWN_COLUMN, sums[WITH_V]);
-        UNROLLED (with, 2)
-            if (strip && FIRST_TILE == 0 && own.writer[with] >= 0)
-                keep_tile(strip, part * count_operands(c) + own.writer[with],
-                          to_b(with == WITH_E ? sums[WITH_E] : values));
-        WITH_TERMS(ill, write_state(two_terms, state, sums[WITH_E], values, r, own));
 #if !IN_FMAS
         if (ill) {
             local_barrier();

@@ -8,7 +8,8 @@ bool attention_takes_tiles(const job *j, const trial *t) {
     if (!device_of(j)->tiles.body)
         return false;
     const recurrence r = describe_recurrence(j);
-    const int variant = 4 * r.keyed + 2 * (tile_keys(r.key_dim) == WIDE_TILES) +
+    const int variant = 4 * (r.keyed + (r.args.a.dtype != 0)) +
+                        2 * (tile_keys(r.key_dim) == WIDE_TILES) +
                         (tile_columns(device_of(j), &r) == WIDE_TILES);
     return r.key_dim <= WIDE_TILES &&
            job_sequence_bound(j, j->backward ? 1 : shortest_in_chunks(&r)) &&
@@ -21,7 +22,7 @@ bool attention_trial_gives(const job *j, const char *name) {
     if (j->op->id == OP_ssd)
         return !j->backward || strcmp(name, "z") != 0;
     if (!strcmp(name, "a") || !strcmp(name, "b"))
-        return !j->size.shared;
+        return j->args.gated_linear.a.dtype;
     return strcmp(name, "dt") != 0 && strcmp(name, "A_log") != 0 && strcmp(name, "dt_bias") != 0 &&
            strcmp(name, "bonus") != 0;
 }

@@ -15,7 +15,8 @@ static inline int tile_keys(int32_t key_dim) {
 /* Returns the columns of a work-group of the state pass. NVIDIA's needs the local memory for a
  * second stage, and Intel's would otherwise have too few threads for its local memory. */
 static inline int tile_columns(const opencl_device *d, const recurrence *r) {
-    return d->tiles.body == TILE_PTX || r->value_dim <= NARROW_TILES ? NARROW_TILES : WIDE_TILES;
+    return d->tiles.body == TILE_PTX || r->keyed || r->value_dim <= NARROW_TILES ? NARROW_TILES
+                                                                                 : WIDE_TILES;
 }
 
 /* Returns whether a job with chunks is within their sizes, and its pass has passed the trial. */

@@ -78,8 +78,13 @@ INLINE tile_c scale_tile(tile_c c, float factor) {
 
 // Returns diag(factors) c.
 INLINE tile_c scale_rows(tile_c c, const PANEL_SPACE float *factors) {
+#if TILE_BODY == TILE_DPAS
+    EACH_MEMBER (i, c)
+        c.at[i] *= vload8(i, factors);
+#else
     const PANEL_SPACE float *own = factors + LANE_ROW;
     EACH_ELEMENT (r, w)
         AT(c, r, w) *= own[ROW_STEP(r)];
+#endif
     return c;
 }

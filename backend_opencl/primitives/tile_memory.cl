@@ -74,13 +74,15 @@ INLINE void copy_bytes(local void *to, const global void *from, int bytes, int i
 // They copy `count` bf16 tiles of 16 x 16, each dense and by rows, to as many panels.
 INLINE void copy_tiles(local ushort *panels, const global void *from, int count, int items) {
     enum { AT_ONCE = 4 };
-    for (int first = TILE_ITEM; first < 32 * count; first += AT_ONCE * items) {
+    for (int done = 0; done < 32 * count; done += AT_ONCE * items) {
+        const int first = done + TILE_ITEM + UNSEEN_ZERO(count);
         local ushort *to = panels + first / 32 * 256 + panel_at(16, first % 32 / 2, first % 2 * 8);
         uint4 pieces[AT_ONCE];
         TILE_UNROLLED (n, AT_ONCE)
-            if (first + n * items < 32 * count)
-                pieces[n] = request_piece(to + 8 * n * items,
-                                          (const global uint4 *)from + first + n * items, true);
+            pieces[n] = first + n * items < 32 * count
+                            ? request_piece(to + 8 * n * items,
+                                            (const global uint4 *)from + first + n * items, true)
+                            : 0;
         TILE_UNROLLED (n, AT_ONCE)
             if (first + n * items < 32 * count)
                 land_piece(to + 8 * n * items, pieces[n]);

@@ -13,7 +13,7 @@ typedef struct {
     int lanes;
     bool emulated;
     /* For each op, pass and variant: 1 if it has passed its trial, -1 if not, and 0 until then. */
-    int8_t verdicts[OP_COUNT][2][8];
+    int8_t verdicts[OP_COUNT][2][12];
 } matrix_units;
 
 typedef struct {

@@ -58,7 +58,7 @@ static const test_case cases[] = {
     {"kda-snapshots",   TINY, "bf16 " NARROW KDA SNAPSHOTS, 0},
     {"kda-invariant",   TINY, "bf16 " NARROW STATES KDA "packed=69+3+0+30 algorithm=invariant", 0},
     {"kda-recurrent",   TINY, "f16 " NARROW STATES KDA "packed=19+0+2 algorithm=recurrent", 0},
-    {"kda-outside",     TINY, "bf16 " NARROW STATES KDA "time=30 seq_offsets=3,5,22 dt=time-fastest", 0},
+    {"kda-outside",     TINY, "bf16 " SMALL STATES KDA "time=30 seq_offsets=3,5,22 dt=time-fastest", 0},
     {"kda-alike",       PATHS, "bf16 " NARROW STATES "keyed packed=150+3 qk_l2norm k=cosine:0.99 beta=0:2", 0},
 
     {"qwen",            FULL, QWEN STATES "batch=2 time=200", 0},

@@ -37,6 +37,20 @@ class GatedDelta(_State):
     qk_l2norm: NotRequired[bool]
     algorithm: NotRequired[Algorithm]
 
+class GatedLinear(_State):
+    k: Array
+    v: Array
+    a: NotRequired[Array | None]
+    b: NotRequired[Array | None]
+    bonus: NotRequired[Array | None]
+    log_decay: NotRequired[Array | None]
+    dt: NotRequired[Array | None]
+    A_log: NotRequired[Array | None]
+    dt_bias: NotRequired[Array | None]
+    scale: NotRequired[float | None]
+    decay_floor: NotRequired[float | None]
+    algorithm: NotRequired[Algorithm]
+
 class SelectiveScan(_State):
     dt: Array
     A: Array
@@ -116,7 +130,9 @@ class GatedDeltaMixer(_Layer):
     k: Array
     v: Array
     z: Array
-    a: Array
+    a: NotRequired[Array | None]
+    dt: NotRequired[Array | None]
+    decay_floor: NotRequired[float | None]
     b: Array
     conv_weight: Array
     A_log: Array

@@ -21,7 +21,8 @@ FIRST_FIELDS = {
     "rms_norm": 6,
     "linear": 4,
     "mamba2": 27,
-    "gated_delta_mixer": 29,
+    "gated_delta_mixer": 31,
+    "gated_linear": 21,
 }
 
 

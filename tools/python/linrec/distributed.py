@@ -22,12 +22,17 @@ from torch import Tensor
 
 from ._across_ranks import Convolution, Recurrence
 
-__all__ = ["causal_conv", "gated_delta", "ssd"]
+__all__ = ["causal_conv", "gated_delta", "gated_linear", "ssd"]
 
 
 def gated_delta(*, group: Any = None, seq_offsets: Any = None, **arguments: Any) -> Tensor:
     """`linrec.gated_delta` on this rank's tokens."""
     return Recurrence("gated_delta", group, seq_offsets, arguments).run()
+
+
+def gated_linear(*, group: Any = None, seq_offsets: Any = None, **arguments: Any) -> Tensor:
+    """`linrec.gated_linear` on this rank's tokens."""
+    return Recurrence("gated_linear", group, seq_offsets, arguments).run()
 
 
 def ssd(*, group: Any = None, seq_offsets: Any = None, **arguments: Any) -> Tensor:

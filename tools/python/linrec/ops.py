@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         CausalConv,
         GatedDelta,
         GatedDeltaMixer,
+        GatedLinear,
         Mamba2,
         SelectiveScan,
         Ssd,
@@ -110,18 +111,19 @@ def gated_delta(
     return_state: bool = False,
     out_dtype: Any = None,
 ) -> Any:
-    """The gated delta rule of Gated DeltaNet and Qwen3.5.
+    """The gated delta rule of Gated DeltaNet and Qwen3.5, and with a key axis Kimi Linear's KDA.
 
-        S = exp(log_decay) S
+        S = diag(exp(log_decay)) S
         S = S + beta k (v - S'k)'
         out = scale S'q
 
     Args:
         q, k: [batch, time, key_heads, key_dim]. key_heads divides heads.
         v, out: [batch, time, heads, value_dim].
-        log_decay: [batch, time, heads], at most 0. None: no decay.
-        dt: [batch, time, heads], in the place of log_decay = -exp(A_log) softplus(dt + dt_bias).
-        A_log, dt_bias: [heads]. None is 0.
+        log_decay: [batch, time, heads] or [batch, time, heads, key_dim], at most 0. None: no decay.
+        dt: The same shapes, in the place of log_decay = -exp(A_log) softplus(dt + dt_bias).
+        A_log: [heads]. None is 0.
+        dt_bias: [heads], or [heads, key_dim] if dt has that axis. None is 0.
         decay_floor: Below 0, it makes log_decay = decay_floor sigmoid(exp(A_log) (dt + dt_bias)).
         beta: [batch, time, heads], from 0 to 2.
         beta_max: Up to 2. With it, beta stands for beta_max sigmoid(beta).
@@ -135,6 +137,68 @@ def gated_delta(
     values = [q, k, v, log_decay, beta, out, *states, scale, qk_l2norm, algorithm]
     values += [dt, A_log, dt_bias, decay_floor, beta_max, snapshot_slots, snapshot_tokens]
     return _call("gated_delta", values, return_state, out_dtype)
+
+
+@overload
+def gated_linear(
+    *, q: Out, return_state: Literal[False] = False, **rest: Unpack[GatedLinear]
+) -> Out: ...
+@overload
+def gated_linear(
+    *, q: Out, return_state: Literal[True], **rest: Unpack[GatedLinear]
+) -> tuple[Out, Out]: ...
+@overload
+def gated_linear(
+    *, q: Out, return_state: bool, **rest: Unpack[GatedLinear]
+) -> Out | tuple[Out, Out]: ...
+def gated_linear(
+    *,
+    q: Array,
+    k: Array,
+    v: Array,
+    a: Array | None = None,
+    b: Array | None = None,
+    bonus: Array | None = None,
+    log_decay: Array | None = None,
+    dt: Array | None = None,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    out: Array | None = None,
+    state_in: Array | None = None,
+    state_out: Array | None = None,
+    seq_offsets: Array | None = None,
+    slots_in: Array | None = None,
+    slots_out: Array | None = None,
+    snapshot_slots: Array | None = None,
+    snapshot_tokens: Array | None = None,
+    scale: float | None = None,
+    decay_floor: float | None = None,
+    algorithm: Algorithm = "auto",
+    return_state: bool = False,
+    out_dtype: Any = None,
+) -> Any:
+    """Gated linear attention: GLA, lightning attention, and RWKV-5, 6 and 7.
+
+    With P the state before a token:
+
+        S = diag(exp(log_decay)) P + b (P'a)' + k v'
+        out = scale S'q, or with bonus scale (P + diag(bonus) k v')'q
+
+    Args:
+        q, k: [batch, time, key_heads, key_dim]. key_heads divides heads.
+        v, out: [batch, time, heads, value_dim].
+        a, b: [batch, time, heads, key_dim], both or neither.
+        bonus: [heads, key_dim]. It is refused with a.
+        log_decay, dt, A_log, dt_bias, decay_floor: As in `gated_delta`.
+        state_in, state_out: [slots, heads, key_dim, value_dim].
+        scale: None is key_dim ** -0.5.
+
+    `linrec.ops` describes the other arguments.
+    """
+    values: list[Any] = [q, k, v, a, b, bonus, log_decay, dt, A_log, dt_bias, out]
+    values += [state_in, state_out, seq_offsets, slots_in, slots_out]
+    values += [snapshot_slots, snapshot_tokens, scale, decay_floor, algorithm]
+    return _call("gated_linear", values, return_state, out_dtype)
 
 
 @overload
@@ -545,7 +609,7 @@ def gated_delta_mixer(
     k: Array,
     v: Array,
     z: Array,
-    a: Array,
+    a: Array | None = None,
     b: Array,
     conv_weight: Array,
     A_log: Array,
@@ -570,6 +634,8 @@ def gated_delta_mixer(
     eps: float | None = None,
     gate_sigmoid: bool = False,
     algorithm: Algorithm = "auto",
+    decay_floor: float | None = None,
+    dt: Array | None = None,
     return_state: bool = False,
     out_dtype: Any = None,
 ) -> Any:
@@ -586,8 +652,9 @@ def gated_delta_mixer(
         q, k: [batch, time, key_heads, key_dim].
         v, z: [batch, time, key_heads, share * value_dim].
         a, b: [batch, time, key_heads, share].
+        dt: [batch, time, heads, key_dim], in the place of a, for a decay with a key axis.
         conv_weight: [conv_dim, width], for all of q, then k, then v.
-        A_log, dt_bias: [heads].
+        A_log, dt_bias, decay_floor: As in `gated_delta`.
         norm_weight: [value_dim].
         out: [batch, time, heads, value_dim].
         conv_state_in, conv_state_out: [slots, conv_dim, width - 1].
@@ -605,5 +672,5 @@ def gated_delta_mixer(
     values += [conv_state_in, conv_state_out, ssm_state_in, ssm_state_out]
     values += [seq_offsets, slots_in, slots_out, snapshot_slots, snapshot_tokens]
     values += [history_start, history_extra, conv_slots_in, conv_slots_out]
-    values += [scale, beta_max, eps, gate_sigmoid, algorithm]
+    values += [scale, beta_max, eps, gate_sigmoid, algorithm, decay_floor, dt]
     return _call("gated_delta_mixer", values, return_state, out_dtype)
