@@ -50,8 +50,8 @@ bool view_overlaps_itself(const lr_tensor *view);
 bool views_overlap(const lr_tensor *a, const lr_tensor *b);
 
 /* Returns element 0 of the last axis, in a view of one axis less. */
-static inline lr_tensor view_without_last_axis(const lr_tensor *view) {
-    lr_tensor rest = *view;
+static inline lr_tensor view_without_last_axis(const lr_tensor *whole) {
+    lr_tensor rest = *whole;
     rest.rank--;
     rest.shape[rest.rank] = rest.strides[rest.rank] = 0;
     return rest;

@@ -142,15 +142,14 @@ INLINE void add_to_triangle(local scratch *s) {
         own = dot4(s->rows[READER ? OWN_Q : READER_A][COLUMN][n], written[n], own);
     }
     s->triangle[READER][WRITER][COLUMN][COLUMN] += own;
-    ROLLED (i, KEYED_CHUNK)
-        if (i > COLUMN) {
-            float sums[2] = {0, 0};
-            UNROLLED (n, SLAB / 4) {
-                sums[n % 2] = dot4(s->rows[READER][i][n], written[n], sums[n % 2]);
-                written[n] *= s->rows[DECAY][i][n];
-            }
-            s->triangle[READER][WRITER][i][COLUMN] += sums[0] + sums[1];
+    for (int i = COLUMN + 1; i < KEYED_CHUNK; i++) {
+        float sums[2] = {0, 0};
+        UNROLLED (n, SLAB / 4) {
+            sums[n % 2] = dot4(s->rows[READER][i][n], written[n], sums[n % 2]);
+            written[n] *= s->rows[DECAY][i][n];
         }
+        s->triangle[READER][WRITER][i][COLUMN] += sums[0] + sums[1];
+    }
 }
 
 // Finds T, a column to an item, and returns whether the chunk is ill-conditioned.
@@ -210,9 +209,9 @@ void keyed_intra(const keyed_call given, KEY_PARAMETERS, global float *workspace
     const float A_log = bits_to_float(parameter_bits(A, c.A, head, 0), c.A.dtype);
     stage_parameters(&s, c, head, 0, KEY_ARGUMENTS);
     find_factors(&s, c, tokens, head, KEY_ARGUMENTS);
+    local_barrier();
     for (int term = 0, terms = 1; term < terms; term++) {
         for (int first_key = 0; first_key < c.keys; first_key += SLAB) {
-            local_barrier();
             stage_own_keys(&s, c, tokens, head, first_key, KEY_ARGUMENTS);
             stage_parameters(&s, c, head, first_key + SLAB, KEY_ARGUMENTS);
             find_rows(&s, c, tokens, first_key, A_log);
@@ -224,8 +223,8 @@ void keyed_intra(const keyed_call given, KEY_PARAMETERS, global float *workspace
             store_operands(&s, c, first_key, term, record);
             if (!HALF)
                 record[first_key + KEY] = ROW(&s, TAIL, 0)[KEY] * ROW(&s, DECAY, 0)[KEY];
+            local_barrier();
         }
-        local_barrier();
         terms = 1 + invert(&s);
         store_triangles(&s, c, term, record);
         record[c.keys + OWN] = OWN < IS_ILL_CONDITIONED ? s.factors[READER][COLUMN] : terms - 1;
