@@ -1,7 +1,7 @@
 """Each op as a plain loop in float64, and small problems for them."""
 
 import torch
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import normalize, silu, softplus
 
 
 def _scan(step, state, *tokens):
@@ -26,9 +26,13 @@ def _finish(out, x, D, z):
     return out if z is None else out * silu(z)
 
 
+def _by_key(log_decay):
+    return log_decay if log_decay.dim() == 3 else log_decay[..., None]
+
+
 def gated_delta(q, k, v, beta, log_decay=None, state_in=None, scale=None, qk_l2norm=False):
     def step(S, q, k, v, beta, g):
-        S = S * g.exp()[..., None, None]
+        S = S * _by_key(g).exp()[..., None]
         error = v - torch.einsum("bhkv,bhk->bhv", S, k)
         S = S + beta[..., None, None] * k[..., None] * error[..., None, :]
         return torch.einsum("bhkv,bhk->bhv", S, q), S
@@ -40,6 +44,20 @@ def gated_delta(q, k, v, beta, log_decay=None, state_in=None, scale=None, qk_l2n
     S = v.new_zeros(batch, heads, k.shape[3], width) if state_in is None else state_in
     g = 0 * beta if log_decay is None else log_decay
     return _scan(step, S, _spread(q, heads), _spread(k, heads), v, beta, g)
+
+
+def gated_linear(q, k, v, log_decay, a=None, b=None, bonus=None, state_in=None, scale=None):
+    def step(before, q, k, v, g, a, b):
+        written = k[..., None] * v[..., None, :]
+        recalled = b[..., None] * torch.einsum("bhkv,bhk->bhv", before, a)[..., None, :]
+        S = before * _by_key(g).exp()[..., None] + recalled + written
+        seen = S if bonus is None else before + bonus[..., None] * written
+        return torch.einsum("bhkv,bhk->bhv", seen, q), S
+
+    batch, _, heads, width = v.shape
+    q, k = _spread(q, heads) * (k.shape[3] ** -0.5 if scale is None else scale), _spread(k, heads)
+    S = v.new_zeros(batch, heads, k.shape[3], width) if state_in is None else state_in
+    return _scan(step, S, q, k, v, log_decay, *((0 * k, 0 * k) if a is None else (a, b)))
 
 
 def selective_scan(x, dt, A, B, C, D=None, z=None, dt_bias=None, state_in=None, dt_softplus=False):
@@ -100,13 +118,13 @@ def exact(name, **arguments):
     return globals()[name](**wide)
 
 
-TRAINED = ["gated_delta", "selective_scan", "ssd", "wkv4", "token_shift", "causal_conv", "rms_norm"]
-POOLED = ["gated_delta", "selective_scan", "ssd", "token_shift", "causal_conv"]
+POOLED = ["gated_delta", "gated_linear", "selective_scan", "ssd", "token_shift", "causal_conv"]
+TRAINED = [*POOLED, "wkv4", "rms_norm"]
 ALONG_TIME = ["q", "k", "v", "x", "dt", "B", "C", "z", "gate", "beta", "prev_weight", "curr_weight"]
 
 
 def along_time(name, field):
-    return field in ALONG_TIME or (name, field) == ("gated_delta", "log_decay")
+    return field in ALONG_TIME or name.startswith("gated") and field in ("log_decay", "a", "b")
 
 
 def problem(name, device="cpu", batch=2, time=11, rows=None):
@@ -130,6 +148,11 @@ def problem(name, device="cpu", batch=2, time=11, rows=None):
         tensors = dict(q=tokens(2, 8), k=tokens(2, 8), v=tokens(4, 6), state_in=state(4, 8, 6))
         gates = dict(beta=tokens(4).sigmoid(), log_decay=-tokens(4).abs())
         return dict(**tensors, **gates, scale=0.7, qk_l2norm=True)
+    if name == "gated_linear":
+        tensors = dict(q=tokens(2, 8), k=tokens(2, 8), v=tokens(4, 6), state_in=state(4, 8, 6))
+        unit = normalize(tokens(4, 8), dim=3)
+        recall = dict(a=-unit, b=unit * tokens(4, 8).sigmoid())
+        return dict(**tensors, **recall, log_decay=-tokens(4, 8).abs() / 4, scale=0.7)
     if name == "selective_scan":
         return dict(**scan(6), A=-any_(6, 8).abs())
     if name == "ssd":

@@ -26,6 +26,14 @@ ZAMBA.update(mamba_d_state=8)
 INKLING = dict(ATTENTION, head_dim=16, swa_num_attention_heads=2, swa_num_key_value_heads=2)
 INKLING.update(swa_head_dim=16, sliding_window_size=4, d_rel=4, rel_extent=8)
 INKLING.update(layer_types=["hybrid_sliding", "hybrid"], mlp_layer_types=["dense", "dense"])
+LATENT = dict(ATTENTION, kv_lora_rank=8, qk_rope_head_dim=4, qk_nope_head_dim=8, v_head_dim=8)
+LATENT.update(layer_types=["linear_attention", "full_attention"], mlp_layer_types=["dense"] * 2)
+KDA = dict(LATENT, linear_head_dim=8, linear_num_heads=2)
+INDEXED = dict(KDA, layer_types=["linear_attention", "indexed_attention"], qk_rope_head_dim=0)
+INDEXED.update(q_lora_rank=8, index_head_dim=8, index_n_heads=2, index_kpool=2, index_topk=64)
+INDEXED.update(hc_mult=2, hc_sinkhorn_iters=2)
+VISION = dict(depth=1, hidden_size=8, num_heads=2, intermediate_size=8, out_hidden_size=32)
+VISION.update(projection_intermediate_size=8)
 
 CONV = {"causal_conv"}
 SCAN, SSD = CONV | {"selective_scan"}, CONV | {"ssd", "rms_norm"}
@@ -34,12 +42,15 @@ MIXER = "gated_delta_mixer"  # takes the place of RULE where a layer continues a
 
 # Each family's ops, and its config beyond what they share.
 MODELS = {
+    "bailing_hybrid": (RULE, dict(LATENT, head_dim=8, num_mtp_layers=0)),
     "bamba": (SSD, dict(HEADS, attn_layer_indices=[1])),
     "falcon_h1": (SSD, dict(HEADS, mamba_d_ssm=64, mamba_rms_norm=True, ssm_in_multiplier=0.7)),
     "falcon_mamba": (SCAN, {}),
+    "glm5_next": (RULE, INDEXED),
     "granitemoehybrid": (SSD, dict(HEADS, layer_types=["mamba", "attention"], num_local_experts=2)),
     "inkling": (CONV, INKLING),
     "jamba": (SCAN, dict(ATTENTION, attn_layer_period=2, attn_layer_offset=1, num_experts=2)),
+    "kimi_linear": (RULE, KDA),
     "lfm2": (CONV, dict(ATTENTION, full_attn_idxs=[1], conv_bias=True)),
     "lfm2_moe": (
         CONV,
@@ -55,6 +66,11 @@ MODELS = {
         SSD,
         dict(num_heads=4, head_dim=16, n_groups=2, state_size=8, chunk_size=8)
         | dict(time_step_limit=(0.02, 0.08)),
+    ),
+    "minimax": (
+        {"gated_linear"},
+        dict(ATTENTION, layer_types=["full_attention", "linear_attention"], block_size=8)
+        | dict(num_local_experts=2),
     ),
     "nemotron_h": (
         SSD,
@@ -86,6 +102,9 @@ def build(family, device="cpu", **changes):
     config = transformers.AutoConfig.for_model(name, **shared | MODELS[family][1] | changes)
     if family == "inkling":
         model = transformers.InklingForCausalLM(config).eval()
+    elif family == "glm5_next":  # which has no class for text alone
+        config = transformers.Glm5NextConfig(text_config=config.to_dict(), vision_config=VISION)
+        model = transformers.Glm5NextForConditionalGeneration(config).eval()
     else:
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():  # so that no bias is 0, no norm's weight 1, and the mixers matter

@@ -110,7 +110,7 @@ def test_delta_rule_defaults_and_refusals():
     assert final is None
     close(out, exact("gated_delta", q=q, k=k, v=v, beta=torch.ones(2, 11, 4))[0])
     assert fla.fused_recurrent_gated_delta_rule(q, k, v, scale=0)[0].abs().max() < 1e-30
-    for option in "gk", "gv", "head_first", "cp_context", "use_exp2", "allow_neg_eigval":
+    for option in "reverse", "gv", "head_first", "cp_context", "use_exp2", "allow_neg_eigval":
         with pytest.raises(ArgumentError, match=option):
             fla.fused_recurrent_gated_delta_rule(q, k, v, **{option: True})
     with pytest.raises(ArgumentError, match="initial_state .* 2 sequences"):

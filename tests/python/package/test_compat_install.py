@@ -72,7 +72,7 @@ def test_looking_for_a_package_and_its_version():
         assert importlib.import_module(package).__version__ == version
         assert importlib.util.find_spec(package)
     assert "fla-core" in importlib.metadata.packages_distributions()["fla"]
-    assert importlib.util.find_spec("fla.ops.gla") is None
+    assert importlib.util.find_spec("fla.ops.hgrn") is None
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_looking_for_a_package_and_its_version():
         ("from mamba_ssm import Mamba3", "mamba_ssm.Mamba3"),
         ("from mamba_ssm.ops.triton.layer_norm import LayerNormFn", "layer_norm.LayerNormFn"),
         ("import fla.models.gla", "fla.models"),
-        ("from fla.ops.kda import chunk_kda", "fla.ops.kda.chunk_kda"),
+        ("from fla.ops.gla import fused_chunk_gla", "fla.ops.gla.fused_chunk_gla"),
     ],
 )
 def test_what_is_missing_says_so(statement, name):

@@ -37,6 +37,12 @@ def problems(batch):
         dict(A_log=torch.full((2,), -6.0), dt_bias=torch.randn(2)),
         dict(qk_l2norm=True),
     )
+    slow = dict(A_log=torch.full((2,), -6.0), dt_bias=torch.randn(2, 40))
+    gates = dict(dt=tokens(2, 40), beta=tokens(2).sigmoid() / 4)
+    yield "gated_delta", keys | gates, slow, dict(qk_l2norm=True)
+    unit = torch.nn.functional.normalize(tokens(2, 40), dim=3)
+    yield "gated_linear", keys | dict(dt=tokens(2, 40), a=-unit, b=unit / 4), slow, {}
+    yield "gated_linear", keys | dict(dt=tokens(2, 40)), slow | dict(bonus=torch.randn(2, 40)), {}
     yield (
         "ssd",
         dict(x=tokens(2, 6), dt=tokens(2), B=tokens(1, 8), C=tokens(1, 8), z=tokens(2, 6)),

@@ -36,7 +36,7 @@ def positions(mask):
 
 def test_every_family_is_tested_and_patched():
     assert sorted(MODELS) == sorted(families.FAMILIES)
-    assert len(FAMILIES) >= (22 if transformers.__version__ == "5.27.1" else 19)
+    assert len(FAMILIES) >= (26 if transformers.__version__ == "5.27.1" else 22)
     with patched():
         assert linrec.patch_transformers() == FAMILIES
 
@@ -104,7 +104,9 @@ def test_ways_to_generate(family, options, device):
     assert torch.equal(model.generate(**given, **options), want)
 
 
-@pytest.mark.parametrize("family", ["lfm2", "mamba", "nemotron_h", "qwen3_5", "zamba"])
+@pytest.mark.parametrize(
+    "family", ["kimi_linear", "lfm2", "mamba", "nemotron_h", "qwen3_5", "zamba"]
+)
 def test_cache_rolls_back(family, device):
     """Assisted decoding records the states of its drafts, and drops those that were rejected."""
     if not hasattr(transformers.Cache, "get_recurrent_states_to_keep"):
@@ -120,7 +122,9 @@ def test_cache_rolls_back(family, device):
             cache.crop(-rejected)
 
 
-@pytest.mark.parametrize("family", ["jamba", "lfm2", "qwen3_5", "rwkv", "zamba"])
+@pytest.mark.parametrize(
+    "family", ["jamba", "kimi_linear", "lfm2", "minimax", "qwen3_5", "rwkv", "zamba"]
+)
 def test_cache_passes_between_patched_and_unpatched(family, device):
     model, ids = build(family, device), tokens(1, 8, device=device)
     want, got, cache = model(ids, use_cache=False).logits, [], {}
@@ -147,7 +151,8 @@ def test_continued_prompt_trains(family, device):
 
 @pytest.mark.parametrize(
     "family",
-    ["falcon_h1", "falcon_mamba", "inkling", "lfm2", "nemotron_h", "qwen3_5", "rwkv", "zamba"],
+    ["falcon_h1", "falcon_mamba", "inkling", "kimi_linear", "lfm2", "minimax", "nemotron_h"]
+    + ["qwen3_5", "rwkv", "zamba"],
 )
 def test_bfloat16_and_autocast(family, device, ran):
     model, ids = build(family, device), tokens(1, 19, device=device)
@@ -169,6 +174,7 @@ def test_bfloat16_and_autocast(family, device, ran):
     [
         ("falcon_h1", dict(mamba_rms_norm=False), {"causal_conv", "ssd"}),
         ("falcon_h1", dict(mamba_norm_before_gate=False), None),
+        ("glm5_next", dict(linear_lower_bound=None), None),
         ("mamba", dict(use_bias=True, use_conv_bias=False, conv_kernel=1), None),
         ("mamba2", dict(hidden_act="gelu"), None),
         ("olmo_hybrid", dict(linear_allow_neg_eigval=False), None),

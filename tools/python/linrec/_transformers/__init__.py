@@ -3,7 +3,8 @@
 - `families` lists the classes to patch, and `kinds` says what linrec knows of each.
 - `install` replaces their `forward`, with wrappers from `routing`.
 - `check` compares a kind of layer with transformers' own code before it is trusted.
-- `mixers`, `rwkv` and `norms` are the forward passes, and `rows` their use of the cache.
+- `mixers`, `linear_attention`, `rwkv` and `norms` are the forward passes.
+- `rows` runs their ops on a batch that is packed, or that continues a cache.
 - `packing` finds the samples of a packed batch, and `attention` keeps them apart in the masks.
 """
 

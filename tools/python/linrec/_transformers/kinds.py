@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from . import mixers, norms, probes, rwkv
+from . import linear_attention, mixers, norms, probes, rwkv
 
 
 def _nothing(layer: Any) -> str | None:
@@ -44,17 +44,24 @@ def _norm(forward: Callable[..., Any]) -> Kind:
     return Kind(forward, arguments, probes.norm, norms.other_gate, mixes=False)
 
 
-def _delta_net(project: Callable[..., Any], norm: str = "norm", output: str = "out_proj") -> Kind:
-    forward = partial(mixers.gated_delta_net, project=project, norm=norm, output=output)
-    return _mixer(forward, "conv1d", norm=_norm(norms.norm_then_gate))
+def _delta_net(project: Callable[..., Any], norm: str, output: str, *reads: str) -> Kind:
+    forward = partial(linear_attention.delta_rule, project=project, norm=norm, output=output)
+    return _mixer(forward, "conv1d", *reads, norm=_norm(norms.norm_then_gate))
 
 
 MAMBA = _mixer(mixers.mamba, "conv1d", "dt_proj")
 ZAMBA = _mixer(mixers.zamba, "conv1d")
 MAMBA2 = _mixer(mixers.mamba2, "conv1d", norm=_norm(norms.gate_then_norm))
-QWEN = _delta_net(mixers.project_qwen)
-QWEN_NEXT = _delta_net(mixers.project_qwen_next)
-OLMO = _delta_net(mixers.project_olmo, norm="o_norm", output="o_proj")
+QWEN = _delta_net(linear_attention.project_qwen, "norm", "out_proj")
+QWEN_NEXT = _delta_net(linear_attention.project_qwen_next, "norm", "out_proj")
+OLMO = _delta_net(linear_attention.project_olmo, "o_norm", "o_proj")
+KIMI = _delta_net(linear_attention.project_kimi, "o_norm", "o_proj", "forget_gate")
+BAILING = _delta_net(linear_attention.project_bailing, "o_norm", "o_proj", "forget_gate")
+LIGHTNING = Kind(
+    linear_attention.lightning,
+    {**_MIXER_ARGUMENTS, "position_embeddings": "rotation"},
+    probes.lightning,
+)
 LFM = _mixer(mixers.gated_convolution, "conv")
 INKLING = _mixer(mixers.residual_convolution, "conv1d")
 DILATED = Kind(None, _MIXER_ARGUMENTS, declines=lambda layer: "its convolution is dilated")

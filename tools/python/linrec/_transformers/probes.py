@@ -52,6 +52,25 @@ def mixer(
     yield "in training", theirs(x=x, mask=mask, cache=_new_cache())
 
 
+def lightning(
+    layer: Any, ours: _Forward, theirs: _Forward, random: torch.Generator
+) -> Iterator[tuple[str, Tensor]]:
+    from transformers.models.minimax.modeling_minimax import MiniMaxCache
+
+    layer.layer_idx, layer.block_size, layer.slope_rate = 0, _CHUNK, layer.slope_rate.abs()
+    layer.query_decay, layer.key_decay, layer.diagonal_decay = layer.decay_factors(layer.slope_rate)
+    x = _inputs(layer.qkv_proj.in_features, random)
+    mask = torch.ones(x.shape[:2])
+    mask[1, :3] = 0
+    yield "", theirs(x=x, rotation=None, mask=mask)[0]
+    yield "on a whole prompt", ours(x=x, mask=mask)[0]
+    cache, turns = MiniMaxCache(), zip((ours, ours, theirs), _PIECES, strict=True)
+    pieces = [f(x=x[:, p], rotation=None, mask=mask[:, p], cache=cache)[0] for f, p in turns]
+    yield "on a prompt in pieces", torch.cat(pieces, 1)
+    layer.training = True
+    yield "in training", theirs(x=x, rotation=None, mask=mask)[0]
+
+
 def norm(
     layer: Any, ours: _Forward, theirs: _Forward, random: torch.Generator
 ) -> Iterator[tuple[str, Tensor]]:

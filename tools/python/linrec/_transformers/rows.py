@@ -9,9 +9,19 @@ from torch.nn.functional import pad
 from transformers.activations import ACT2FN
 
 from .. import ops
+from ..compat._common import widest
 from .packing import PackedBatch
 
 SILU = ("silu", "swish")
+
+
+def masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else (x * mask[:, :, None]).to(x.dtype)
+
+
+def one_type(**activations: Tensor) -> dict[str, Tensor]:
+    """Autocast, and norms with f32 weights, leave some activations wider than others."""
+    return dict(zip(activations, widest(*activations.values()), strict=True))
 
 
 class Rows:

@@ -15,11 +15,13 @@ _ONLY_TUNE = (
     "chunk_size",
     "cu_seqlens_cpu",
     "disable_recompute",
+    "lower_bound",
     "max_num_seqs",
+    "safe_gate",
     "use_fast_conv1d",
     "use_graph",
 )
-_REFUSED_IF_SET = ("gk", "gv", "head_first", "cp_context", "return_intermediate_states")
+_REFUSED_IF_SET = ("gv", "reverse", "head_first", "cp_context", "return_intermediate_states")
 
 
 def check_options(function: str, options: dict[str, Any]) -> None:
@@ -42,6 +44,11 @@ def widest(*tensors: Tensor | None) -> list[Any]:
 def literally(number: float | None) -> float | None:
     """Other packages take a scale or a limit of 0, which the ops refuse."""
     return NEARLY_ZERO if number == 0 else number
+
+
+def literal_floor(floor: float | None) -> float | None:
+    """For other packages a floor of 0 means no decay, and for the ops the other form of gate."""
+    return -NEARLY_ZERO if floor == 0 else floor
 
 
 def is_silu(activation: str | None) -> bool:

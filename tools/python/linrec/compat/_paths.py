@@ -14,9 +14,15 @@ class Package(NamedTuple):
 _SCAN = "selective_scan_fn mamba_inner_fn"
 _GATED_CHUNK = "chunk_gated_delta_rule chunk_gdn"
 _GATED_STEPS = "fused_recurrent_gated_delta_rule fused_recurrent_gdn"
-_DELTA = "chunk_delta_rule fused_recurrent_delta_rule"
+_RWKV7_STEPS = "fused_recurrent_rwkv7 fused_mul_recurrent_rwkv7"
+_PLAIN_RECURRENCES = ("delta_rule", "gla", "kda", "rwkv6", "simple_gla")
 _CONVOLUTION = "ShortConvolution causal_conv1d"
 _PADDING = "get_unpad_data index_first_axis index_put_first_axis pad_input unpad_input"
+
+
+def _pair(name: str) -> str:
+    return f"chunk_{name} fused_recurrent_{name}"
+
 
 # Each is served by the module of linrec.compat that has its name.
 PACKAGES = {
@@ -45,14 +51,20 @@ PACKAGES = {
             "modules.convolution": _CONVOLUTION,
             "modules.fused_norm_gate": "FusedRMSNormGated",
             "modules.layernorm": "RMSNorm",
-            "ops": f"{_GATED_CHUNK} {_GATED_STEPS} {_DELTA}",
-            "ops.delta_rule": _DELTA,
-            "ops.delta_rule.chunk": "chunk_delta_rule",
-            "ops.delta_rule.fused_recurrent": "fused_recurrent_delta_rule",
+            "ops": " ".join(map(_pair, (*_PLAIN_RECURRENCES, "gated_delta_rule", "gdn", "rwkv7"))),
+            **{f"ops.{name}": _pair(name) for name in _PLAIN_RECURRENCES},
+            **{
+                f"ops.{name}.{form}": f"{form}_{name}"
+                for name in _PLAIN_RECURRENCES
+                for form in ("chunk", "fused_recurrent")
+            },
             "ops.gated_delta_rule": f"{_GATED_CHUNK} {_GATED_STEPS}",
             "ops.gated_delta_rule.chunk": _GATED_CHUNK,
             "ops.gated_delta_rule.fused_recurrent": _GATED_STEPS,
             "ops.kda.gate": "fused_kda_gate",
+            "ops.rwkv7": f"chunk_rwkv7 {_RWKV7_STEPS}",
+            "ops.rwkv7.chunk": "chunk_rwkv7",
+            "ops.rwkv7.fused_recurrent": _RWKV7_STEPS,
             "ops.utils.index": "prepare_lens_from_mask prepare_cu_seqlens_from_mask",
             "ops.utils.padding": _PADDING,
             "utils": "tensor_cache",

@@ -1,5 +1,6 @@
-"""RWKV-4's WKV modules."""
+"""RWKV-4's WKV modules, and RWKV-LM's functions for RWKV-7."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from .. import ops
 from .._native import ArgumentError
-from ._common import widest
+from ._common import check_rank, widest
 
 _MODES = {"fp32": torch.float32, "fp16": torch.float16, "bfloat16": torch.bfloat16}
+_HEAD_SIZE = 64
 
 
 @dataclass
@@ -113,3 +115,26 @@ class WKV(WKVTorch):
 
     def _result_type(self, k: Tensor) -> torch.dtype:
         return self.config.float_mode_to_dtype()
+
+
+def _in_heads(name: str, tokens: Tensor) -> Tensor:
+    check_rank(name, tokens, "batch, time, channels")
+    if tokens.shape[2] % _HEAD_SIZE:
+        raise ArgumentError(f"{name} has {tokens.shape[2]} channels, but a head has {_HEAD_SIZE}")
+    return torch.unflatten(tokens, 2, (-1, _HEAD_SIZE))
+
+
+def _rwkv7(r: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **decay: Any) -> Tensor:
+    q, keys, values, a, b = map(_in_heads, "rkvab", widest(r, k, v, a, b))
+    out: Tensor = ops.gated_linear(q=q, k=keys, v=values, a=a, b=b, scale=1.0, **decay)
+    return out.flatten(2).to(v.dtype)
+
+
+def RWKV7_CLAMPW_CUDA(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """All are [batch, time, channels], and the log decay is -exp(-0.5) sigmoid(w)."""
+    return _rwkv7(r, k, v, a, b, dt=_in_heads("w", w), decay_floor=-math.exp(-0.5))
+
+
+def RWKV7_OP(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """The same, with a log decay of -exp(w)."""
+    return _rwkv7(r, k, v, a, b, log_decay=-_in_heads("w", w).float().exp())
