@@ -65,7 +65,7 @@ endforeach()
 # PoCL's own settings put kernels through other passes, which have gone wrong on a split in time.
 linrec_add_tests(opencl/defaults opencl */case/long-one-head/* ${sharing})
 
-linrec_add_tests(opencl/tiles opencl "@(gated_delta|ssd|linear)/case/*/bf16/*" ${quick}
+linrec_add_tests(opencl/tiles opencl "@(gated_delta|gated_linear|ssd|linear)/case/*/bf16/*" ${quick}
                  LINREC_OPENCL_TILES=plain)
 
 get_target_property(objects linrec PARTS)

@@ -24,7 +24,7 @@ status=0
 shopt -s nullglob
 for source in sources/*; do
     options=$(sed -n '1s|^// ||p' "$source")
-    [[ ! $tiles || $options == *TILE_BODY* ]] || continue
+    [[ ! $tiles || $options =~ TILE_BODY|TILE_TYPE=3 ]] || continue
     for device in "${devices[@]}"; do
         ocloc compile -q -file "$source" -device "$device" --format zebin -output_no_suffix \
             -output program -options "$options"
@@ -34,7 +34,7 @@ for source in sources/*; do
             /- name: / { name = $NF; sub(/[^a-z_0-9].*/, "", name); dpas = 0 }
             /has_dpas: *true/ { dpas = 1 }
             /simd_size:/ { print "opencl kernel: " name " (" substr(options, index(options, "-DSUB") + 15) ")" }
-            /simd_size:/ && tiles && !(dpas && $NF + 0 == 8) { fault("has no DPAS at 8 lanes") }
+            /simd_size:/ && options ~ /TILE_BODY/ && !(dpas && $NF + 0 == 8) { fault("has no DPAS at 8 lanes") }
             /simd_size:/ && !tiles && name ~ /decode|state_pass|shift/ && $NF + 0 != 16 { fault("is not SIMD16") }
             /slm_size:/ && $NF + 0 > most { fault("has " $NF " bytes of local memory") }
             /per_thread_memory_buffers/ { fault("spills or keeps an array in memory") }

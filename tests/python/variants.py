@@ -20,6 +20,7 @@ TYPES = ["f16", "bf16", "f32"]  # the first takes most registers, and so is pref
 OUTS = ["", "out=f32", "grad.out=f16", "grad.out=bf16", "grad.out=none"]
 KEYS = [32, 64, 128, 256, 512]
 ORDERS = ["", "time-fastest"]
+KEYED = "keyed key_heads=1 heads=1"
 SHARD = ["norm_ranks=2 squares out=f32"]
 
 
@@ -32,6 +33,8 @@ GRID = [
     ["ssd z packed=9+1 groups=1 heads=1 head_dim=4", each("state_dim", KEYS)],
     ["gated_delta packed=9+1 drafts=2 key_heads=1 heads=1 value_dim=4", each("key_dim", KEYS)],
     ["ssd z packed=9+1 drafts=2 groups=1 heads=1 head_dim=4", each("state_dim", KEYS)],
+    [f"gated_delta {KEYED} qk_l2norm packed=9+1 value_dim=4", each("key_dim", KEYS)],
+    [f"gated_linear {KEYED} a b packed=9+1 drafts=2 value_dim=4", each("key_dim", KEYS)],
     ["causal_conv time=2 channels=4 width=4 drafts=2"],
     ["gated_delta time=300 key_heads=1 heads=1 key_dim=4 value_dim=4"],
     ["ssd time=300 groups=1 heads=1 head_dim=4 state_dim=4"],
@@ -53,8 +56,11 @@ TILE_GRID = [
         each("value_dim", [4, 68]),
     ],
     ["ssd time=9 groups=1 heads=1", each("state_dim", [4, 68]), each("head_dim", [4, 68])],
+    [f"gated_delta {KEYED} time=9 value_dim=4", each("key_dim", [4, 68])],
+    [f"gated_linear {KEYED} time=9 value_dim=4", ["", "a b"], each("key_dim", [4, 68])],
     ["linear time=17 inputs=4 outputs=4"],
 ]
+IN_BOTH_GRIDS = {"keyed_intra", "keyed_pass", "keyed_gradients"}
 
 
 def variants(log, options):
@@ -62,7 +68,7 @@ def variants(log, options):
     found = set()
     for kernel, given in re.findall(r"opencl kernel: (\w+) \((.*)\)", log):
         words = [word for word in given.split() if not re.match("-DTILE_|-cl-", word)]
-        if ("tiles" in kernel) == options.tiles:
+        if bool(re.search("TILE_BODY|TILE_TYPE=3", given)) == options.tiles:
             found |= {(kernel, w) for w in ([" ".join(words)] if options.whole else ["", *words])}
     return found
 
@@ -103,6 +109,7 @@ def main():
     sources = "".join(path.read_text() for path in ROOT.glob("backend_opencl/*/*.cl"))
     kernels = set(re.findall(r"^(?:\w+_KERNEL|kernel)\b.*\s*void (\w+)\(", sources, re.MULTILINE))
     kernels = {kernel for kernel in kernels if ("tiles" in kernel) == options.tiles}
+    kernels |= IN_BOTH_GRIDS
     kernels -= {"linear_shuffles" if options.plain else "linear_blocks"}
     if kernels != {kernel for kernel, _ in wanted}:
         sys.exit(f"The grid and the sources differ in {kernels ^ {k for k, _ in wanted}}")
