@@ -56,23 +56,6 @@ static lr_status check_type(job *j, const field *f, int32_t dtype, const char **
                 f->name, name, may_be_f32 ? "f32 or " : "", lr_dtype_name(j->act), *act_source);
 }
 
-field without_shared_axis(const field *f) {
-    field brief = *f;
-    for (int axis = 0, kept = 0; axis < LR_MAX_RANK; axis++) {
-        brief.axes[axis] = NO_AXIS;
-        if (f->axes[axis] != f->shared_by)
-            brief.axes[kept++] = f->axes[axis];
-    }
-    return brief;
-}
-
-bool has_every_axis(const lr_op *op, const sizes *s, const void *args, const lr_tensor *tensor) {
-    int index = 0;
-    while ((const char *)args + op->fields[index].offset != (const char *)tensor)
-        index++;
-    return tensor->dtype && !(s->shared >> index & 1);
-}
-
 static void list_axes(const field *f, const char *before, char *text, size_t size) {
     append_text(text, size, "%s[", before);
     for (int axis = 0; axis < field_rank(f); axis++)

@@ -52,8 +52,8 @@ set(sharing OMP_WAIT_POLICY=passive)
 set(quick ${sharing} POCL_WORK_GROUP_METHOD=loops POCL_WORK_GROUP_SPECIALIZATION=0)
 
 # One test for each op, so that they run side by side and ctest shows how far it has come.
-set(ops gated_delta ssd selective_scan causal_conv wkv4 token_shift rms_norm linear mamba2
-        gated_delta_mixer)
+set(ops gated_delta gated_linear ssd selective_scan causal_conv wkv4 token_shift rms_norm linear
+        mamba2 gated_delta_mixer)
 list(JOIN ops | any_op)
 linrec_add_tests(reference reference * ${sharing})
 foreach(backend opencl cpu cuda)

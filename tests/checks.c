@@ -188,7 +188,9 @@ void check_benchmark_memory(lr_context *context) {
             require(outline_from_words(&p, c->words, train) &&
                     place_outline(context, &p, &placed) && query_needs(&placed, &n));
             const int64_t bytes = n.lesser_workspace_bytes + n.saved_bytes;
-            require(bytes <= (p.trains ? 2 : 1) * tensor_bytes(&p) ||
+            /* The keyed form stores each chunk's operands, with room for two terms. */
+            const int times = 1 + p.trains + (strstr(c->words, "keyed") != NULL);
+            require(bytes <= times * tensor_bytes(&p) ||
                     COMPLAIN("%s needs %lld bytes", c->name, (long long)bytes));
             unplace(&placed);
             problem_free(&p);

@@ -55,6 +55,7 @@ static const test_case cases[] = {
     {"kda-by-keys",     TINY, NARROW KDA "batch=2 time=2 in_place transposed", 0},
     {"kda-drafts",      TINY, NARROW KDA MIXED_DRAFTS, 0},
     {"kda-drafts-keys", TINY, NARROW KDA "packed=3+1+0+2 drafts=3 transposed", 0},
+    {"kda-drafts-odd",  TINY, NARROW KDA MIXED_DRAFTS "key_dim=7", 0},
     {"kda-snapshots",   TINY, "bf16 " NARROW KDA SNAPSHOTS, 0},
     {"kda-invariant",   TINY, "bf16 " NARROW STATES KDA "packed=69+3+0+30 algorithm=invariant", 0},
     {"kda-recurrent",   TINY, "f16 " NARROW STATES KDA "packed=19+0+2 algorithm=recurrent", 0},
