@@ -2,6 +2,7 @@
 #include "harness.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define STATES "state_in state_out "
 #define DELTA "gated_delta key_heads=1 heads=2 key_dim=16 value_dim=8 qk_l2norm "
@@ -24,9 +25,9 @@ static const test_case cases[] = {
     {"gated_delta/portions/outside",    PATHS, DELTA "f32 " STATES "time=1500 seq_offsets=600,605,1000", 0},
     {"gated_delta/portions/none",       PATHS, DELTA "f32 " STATES "time=1500 seq_offsets=7 slots=1 "
                                                "time-fastest", 0},
-    {"gated_delta/portions/keyed",      PATHS, DELTA "f32 " STATES "keyed time=300 dt=-6:-4 dt_bias=shared", 0},
+    {"gated_delta/portions/keyed",      PATHS, DELTA "f32 " STATES "keyed time=700 dt=-6:-4 dt_bias=shared", 0},
     {"gated_linear/portions/packed",    PATHS, "gated_linear f32 key_heads=1 heads=2 key_dim=16 value_dim=8 bonus "
-                                               STATES "packed=1+0+300", 0},
+                                               STATES "packed=1+0+700", 0},
     {"ssd/portions/rows",               PATHS, SSD "bf16 " STATES "batch=2 time=700 A=-0.05:0", 0},
     {"ssd/portions/packed",             PATHS, SSD "f32 " STATES RAGGED "D=shared grad.A=bf16", 0},
     {"selective_scan/portions/packed",  PATHS, SCAN "f32 " STATES "packed=1+0+9000+70 A=-0.05:0", 0},
@@ -51,6 +52,10 @@ static const test_case cases[] = {
 static const target limited = {"opencl", "opencl", "LINREC_OPENCL_WORKSPACE_KIB",
                                "64",     false,    NULL};
 
+/* The keyed form needs more for one token, which has room for all the chunks of a checkpoint. */
+static const target limited_keyed = {"opencl", "opencl", "LINREC_OPENCL_WORKSPACE_KIB",
+                                     "512",    false,    NULL};
+
 static int64_t workspace_of(lr_context *context, const problem *p) {
     placement outline;
     needs n;
@@ -63,8 +68,10 @@ static void portions_match_the_reference(void **state) {
     const trial *t = *state;
     problem p;
     require(problem_from_words(&p, t->test_case->words, true));
-    lr_context *context = new_context(&limited, 0);
-    assert_int_equal(workspace_of(context, &p), LIMIT);
+    const bool keyed = strstr(t->test_case->words, "keyed") || strstr(t->test_case->words, "bonus");
+    const target *on = keyed ? &limited_keyed : &limited;
+    lr_context *context = new_context(on, 0);
+    assert_int_equal(workspace_of(context, &p), keyed ? 8 * LIMIT : LIMIT);
     check_against_reference(context, &p);
     lr_context_destroy(context);
     problem_free(&p);

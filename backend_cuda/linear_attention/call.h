@@ -100,8 +100,8 @@ typedef struct {
     bool backward;
 
     /* The plan's choices: */
-    bool sm90a_state_pass; /* in the keyed form, it may use Hopper's instructions */
-    bool remainders;       /* the decode kernel takes those of core/families/invariance.h instead */
+    bool sm90a_state_pass;
+    bool remainders; /* the decode kernel takes those of core/families/invariance.h instead */
     int32_t summary_columns;      /* value_dim, padded to whole blocks */
     int32_t shape_stages[SHAPES]; /* the pipeline stages of the delta rule's state pass on sm_80 */
     int32_t stages;               /* those of ssd's, and of the keyed form's */

@@ -91,7 +91,6 @@ static attention_call describe_keyed_call(const job *j, const plan *p, const rec
     c.work = b.work;
     c.sequences = place_schedule(j, p->region, &c.work);
     c.sequence_bound = job_sequence_bound(j, 1);
-    c.sm90a_state_pass = device_of(j)->sm90a;
     c.stages = b.stages;
     c.columns = b.columns;
     c.slabs = (int32_t)count_slabs(r);

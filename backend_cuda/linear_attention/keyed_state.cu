@@ -1,9 +1,8 @@
 // The keyed form's state pass. A block takes up to 64 columns of one head through one sequence.
 //
 // Four consumer warps hold the state in registers, and run keyed_step.cuh. Four producer warps copy
-// each chunk's record and values into a ring of stages. On Hopper they also have L2 fetch the
-// records further ahead. What could be too large for shared memory is read where it lies: a record
-// in f32, and the low terms of more than MOST_WARP_KEYS keys.
+// each chunk's record and values into a ring of stages. What could be too large for shared memory
+// is read where it lies: a record in f32, and the low terms of more than MOST_WARP_KEYS keys.
 //
 // In a backward call, half of the blocks take dS backwards and write dv. The others recompute S.
 // Both store their checkpoints and their tokens' rows for the gradient kernel.
@@ -16,7 +15,6 @@ namespace {
 constexpr int ROLE_THREADS = CONSUMER_WARPS * WARP;
 constexpr int COLUMNS = CONSUMER_WARPS * BLOCK;
 constexpr int MOST_WARP_KEYS = 128;
-constexpr int PREFETCH_DISTANCE = 8; // chunks
 
 using Exchange = LaneOrderedSum[CONSUMER_WARPS][2];
 
@@ -98,12 +96,6 @@ DEVICE void produce(const attention_call &c, const Task &task, char *memory) {
         else
             fill_tile<T, ROLE_THREADS>(stage.v, values, cut(all, task.chunk_of(step), CHUNK),
                                        task.head, task.first_column, end_column, thread);
-        if (step + PREFETCH_DISTANCE < task.chunks) {
-            if (thread == 1 && c.sm90a_state_pass)
-                prefetch_in_bulk(record + PREFETCH_DISTANCE * record_step, bytes);
-            if (thread % ROW_THREADS == 0 && task.chunk_of(step + PREFETCH_DISTANCE) < whole_chunks)
-                prefetch_to_l2(value + PREFETCH_DISTANCE * value_step);
-        }
         record += record_step;
         value += value_step;
         has_low_terms = request_flag(step + 1 < task.chunks);

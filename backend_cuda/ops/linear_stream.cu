@@ -6,7 +6,7 @@
 // lane has the same inputs of x. A step's sums are multiplied by their scales in f32. An f32 x is
 // the sum of three bf16 terms.
 //
-// Registers hold too few codes to keep the memory busy, so from sm_90 on L2 also fetches those of a
+// Registers hold too few codes to keep the memory busy, so each warp also has L2 fetch those of a
 // later step. Near the end of its rows, that step belongs to the block that will take its place.
 #include "backend_cuda/ops/linear_codes.cuh"
 
@@ -19,7 +19,6 @@ constexpr int LANE_ROWS = 2 * BLOCKS_DOWN;
 constexpr int LOAD_COLUMNS = 4 * PIECE; // of the four lanes that share a row
 constexpr int RESIDENT = 2;             // blocks on a multiprocessor
 constexpr int STEPS_AHEAD = 2;          // of the prefetches, which then fill about a third of L2
-constexpr int STRIDE = WARPS * STREAM_STEP;
 constexpr int LOADS = STREAM_STEP / LOAD_COLUMNS;
 
 // The codes bypass L1, which is left to x.
@@ -158,16 +157,14 @@ DEVICE void epilogue(const stream_call &c, const Accumulator (&totals)[BLOCKS_DO
     }
 }
 
-// A lane of the first warp prefetches one row's part of every warp's step. Columns past the end
-// continue `later_rows` below.
-DEVICE void prefetch_steps(const quantised_weight &w, int first_row, int later_rows, int column) {
+// A lane prefetches one row's part of a step. Columns past the end continue `later_rows` below.
+DEVICE void prefetch_step(const quantised_weight &w, int first_row, int later_rows, int column) {
     static_assert(ROWS == WARP);
-    const int rounded = (w.columns + STRIDE - 1) & -STRIDE;
+    const int rounded = (w.columns + WARPS * STREAM_STEP - 1) & -(WARPS * STREAM_STEP);
     const int row = first_row + lane_index() + (column < rounded ? 0 : later_rows);
     column -= column < rounded ? 0 : rounded;
-    if (threadIdx.x < WARP && row < w.rows && column < w.columns)
-        prefetch_in_bulk(w.codes.data + row * w.codes.strides[0] + column,
-                         min(w.columns - column, STRIDE));
+    if (row < w.rows && column < w.columns)
+        prefetch_to_l2(w.codes.data + row * w.codes.strides[0] + column);
 }
 
 template <class X, int32_t CODE>
@@ -178,9 +175,10 @@ __global__ void __launch_bounds__(WARPS *WARP, sizeof(X) == 4 ? 1 : RESIDENT)
     const int first_token = int(blockIdx.x) % token_blocks * BLOCK;
     const int later_rows = c.multiprocessors * RESIDENT / token_blocks * ROWS;
     const int first_column = warp_index() * STREAM_STEP;
+    constexpr int STRIDE = WARPS * STREAM_STEP;
     pdl_trigger();
     UNROLLED (ahead, STEPS_AHEAD)
-        prefetch_steps(c.weight, first_row, later_rows, first_column + ahead * STRIDE);
+        prefetch_step(c.weight, first_row, later_rows, first_column + ahead * STRIDE);
     const Sources<X> from(c, first_row, first_token);
     pdl_wait();
 
@@ -189,7 +187,7 @@ __global__ void __launch_bounds__(WARPS *WARP, sizeof(X) == 4 ? 1 : RESIDENT)
 #pragma unroll 1
     for (int column = first_column; column < c.weight.columns; column += STRIDE) {
         step.request(c.weight, from, column);
-        prefetch_steps(c.weight, first_row, later_rows, column + STEPS_AHEAD * STRIDE);
+        prefetch_step(c.weight, first_row, later_rows, column + STEPS_AHEAD * STRIDE);
         take_step<X, CODE>(totals, c.weight, step, from, column);
     }
     epilogue(c, totals, first_row, first_token);

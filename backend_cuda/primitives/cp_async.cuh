@@ -54,13 +54,6 @@ DEVICE void prefetch_to_l2(const void *at) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
 
-// Has TMA fetch whole, aligned pieces. Before sm_90 it does nothing.
-DEVICE void prefetch_in_bulk(const void *at, int bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
-#endif
-}
-
 // Closes a group of this thread's copies.
 DEVICE void commit_copies() {
     asm volatile("cp.async.commit_group;" ::: "memory");

@@ -55,7 +55,7 @@ static lr_status add_operand(problem *p, int index, bool is_gradient) {
                    .is_result = f->role & (is_gradient ? IN : OUT)};
     *x->view = output_view(j, LR_MEMORY_OPENCL, index);
     if (f->shared_by == KEY_DIM && j->size.shared >> index & 1)
-        *x->view = view_dense(LR_MEMORY_OPENCL, LR_F32, x->view->rank - 1, x->view->shape);
+        *x->view = view_dense(LR_MEMORY_OPENCL, LR_F32, field_rank(f) - 1, x->view->shape);
     if (f->values == LR_VALUES_AGAINST_PREVIOUS && !is_gradient)
         x->previous = x[j->backward ? -2 : -1].host[0];
     x->view->dtype = f->type == LR_TYPE_FLOAT ? LR_F32 : LR_BF16;
