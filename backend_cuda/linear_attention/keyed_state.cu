@@ -15,6 +15,7 @@ namespace {
 constexpr int ROLE_THREADS = CONSUMER_WARPS * WARP;
 constexpr int COLUMNS = CONSUMER_WARPS * BLOCK;
 constexpr int MOST_WARP_KEYS = 128;
+constexpr int PREFETCH_DISTANCE = 8; // chunks
 
 using Exchange = LaneOrderedSum[CONSUMER_WARPS][2];
 
@@ -96,6 +97,9 @@ DEVICE void produce(const attention_call &c, const Task &task, char *memory) {
         else
             fill_tile<T, ROLE_THREADS>(stage.v, values, cut(all, task.chunk_of(step), CHUNK),
                                        task.head, task.first_column, end_column, thread);
+        if (step + PREFETCH_DISTANCE < task.chunks && thread % ROW_THREADS == 0 &&
+            task.chunk_of(step + PREFETCH_DISTANCE) < whole_chunks)
+            prefetch_to_l2(value + PREFETCH_DISTANCE * value_step);
         record += record_step;
         value += value_step;
         has_low_terms = request_flag(step + 1 < task.chunks);

@@ -93,10 +93,11 @@ void keyed_decode(const keyed_call given, KEY_PARAMETERS, const global void *v, 
         if (SUB_GROUP_ID == 0 && c.pass.out.dtype && column < c.pass.value_dim)
             store_float(out, c.pass.out.dtype, token_at(c.pass.out, t.tokens, i, t.head) + column,
                         y);
-#if DRAFTS
+#if DRAFTS // Iris Xe would spill with `c` in the place of `given`
         const slot_list drafts = {snapshot_slots, faults, BAD_SNAPSHOT};
-        store_state_tile(state, draft_state(c.drafts, c.draft_count, t, i, snapshot_pool, drafts),
-                         c.pass.key_dim, t.first_column, c.pass.value_dim, room.state);
+        store_state_tile(state,
+                         draft_state(given.drafts, given.draft_count, t, i, snapshot_pool, drafts),
+                         given.pass.key_dim, t.first_column, given.pass.value_dim, room.state);
 #endif
     }
     close_state(state, c.pass, t, 0, work, state_out, SLOTS_OUT, workspace, room.state);

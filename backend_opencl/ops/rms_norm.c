@@ -102,8 +102,8 @@ lr_status opencl_rescale(const job *j, const lr_tensor *norm_input) {
         .eps = a->eps,
     };
     cl_kernel function;
-    TRY(opencl_kernel(device_of(j), &(recipe){.sources = ops_shared_norm_cl}, "rescale",
-                      &function));
+    const recipe program = {.sources = ops_shared_norm_cl, .options = "-DGATE_SIGMOID=0"};
+    TRY(opencl_kernel(device_of(j), &program, "rescale", &function));
     void *const buffers[] = {norm_input->data, a->squares.data, a->out.data, a->out_bias.data};
     return opencl_launch(j->queue, function,
                          &(arguments){&call, sizeof call, buffers, COUNT_OF(buffers), 0},

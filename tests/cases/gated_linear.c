@@ -58,7 +58,7 @@ static const test_case cases[] = {
 };
 
 static const test_case samples[] = {
-    {"small",           TINY, SMALL STATES RWKV7 "packed=2+18+1 key_dim=12 A_log dt_bias", 0},
+    {"small",           TINY, SMALL STATES RWKV7 "packed=2+18+1 key_dim=12 decay_floor=-5 A_log=0:0.2 dt_bias", 0},
     {"bonus",           TINY, "f32 " NARROW STATES RWKV6 "packed=2+18+1 key_dim=12", 0},
     {"by-head",         TINY, "f32 " NARROW STATES RAW "packed=2+18+1 key_dim=12", 0},
     {"model",           FULL, "bf16 " RWKV STATES RWKV7 "packed=3+140+1+0+70", 0},
