@@ -72,9 +72,10 @@ void keyed_decode(const keyed_call given, KEY_PARAMETERS, const global void *v, 
     const key_parameters p = load_key_parameters(c, t.head, ITEM, KEY_ARGUMENTS);
     vec16 state = open_state(c.pass, t, 0, work, state_in, SLOTS_IN, workspace, room.state);
 
+    // Where this loop reads `given`, Iris Xe would spill with `c`.
     for (long i = work.first; i < work.end; i++) {
         float own[GIVEN];
-        load_one_key(own, c, t.tokens, i, t.head, ITEM, KEY_ARGUMENTS);
+        load_one_key(own, given, t.tokens, i, t.head, ITEM, KEY_ARGUMENTS);
         own[GIVEN_DECAY] += p.dt_bias;
         const key_inputs x = find_key_inputs(c, own, p.A_log, (token_factors){1, 1, 1}, true);
         const float value =
@@ -93,7 +94,7 @@ void keyed_decode(const keyed_call given, KEY_PARAMETERS, const global void *v, 
         if (SUB_GROUP_ID == 0 && c.pass.out.dtype && column < c.pass.value_dim)
             store_float(out, c.pass.out.dtype, token_at(c.pass.out, t.tokens, i, t.head) + column,
                         y);
-#if DRAFTS // Iris Xe would spill with `c` in the place of `given`
+#if DRAFTS
         const slot_list drafts = {snapshot_slots, faults, BAD_SNAPSHOT};
         store_state_tile(state,
                          draft_state(given.drafts, given.draft_count, t, i, snapshot_pool, drafts),
