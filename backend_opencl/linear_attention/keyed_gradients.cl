@@ -95,8 +95,12 @@ INLINE void add_operands(local chunk_gradients *sums, keyed_call c, int first, t
 }
 
 INLINE void clear_sums(local chunk_gradients *sums) {
-    for (int i = TILE_ITEM; i < (int)(sizeof *sums / sizeof(float)); i += ITEMS)
-        ((local float *)sums)[i] = 0;
+    for (int key = TILE_ITEM; key < KEYED_SLAB; key += ITEMS) {
+        ROLLED (row, KEYED_OPERANDS * KEYED_CHUNK)
+            sums->operand[row / KEYED_CHUNK][row % KEYED_CHUNK][key] = 0;
+        UNROLLED (part, 4)
+            sums->decay[part][key] = 0;
+    }
 }
 
 INLINE void find_products(local chunk_gradients *sums, local staged *room, keyed_call c,
@@ -135,8 +139,8 @@ INLINE void find_products(local chunk_gradients *sums, local staged *room, keyed
         add_operands(sums, c, WRITER_B, own_tokens, d_state);
     }
     EACH_ELEMENT (r, w)
-        sums->triangle[OWN_OFFSET + LANE_COLUMN + w][LANE_ROW + ROW_STEP(r)][OWN_TILE / 2]
-                      [OWN_TILE % 2] = AT(triangle, r, w);
+        sums->triangle[OWN_OFFSET + LANE_COLUMN + w][LANE_ROW + ROW_STEP(r)][OWN_TILE] =
+            AT(triangle, r, w);
 }
 
 INLINE void store_token_sums(keyed_gradients_call g, slab_task task,
@@ -184,7 +188,7 @@ void keyed_gradients(const keyed_gradients_call given, KEY_PARAMETERS, global vo
         local_barrier();
         const key_parameters p = load_key_parameters(g.keyed, task.head, key, KEY_ARGUMENTS);
         for (int i = TILE_ITEM; i < KEYED_CHUNK * KEYED_SLAB / 8; i += ITEMS)
-            stage_eight_keys(room.sweep.of[0][0] + 8 * i, KEYED_CHUNK * KEYED_SLAB, g.keyed,
+            stage_eight_keys(&room.sweep.of[0][i / 8][i % 8 * 8], KEYED_CHUNK * KEYED_SLAB, g.keyed,
                              task.tokens, i / 8, task.head, task.slab * KEYED_SLAB + i % 8 * 8,
                              KEY_ARGUMENTS);
         local_barrier();

@@ -68,10 +68,11 @@ INLINE void find_factors(local scratch *s, keyed_call c, span tokens, int head, 
     UNROLLED (which, 2)
         ROW(s, HEAD + which, TOKEN)[OWN & 3] = squares[which];
     local_barrier();
+    // A plain sum of these would become a shuffle, on which Oclgrind crashes.
     const float4 parts = s->rows[HEAD + READER][COLUMN][0];
     if (!HALF)
-        s->factors[READER][COLUMN] = (READER ? 1.0f : c.scale) *
-                                     norm_factor(c.l2norm, parts.x + parts.y + parts.z + parts.w);
+        s->factors[READER][COLUMN] =
+            (READER ? 1.0f : c.scale) * norm_factor(c.l2norm, dot4(parts, 1.0f, 0));
     if (OWN < KEYED_CHUNK)
         s->factors[2][OWN] =
             find_beta(token_element(beta, c.beta, tokens, OWN, head, 0, true), c.options);

@@ -5,8 +5,8 @@
 // The gradients of one chunk's operands and triangles, for one slab.
 typedef struct {
     float operand[KEYED_OPERANDS][KEYED_CHUNK][KEYED_SLAB + 2];
-    float triangle[KEYED_CHUNK][KEYED_CHUNK][2][2]
-        __attribute__((aligned(16))); // by column, row, reader and writer
+    float triangle[KEYED_CHUNK][KEYED_CHUNK][4]
+        __attribute__((aligned(16))); // by column, row, and 2 reader + writer
     float decay[4][KEYED_SLAB];       // d_lambda, in the parts that different lanes have
 } chunk_gradients;
 
@@ -45,7 +45,7 @@ INLINE token_gradients sweep_token(local chunk_gradients *sums, const local swee
     *end_sum = fma(*end_sum, x.w,
                    fma(d.of[WRITER_B], x.operand[WRITER_B], d.of[WRITER_K] * x.operand[WRITER_K]));
     for (int i = KEYED_CHUNK - 1; i > t; i--) {
-        const vec4 entry = read_vec4(sums->triangle[t][i][0]);
+        const vec4 entry = read_vec4(sums->triangle[t][i]);
         const float w = in->of[OWN_W][i][own];
         d.log_decay *= w;
         d.of[WRITER_B] *= w;
@@ -132,7 +132,7 @@ INLINE parameter_sums sweep_key(keyed_gradients_call g, slab_task task, key_para
         token_gradients d = sweep_token(sums, in, own, t, x, g.keyed.bonus.dtype, &end_sum);
 
         // Next come the diagonal, and the steps from the inputs to the readers and the writers.
-        const local float *diagonal = sums->triangle[t][t][READER_Q];
+        const local float *diagonal = &sums->triangle[t][t][2 * READER_Q];
         float d_q = d.of[READER_Q] * (g.keyed.bonus.dtype ? 1.0f : x.w);
         d.log_decay += g.keyed.bonus.dtype ? 0.0f : d_q * x.q;
         UNROLLED (with, 2) {

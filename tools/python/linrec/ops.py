@@ -573,7 +573,8 @@ def mamba2(
         norm_groups: None or 0 is groups.
         no_silu: Leave out the convolution's activation.
         no_softplus: Leave out dt's.
-        in_weight_scale, in_scale_rows, in_scale_columns: As in `linear`, and so are those of out.
+        in_weight_scale, in_scale_rows, in_scale_columns: As in `linear`.
+        out_weight_scale, out_scale_rows, out_scale_columns: The same, for out_weight.
         norm_ranks: The layer is one of this many shards that share the norm's only group. Pass
             `out`, and `squares`, [batch, time] in float32. Sum both over the ranks. The layer's
             result is then `out * (squares[..., None] + eps) ** -0.5 + out_bias`.
