@@ -72,10 +72,10 @@ void keyed_decode(const keyed_call given, KEY_PARAMETERS, const global void *v, 
     const key_parameters p = load_key_parameters(c, t.head, ITEM, KEY_ARGUMENTS);
     vec16 state = open_state(c.pass, t, 0, work, state_in, SLOTS_IN, workspace, room.state);
 
-    // Where this loop reads `given`, Iris Xe would spill with `c`.
+    // Iris Xe spills unless this loop divides its reads between `given` and `c` as it does.
     for (long i = work.first; i < work.end; i++) {
         float own[GIVEN];
-        load_one_key(own, given, t.tokens, i, t.head, ITEM, KEY_ARGUMENTS);
+        load_one_key(own, DRAFTS ? given : c, t.tokens, i, t.head, ITEM, KEY_ARGUMENTS);
         own[GIVEN_DECAY] += p.dt_bias;
         const key_inputs x = find_key_inputs(c, own, p.A_log, (token_factors){1, 1, 1}, true);
         const float value =
