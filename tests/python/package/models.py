@@ -29,7 +29,7 @@ INKLING.update(layer_types=["hybrid_sliding", "hybrid"], mlp_layer_types=["dense
 LATENT = dict(ATTENTION, kv_lora_rank=8, qk_rope_head_dim=4, qk_nope_head_dim=8, v_head_dim=8)
 LATENT.update(layer_types=["linear_attention", "full_attention"], mlp_layer_types=["dense"] * 2)
 KDA = dict(LATENT, linear_head_dim=8, linear_num_heads=2)
-INDEXED = dict(KDA, layer_types=["linear_attention", "indexed_attention"], qk_rope_head_dim=0)
+INDEXED = dict(KDA, qk_rope_head_dim=0)
 INDEXED.update(q_lora_rank=8, index_head_dim=8, index_n_heads=2, index_kpool=2, index_topk=64)
 INDEXED.update(hc_mult=2, hc_sinkhorn_iters=2)
 VISION = dict(depth=1, hidden_size=8, num_heads=2, intermediate_size=8, out_hidden_size=32)

@@ -42,6 +42,10 @@ def test_logits_and_gradients_by_each_mark(family, device, ran):
     ids, want = torch.cat(samples), alone(model, samples)
     want_gradients = gradients(model, want, ids)
     linrec.patch_transformers(model)
+    if "deepseek_sparse_attention" in str(model.config):  # GLM-5 Next, in transformers 5.17
+        with pytest.raises(linrec.UnsupportedError, match="cannot tell its sparse attention"):
+            model(**pack(samples, "seq_idx"))
+        return
     for reentrant in None, False, True:
         if reentrant is not None and model.supports_gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})

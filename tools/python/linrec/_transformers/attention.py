@@ -79,6 +79,10 @@ def model_arguments(packed: PackedBatch, config: Any) -> dict[str, Any]:
             "attention would scale each query by its place in the row, and not by position_ids: "
             "keep rows within log_scaling_n_floor"
         )
+    if "deepseek_sparse_attention" in (getattr(config, "layer_types", None) or ()):
+        packed.refuse(
+            _leak("this version of transformers cannot tell its sparse attention of them")
+        )
     arguments: dict[str, Any] = {"attention_mask": packed}
     if isinstance(mask, dict):
         arguments["attention_mask"] = dict(mask)
