@@ -76,7 +76,8 @@ INLINE void copy_tiles(local ushort *panels, const global void *from, int count,
     enum { AT_ONCE = 4 };
     for (int done = 0; done < 32 * count; done += AT_ONCE * items) {
         const int first = done + TILE_ITEM + UNSEEN_ZERO(count);
-        local ushort *to = panels + first / 32 * 256 + panel_at(16, first % 32 / 2, first % 2 * 8);
+        local ushort *to =
+            panels + (first >> 5) * 256 + panel_at(16, first >> 1 & 15, (first & 1) * 8);
         uint4 pieces[AT_ONCE];
         TILE_UNROLLED (n, AT_ONCE)
             pieces[n] = first + n * items < 32 * count
