@@ -145,8 +145,12 @@ def test_quantised_weights(name, device):
 def test_checkpoints_that_do_not_fit():
     weights = randomised(make()[0]).state_dict()
     by_row = quantise(weights, "FP8_PER_CHANNEL_PER_TOKEN")[0]
-    with pytest.raises(linrec.ArgumentError, match=r"in_proj.weight_scale is \[84, 1\], but must"):
-        make(parallel(0, 1, "FP8"))[0].load_state_dict(by_row)
+    by_tensor = quantise(weights, "FP8")[0]
+    with pytest.raises(linrec.ArgumentError, match=r"in_proj.weight_scale is .* must be \[84, 1\]"):
+        make(parallel(0, 1, "FP8_PER_CHANNEL_PER_TOKEN"))[0].load_state_dict(by_tensor)
+    by_halves = by_tensor | {"in_proj.weight_scale": torch.ones(2, 1)}
+    with pytest.raises(linrec.ArgumentError, match=r"in_proj.weight_scale is \[2, 1\], but must"):
+        make(parallel(0, 1, "FP8"))[0].load_state_dict(by_halves)
     with pytest.raises(
         linrec.ArgumentError, match="float8_e4m3fn, but quant_algo needs torch.int8"
     ):
