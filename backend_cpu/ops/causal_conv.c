@@ -3,11 +3,28 @@
  * Whether vectors lie along the channels or along time, the taps are added to the bias oldest
  * first, so both layouts give the same bits. A sequence's first run both reads and writes its
  * state, so an update in place needs no order between tasks. */
-#include "backend_cpu/ops/causal_conv.h"
+#include "backend_cpu/ops/causal_conv_bands.h"
+
+static void choose_direction(const job *j, conv_layout *l) {
+    const lr_causal_conv_args *a = &j->args.causal_conv;
+    const lr_causal_conv_args *grads = &j->grads.causal_conv;
+    const lr_tensor *const activations[] = {&a->x, j->backward ? &grads->out : &a->out, &grads->x};
+    const int count = j->backward ? 3 : 2;
+    bool needs_bands = false;
+    for (int i = 0; i < count; i++) {
+        const lr_tensor *view = activations[i];
+        l->along_time |= view->dtype && view->strides[1] == 1 && view->strides[2] != 1;
+        needs_bands |= has_adjacent_channels(view);
+    }
+    l->along_time &= j->size.of[TIME] >= LANES;
+    l->thread_bands = l->along_time && needs_bands ? count * band_floats(j->size.of[CHANNELS]) : 0;
+}
 
 /* Slabs are as wide as they can be while they still divide evenly among the threads. */
 static conv_layout choose_layout(const job *j) {
-    conv_layout l = {.runs = job_runs(j, runs_by_time(j) ? RUN_ALONG : RUN_TOKENS)};
+    conv_layout l = {0};
+    choose_direction(j, &l);
+    l.runs = job_runs(j, runs_by_time(j) && !l.thread_bands ? RUN_ALONG : RUN_TOKENS);
     const int64_t channels = j->size.of[CHANNELS];
     const int64_t threads_each = ceil_div(j->device->threads, max64(l.runs.ids, 1));
     const int64_t slabs = round_up(ceil_div(channels, widest_slab(j)), threads_each);
@@ -22,6 +39,7 @@ lr_status FOR_ISA(causal_conv_plan)(const job *j, plan *p) {
     p->name = "runs";
     p->region[BOUNDS] = plan_offsets(j, p);
     p->region[SCRATCH] = plan_reserve(p, j->device->threads * scratch_floats(j), sizeof(float));
+    p->region[BANDS] = plan_reserve(p, j->device->threads * layout.thread_bands, sizeof(float));
     const int64_t runs = j->size.of[BATCH] * j->size.of[TIME] / RUN_TOKENS + j->size.of[SEQUENCES];
     p->region[FILTER_PARTS] =
         plan_reserve(p, wants_filter(j) ? runs : 0, filter_floats(j) * (int64_t)sizeof(float));
@@ -261,22 +279,33 @@ INLINE void convolve_along(int32_t dense, int taps, const channel *own, rows r, 
         convolve_vectors(dense, taps, 1, own, r, first, end);
 }
 
-static void run_along(const conv_task *task) {
-    const lr_causal_conv_args *a = task->args;
-    const int64_t tokens = task->run.tokens.end - task->run.tokens.begin;
+static void convolve_band(const conv_task *task, const band *x, const band *out) {
     channel own;
-    for (int64_t c = 0; c < task->channels; c++) {
+    for (int64_t c = x->first; c < x->first + x->channels; c++) {
         own.bias = task->slab.bias[c];
         for (int tap = 0; tap < task->taps; tap++)
             own.weight[tap] = task->slab.weight[tap * task->slab.pitch + c];
         for (int i = 0; i < task->taps - 1; i++)
             own.inputs[i] = task->slab.history[i * task->slab.pitch + c];
-        const rows r = {along(task, &a->x, c), along(task, &a->out, c), a->x.strides[2],
-                        a->out.strides[2], a->silu};
+        const rows r = {band_row(x, c), band_row(out, c), band_pitch(x), band_pitch(out),
+                        task->args->silu};
         const bool dense = is_dense(r.x, r.x.dtype);
-        OVER_ROW(widen, r.x.dtype, dense, tokens, own.inputs + task->taps - 1, r.x);
-        OVER_ROW(convolve_along, r.out.dtype, dense && is_dense(r.out, r.out.dtype), tokens,
+        prefetch_band(x, c, true);
+        prefetch_band(out, c, false);
+        OVER_ROW(widen, r.x.dtype, dense, x->tokens, own.inputs + task->taps - 1, r.x);
+        OVER_ROW(convolve_along, r.out.dtype, dense && is_dense(r.out, r.out.dtype), x->tokens,
                  task->taps, &own, r);
+    }
+}
+
+static void run_along(const conv_task *task) {
+    const int64_t tokens = task->run.tokens.end - task->run.tokens.begin;
+    for (int64_t first = 0; first < task->channels; first += BAND_CHANNELS) {
+        const band x = find_band(task, &task->args->x, 0, first, tokens);
+        const band out = find_band(task, &task->args->out, 1, first, tokens);
+        FOR_ISA(load_band)(&x);
+        convolve_band(task, &x, &out);
+        FOR_ISA(store_band)(&out);
     }
 }
 
@@ -290,7 +319,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
     if (task.run.first)
         store_state(&task, sequence_span(j, call->bounds, task.run.sequence).end);
 
-    if (goes_along(&task))
+    if (task.along_time)
         run_along(&task);
     else
         run_across(&task);

@@ -1,5 +1,6 @@
 /* What the two passes of the causal convolution share on the CPU. A task takes a slab of channels
- * over a run of tokens. Its vectors lie along whichever axis of x is adjacent in memory. */
+ * over a run of tokens. Its vectors lie along time if any activation's tokens are adjacent in
+ * memory, and otherwise along the channels. */
 #ifndef BACKEND_CPU_OPS_CAUSAL_CONV_H
 #define BACKEND_CPU_OPS_CAUSAL_CONV_H
 
@@ -10,7 +11,7 @@
 #include "backend_cpu/runtime/threads.h"
 #include "core/families/convolution.h"
 
-enum { BOUNDS, SCRATCH, FILTER_PARTS };
+enum { BOUNDS, SCRATCH, BANDS, FILTER_PARTS };
 
 enum {
     /* A slab is as wide as this many floats allow, because memory is fastest along whole rows. They
@@ -18,7 +19,7 @@ enum {
     SLAB_FLOATS = 1 << 16,
     /* A run is long enough that loading the weights costs little. */
     RUN_TOKENS = 512,
-    /* Along time it is longer, so that memory can stream. */
+    /* Along time it is longer, unless it needs bands, so that memory can stream. */
     RUN_ALONG = 2048,
     USUAL_TAPS = 4,
     /* This many vectors of outputs are computed together, so that their latencies overlap. */
@@ -27,6 +28,10 @@ enum {
     WIDE_AT_ONCE = 8,
     /* The prefetch distance. */
     CHANNELS_AHEAD = 96,
+    /* Each token of a band lies in another page, so a narrower one would wait for the TLB. */
+    BAND_CHANNELS = 256,
+    /* A band's line has room for the tokens that are read past a run's end. */
+    BAND_PITCH = RUN_TOKENS + MAX_TAPS,
 };
 
 /* Unrolls the loop fully for four taps. Without the limit, the compiler would write out all sixteen
@@ -46,12 +51,15 @@ typedef struct {
     segmentation runs;
     int64_t slabs;
     int64_t slab_channels;
+    bool along_time;
+    int64_t thread_bands; /* in floats, or 0 if no activation needs a band */
 } conv_layout;
 
 typedef struct {
     const job *job;
     const int64_t *bounds;
     float *scratch;
+    float *bands;
     float *filter_parts; /* [runs, taps + 1, channels], with the bias last */
     conv_layout layout;
 } conv_call;
@@ -64,7 +72,17 @@ typedef struct {
     int64_t channels;
     int taps;
     slab slab;
+    bool along_time;
+    float *bands;
 } conv_task;
+
+static inline int64_t band_floats(int64_t channels) {
+    return min64(round_up(channels, LANES), BAND_CHANNELS) * BAND_PITCH;
+}
+
+static inline bool has_adjacent_channels(const lr_tensor *view) {
+    return view->dtype && view->strides[2] == 1 && view->strides[1] != 1;
+}
 
 /* In the backward pass, a slab's lines are followed by their gradients. */
 static inline int64_t count_lines(const job *j) {
@@ -91,7 +109,7 @@ static inline slab slab_at(const job *j, float *lines) {
 
 static inline conv_call start_call(const job *j, const plan *p) {
     int64_t *bounds = job_region(j, p, BOUNDS);
-    conv_call call = {j, bounds, job_region(j, p, SCRATCH),
+    conv_call call = {j, bounds, job_region(j, p, SCRATCH), job_region(j, p, BANDS),
                       .filter_parts = job_region(j, p, FILTER_PARTS)};
     LOAD_CHOICE(p, call.layout);
     resolve_offsets(j, bounds);
@@ -101,21 +119,19 @@ static inline conv_call start_call(const job *j, const plan *p) {
 static inline conv_task find_task(const conv_call *call, int64_t index, int thread) {
     const job *j = call->job;
     const int64_t first = index % call->layout.slabs * call->layout.slab_channels;
+    const segment run =
+        find_segment(j, call->bounds, &call->layout.runs, index / call->layout.slabs);
     return (conv_task){
         .args = &j->args.causal_conv,
-        .run = find_segment(j, call->bounds, &call->layout.runs, index / call->layout.slabs),
+        .run = run,
         .first = first,
         .channels = min64(call->layout.slab_channels, j->size.of[CHANNELS] - first),
         .taps = (int)j->size.of[TAPS],
         .slab = slab_at(j, call->scratch + thread * scratch_floats(j)),
+        .along_time = call->layout.along_time && run.tokens.end - run.tokens.begin >= LANES,
+        .bands =
+            call->layout.thread_bands ? call->bands + thread * call->layout.thread_bands : NULL,
     };
-}
-
-/* Tells whether the task's vectors lie along time. */
-static inline bool goes_along(const conv_task *task) {
-    const int64_t *strides = task->args->x.strides;
-    return strides[1] == 1 && strides[2] != 1 &&
-           task->run.tokens.end - task->run.tokens.begin >= LANES;
 }
 
 /* Returns the task's channels of one token. */

@@ -4,7 +4,7 @@
  * gradient is complete once g is known for the last sum that uses the input, so the task reads taps
  * - 1 tokens into the next run. Each run leaves a partial gradient of the filter. */
 #include "backend_cpu/common/partial_sums.h"
-#include "backend_cpu/ops/causal_conv.h"
+#include "backend_cpu/ops/causal_conv_bands.h"
 
 typedef struct {
     conv_task task;
@@ -202,7 +202,8 @@ static row entries_of(const conv_task *task, const lr_tensor *pool, int64_t c) {
                  pool->dtype, pool->strides[2]};
 }
 
-static void store_input_gradients(const back_task *b, channel *own, int64_t c, int64_t tokens) {
+static void store_input_gradients(const back_task *b, channel *own, int64_t c, int64_t tokens,
+                                  row d_x) {
     const conv_task *task = &b->task;
     const int history = task->taps - 1;
     for (int64_t t = 0; t < history + tokens; t += AT_ONCE * LANES) {
@@ -215,45 +216,62 @@ static void store_input_gradients(const back_task *b, channel *own, int64_t c, i
         own->d_x[b->rest + i] += load_float(outgoing.data, outgoing.dtype, i * outgoing.step);
     if (task->run.first)
         copy_row(entries_of(task, &b->grads->state_in, c), float_row(own->d_x), history);
-    const row d_x = along(task, &b->grads->x, c);
     OVER_ROW(narrow, d_x.dtype, d_x.step == 1, tokens, d_x, own->d_x + history);
 }
 
-static void prefetch_channel(const conv_task *task, const lr_tensor *view, int64_t c,
-                             int64_t tokens) {
-    const row r = along(task, view, c);
-    for (int64_t t = 0; r.step == 1 && t < tokens; t += CACHE_LINE / float_bytes(r.dtype))
+static void prefetch_next(const band *b, int64_t c, bool is_input) {
+    prefetch_band(b, c, is_input);
+    if (b->lines || c + 1 == b->task->channels)
+        return;
+    const row r = band_row(b, c + 1);
+    for (int64_t t = 0; r.step == 1 && t < b->tokens; t += CACHE_LINE / float_bytes(r.dtype))
         row_prefetch(r, r.dtype, t);
 }
 
-static void run_along(const back_task *b, bool wants_filter) {
+static void load_channel(float *to, const band *from, int64_t c) {
+    const row r = band_row(from, c);
+    OVER_ROW(widen, r.dtype, is_dense(r, r.dtype), from->tokens, to, r);
+}
+
+static void backward_band(const back_task *b, const band *x, const band *d_out, const band *d_x,
+                          bool wants_filter) {
     const conv_task *task = &b->task;
     const int history = task->taps - 1;
-    const int64_t tokens = task->run.tokens.end - task->run.tokens.begin;
-    const int64_t reach = min64(tokens + history, b->rest);
     channel own;
     memset(own.g, 0, (size_t)history * sizeof *own.g);
-    for (int64_t c = 0; c < task->channels; c++) {
+    for (int64_t c = x->first; c < x->first + x->channels; c++) {
         own.bias = task->slab.bias[c];
         for (int tap = 0; tap < task->taps; tap++)
             own.weight[tap] = task->slab.weight[tap * task->slab.pitch + c];
         for (int i = 0; i < history; i++)
             own.x[i] = task->slab.history[i * task->slab.pitch + c];
-        memset(own.x + history + reach, 0, AT_ONCE * LANES * sizeof *own.x);
-        memset(own.g + history + reach, 0, (MAX_TAPS + AT_ONCE * LANES) * sizeof *own.g);
-        const row x = along(task, &task->args->x, c);
-        const row d_out = along(task, &b->grads->out, c);
-        OVER_ROW(widen, x.dtype, is_dense(x, x.dtype), reach, own.x + history, x);
-        OVER_ROW(widen, d_out.dtype, is_dense(d_out, d_out.dtype), reach, own.g + history, d_out);
-        const int64_t next = min64(c + 1, task->channels - 1);
-        prefetch_channel(task, &task->args->x, next, reach);
+        memset(own.x + history + x->tokens, 0, AT_ONCE * LANES * sizeof *own.x);
+        memset(own.g + history + x->tokens, 0, (MAX_TAPS + AT_ONCE * LANES) * sizeof *own.g);
+        load_channel(own.x + history, x, c);
+        load_channel(own.g + history, d_out, c);
+        prefetch_next(x, c, true);
         if (task->args->silu)
-            find_sum_gradients(&own, task->taps, reach);
-        prefetch_channel(task, &b->grads->out, next, reach);
-        store_input_gradients(b, &own, c, tokens);
-        prefetch_channel(task, &b->grads->x, next, tokens);
+            find_sum_gradients(&own, task->taps, x->tokens);
+        prefetch_next(d_out, c, true);
+        store_input_gradients(b, &own, c, d_x->tokens, band_row(d_x, c));
+        prefetch_next(d_x, c, false);
         if (wants_filter)
-            add_filter_gradient(b, &own, c, tokens);
+            add_filter_gradient(b, &own, c, d_x->tokens);
+    }
+}
+
+static void run_along(const back_task *b, bool wants_filter) {
+    const conv_task *task = &b->task;
+    const int64_t tokens = task->run.tokens.end - task->run.tokens.begin;
+    const int64_t reach = min64(tokens + task->taps - 1, b->rest);
+    for (int64_t first = 0; first < task->channels; first += BAND_CHANNELS) {
+        const band x = find_band(task, &task->args->x, 0, first, reach);
+        const band d_out = find_band(task, &b->grads->out, 1, first, reach);
+        const band d_x = find_band(task, &b->grads->x, 2, first, tokens);
+        FOR_ISA(load_band)(&x);
+        FOR_ISA(load_band)(&d_out);
+        backward_band(b, &x, &d_out, &d_x, wants_filter);
+        FOR_ISA(store_band)(&d_x);
     }
 }
 
@@ -269,7 +287,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
     if (b.task.run.exists) {
         b.rest = sequence_span(j, call->bounds, b.task.run.sequence).end - b.task.run.tokens.begin;
         load_slab(&b.task);
-        if (goes_along(&b.task))
+        if (b.task.along_time)
             run_along(&b, wants_filter(j));
         else if (taps == USUAL_TAPS)
             run_across(&b, USUAL_TAPS);

@@ -8,6 +8,7 @@
 static const test_case cases[] = {
     {"plain",           TINY, "width=4 channels=12 batch=2 time=70", 0},
     {"time-fastest",    TINY, SMALL STATES "packed=41+2+0+23 time-fastest", 0},
+    {"mixed-orders",    TINY, "f32 " SMALL STATES "packed=37+2 channels=19 x=time-fastest", 0},
     {"odd-sizes",       TINY, SMALL STATES "packed=21+2 channels=19 transposed", 0},
     {"sizes-of-one",    TINY, "f32 " SMALL STATES "time=21 channels=1 width=1", 0},
     {"width-16",        TINY, "bf16 " SMALL "packed=37+3+15 width=16 shuffled", 0},
@@ -28,6 +29,9 @@ static const test_case cases[] = {
     {"wide-out-time",   FULL, "f16 " SMALL STATES "batch=2 time=202 time-fastest out=f32", 0},
     {"only-x-by-time",  PATHS, SMALL STATES RAGGED "x=time-fastest", 0},
     {"only-out-by-time", FULL, SMALL STATES RAGGED "out=time-fastest", 0},
+    {"bands-in",        FULL, SMALL STATES "channels=600 packed=1100+5+530 out=time-fastest", 0},
+    {"bands-out",       FULL, "bf16 " SMALL STATES "channels=600 packed=1100+5+530 width=16 x=time-fastest", 0},
+    {"band-gradients",  FULL, "f32 " SMALL STATES "channels=70 time=600 grad.out=time-fastest", 0},
     {"every-length",    PATHS, SMALL EVERY_LENGTH "shuffled", 0},
     {"lengths-by-time", PATHS, SMALL EVERY_LENGTH "shuffled time-fastest", 0},
     {"width-1",         FULL, "f16 " SMALL EVERY_LENGTH "width=1 shuffled", 0},

@@ -52,3 +52,26 @@ INLINE vec vec_at_least(vec v, vec limit) {
 INLINE vec vec_at_most(vec v, vec limit) {
     return _mm256_min_ps(limit, v);
 }
+
+/* A shuffle across the halves of a register costs two, so this transposes each 4 x 4 block within
+ * its half, and then swaps two of the blocks. */
+#define HAS_TRANSPOSE
+INLINE void vec_transpose(vec rows[LANES]) {
+    vec blocks[LANES];
+#pragma GCC unroll 2
+    for (int i = 0; i < LANES; i += 4) {
+        const vec low[] = {_mm256_unpacklo_ps(rows[i], rows[i + 2]),
+                           _mm256_unpacklo_ps(rows[i + 1], rows[i + 3])};
+        const vec high[] = {_mm256_unpackhi_ps(rows[i], rows[i + 2]),
+                            _mm256_unpackhi_ps(rows[i + 1], rows[i + 3])};
+        blocks[i] = _mm256_unpacklo_ps(low[0], low[1]);
+        blocks[i + 1] = _mm256_unpackhi_ps(low[0], low[1]);
+        blocks[i + 2] = _mm256_unpacklo_ps(high[0], high[1]);
+        blocks[i + 3] = _mm256_unpackhi_ps(high[0], high[1]);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+        rows[i] = _mm256_permute2f128_ps(blocks[i], blocks[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2f128_ps(blocks[i], blocks[i + 4], 0x31);
+    }
+}

@@ -178,6 +178,7 @@ INLINE float vec_sum(vec v) {
     return v[0];
 }
 
+#ifndef HAS_TRANSPOSE
 /* Each perfect shuffle rotates the bits of (row, lane) by one, so log2(LANES) of them swap the
  * two. */
 INLINE void vec_transpose(vec rows[LANES]) {
@@ -191,6 +192,7 @@ INLINE void vec_transpose(vec rows[LANES]) {
             rows[i] = zipped[i];
     }
 }
+#endif
 
 /* Converts a row of `count` elements to f32, with zeros after it up to `padded`. */
 INLINE void load_row(float *to, const void *from, int32_t dtype, int64_t count, int64_t padded) {
