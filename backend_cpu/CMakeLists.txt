@@ -15,6 +15,12 @@ foreach(isa IN LISTS isas)
   endif()
 endforeach()
 
+function(linrec_compile_for isa header)
+  target_compile_definitions(linrec_${isa} PRIVATE ISA=${isa}
+                             SIMD_HEADER="backend_cpu/primitives/simd/${header}.h")
+  target_compile_options(linrec_${isa} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+endfunction()
+
 # Compiles the vector code for one instruction set, with its SIMD header and the flags that follow.
 function(linrec_add_isa isa header)
   if(NOT isa IN_LIST isas)
@@ -35,19 +41,32 @@ function(linrec_add_isa isa header)
     scan/run_tiles.c scan/selective_scan.c scan/selective_scan_backward.c scan/wkv4.c
     scan/wkv4_backward.c
     table.c)
-  target_compile_definitions(linrec_${isa} PRIVATE ISA=${isa}
-                             SIMD_HEADER="backend_cpu/primitives/simd/${header}.h")
-  target_compile_options(linrec_${isa} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  linrec_compile_for(${isa} ${header} ${ARGN})
+endfunction()
+
+# AMX shares AVX-512's code. Only the forward pass's chunks are compiled again, at twice the length.
+function(linrec_add_amx header)
+  if("avx512" IN_LIST isas)
+    linrec_add_part(linrec_amx linear_attention/chunked_delta.c linear_attention/chunked_ssd.c)
+    linrec_compile_for(amx ${header} -DAMX_CHUNKS ${ARGN})
+    if(LINREC_AVX512_ON_AVX2)
+      target_sources(linrec_amx PRIVATE primitives/simd/amx_emulated.c)
+    endif()
+  endif()
 endfunction()
 
 linrec_add_isa(generic generic)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(linrec_cpu PRIVATE runtime/x86.c)
   linrec_add_isa(avx2 avx2 -mavx2 -mfma -mf16c)
+  set(avx512 avx512 -mavx512bw -mavx512dq -mavx512bf16 -mfma -mf16c)
   if(LINREC_AVX512_ON_AVX2)
-    linrec_add_isa(avx512 generic -mavx2 -mfma -Wno-psabi -DLINREC_SIXTEEN_LANES)
+    set(avx512 generic -mavx2 -mfma -Wno-psabi -DLINREC_SIXTEEN_LANES)
+  endif()
+  linrec_add_isa(avx512 ${avx512})
+  linrec_add_amx(${avx512})
+  if(LINREC_AVX512_ON_AVX2)
     target_compile_definitions(linrec_cpu PRIVATE LINREC_AVX512_ON_AVX2)
-  else()
-    linrec_add_isa(avx512 avx512 -mavx512bw -mavx512dq -mavx512bf16 -mfma -mf16c)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   linrec_add_isa(neon neon)

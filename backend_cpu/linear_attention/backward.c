@@ -71,7 +71,9 @@ static int64_t token_floats(const back_call *c) {
 }
 
 static int64_t spare_floats(const back_call *c) {
-    return uses_bf16_dots(c->job) ? max64(c->layout.keys, BACK_CHUNK) * c->layout.columns / 2 : 0;
+    return is_packed(chunk_unit(c->job, &c->r))
+               ? max64(c->layout.keys, BACK_CHUNK) * c->layout.columns / 2
+               : 0;
 }
 
 static int64_t keyed_floats(const back_call *c) {
@@ -251,7 +253,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
         .heads = min64(c->layout.task_heads, c->r.group - member),
         .keys = c->layout.keys,
         .columns = c->layout.columns,
-        .bf16_dots = uses_bf16_dots(c->job),
+        .unit = chunk_unit(c->job, &c->r),
     };
     task.first_head = task.key_head * c->r.group + member;
     task.forward_prefetch = &(prefetcher){.tokens = task.tokens};
@@ -262,8 +264,9 @@ static void run_task(const void *shared, int64_t index, int thread) {
                                         &task.k_t, &task.d_q_t, &task.d_k_t};
     for (int i = 0; i < KEY_ARRAYS; i++)
         *arrays[i] = take(&scratch, BACK_CHUNK * c->layout.keys);
-    task.q_operand = task.bf16_dots ? take(&scratch, BACK_CHUNK * c->layout.keys / 2) : task.q_t;
-    task.k_operand = task.bf16_dots ? take(&scratch, BACK_CHUNK * c->layout.keys / 2) : task.k_t;
+    const bool packs = is_packed(task.unit);
+    task.q_operand = packs ? take(&scratch, BACK_CHUNK * c->layout.keys / 2) : task.q_t;
+    task.k_operand = packs ? take(&scratch, BACK_CHUNK * c->layout.keys / 2) : task.k_t;
     task.spare = take(&scratch, spare_floats(c));
     task.keyed = take(&scratch, keyed_floats(c));
     task.by_token = take(&scratch, TOKEN_ARRAYS * BACK_CHUNK * c->layout.columns);
@@ -274,6 +277,8 @@ static void run_task(const void *shared, int64_t index, int thread) {
     task.sums = memset(scratch, 0, (size_t)(task.heads * sums_per_head(&c->r)) * sizeof(float));
 
     const int64_t chunks = ceil_div(task.tokens.end - task.tokens.begin, BACK_CHUNK);
+    amx_configuration own;
+    acquire_unit(task.unit, &own);
     if (interval && chunks) {
         move_states(&task, &c->r.args.state_in, sequence, checkpoints, false);
         checkpoint_intervals(c, &task, chunks, checkpoints, e);
@@ -283,6 +288,7 @@ static void run_task(const void *shared, int64_t index, int thread) {
         run_interval(c, &task, task.tokens.begin + i * c->layout.interval * BACK_CHUNK,
                      min64(c->layout.interval, chunks - i * c->layout.interval),
                      checkpoints + (interval ? i : 0) * state_floats(c), states, e, d_states);
+    release_unit(task.unit, &own);
     move_states(&task, &c->r.grads.state_in, sequence, d_states, true);
 
     for (int64_t h = 0; h < task.heads && has_head_sums(c); h++)

@@ -56,33 +56,24 @@ static inline void load_keys(const chunk *c, const lr_tensor *view, float scale,
     memset(rows + c->tokens * task->keys, 0,
            (size_t)((CHUNK - c->tokens) * task->keys) * sizeof *rows);
     transpose_rows(transposed, rows, CHUNK, task->keys);
-    if (task->bf16_dots) {
+    if (is_packed(task->unit)) {
         pack_a(rows, rows, CHUNK * task->keys);
         pack_a(left, transposed, CHUNK * task->keys);
     }
 }
 
-INLINE void multiply_tile(int64_t first, int rows, bool bf16_dots, const chunk *c, float *to,
-                          int64_t pitch, const float *a, const float *b, int64_t depth) {
-    prefetch_share(c->next);
-    tile sum = {0};
-    tile_multiply_as(bf16_dots, &sum, rows, a + first * depth, depth, b, pitch, depth,
-                     PANEL_VECTORS);
-    tile_store(to + first * pitch, pitch, &sum, rows, PANEL_VECTORS);
-}
-
-INLINE void multiply_keys_as(bool bf16_dots, const chunk *c, float *to, int64_t pitch,
+INLINE void multiply_keys_as(product_unit unit, const chunk *c, float *to, int64_t pitch,
                              const float *rows, const float *b) {
     const back_task *task = c->task;
-    b = operand_b(bf16_dots, b, task->keys, PANEL, task->spare);
-    OVER_TILES(multiply_tile, CHUNK, bf16_dots, c, to, pitch, rows, b, task->keys >> bf16_dots);
+    b = operand_b(unit, b, task->keys, PANEL, task->spare);
+    multiply(product_of(unit, c->next, rows, b, pitch, task->keys), CHUNK, to, pitch);
 }
 
 /* Computes to = rows b, where `rows` are the chunk's q or k, and b is one panel wide. The result
  * and b have the same pitch. */
 INLINE void multiply_keys(const chunk *c, float *to, int64_t pitch, const float *rows,
                           const float *b) {
-    WITH_BF16_DOTS(multiply_keys_as, c->task->bf16_dots, c, to, pitch, rows, b);
+    WITH_UNIT(multiply_keys_as, c->task->unit, c, to, pitch, rows, b);
 }
 
 static inline void multiply_by_keys(const chunk *c, square to, const float *rows) {
@@ -130,14 +121,14 @@ static inline void take_k_as_is(chunk *c) {
         multiply_by_keys(c, c->kk, task->k);
 }
 
-/* Loads k and computes K K^T. Returns the task to use for this chunk, which is one without bf16 dot
- * products if any head is ill-conditioned. */
+/* Loads k and computes K K^T. Returns the task to use for this chunk, which is one on FMAs
+ * if any head is ill-conditioned. */
 static inline const back_task *take_k(chunk *c) {
     take_k_as_is(c);
-    if (c->task->bf16_dots && c->task->r->delta_rule && has_ill_conditioned_head(c)) {
+    if (is_packed(c->task->unit) && c->task->r->delta_rule && has_ill_conditioned_head(c)) {
         back_task *own = &c->in_f32;
         *own = *c->task;
-        own->bf16_dots = false;
+        own->unit = UNIT_FMA;
         own->q_operand = own->q_t;
         own->k_operand = own->k_t;
         c->task = own;

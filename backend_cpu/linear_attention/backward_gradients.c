@@ -10,11 +10,12 @@
 
 #include <math.h>
 
+enum { M, N };
+
 typedef struct {
     chunk c;
     /* M and N are summed over the task's heads. */
-    _Alignas(vec) square m;
-    _Alignas(vec) square n;
+    _Alignas(vec) square pairs[2];
     /* The rest belong to one head. */
     const float *state;
     const float *e;
@@ -82,26 +83,22 @@ static void undo_gate(const chunk_gradients *x, int64_t column, float *d_y) {
 
 /* ---- The values ---- */
 
-INLINE void find_w_tile(int64_t first, int rows, bool bf16_dots, const chunk_gradients *x,
-                        const float *d_state, int64_t column) {
-    const int64_t depth = x->c.task->keys >> bf16_dots;
-    prefetch_share(x->c.next);
-    tile sum = {0};
-    tile_multiply_as(bf16_dots, &sum, rows, x->c.task->k + first * depth, depth, d_state, PANEL,
-                     depth, PANEL_VECTORS);
+/* `sum` is a tile of K dS. */
+INLINE void finish_w(int64_t first, int rows, tile *sum, const chunk_gradients *x, int64_t column) {
     UNROLLED (j, rows)
         UNROLLED (v, PANEL_VECTORS)
-            sum.at[j][v] *= x->c.g[CHUNK - 1][first + j];
-    tile_multiply(&sum, rows, &x->p_t[first][first], CHUNK, x->d_y + column * CHUNK + first * PANEL,
+            sum->at[j][v] *= x->c.g[CHUNK - 1][first + j];
+    tile_multiply(sum, rows, &x->p_t[first][first], CHUNK, x->d_y + column * CHUNK + first * PANEL,
                   PANEL, CHUNK - first, PANEL_VECTORS);
-    tile_store(x->w + column * CHUNK + first * PANEL, PANEL, &sum, rows, PANEL_VECTORS);
+    tile_store(x->w + column * CHUNK + first * PANEL, PANEL, sum, rows, PANEL_VECTORS);
 }
 
-INLINE void find_w(bool bf16_dots, const chunk_gradients *x, int64_t column) {
+INLINE void find_w(product_unit unit, const chunk_gradients *x, int64_t column) {
     const back_task *task = x->c.task;
     const float *d_state =
-        operand_b(bf16_dots, x->d_state + column * task->keys, task->keys, PANEL, task->spare);
-    OVER_TILES(find_w_tile, CHUNK, bf16_dots, x, d_state, column);
+        operand_b(unit, x->d_state + column * task->keys, task->keys, PANEL, task->spare);
+    const product p = product_of(unit, x->c.next, task->k, d_state, PANEL, task->keys);
+    OVER_PRODUCT(finish_w, p, CHUNK, x, column);
 }
 
 /* Stores dv, with D's term, and adds to D's gradient. */
@@ -150,7 +147,7 @@ static void find_values(chunk_gradients *x) {
         load_block(c, &r->grads.out, column, x->d_y + at);
         if (r->args.z.dtype)
             undo_gate(x, column, x->d_y + at);
-        WITH_BF16_DOTS(find_w, c->task->bf16_dots, x, column);
+        WITH_UNIT(find_w, c->task->unit, x, column);
         if (r->delta_rule)
             substitute(x->w + at, l_t, true);
         scale_rows(x->d_v + at, x->w + at, c->beta);
@@ -180,96 +177,73 @@ static void transpose_values(chunk_gradients *x) {
         }
         vec_store(x->d_beta + i, d_beta);
     }
-    float *const sides[] = {x->d_y_t, x->d_v_t, x->u_t};
-    for (int i = 0; i < COUNT_OF(sides) && x->c.task->bf16_dots; i++)
-        pack_b(sides[i], sides[i], columns, CHUNK);
+    const product_unit unit = x->c.task->unit;
+    operand_b(unit, x->d_y_t, columns, CHUNK, x->d_y_t);
+    operand_b(unit, x->d_v_t, columns, CHUNK, x->d_v_t);
+    operand_b(unit, x->u_t, columns, CHUNK, x->u_t);
 }
 
-/* A product that sums over a head's columns. Its operands are `panels`, of `height` rows, and a
- * transposed array. */
-typedef struct {
-    const float *panels;
-    int64_t height;
-    const float *transposed;
-    int64_t columns;
-    bool bf16_dots;
-    prefetcher *next;
-} over_columns;
-
-INLINE over_columns product_over_columns(bool bf16_dots, const back_task *task, const float *panels,
-                                         int64_t height, const float *transposed) {
-    return (over_columns){operand_a(bf16_dots, panels, height * task->columns, task->spare),
-                          height,
-                          transposed,
-                          task->columns,
-                          bf16_dots,
-                          task->backward_prefetch};
+/* Describes a product that sums over a head's columns, with one term for each panel. Its operands
+ * are `panels`, of `height` rows, and a transposed array. */
+INLINE product over_columns(product_unit unit, const back_task *task, const float *panels,
+                            int64_t height, const float *transposed) {
+    product p = product_of(unit, task->backward_prefetch,
+                           operand_a(unit, panels, height * task->columns, task->spare), transposed,
+                           CHUNK, PANEL);
+    p.terms = task->columns / PANEL;
+    p.a_step = height * p.depth;
+    p.b_step = p.depth * CHUNK;
+    return p;
 }
 
-INLINE tile multiply_columns(int64_t first, int rows, over_columns p, int token) {
-    const int64_t depth = PANEL >> p.bf16_dots;
-    prefetch_share(p.next);
-    tile sum = {0};
-    for (int64_t at = 0; at < p.columns >> p.bf16_dots; at += depth)
-        tile_multiply_as(p.bf16_dots, &sum, rows, p.panels + at * p.height + first * depth, depth,
-                         p.transposed + at * CHUNK + token, CHUNK, depth, PANEL_VECTORS);
-    return sum;
-}
-
-/* Adds product diag(decays) to `gradient`. It also multiplies that by the keys, elementwise, and
- * adds the column sums to `terms`. */
-INLINE void add_state_tile(int64_t first, int rows, over_columns p, int token, const float *decays,
+/* Adds sum diag(decays) to `gradient`. It also multiplies that by the keys, elementwise, and adds
+ * the column sums to `terms`. */
+INLINE void add_state_tile(int64_t first, int rows, const tile *sum, int token, const float *decays,
                            const float *keys, float *gradient, float *terms) {
-    const tile sum = multiply_columns(first, rows, p, token);
     UNROLLED (v, PANEL_VECTORS) {
         const int i = token + v * LANES;
         vec term = {0};
         UNROLLED (key, rows) {
             const int64_t at = (first + key) * CHUNK + i;
-            term = vec_fma(sum.at[key][v], vec_load(keys + at), term);
+            term = vec_fma(sum->at[key][v], vec_load(keys + at), term);
             vec_store(gradient + at,
-                      vec_fma(sum.at[key][v], vec_load(decays + i), vec_load(gradient + at)));
+                      vec_fma(sum->at[key][v], vec_load(decays + i), vec_load(gradient + at)));
         }
         vec_store(terms + i, vec_fma(term, vec_load(decays + i), vec_load(terms + i)));
     }
 }
 
-INLINE void add_state_term_as(bool bf16_dots, const back_task *task, const float *state,
+INLINE void add_state_term_as(product_unit unit, const back_task *task, const float *state,
                               const float *transposed, const float *decays, const float *keys,
                               float *gradient, float *terms) {
-    const over_columns p = product_over_columns(bf16_dots, task, state, task->keys, transposed);
-    for (int token = 0; token < CHUNK; token += PANEL)
-        OVER_TILES(add_state_tile, task->keys, p, token, decays, keys, gradient, terms);
+    product p = over_columns(unit, task, state, task->keys, transposed);
+    for (int token = 0; token < CHUNK; token += PANEL, p.b += PANEL)
+        OVER_PRODUCT(add_state_tile, p, task->keys, token, decays, keys, gradient, terms);
 }
 
 static void add_state_term(const back_task *task, const float *state, const float *transposed,
                            const float *decays, const float *keys, float *gradient, float *terms) {
-    WITH_BF16_DOTS(add_state_term_as, task->bf16_dots, task, state, transposed, decays, keys,
-                   gradient, terms);
+    WITH_UNIT(add_state_term_as, task->unit, task, state, transposed, decays, keys, gradient,
+              terms);
 }
 
-INLINE void store_square_tile(int64_t first, int rows, over_columns p, int token, square to) {
-    const tile sum = multiply_columns(first, rows, p, token);
-    tile_store(&to[first][token], CHUNK, &sum, rows, PANEL_VECTORS);
-}
-
-INLINE void multiply_by_u(bool bf16_dots, const chunk_gradients *x, const float *panels,
+INLINE void multiply_by_u(product_unit unit, const chunk_gradients *x, const float *panels,
                           square to) {
-    const over_columns p = product_over_columns(bf16_dots, x->c.task, panels, CHUNK, x->u_t);
-    for (int token = 0; token < CHUNK; token += PANEL)
-        OVER_TILES(store_square_tile, CHUNK, p, token, to);
+    product p = over_columns(unit, x->c.task, panels, CHUNK, x->u_t);
+    for (int token = 0; token < CHUNK; token += PANEL, p.b += PANEL)
+        multiply(p, CHUNK, &to[0][token], CHUNK);
 }
 
 /* Computes M from dy, or N from dv. Adds it to the sum over heads, and adds its terms to
  * pair_terms. */
 static void add_pair_terms(chunk_gradients *x, bool is_n) {
     const chunk *c = &x->c;
-    _Alignas(vec) square product;
-    WITH_BF16_DOTS(multiply_by_u, c->task->bf16_dots, x, is_n ? x->d_v : x->d_y, product);
+    _Alignas(vec) square sums;
+    WITH_UNIT(multiply_by_u, c->task->unit, x, is_n ? x->d_v : x->d_y, sums);
     for (int i = 0; i < CHUNK; i++)
         for (int j = 0; j < CHUNK; j += LANES) {
-            vec weight = vec_load(&product[i][j]) * vec_load(&c->g[i][j]);
-            float *sum = is_n ? &x->n[i][j] : &x->m[i][j];
+            vec weight = vec_load(&sums[i][j]) * vec_load(&c->g[i][j]);
+            float *sum = &x->pairs[is_n ? N : M][i][j];
             if (is_n)
                 weight = vec_select(vec_indices(j) < (float)i, -weight, (vec){0});
             vec_store(sum, vec_load(sum) + weight);
@@ -342,33 +316,17 @@ static void store_gates(chunk_gradients *x) {
 
 /* ---- The state's gradient, and the whole chunk ---- */
 
-/* The operands of to <- factor to + a[0] b[0] + a[1] b[1], where the second pair is optional. Each
- * a is [keys, CHUNK]. */
-typedef struct {
-    const float *a[2];
-    /* bf16 dot products overwrite these. */
-    float *b[2];
-    /* The pitch of each b, and of the result. */
-    int64_t pitch;
-} over_tokens;
-
-INLINE void add_tokens_tile(int64_t first, int rows, bool bf16_dots, prefetcher *next, float *to,
-                            float factor, over_tokens p) {
-    const int64_t depth = CHUNK >> bf16_dots;
-    prefetch_share(next);
-    tile sum;
-    tile_load(&sum, rows, to + first * p.pitch, p.pitch, factor);
-    for (int i = 0; i < 2 && p.a[i]; i++)
-        tile_multiply_as(bf16_dots, &sum, rows, p.a[i] + first * depth, depth, p.b[i], p.pitch,
-                         depth, PANEL_VECTORS);
-    tile_store(to + first * p.pitch, p.pitch, &sum, rows, PANEL_VECTORS);
-}
-
-INLINE void add_tokens(bool bf16_dots, const back_task *task, float *to, float factor,
-                       over_tokens p) {
-    for (int i = 0; i < 2 && bf16_dots && p.a[i]; i++)
-        pack_b(p.b[i], p.b[i], CHUNK, PANEL);
-    OVER_TILES(add_tokens_tile, task->keys, bf16_dots, task->backward_prefetch, to, factor, p);
+/* Computes to <- factor to + a b, where a is q_operand or k_operand. With two terms it adds K^T
+ * times the CHUNK rows that follow b. b has the pitch of the result, and is packed in place. */
+INLINE void add_tokens(product_unit unit, const back_task *task, float *to, int64_t pitch,
+                       float factor, const float *a, float *b, int terms) {
+    product p = product_of(unit, task->backward_prefetch, a, b, pitch, CHUNK);
+    p.terms = terms;
+    p.a_step = task->k_operand - a;
+    p.b_step = CHUNK * pitch;
+    for (int i = 0; i < terms; i++)
+        operand_b(unit, b + i * p.b_step, CHUNK, PANEL, b + i * p.b_step);
+    multiply_add(p, task->keys, to, pitch, to, factor);
 }
 
 static void update_state_gradient(const chunk_gradients *x) {
@@ -378,33 +336,29 @@ static void update_state_gradient(const chunk_gradients *x) {
     float against[CHUNK];
     for (int i = 0; i < CHUNK; i++)
         against[i] = -c->from_start[i];
-    const over_tokens p = {
-        {task->q_operand, task->r->delta_rule ? task->k_operand : NULL}, {rows[0], rows[1]}, PANEL};
     for (int64_t column = 0; column < task->columns; column += PANEL) {
         scale_rows(rows[0], x->d_y + column * CHUNK, c->from_start);
         if (task->r->delta_rule)
             scale_rows(rows[1], x->d_v + column * CHUNK, against);
-        WITH_BF16_DOTS(add_tokens, task->bf16_dots, task, x->d_state + column * task->keys,
-                       c->from_start[CHUNK - 1], p);
+        WITH_UNIT(add_tokens, task->unit, task, x->d_state + column * task->keys, PANEL,
+                  c->from_start[CHUNK - 1], task->q_operand, rows[0], 1 + task->r->delta_rule);
     }
 }
 
 static void add_triangles(chunk_gradients *x) {
     const back_task *task = x->c.task;
     _Alignas(vec) square m_t;
-    _Alignas(vec) square both; /* N + N^T */
-    transpose_rows(m_t[0], x->m[0], CHUNK, CHUNK);
-    transpose_rows(both[0], x->n[0], CHUNK, CHUNK);
+    _Alignas(vec) square n_t;
+    transpose_rows(m_t[0], x->pairs[M][0], CHUNK, CHUNK);
+    transpose_rows(n_t[0], x->pairs[N][0], CHUNK, CHUNK);
     for (int i = 0; i < CHUNK; i++)
         for (int j = 0; j < CHUNK; j += LANES)
-            vec_store(&both[i][j], vec_load(&both[i][j]) + vec_load(&x->n[i][j]));
+            vec_store(&x->pairs[N][i][j], vec_load(&n_t[i][j]) + vec_load(&x->pairs[N][i][j]));
     for (int token = 0; token < CHUNK; token += PANEL) {
-        const over_tokens for_q = {{task->k_operand}, {&m_t[0][token]}, CHUNK};
-        const over_tokens for_k = {{task->q_operand, task->r->delta_rule ? task->k_operand : NULL},
-                                   {&x->m[0][token], &both[0][token]},
-                                   CHUNK};
-        WITH_BF16_DOTS(add_tokens, task->bf16_dots, task, task->d_q_t + token, 1, for_q);
-        WITH_BF16_DOTS(add_tokens, task->bf16_dots, task, task->d_k_t + token, 1, for_k);
+        WITH_UNIT(add_tokens, task->unit, task, task->d_q_t + token, CHUNK, 1, task->k_operand,
+                  &m_t[0][token], 1);
+        WITH_UNIT(add_tokens, task->unit, task, task->d_k_t + token, CHUNK, 1, task->q_operand,
+                  &x->pairs[M][0][token], 1 + task->r->delta_rule);
     }
     transpose_rows(task->q, task->d_q_t, task->keys, CHUNK);
     transpose_rows(task->k, task->d_k_t, task->keys, CHUNK);
@@ -417,8 +371,7 @@ void FOR_ISA(chunk_backward)(const back_task *task, int64_t begin, const float *
     float **const arrays[TOKEN_ARRAYS] = {&x.d_y, &x.w, &x.d_v, &x.d_y_t, &x.d_v_t, &x.u_t};
     for (int i = 0; i < TOKEN_ARRAYS; i++)
         *arrays[i] = task->by_token + i * task->columns * CHUNK;
-    memset(x.m, 0, sizeof x.m);
-    memset(x.n, 0, sizeof x.n);
+    memset(x.pairs, 0, sizeof x.pairs);
     memset(task->d_q_t, 0, (size_t)task->keys * CHUNK * sizeof(float));
     memset(task->d_k_t, 0, (size_t)task->keys * CHUNK * sizeof(float));
     start_chunk(&x.c, task, begin, -1);

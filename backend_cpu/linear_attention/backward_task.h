@@ -21,8 +21,8 @@ typedef struct {
     int64_t keys;    /* key_dim, padded to KEY_MULTIPLE */
     int64_t columns; /* value_dim, padded to PANEL */
     float *sums;     /* [heads, sums_per_head] */
-    /* The task uses bf16 dot products, in which case BACK_CHUNK is PANEL. */
-    bool bf16_dots;
+    /* If it packs its operands, BACK_CHUNK is PANEL. */
+    product_unit unit;
     /* The rest is scratch memory for one chunk. */
     /* [BACK_CHUNK, keys], after the norm and the scale, as operand A of a product. */
     float *q;

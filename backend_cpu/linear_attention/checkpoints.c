@@ -33,8 +33,8 @@ static void forward_head(const chunk *c, const float *before, float *after, floa
         if (!after)
             continue;
         scale_rows(carried, e, carry);
-        WITH_BF16_DOTS(update_panel, task->bf16_dots, c->next, after + at, before + at, task->keys,
-                       c->from_start[CHUNK - 1], task->k_operand, carried, CHUNK, CHUNK);
+        WITH_UNIT(update_panel, task->unit, c->next, after + at, before + at, task->keys,
+                  c->from_start[CHUNK - 1], task->k_operand, carried, CHUNK, CHUNK);
     }
 }
 

@@ -14,6 +14,9 @@
 #include "backend_cpu/linear_attention/conditioning.h"
 #include "backend_cpu/linear_attention/forward_task.h"
 
+/* The registers hold this many tokens' u. A chunk has this many tokens, or twice as many. */
+enum { SOLVED_AT_ONCE = 16 };
+
 typedef struct {
     int64_t begin;
     int64_t tokens;
@@ -21,9 +24,9 @@ typedef struct {
     /* These belong to one head of q and k. */
     /* The Gram matrices K K^T and then Q K^T. */
     _Alignas(vec) float gram[2 * CHUNK][CHUNK];
-    /* The keys are in the form for bf16 dot products. */
-    bool bf16_dots;
-    /* The measure of K K^T as bf16 dot products give it. */
+    /* The keys are operands for this unit. */
+    product_unit unit;
+    /* The measure of K K^T as bf16 products give it. */
     gram_measure rounded;
     /* These belong to one slice. */
     float beta[CHUNK];
@@ -38,33 +41,13 @@ typedef struct {
     _Alignas(vec) float u[CHUNK][PANEL];
 } chunk;
 
-/* Computes the Gram matrices. For bf16 dot products it packs both K and K^T, so that every product
- * sees the same rounded keys. */
-INLINE void multiply_keys(bool bf16_dots, const forward_task *task, chunk *c) {
-    enum { VECTORS = LANES == CHUNK ? 1 : PANEL_VECTORS };
-    const int64_t depth = task->keys >> bf16_dots;
-    const float *k_t = operand_b(bf16_dots, task->k_t, task->keys, CHUNK, task->spare);
-    if (bf16_dots) {
-        pack_a(task->k, task->k, 2 * CHUNK * task->keys);
-        pack_a(task->k_t, task->k_t, CHUNK * task->keys);
-    }
-    for (int row = 0; row < 2 * CHUNK; row += TILE_ROWS)
-        for (int column = 0; column < CHUNK; column += VECTORS * LANES) {
-            tile sum = {0};
-            if (column < row % CHUNK + TILE_ROWS)
-                tile_multiply_as(bf16_dots, &sum, TILE_ROWS, task->k + row * depth, depth,
-                                 k_t + column, CHUNK, depth, VECTORS);
-            tile_store(&c->gram[row][column], CHUNK, &sum, TILE_ROWS, VECTORS);
-        }
-}
-
-static void take_keys(bool bf16_dots, const forward_task *task, const slice *s, chunk *c) {
-    c->bf16_dots = bf16_dots;
+static void take_keys(product_unit unit, const forward_task *task, const slice *s, chunk *c) {
+    c->unit = unit;
     load_chunk_keys(task, s, c->begin, c->tokens);
-    WITH_BF16_DOTS(multiply_keys, bf16_dots, task, c);
+    WITH_CHUNK_UNIT(multiply_keys, unit, task, &c->next, task->k, 2 * CHUNK, c->gram);
 }
 
-/* Loads the gates and, if they are new, the keys. bf16 dot products are used only where the head's
+/* Loads the gates and, if they are new, the keys. bf16 products are used only where the head's
  * chunk is well conditioned. That is always judged from the bf16 products, so the result does not
  * depend on which slices share a task. */
 static void start_slice(const forward_task *task, const slice *s, chunk *c) {
@@ -75,12 +58,16 @@ static void start_slice(const forward_task *task, const slice *s, chunk *c) {
         vec_store(c->decay + i, own.decay);
     }
     if (has_new_keys(task, s)) {
-        take_keys(task->bf16_dots, task, s, c);
-        if (task->bf16_dots)
+        take_keys(task->unit, task, s, c);
+        if (is_packed(task->unit))
             measure_gram(&c->rounded, c->gram[0], CHUNK);
     }
-    if (task->bf16_dots && needs_f32_products(&c->rounded, c->beta, CHUNK) == c->bf16_dots)
-        take_keys(!c->bf16_dots, task, s, c);
+    if (!is_packed(task->unit))
+        return;
+    const product_unit unit =
+        needs_f32_products(&c->rounded, c->beta, CHUNK) ? UNIT_FMA : task->unit;
+    if (unit != c->unit)
+        take_keys(unit, task, s, c);
 }
 
 /* Tokens past the sequence's end have no decay and a beta of 0, so they change nothing. */
@@ -100,36 +87,66 @@ static void apply_gates(chunk *c) {
     }
 }
 
-INLINE void recall(bool bf16_dots, const forward_task *task, const float *panel, chunk *c) {
-    const int64_t depth = task->keys >> bf16_dots;
-    const float *state = operand_b(bf16_dots, panel, task->keys, PANEL, task->spare);
-    for (int row = 0; row < 2 * CHUNK; row += TILE_ROWS) {
-        prefetch_share(&c->next);
-        tile sum = {0};
-        if (row % CHUNK < c->tokens && (row < CHUNK || task->r->args.out.dtype))
-            tile_multiply_as(bf16_dots, &sum, TILE_ROWS, task->k + row * depth, depth, state, PANEL,
-                             depth, PANEL_VECTORS);
+/* Computes K S and Q S. Rows that no token or output needs are zeros. */
+INLINE void recall(product_unit unit, const forward_task *task, const float *panel, chunk *c) {
+    const float *state = operand_b(unit, panel, task->keys, PANEL, task->spare);
+    product p = product_of(unit, &c->next, task->k, state, PANEL, task->keys);
+    for (int first = 0; first < 2 * CHUNK; first += CHUNK, p.a += CHUNK * p.a_pitch) {
+        const bool is_needed = first == 0 || task->r->args.out.dtype;
+        const int64_t rows = is_needed ? round_up(c->tokens, row_multiple(unit)) : 0;
+        multiply(p, rows, c->recalled[first], PANEL);
+        if (rows < CHUNK)
+            memset(c->recalled[first + rows], 0, (size_t)(CHUNK - rows) * sizeof *c->recalled);
+    }
+}
+
+/* For the tokens after the first SOLVED_AT_ONCE, scales K S and Q S by a_i, and adds the earlier
+ * tokens' terms to them as one product. */
+static void add_solved(chunk *c) {
+    for (int row = SOLVED_AT_ONCE; row < 2 * CHUNK; row += TILE_ROWS) {
+        if (row % CHUNK < SOLVED_AT_ONCE)
+            continue;
+        tile sum;
+        UNROLLED (i, TILE_ROWS)
+            UNROLLED (v, PANEL_VECTORS)
+                sum.at[i][v] =
+                    vec_load(&c->recalled[row + i][v * LANES]) * c->from_start[row % CHUNK + i];
+        tile_multiply(&sum, TILE_ROWS, c->weighted[row], CHUNK, c->recalled[0], PANEL,
+                      SOLVED_AT_ONCE, PANEL_VECTORS);
         tile_store(c->recalled[row], PANEL, &sum, TILE_ROWS, PANEL_VECTORS);
     }
 }
 
-/* Finds u by forward substitution, and leaves the outputs in place of Q S. The stored u is already
- * decayed to the chunk's end. */
-static void solve(chunk *c) {
+/* Finds u for SOLVED_AT_ONCE tokens by forward substitution. It leaves the outputs in place of Q S,
+ * and u in place of K S if later tokens need it. c->u gets u decayed to the chunk's end. */
+INLINE void solve_from(int first, chunk *c) {
     for (int v = 0; v < PANEL; v += LANES) {
-        vec u[CHUNK];
-        UNROLLED (i, CHUNK) {
-            vec known = vec_load(&c->recalled[i][v]) * c->from_start[i];
-            vec out = vec_load(&c->recalled[CHUNK + i][v]) * c->from_start[i];
-            UNROLLED (j, i) {
-                known = vec_fma(vec_splat(c->weighted[i][j]), u[j], known);
-                out = vec_fma(vec_splat(c->weighted[CHUNK + i][j]), u[j], out);
+        vec u[SOLVED_AT_ONCE];
+        UNROLLED (own, SOLVED_AT_ONCE) {
+            const int i = first + own;
+            const float from_start = first ? 1 : c->from_start[i];
+            vec known = vec_load(&c->recalled[i][v]) * from_start;
+            vec out = vec_load(&c->recalled[CHUNK + i][v]) * from_start;
+            UNROLLED (j, own) {
+                known = vec_fma(vec_splat(c->weighted[i][first + j]), u[j], known);
+                out = vec_fma(vec_splat(c->weighted[CHUNK + i][first + j]), u[j], out);
             }
-            u[i] = (vec_load(&c->u[i][v]) - known) * c->beta[i];
+            u[own] = (vec_load(&c->u[i][v]) - known) * c->beta[i];
+            if (first + SOLVED_AT_ONCE < CHUNK)
+                vec_store(&c->recalled[i][v], u[own]);
             vec_store(&c->recalled[CHUNK + i][v],
-                      vec_fma(vec_splat(c->weighted[CHUNK + i][i]), u[i], out));
-            vec_store(&c->u[i][v], u[i] * c->to_end[i]);
+                      vec_fma(vec_splat(c->weighted[CHUNK + i][i]), u[own], out));
+            vec_store(&c->u[i][v], u[own] * c->to_end[i]);
         }
+    }
+}
+
+static void solve(chunk *c) {
+#pragma GCC unroll 1
+    for (int first = 0; first < CHUNK; first += SOLVED_AT_ONCE) {
+        if (first)
+            add_solved(c);
+        solve_from(first, c);
     }
 }
 
@@ -146,12 +163,12 @@ static void run_panel(const forward_task *task, const slice *s, int64_t column, 
     for (int64_t i = 0; i < CHUNK; i++)
         load_row(c->u[i], v_row + min64(i, c->tokens - 1) * v_pitch, v->dtype,
                  i < c->tokens ? width : 0, PANEL);
-    WITH_BF16_DOTS(recall, c->bf16_dots, task, panel, c);
+    WITH_CHUNK_UNIT(recall, c->unit, task, panel, c);
     solve(c);
     for (int64_t i = 0; i < c->tokens && out_row; i++)
         store_row(out_row + i * out_pitch, out->dtype, c->recalled[CHUNK + i], width);
-    WITH_BF16_DOTS(update_panel, c->bf16_dots, &c->next, panel, panel, task->keys,
-                   c->from_start[CHUNK - 1], task->k_t, c->u[0], CHUNK, c->tokens);
+    WITH_CHUNK_UNIT(update_panel, c->unit, &c->next, panel, panel, task->keys,
+                    c->from_start[CHUNK - 1], task->k_t, c->u[0], CHUNK, c->tokens);
 }
 
 void FOR_ISA(chunked_delta)(const forward_task *task) {

@@ -32,25 +32,6 @@ typedef struct {
     vec D[PANEL_VECTORS];
 } chunk;
 
-/* Computes Q K^T. For bf16 dot products it leaves q and k_t packed. */
-INLINE void multiply_keys(bool bf16_dots, const forward_task *task, chunk *c) {
-    enum { VECTORS = LANES == CHUNK ? 1 : PANEL_VECTORS };
-    const int64_t depth = task->keys >> bf16_dots;
-    const float *k_t = operand_b(bf16_dots, task->k_t, task->keys, CHUNK, task->spare);
-    if (bf16_dots) {
-        pack_a(task->q, task->q, CHUNK * task->keys);
-        pack_a(task->k_t, task->k_t, CHUNK * task->keys);
-    }
-    for (int i = 0; i < CHUNK; i += TILE_ROWS)
-        for (int column = 0; column < CHUNK; column += VECTORS * LANES) {
-            tile sum = {0};
-            if (column < i + TILE_ROWS)
-                tile_multiply_as(bf16_dots, &sum, TILE_ROWS, task->q + i * depth, depth,
-                                 k_t + column, CHUNK, depth, VECTORS);
-            tile_store(&c->gram[i][column], CHUNK, &sum, TILE_ROWS, VECTORS);
-        }
-}
-
 static void apply_gates(const forward_task *task, int64_t head, chunk *c) {
     float decay[CHUNK];
     vec delta[CHUNK_VECTORS];
@@ -77,24 +58,21 @@ static void apply_gates(const forward_task *task, int64_t head, chunk *c) {
         vec_store(c->carry + n * LANES, weights[n]);
 }
 
-INLINE void find_output_tile(int64_t first, int rows, bool bf16_dots, const forward_task *task,
-                             const float *state, chunk *c) {
-    prefetch_share(&c->next);
-    tile sum = {0};
-    const int64_t depth = task->keys >> bf16_dots;
-    tile_multiply_as(bf16_dots, &sum, rows, task->q + first * depth, depth, state, PANEL, depth,
-                     PANEL_VECTORS);
+/* `sum` is a tile of Q S. */
+INLINE void finish_outputs(int64_t first, int rows, tile *sum, chunk *c) {
     UNROLLED (i, rows)
         UNROLLED (n, PANEL_VECTORS)
-            sum.at[i][n] = vec_fma(c->D[n], vec_load(&c->v[first + i][n * LANES]),
-                                   sum.at[i][n] * c->from_start[first + i]);
-    tile_multiply(&sum, rows, c->weight[first], CHUNK, c->v[0], PANEL, first + rows, PANEL_VECTORS);
-    tile_store(c->y[first], PANEL, &sum, rows, PANEL_VECTORS);
+            sum->at[i][n] = vec_fma(c->D[n], vec_load(&c->v[first + i][n * LANES]),
+                                    sum->at[i][n] * c->from_start[first + i]);
+    tile_multiply(sum, rows, c->weight[first], CHUNK, c->v[0], PANEL, first + rows, PANEL_VECTORS);
+    tile_store(c->y[first], PANEL, sum, rows, PANEL_VECTORS);
 }
 
-INLINE void find_outputs(bool bf16_dots, const forward_task *task, const float *panel, chunk *c) {
-    const float *state = operand_b(bf16_dots, panel, task->keys, PANEL, task->spare);
-    OVER_TILES(find_output_tile, round_up(c->tokens, TILE_ROWS), bf16_dots, task, state, c);
+INLINE void find_outputs(product_unit unit, const forward_task *task, const float *panel,
+                         chunk *c) {
+    const float *state = operand_b(unit, panel, task->keys, PANEL, task->spare);
+    const product p = product_of(unit, &c->next, task->q, state, PANEL, task->keys);
+    OVER_PRODUCT(finish_outputs, p, round_up(c->tokens, TILE_ROWS), c);
 }
 
 /* One panel's columns of a chunk's tokens, in v, z or out. */
@@ -142,7 +120,7 @@ static void write_outputs(const forward_task *task, const slice *s, int64_t colu
     const int64_t width = min64(s->columns - column, PANEL);
     UNROLLED (n, PANEL_VECTORS)
         c->D[n] = load_skip(&a->D, s, column + n * LANES);
-    WITH_BF16_DOTS(find_outputs, task->bf16_dots, task, panel, c);
+    WITH_CHUNK_UNIT(find_outputs, task->unit, task, panel, c);
     if (a->z.dtype) {
         const block z = block_at(task, &a->z, s, column, c);
         OVER_ROW(apply_z, a->z.dtype, true, width, c, z);
@@ -163,8 +141,8 @@ static void run_panel(const forward_task *task, const slice *s, int64_t column, 
     OVER_ROW(load_inputs, a->v.dtype, true, width, c, v);
     if (a->out.dtype)
         write_outputs(task, s, column, panel, c);
-    WITH_BF16_DOTS(update_panel, task->bf16_dots, &c->next, panel, panel, task->keys,
-                   c->from_start[CHUNK - 1], task->k_t, c->carried[0], CHUNK, c->tokens);
+    WITH_CHUNK_UNIT(update_panel, task->unit, &c->next, panel, panel, task->keys,
+                    c->from_start[CHUNK - 1], task->k_t, c->carried[0], CHUNK, c->tokens);
 }
 
 void FOR_ISA(chunked_ssd)(const forward_task *task) {
@@ -174,7 +152,7 @@ void FOR_ISA(chunked_ssd)(const forward_task *task) {
         c.tokens = min64(CHUNK, task->tokens.end - c.begin);
         start_prefetch(&c.next, c.begin + CHUNK, CHUNK);
         load_chunk_keys(task, task->slices, c.begin, c.tokens);
-        WITH_BF16_DOTS(multiply_keys, task->bf16_dots, task, &c);
+        WITH_CHUNK_UNIT(multiply_keys, task->unit, task, &c.next, task->q, CHUNK, c.gram);
         EACH_SLICE (s, task) {
             apply_gates(task, s->head, &c);
             for (int64_t column = 0; column < s->columns; column += PANEL)

@@ -1,4 +1,4 @@
-/* Finds the chunks of the delta rule that are too ill-conditioned for bf16 dot products.
+/* Finds the chunks of the delta rule that are too ill-conditioned for bf16 products.
  * core/families/conditioning.h explains the test. */
 #ifndef BACKEND_CPU_LINEAR_ATTENTION_CONDITIONING_H
 #define BACKEND_CPU_LINEAR_ATTENTION_CONDITIONING_H

@@ -22,6 +22,7 @@ typedef struct {
     int64_t group_units;
     int64_t group_tasks;
     int64_t keys;           /* key_dim, padded to KEY_MULTIPLE */
+    int64_t chunk;          /* in tokens */
     int64_t scratch_floats; /* for each thread */
     int64_t shortest_chunked;
 } layout;
@@ -40,8 +41,8 @@ static bool works_by_head(const recurrence *r) {
     return r->delta_rule || r->keyed;
 }
 
-static int64_t chunk_floats(const recurrence *r, int64_t keys) {
-    return r->keyed ? keyed_chunk_floats(CHUNK, keys) : keys * (3 * CHUNK + PANEL / 2);
+static int64_t chunk_floats(const recurrence *r, const layout *l) {
+    return r->keyed ? keyed_chunk_floats(l->chunk, l->keys) : l->keys * (3 * l->chunk + PANEL / 2);
 }
 
 /* Narrow units repeat a head's own work, so such a head is cut only to use every thread. ssd takes
@@ -59,6 +60,7 @@ static layout choose_layout(const job *j, const recurrence *r) {
         .unit_columns = unit_columns(j, r),
         .groups = works_by_head(r) ? 1 : r->heads / r->group,
         .keys = round_up(r->key_dim, KEY_MULTIPLE),
+        .chunk = is_amx(chunk_unit(j, r)) ? AMX_CHUNK : VECTOR_CHUNK,
         .shortest_chunked = shortest_chunked(r->algorithm, BREAK_EVEN),
     };
     l.head_units = ceil_div(r->value_dim, l.unit_columns);
@@ -70,7 +72,7 @@ static layout choose_layout(const job *j, const recurrence *r) {
     const int64_t widest =
         min64(min64(fitting, TASK_COLUMNS), r->heads / l.groups * round_up(r->value_dim, PANEL));
     l.group_tasks = count_tasks(j, l.groups, l.group_units, widest / l.unit_columns);
-    l.scratch_floats = round_up(chunk_floats(r, l.keys) + l.keys * widest, WORKSPACE_ALIGNMENT);
+    l.scratch_floats = round_up(chunk_floats(r, &l) + l.keys * widest, WORKSPACE_ALIGNMENT);
     return l;
 }
 
@@ -111,6 +113,15 @@ static void list_slices(const layout *l, forward_task *task, int64_t first, int6
     }
 }
 
+static void run_chunks(const forward_task *task) {
+    if (task->r->keyed)
+        FOR_ISA(chunked_keyed)(task);
+    else if (is_amx(task->unit))
+        (task->r->delta_rule ? cpu_chunked_delta_amx : cpu_chunked_ssd_amx)(task);
+    else
+        (task->r->delta_rule ? FOR_ISA(chunked_delta) : FOR_ISA(chunked_ssd))(task);
+}
+
 /* The recurrent form takes the tokens from `remainder` on. */
 static void run_chunked(forward_task *task, int64_t remainder) {
     const recurrence_tensors *a = &task->r->args;
@@ -120,12 +131,10 @@ static void run_chunked(forward_task *task, int64_t remainder) {
         const matrix in = slice_state(task, s, &a->state_in, task->state_in);
         FOR_ISA(load_panels)(s->panels, task->keys, &in);
     }
-    if (task->r->keyed)
-        FOR_ISA(chunked_keyed)(task);
-    else if (task->r->delta_rule)
-        FOR_ISA(chunked_delta)(task);
-    else
-        FOR_ISA(chunked_ssd)(task);
+    amx_configuration own;
+    acquire_unit(task->unit, &own);
+    run_chunks(task);
+    release_unit(task->unit, &own);
     if (rest.begin < rest.end) {
         task->tokens = rest;
         task->resumes = true;
@@ -154,15 +163,15 @@ static void run_task(const void *shared, int64_t index, int thread) {
         .drafts = call->r.snapshot_pool.dtype ? &call->tables : NULL,
         .sequence = sequence,
         .keys = l->keys,
-        .bf16_dots = uses_bf16_dots(j),
+        .unit = chunk_unit(j, &call->r),
         .k = call->scratch + thread * l->scratch_floats,
     };
-    task.q = task.k + CHUNK * task.keys;
-    task.k_t = task.q + CHUNK * task.keys;
-    task.spare = task.k_t + CHUNK * task.keys;
+    task.q = task.k + l->chunk * task.keys;
+    task.k_t = task.q + l->chunk * task.keys;
+    task.spare = task.k_t + l->chunk * task.keys;
     list_slices(l, &task, first + part * l->group_units / l->group_tasks,
                 first + (part + 1) * l->group_units / l->group_tasks,
-                task.k + chunk_floats(&call->r, task.keys));
+                task.k + chunk_floats(&call->r, l));
 
     const int64_t length = task.tokens.end - task.tokens.begin;
     const bool invariant = call->r.algorithm == LR_ALGORITHM_INVARIANT;

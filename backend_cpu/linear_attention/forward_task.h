@@ -11,7 +11,14 @@
 enum {
     /* At 128 keys, the products among a chunk's tokens cost CHUNK / 128 of the rest for the delta
      * rule, and less for ssd. A shorter chunk would pass over the state too often. */
-    CHUNK = 16,
+    VECTOR_CHUNK = 16,
+    /* AMX sums over 32 tokens at a time. The chunked forms are compiled once more for it. */
+    AMX_CHUNK = 2 * AMX_SIDE,
+#ifdef AMX_CHUNKS
+    CHUNK = AMX_CHUNK,
+#else
+    CHUNK = VECTOR_CHUNK,
+#endif
     /* A task has at most this many columns, so its state stays in the second-level cache. */
     TASK_COLUMNS = 768,
     MAX_SLICES = TASK_COLUMNS / PANEL,
@@ -37,7 +44,7 @@ typedef struct {
     const index_tables *drafts; /* or NULL if there are no snapshots */
     int64_t sequence;
     int64_t keys; /* key_dim, padded to KEY_MULTIPLE */
-    bool bf16_dots;
+    product_unit unit;
     bool resumes; /* the recurrent form finds the states in the slices' panels */
 
     /* These are scratch memory. In the keyed form, k has room for a keyed_chunk's rows. */
@@ -56,6 +63,13 @@ void FOR_ISA(attention_recurrent)(const forward_task *task);
 void FOR_ISA(chunked_delta)(const forward_task *task);
 void FOR_ISA(chunked_ssd)(const forward_task *task);
 void FOR_ISA(chunked_keyed)(const forward_task *task);
+void cpu_chunked_delta_amx(const forward_task *task);
+void cpu_chunked_ssd_amx(const forward_task *task);
+
+/* As WITH_UNIT, for the two units that take chunks of this length. */
+#define WITH_CHUNK_UNIT(function, unit, ...)                                                       \
+    (is_packed(unit) ? function(CHUNK == AMX_CHUNK ? UNIT_AMX : UNIT_DOTS, __VA_ARGS__)            \
+                     : function(UNIT_FMA, __VA_ARGS__))
 
 #define EACH_SLICE(s, task)                                                                        \
     for (const slice *s = (task)->slices; s < (task)->slices + (task)->slice_count; s++)
@@ -112,6 +126,30 @@ static inline void load_chunk_keys(const forward_task *task, const slice *s, int
     memset(task->k + tokens * keys, 0, (size_t)((CHUNK - tokens) * keys) * sizeof(float));
     memset(task->q + tokens * keys, 0, (size_t)((CHUNK - tokens) * keys) * sizeof(float));
     transpose_rows(task->k_t, task->k, CHUNK, keys);
+}
+
+/* Multiplies `count` rows of k and q, from `rows` on, by K^T. Each CHUNK rows of the result are
+ * valid on and below the diagonal. It leaves those rows and k_t as operands, so that every product
+ * sees the same rounded keys. */
+INLINE void multiply_keys(product_unit unit, const forward_task *task, prefetcher *next,
+                          float *rows, int count, float gram[][CHUNK]) {
+    enum { VECTORS = LANES == CHUNK ? 1 : PANEL_VECTORS };
+    const float *k_t = operand_b(unit, task->k_t, task->keys, CHUNK, task->spare);
+    operand_a(unit, rows, count * task->keys, rows);
+    operand_a(unit, task->k_t, CHUNK * task->keys, task->k_t);
+    const product p = product_of(unit, next, rows, k_t, CHUNK, task->keys);
+    if (is_amx(unit)) {
+        multiply(p, count, gram[0], CHUNK);
+        return;
+    }
+    for (int row = 0; row < count; row += TILE_ROWS)
+        for (int column = 0; column < CHUNK; column += VECTORS * LANES) {
+            tile sum = {0};
+            if (column < row % CHUNK + TILE_ROWS)
+                tile_multiply_as(is_packed(unit), &sum, TILE_ROWS, rows + row * p.depth, p.depth,
+                                 k_t + column, CHUNK, p.depth, VECTORS);
+            tile_store(&gram[row][column], CHUNK, &sum, TILE_ROWS, VECTORS);
+        }
 }
 
 /* Starts a prefetcher on everything that the task reads or writes in each token. */

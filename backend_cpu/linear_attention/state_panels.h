@@ -3,10 +3,18 @@
 #ifndef BACKEND_CPU_LINEAR_ATTENTION_STATE_PANELS_H
 #define BACKEND_CPU_LINEAR_ATTENTION_STATE_PANELS_H
 
-#include "backend_cpu/primitives/panel.h"
-#include "backend_cpu/runtime/device.h"
+#include "backend_cpu/primitives/product.h"
+#include "core/families/recurrence.h"
 
 enum { KEY_MULTIPLE = LANES > TILE_ROWS ? LANES : TILE_ROWS };
+
+/* Returns the unit for a call's chunks. The keyed form multiplies in f32, and AMX takes the keys in
+ * whole blocks. */
+static inline product_unit chunk_unit(const job *j, const recurrence *r) {
+    if (is_amx(job_unit(j)) && round_up(r->key_dim, KEY_MULTIPLE) % AMX_BLOCK)
+        return UNIT_FMA;
+    return r->keyed ? UNIT_FMA : job_unit(j);
+}
 
 /* A matrix may have any float type and any strides. */
 typedef struct {

@@ -11,7 +11,7 @@ static linear_call describe_call(const job *j) {
     return (linear_call){
         .args = &j->args.linear,
         .threads = j->device->threads,
-        .bf16_dots = uses_bf16_dots(j),
+        .unit = job_unit(j),
         .tokens = j->size.of[BATCH] * j->size.of[TIME],
         .inputs = j->size.of[INPUTS],
         .outputs = j->size.of[OUTPUTS],

@@ -1,17 +1,17 @@
-/* What the two forms of the CPU's matrix product share. With bf16 dot products, a vector holds
+/* What the two forms of the CPU's matrix product share. With packed operands, a vector holds
  * twice as many inputs. */
 #ifndef BACKEND_CPU_OPS_LINEAR_H
 #define BACKEND_CPU_OPS_LINEAR_H
 
 #include "backend_cpu/ops/passes.h"
-#include "backend_cpu/primitives/panel.h"
+#include "backend_cpu/primitives/product.h"
 #include "backend_cpu/primitives/simd/codes.h"
 #include "backend_cpu/runtime/threads.h"
 
 typedef struct {
     const lr_linear_args *args;
     int threads;
-    bool bf16_dots;
+    product_unit unit;
     int64_t tokens;
     int64_t inputs;
     int64_t outputs;
@@ -35,17 +35,17 @@ static inline vec load_bias(const lr_tensor *bias, int64_t first, int64_t count)
 }
 
 /* Returns the 32-bit words that hold `inputs` inputs, padded to whole vectors. */
-INLINE int64_t depth_of(bool bf16_dots, int64_t inputs) {
-    return ceil_div(inputs, LANES << bf16_dots) * LANES;
+INLINE int64_t depth_of(bool packed, int64_t inputs) {
+    return ceil_div(inputs, LANES << packed) * LANES;
 }
 
-INLINE vec load_inputs(bool bf16_dots, const void *row, int32_t dtype, int64_t at, int64_t count) {
-    return bf16_dots ? vec_load_words(row, at, count) : vec_gather(row, dtype, at, 1, count);
+INLINE vec load_inputs(bool packed, const void *row, int32_t dtype, int64_t at, int64_t count) {
+    return packed ? vec_load_words(row, at, count) : vec_gather(row, dtype, at, 1, count);
 }
 
-INLINE void load_token(bool bf16_dots, float *to, const void *row, int32_t dtype, int64_t inputs) {
-    for (int64_t at = 0; at < inputs; at += LANES << bf16_dots)
-        vec_store(to + (at >> bf16_dots), load_inputs(bf16_dots, row, dtype, at, inputs - at));
+INLINE void load_token(bool packed, float *to, const void *row, int32_t dtype, int64_t inputs) {
+    for (int64_t at = 0; at < inputs; at += LANES << packed)
+        vec_store(to + (at >> packed), load_inputs(packed, row, dtype, at, inputs - at));
 }
 
 /* ---- Quantised weights ---- */

@@ -8,14 +8,14 @@ enum {
     DEPTH = 256,
     /* A block's panels take 192 KiB. */
     BLOCK_OUTPUTS = 192,
-    /* This is a whole number of tiles, and enough to make packing cheap. */
-    TASK_TOKENS = 528,
+    /* This is a whole number of tiles and of AMX's blocks, and enough to make packing cheap. */
+    TASK_TOKENS = 576,
 };
 
 typedef struct {
     float panels[BLOCK_OUTPUTS * DEPTH];
     float sums[TASK_TOKENS * BLOCK_OUTPUTS];
-    float x[TALL_ROWS][DEPTH];
+    float x[LANES == 16 ? AMX_BLOCK : TALL_ROWS][DEPTH];
     float widened[LANES][2 * DEPTH + CODES]; /* rows of a quantised weight */
 } block_scratch;
 
@@ -45,21 +45,25 @@ INLINE void prefetch_token(const block *b, int64_t t) {
         __builtin_prefetch(row + at, 0, 2);
 }
 
-/* Each block is summed on its own and then added to the total, which keeps a long sum accurate.
- * Rows past the last token repeat it. */
-INLINE void multiply_tile(int64_t first, int rows, bool bf16_dots, const block *b) {
+/* Rows past the last token repeat it. */
+INLINE void load_tokens(int64_t first, int rows, bool packed, const block *b) {
     const lr_tensor *x = &b->call->args->x;
-    const int64_t depth = depth_of(bf16_dots, b->inputs);
-    block_scratch *s = b->scratch;
     for (int row = 0; row < rows; row++)
-        load_token(bf16_dots, s->x[row],
+        load_token(packed, b->scratch->x[row],
                    token_at(x, b->token + min64(first + row, b->tokens - 1), b->input), x->dtype,
                    b->inputs);
+}
+
+/* Each block is summed on its own and then added to the total, which keeps a long sum accurate. */
+INLINE void multiply_tokens(int64_t first, int rows, bool packed, const block *b) {
+    const int64_t depth = depth_of(packed, b->inputs);
+    block_scratch *s = b->scratch;
+    load_tokens(first, rows, packed, b);
     for (int64_t column = 0; column < b->outputs; column += PANEL) {
         if (column / PANEL < rows)
             prefetch_token(b, first + rows + column / PANEL);
         tile sum = {0};
-        tile_multiply_as(bf16_dots, &sum, rows, s->x[0], DEPTH, s->panels + column * depth, PANEL,
+        tile_multiply_as(packed, &sum, rows, s->x[0], DEPTH, s->panels + column * depth, PANEL,
                          depth, PANEL_VECTORS);
         float *to = s->sums + first * BLOCK_OUTPUTS + column;
         UNROLLED (row, rows)
@@ -70,7 +74,25 @@ INLINE void multiply_tile(int64_t first, int rows, bool bf16_dots, const block *
     }
 }
 
-/* Multiplies the block's part of one quantised row by its scales, and rounds it for bf16 dots. */
+INLINE void multiply_tokens_on_amx(int64_t first, const block *b) {
+    enum { TOKENS_A_PANEL = AMX_BLOCK * PANEL / BLOCK_OUTPUTS + 1 };
+    block_scratch *s = b->scratch;
+    product p = {UNIT_AMX, NULL, s->x[0], DEPTH, s->panels, PANEL, depth_of(true, b->inputs),
+                 1,        0,    0};
+    load_tokens(first, AMX_BLOCK, true, b);
+    for (int64_t column = 0; column < b->outputs; column += PANEL, p.b += PANEL * p.depth) {
+        for (int i = 0; i < TOKENS_A_PANEL; i++)
+            prefetch_token(b, first + AMX_BLOCK + column / PANEL * TOKENS_A_PANEL + i);
+        float *to = s->sums + first * BLOCK_OUTPUTS + column;
+        if (b->input)
+            multiply_add(p, AMX_BLOCK, to, BLOCK_OUTPUTS, to, 1);
+        else
+            multiply(p, AMX_BLOCK, to, BLOCK_OUTPUTS);
+    }
+}
+
+/* Multiplies the block's part of one quantised row by its scales, and packs it if the unit needs
+ * that. */
 static const float *widen_row(const block *b, int64_t output, float *to) {
     const lr_linear_args *a = b->call->args;
     const int8_t *codes = row_codes(a, output) + b->input;
@@ -84,17 +106,17 @@ static const float *widen_row(const block *b, int64_t output, float *to) {
                 vec_store(to + at + v * LANES, loaded.at[v] * factor);
         }
     }
-    if (b->call->bf16_dots)
+    if (is_packed(b->call->unit))
         pack_a(to, to, round_up(b->inputs, CODES));
     return to;
 }
 
 /* Packs the block of the weight into panels. Columns past the last output repeat it. */
-INLINE void load_weights(bool bf16_dots, const block *b) {
+INLINE void load_weights(bool packed, const block *b) {
     const lr_tensor *weight = &b->call->args->weight;
     const bool quantised = is_quantised(weight->dtype);
     const int32_t dtype = quantised ? LR_F32 : weight->dtype;
-    const int64_t depth = depth_of(bf16_dots, b->inputs);
+    const int64_t depth = depth_of(packed, b->inputs);
     for (int64_t column = 0; column < round_up(b->outputs, PANEL); column += LANES) {
         float *to = b->scratch->panels + column / PANEL * depth * PANEL + column % PANEL;
         const void *rows[LANES];
@@ -103,22 +125,28 @@ INLINE void load_weights(bool bf16_dots, const block *b) {
             rows[i] = quantised ? widen_row(b, output, b->scratch->widened[i])
                                 : element_at(weight, output, b->input, 0);
         }
-        for (int64_t at = 0; at < b->inputs; at += LANES << bf16_dots) {
+        for (int64_t at = 0; at < b->inputs; at += LANES << packed) {
             vec square[LANES];
             UNROLLED (i, LANES)
-                square[i] = load_inputs(bf16_dots, rows[i], dtype, at, b->inputs - at);
+                square[i] = load_inputs(packed, rows[i], dtype, at, b->inputs - at);
             vec_transpose(square);
             UNROLLED (i, LANES)
-                vec_store(to + ((at >> bf16_dots) + i) * PANEL, square[i]);
+                vec_store(to + ((at >> packed) + i) * PANEL, square[i]);
         }
     }
 }
 
-INLINE void multiply_blocks(bool bf16_dots, block *b) {
-    for (; b->input < b->call->inputs; b->input += DEPTH << bf16_dots) {
-        b->inputs = min64(b->call->inputs - b->input, DEPTH << bf16_dots);
-        load_weights(bf16_dots, b);
-        OVER_TILES(multiply_tile, round_up(b->tokens, TILE_ROWS), bf16_dots, b);
+INLINE void multiply_blocks(product_unit unit, block *b) {
+    const bool packed = is_packed(unit);
+    const int64_t rows = round_up(b->tokens, row_multiple(unit));
+    for (; b->input < b->call->inputs; b->input += DEPTH << packed) {
+        b->inputs = min64(b->call->inputs - b->input, DEPTH << packed);
+        load_weights(packed, b);
+        if (is_amx(unit))
+            for (int64_t first = 0; first < rows; first += AMX_BLOCK)
+                multiply_tokens_on_amx(first, b);
+        else
+            OVER_TILES(multiply_tokens, rows, packed, b);
     }
 }
 
@@ -145,7 +173,10 @@ static void run_task(const void *shared, int64_t index, int thread) {
                .output = index % across * all->task_outputs};
     b.tokens = min64(c->tokens - b.token, TASK_TOKENS);
     b.outputs = min64(c->outputs - b.output, all->task_outputs);
-    WITH_BF16_DOTS(multiply_blocks, c->bf16_dots, &b);
+    amx_configuration own;
+    acquire_unit(c->unit, &own);
+    WITH_UNIT(multiply_blocks, c->unit, &b);
+    release_unit(c->unit, &own);
     store_sums(&b);
 }
 

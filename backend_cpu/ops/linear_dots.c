@@ -120,6 +120,11 @@ INLINE void run_dots(bool bf16_dots, const dots_call *d, int32_t dtype, int64_t 
     }
 }
 
+/* A few tokens would fill little of AMX's block, so there they take FMAs. */
+INLINE bool uses_bf16_dots(const linear_call *c) {
+    return is_packed(c->unit) && !is_amx(c->unit);
+}
+
 static void run_task(const void *shared, int64_t index, int thread) {
     (void)thread;
     const dots_call *d = shared;
@@ -132,8 +137,10 @@ static void run_task(const void *shared, int64_t index, int thread) {
         run_dots(false, d, LR_F32, index * TASK_OUTPUTS);
     else if (dtype == LR_F16)
         run_dots(false, d, LR_F16, index * TASK_OUTPUTS);
+    else if (uses_bf16_dots(&d->call))
+        run_dots(true, d, LR_BF16, index * TASK_OUTPUTS);
     else
-        WITH_BF16_DOTS(run_dots, d->call.bf16_dots, d, LR_BF16, index * TASK_OUTPUTS);
+        run_dots(false, d, LR_BF16, index * TASK_OUTPUTS);
 }
 
 /* A block of codes may start anywhere, so its last load may reach CODES floats past the token. */
@@ -149,7 +156,7 @@ void FOR_ISA(linear_dots)(const linear_call *c, void *scratch) {
     const lr_tensor *x = &c->args->x;
     const dots_call d = {*c, scratch, token_pitch(c)};
     for (int64_t t = 0; t < c->tokens; t++)
-        if (c->bf16_dots && !is_quantised(c->args->weight.dtype))
+        if (uses_bf16_dots(c) && !is_quantised(c->args->weight.dtype))
             load_token(true, d.x + t * d.pitch, token_at(x, t, 0), x->dtype, c->inputs);
         else
             load_row(d.x + t * d.pitch, token_at(x, t, 0), x->dtype, c->inputs, d.pitch);

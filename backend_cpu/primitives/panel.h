@@ -4,7 +4,6 @@
 #ifndef BACKEND_CPU_PRIMITIVES_PANEL_H
 #define BACKEND_CPU_PRIMITIVES_PANEL_H
 
-#include "backend_cpu/primitives/prefetcher.h"
 #include "backend_cpu/primitives/simd/bf16_dots.h"
 #include "core/arithmetic.h"
 
@@ -60,50 +59,6 @@ INLINE void tile_store(float *to, int64_t pitch, const tile *t, int rows, int ve
         for (; first_ < (count); first_ += TILE_ROWS)                                              \
             function(first_, TILE_ROWS, __VA_ARGS__);                                              \
     } while (0)
-
-INLINE void update_tile(int64_t first, int rows, bool bf16_dots, prefetcher *next, float *after,
-                        const float *before, float decay, const float *a, int64_t pitch,
-                        const float *b, int64_t depth) {
-    prefetch_share(next);
-    tile sum;
-    tile_load(&sum, rows, before + first * PANEL, PANEL, decay);
-    tile_multiply_as(bf16_dots, &sum, rows, a + first * pitch, pitch, b, PANEL, depth,
-                     PANEL_VECTORS);
-    tile_store(after + first * PANEL, PANEL, &sum, rows, PANEL_VECTORS);
-}
-
-/* Computes after = decay before + a b, where a is [rows, depth] and b is [depth, PANEL]. Both are
- * zero from depth `used` on. `after` may be `before`. For bf16 dot products, a must be packed
- * already, and b is overwritten. */
-INLINE void update_panel(bool bf16_dots, prefetcher *next, float *after, const float *before,
-                         int64_t rows, float decay, const float *a, float *b, int64_t depth,
-                         int64_t used) {
-    if (bf16_dots)
-        pack_b(b, b, depth, PANEL);
-    /* A whole chunk gets loops of constant length. */
-    if (used == depth)
-        OVER_TILES(update_tile, rows, bf16_dots, next, after, before, decay, a, depth >> bf16_dots,
-                   b, depth >> bf16_dots);
-    else
-        OVER_TILES(update_tile, rows, bf16_dots, next, after, before, decay, a, depth >> bf16_dots,
-                   b, (used + bf16_dots) >> bf16_dots);
-}
-
-/* These return an operand as it is, or pack it into `spare` for bf16 dot products. */
-INLINE const float *operand_a(bool bf16_dots, const float *a, int64_t count, float *spare) {
-    if (!bf16_dots)
-        return a;
-    pack_a(spare, a, count);
-    return spare;
-}
-
-INLINE const float *operand_b(bool bf16_dots, const float *b, int64_t rows, int columns,
-                              float *spare) {
-    if (!bf16_dots)
-        return b;
-    pack_b(spare, b, rows, columns);
-    return spare;
-}
 
 /* Transposes [rows, columns] to [columns, rows]. Both sizes are multiples of LANES. */
 INLINE void transpose_rows(float *to, const float *from, int64_t rows, int64_t columns) {

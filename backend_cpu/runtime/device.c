@@ -2,60 +2,37 @@
 #include "backend_cpu/runtime/device.h"
 
 #include "backend_cpu/runtime/threads.h"
+#include "backend_cpu/runtime/x86.h"
 #include "core/host.h"
 #include "core/settings.h"
 
 #include <stdlib.h>
 
-/* table.c is compiled into one table for each instruction set. They are listed from the narrowest,
- * and a processor that runs one of them also runs those before it. The build defines each KERNELS_
- * name as its table, or as NULL if it leaves that set out. */
+/* table.c is compiled into one table for each instruction set. They are listed from the slowest.
+ * The build defines each KERNELS_ name as its table, or as NULL if it leaves that set out. */
+extern const kernel cpu_kernels_generic[], cpu_kernels_avx2[], cpu_kernels_avx512[],
+    cpu_kernels_neon[];
+static const isa isas[] = {
+    {"generic", 128, KERNELS_generic, UNIT_FMA, NULL},
 #if defined(__x86_64__)
-extern const kernel cpu_kernels_generic[], cpu_kernels_avx2[], cpu_kernels_avx512[];
-static const isa isas[] = {{"generic", 128, KERNELS_generic, false},
-                           {"avx2", 256, KERNELS_avx2, false},
-                           {"avx512", 512, KERNELS_avx512, false},
-                           {"avx512-bf16", 512, KERNELS_avx512, true}};
-
-static int widest_isa(void) {
-    /* Every processor with AVX2 and FMA has F16C too. */
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
-        return 0;
-#ifdef LINREC_AVX512_ON_AVX2
-    return 3;
-#else
-    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq"))
-        return 1;
-    /* On Intel's processors, bf16 dot products are no faster than FMAs. */
-    return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd") ? 3 : 2;
-#endif
-}
+    {"avx2", 256, KERNELS_avx2, UNIT_FMA, has_avx2},
+    {"avx512", 512, KERNELS_avx512, UNIT_FMA, has_avx512},
+    {"avx512-bf16", 512, KERNELS_avx512, UNIT_DOTS, has_fast_bf16_dots},
+    {"amx", 512, KERNELS_avx512, UNIT_AMX, may_use_amx},
 #elif defined(__aarch64__)
-extern const kernel cpu_kernels_generic[], cpu_kernels_neon[];
-static const isa isas[] = {{"generic", 128, KERNELS_generic, false},
-                           {"neon", 128, KERNELS_neon, false}};
-
-static int widest_isa(void) {
-    return 1;
-}
-#else
-extern const kernel cpu_kernels_generic[];
-static const isa isas[] = {{"generic", 128, KERNELS_generic, false}};
-
-static int widest_isa(void) {
-    return 0;
-}
+    {"neon", 128, KERNELS_neon, UNIT_FMA, NULL},
 #endif
+};
 
 static lr_status configure(int thread_cap, cpu_device *d) {
     const char *names[COUNT_OF(isas) + 1] = {NULL};
     for (int i = 0; i < COUNT_OF(isas); i++)
         names[i] = isas[i].name;
-    int cap = COUNT_OF(isas);
+    int cap = COUNT_OF(isas) - 1;
     TRY(setting_choice("LINREC_CPU_ISA", names, &cap));
 
-    d->isa = &isas[min64(cap, widest_isa())];
-    while (!d->isa->kernels)
+    d->isa = &isas[cap];
+    while (!d->isa->kernels || (d->isa->is_usable && !d->isa->is_usable()))
         d->isa--;
     d->base.vector_bits = d->isa->vector_bits;
     d->base.threads = (int)min64(default_threads(), thread_cap ? thread_cap : INT32_MAX);

@@ -4,11 +4,15 @@
 
 #include "core/backend.h"
 
+/* What computes matrix products. The last two round both operands to bf16. */
+typedef enum { UNIT_FMA, UNIT_DOTS, UNIT_AMX } product_unit;
+
 typedef struct {
     const char *name;
     int vector_bits;
     const kernel *kernels;
-    bool has_bf16_dots;
+    product_unit bf16_unit;
+    bool (*is_usable)(void); /* or NULL if it always is */
 } isa;
 
 typedef struct {
@@ -16,9 +20,8 @@ typedef struct {
     const isa *isa;
 } cpu_device;
 
-/* Tells whether the job's matrix products may round both operands to bf16. */
-static inline bool uses_bf16_dots(const job *j) {
-    return j->act == LR_BF16 && ((const cpu_device *)j->device)->isa->has_bf16_dots;
+static inline product_unit job_unit(const job *j) {
+    return j->act == LR_BF16 ? ((const cpu_device *)j->device)->isa->bf16_unit : UNIT_FMA;
 }
 
 /* Vector code is compiled once for each instruction set, with ISA defined as the set's name. This

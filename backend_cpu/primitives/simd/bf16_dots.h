@@ -1,6 +1,6 @@
 /* bf16 dot products, as in AVX512-BF16's vdpbf16ps. Each 32-bit word holds two bf16, the earlier
  * one in the low half, so one instruction does two steps of a sum. They are used only where
- * uses_bf16_dots() allows it. */
+ * job_unit() allows it. */
 #ifndef BACKEND_CPU_PRIMITIVES_SIMD_BF16_DOTS_H
 #define BACKEND_CPU_PRIMITIVES_SIMD_BF16_DOTS_H
 
@@ -78,9 +78,5 @@ INLINE void pack_b(float *to, const float *from, int64_t rows, int columns) {
             vec_store(to + v * LANES, vec_interleave(vec_load(from + v * LANES),
                                                      vec_load(from + columns + v * LANES)));
 }
-
-/* Calls function(bf16_dots, ...) with that argument as a constant. */
-#define WITH_BF16_DOTS(function, bf16_dots, ...)                                                   \
-    (LANES == 16 && (bf16_dots) ? function(true, __VA_ARGS__) : function(false, __VA_ARGS__))
 
 #endif

@@ -12,14 +12,14 @@ typedef struct {
 
 #ifndef HAS_BYTE_LOADS
 INLINE vec_i16 vec_load_bytes_as_i16(const int8_t *from) {
-    vec_i16 wide;
+    vec_i16 wide = {0};
     UNROLLED (i, CODES)
         wide[i] = from[i];
     return wide;
 }
 
 INLINE vec_mask vec_load_bytes_as_i32(const int8_t *from) {
-    vec_mask wide;
+    vec_mask wide = {0};
     UNROLLED (i, LANES)
         wide[i] = from[i];
     return wide;

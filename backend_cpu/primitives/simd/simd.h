@@ -33,7 +33,7 @@ INLINE vec vec_splat(float x) {
 
 /* Returns first, first + 1, and so on. */
 INLINE vec vec_indices(int first) {
-    vec indices;
+    vec indices = {0};
     UNROLLED (lane, LANES)
         indices[lane] = (float)(first + lane);
     return indices;
@@ -118,8 +118,6 @@ INLINE void vec_store_some(void *base, int32_t dtype, int64_t index, int64_t cou
 
 /* These functions stay out of line. Otherwise each of their many uses would be compiled for every
  * lane and type. */
-#define APART static __attribute__((noinline, unused))
-
 APART vec gather_lanes(const void *base, int32_t dtype, int64_t index, int64_t step,
                        int64_t count) {
     if (step == 1)

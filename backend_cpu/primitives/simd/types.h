@@ -2,6 +2,7 @@
 #include <stdint.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline, unused))
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vec_u32 __attribute__((vector_size(4 * LANES)));
