@@ -8,8 +8,8 @@ endif()
 # Problems, case files and their judging, which the tests share with the command.
 add_library(
   linrec_problems STATIC
-  cli/accuracy.c cli/case_file.c cli/placement.c cli/presets.c cli/problem.c cli/quantised.c
-  cli/report.c cli/safetensors.c cli/shape.c ${PROJECT_SOURCE_DIR}/core/system.c)
+  cli/accuracy.c cli/case_file.c cli/draw.c cli/placement.c cli/presets.c cli/problem.c
+  cli/quantised.c cli/report.c cli/safetensors.c cli/shape.c ${PROJECT_SOURCE_DIR}/core/system.c)
 target_include_directories(linrec_problems PUBLIC cli ${PROJECT_SOURCE_DIR})
 target_include_directories(linrec_problems SYSTEM PUBLIC ${LINREC_CJSON_HEADERS})
 target_link_libraries(linrec_problems PUBLIC linrec m ${LINREC_CJSON_LIBRARY} Threads::Threads

@@ -88,6 +88,12 @@ lr_tensor operand_view(const operand *x, void *values) {
     return view;
 }
 
+const operand *weight_of(const problem *p, const operand *scale) {
+    char name[sizeof scale->name] = "";
+    append(name, sizeof name, "%.*s", (int)(strlen(scale->name) - strlen("_scale")), scale->name);
+    return find_operand(p, name);
+}
+
 int64_t operand_elements(const operand *x) {
     const lr_tensor view = operand_view(x, NULL);
     return lr_tensor_elements(&view);

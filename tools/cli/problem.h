@@ -81,6 +81,9 @@ bool drop_shared_axis(problem *p, operand *x);
 /* NULL if the op has no such field. */
 operand *find_operand(const problem *p, const char *name);
 
+/* Returns the weight that a field such as weight_scale belongs to. */
+const operand *weight_of(const problem *p, const operand *scale);
+
 int64_t operand_elements(const operand *x);
 
 /* A view of dense host values with the operand's shape. */

@@ -1,19 +1,14 @@
 #include "shape.h"
 
+#include "draw.h"
 #include "placement.h"
 
 #include <ctype.h>
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { MAX_SIZES = 16, MAX_LISTED = 1 << 24, TYPE_UNDECIDED = -1, LIKE_ITS_FIELD = -2 };
-
-typedef struct {
-    double low;
-    double high;
-} range;
 
 typedef struct {
     problem *p;
@@ -21,8 +16,7 @@ typedef struct {
         const char *name; /* as reflection has it */
         int64_t value;
     } sizes[MAX_SIZES];
-    range ranges[MAX_OPERANDS];
-    double cosines[MAX_OPERANDS]; /* between a head's unit rows */
+    distribution wanted[MAX_OPERANDS];
     bool shuffled;
     bool time_fastest;
     bool keyed;
@@ -87,9 +81,9 @@ static operand *usual_decay(const problem *p) {
 static void start_draft(draft *d) {
     int count = 0;
     EACH_OPERAND (x, d->p) {
-        d->ranges[x - d->p->operands] = usual_ranges[x->info.values];
+        d->wanted[x - d->p->operands].range = usual_ranges[x->info.values];
         if (x->info.purpose == LR_PURPOSE_WEIGHT_SCALE)
-            d->ranges[x - d->p->operands] = (range){0.5, 2};
+            d->wanted[x - d->p->operands].range = (range){0.5, 2};
         if (!(x->info.role & (LR_FIELD_OPTION | LR_FIELD_OPTIONAL)) || x == usual_decay(d->p))
             x->dtype = TYPE_UNDECIDED;
         if (x->is_gradient)
@@ -189,7 +183,7 @@ static bool multiply_tokens(draft *d, int64_t times) {
 }
 
 static bool read_cosine(draft *d, const operand *x, const char *text) {
-    double *cosine = &d->cosines[x - d->p->operands];
+    double *cosine = &d->wanted[x - d->p->operands].cosine;
     if (x->info.values != LR_VALUES_UNIT_ROWS || !has_time(x))
         return COMPLAIN("%s has no keys or queries to make alike", x->name);
     return (parse_number(text, cosine) && *cosine >= 0 && *cosine <= 1) ||
@@ -199,7 +193,7 @@ static bool read_cosine(draft *d, const operand *x, const char *text) {
 static bool read_tensor_word(draft *d, operand *x, char *value) {
     const bool index = x->info.type == LR_TYPE_INDEX;
     char *colon = value ? strchr(value, ':') : NULL;
-    range *r = &d->ranges[x - d->p->operands];
+    range *r = &d->wanted[x - d->p->operands].range;
     if (!(x->info.role & (LR_FIELD_IN | LR_FIELD_OUT)))
         return COMPLAIN("%s has no gradient", field_of(d->p, x)->name);
     want(x);
@@ -293,18 +287,6 @@ static bool read_word(draft *d, char *name) {
                                             : read_pool_word(d, name, value);
 }
 
-/* In [0, 1), by splitmix64. */
-static double next_random(draft *d) {
-    uint64_t z = d->random += UINT64_C(0x9e3779b97f4a7c15);
-    z = (z ^ z >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
-    z = (z ^ z >> 27) * UINT64_C(0x94d049bb133111eb);
-    return (double)(int64_t)((z ^ z >> 31) >> 11) * 0x1p-53;
-}
-
-static double draw(draft *d, range r) {
-    return r.low == r.high ? r.low : r.low + (r.high - r.low) * next_random(d);
-}
-
 static void shuffle_slots(draft *d, int64_t sequences) {
     operand *in = find_operand(d->p, "slots_in");
     operand *out = find_operand(d->p, "slots_out");
@@ -313,7 +295,7 @@ static void shuffle_slots(draft *d, int64_t sequences) {
     for (int64_t i = 0; i < sequences; i++) {
         push_index(in, i);
         int64_t *slots = in->values;
-        const int64_t other = (int64_t)(next_random(d) * (double)(i + 1));
+        const int64_t other = (int64_t)(next_random(&d->random) * (double)(i + 1));
         slots[i] = slots[other];
         slots[other] = i;
     }
@@ -371,12 +353,6 @@ static bool relate_heads(draft *d) {
     return true;
 }
 
-static const operand *weight_of(const problem *p, const operand *scale) {
-    char name[sizeof scale->name] = "";
-    append(name, sizeof name, "%.*s", (int)(strlen(scale->name) - strlen("_scale")), scale->name);
-    return find_operand(p, name);
-}
-
 static void shape_scale(const problem *p, operand *scale) {
     for (int axis = 0; axis < 2; axis++) {
         const int64_t side = scale[1 + axis].option.choice;
@@ -423,60 +399,6 @@ static bool settle_shapes(draft *d) {
     return shape_outputs(&trial);
 }
 
-static void set_length(float *row, int64_t width, double length) {
-    double squares = 1e-30;
-    for (int64_t i = 0; i < width; i++)
-        squares += (double)row[i] * row[i];
-    for (int64_t i = 0; i < width; i++)
-        row[i] = (float)(row[i] * (length / sqrt(squares)));
-}
-
-/* Turns a row towards the first of its head. */
-static void make_alike(float *row, const float *first, int64_t width, double cosine) {
-    double squares = 1e-30;
-    for (int64_t i = 0; i < width; i++)
-        squares += (double)first[i] * first[i];
-    set_length(row, width, sqrt(1 - cosine));
-    for (int64_t i = 0; i < width; i++)
-        row[i] += (float)(first[i] * sqrt(cosine / squares));
-}
-
-/* A row of codes is this many times as long as a unit row, and its scales undo that. */
-static double code_length(const operand *weight) {
-    return 70 * sqrt((double)weight->shape[1]);
-}
-
-static bool draw_values(draft *d, operand *x) {
-    const double unit = is_code_type(x->dtype) ? code_length(x)
-                        : x->info.purpose == LR_PURPOSE_WEIGHT_SCALE
-                            ? 1 / code_length(weight_of(d->p, x))
-                            : 1;
-    const range given = d->ranges[x - d->p->operands];
-    const range r = {unit * given.low, unit * given.high};
-    const double cosine = d->cosines[x - d->p->operands];
-    const bool unit_rows = x->info.values == LR_VALUES_UNIT_ROWS;
-    const int64_t count = operand_elements(x);
-    const int64_t width = x->shape[x->info.rank - 1];
-    float *values = allocate(count, sizeof *values);
-    x->values = values;
-    for (float *row = values; row < values + count; row += width) {
-        const int64_t index = (row - values) / width;
-        for (int64_t i = 0; i < width; i++)
-            row[i] = (float)draw(d, unit_rows ? (range){-1, 1} : r);
-        if (cosine > 0 && index >= x->shape[2])
-            make_alike(row, values + index % x->shape[2] * width, width, cosine);
-        if (unit_rows)
-            set_length(row, width, draw(d, r));
-        const bool den = x->info.values == LR_VALUES_SCALED_SUMS && index % 3 == 1;
-        for (int64_t i = 0; den && i < width; i++)
-            row[i] = (float)draw(d, (range){1, 2});
-    }
-    const float *previous = x->info.values == LR_VALUES_AGAINST_PREVIOUS ? x[-1].values : NULL;
-    for (int64_t i = 0; previous && i < count; i++)
-        values[i] *= -previous[i];
-    return round_values(x);
-}
-
 /* A separate state_out gets values too, to show that the slots which no sequence uses keep them. */
 static bool needs_values(const problem *p, const operand *x) {
     if (!x->dtype || x->info.type == LR_TYPE_INDEX)
@@ -505,7 +427,8 @@ static bool read_words(problem *p, char *words, bool train, bool draws) {
     /* Outputs come last, so that `in_place` changes no input. */
     for (int outputs = 0; draws && outputs < 2; outputs++)
         EACH_OPERAND (x, p)
-            if (is_output(x) == outputs && needs_values(p, x) && !draw_values(&d, x))
+            if (is_output(x) == outputs && needs_values(p, x) &&
+                !draw_values(p, x, d.wanted[x - p->operands], &d.random))
                 return false;
     return true;
 }
