@@ -83,7 +83,7 @@ cudaError_t enqueue_split(const attention_call *c, attention_launcher *reduce,
 static void place_chunks(const job *j, const recurrence *r, const forward_plan *f,
                          attention_call *c) {
     const blocking *b = &f->blocks;
-    c->sm90a_state_pass = !r->keyed && b->variant->sm90a;
+    c->sm90a_state_pass = b->variant->sm90a;
     c->summary_columns = b->summary_columns;
     memcpy(c->shape_stages, b->shape_stages, sizeof c->shape_stages);
     c->stages = b->stages;

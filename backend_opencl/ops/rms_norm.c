@@ -102,7 +102,7 @@ lr_status opencl_rescale(const job *j, const lr_tensor *norm_input) {
         .eps = a->eps,
     };
     cl_kernel function;
-    const recipe program = {.sources = ops_shared_norm_cl, .options = "-DGATE_SIGMOID=0"};
+    const recipe program = {.sources = ops_shared_norm_cl};
     TRY(opencl_kernel(device_of(j), &program, "rescale", &function));
     void *const buffers[] = {norm_input->data, a->squares.data, a->out.data, a->out_bias.data};
     return opencl_launch(j->queue, function,

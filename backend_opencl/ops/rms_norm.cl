@@ -62,6 +62,6 @@ INLINE float sum_over_row(float own, int row_items, local float *parts, local fl
 }
 
 // Returns the gate's factor.
-INLINE float activate(float gate) {
-    return (GATE_SIGMOID ? 1.0f : gate) * sigmoid(gate);
+INLINE float activate(bool is_sigmoid, float gate) {
+    return (is_sigmoid ? 1.0f : gate) * sigmoid(gate);
 }

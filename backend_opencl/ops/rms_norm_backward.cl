@@ -32,7 +32,7 @@ INLINE elements load_elements(norm_call c, inputs in, int column) {
     elements e;
     UNROLLED (i, 4) {
         const float weight = c.weight.dtype ? w.at[i] : 1.0f;
-        const float factor = c.gate.dtype ? activate(z.at[i]) : 1.0f;
+        const float factor = c.gate.dtype ? activate(GATE_SIGMOID, z.at[i]) : 1.0f;
         const float d_weighted = c.gate_first ? d_out.at[i] : d_out.at[i] * factor;
         e.before.at[i] = c.gate_first ? factor : 1.0f;
         e.y.at[i] = x.at[i] * e.before.at[i];

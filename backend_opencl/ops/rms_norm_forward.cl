@@ -22,7 +22,8 @@ INLINE float load_slice(vec4 y[HELD], norm_call c, task t, int slice, global voi
     }
     UNROLLED (e, 4 * HELD) {
         const float plain = y[e / 4].at[e % 4];
-        const float gated = c.gate.dtype ? plain * activate(z[e / 4].at[e % 4]) : plain;
+        const float gated =
+            c.gate.dtype ? plain * activate(GATE_SIGMOID, z[e / 4].at[e % 4]) : plain;
         const float normalised = c.gate_first ? gated : plain;
         squares = fma(normalised, normalised, squares);
         y[e / 4].at[e % 4] = gated;
