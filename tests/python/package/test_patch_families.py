@@ -137,6 +137,26 @@ def test_cache_passes_between_patched_and_unpatched(family, device):
     close(torch.cat(got, 1), want)
 
 
+@pytest.mark.parametrize("family", ["lfm2", "mamba2", "qwen3_5"])
+def test_steps_leave_the_history_that_transformers_would(family, device):
+    model, ids = build(family, device), tokens(2, 14, device=device)
+
+    def run():
+        cache = {}
+        with torch.no_grad():
+            for piece in ids.split([11, 1, 1, 1], 1):
+                cache = cache_of(model(piece, use_cache=True, **cache))
+        (cache,) = cache.values()
+        layer = next(layer for layer in cache.layers if hasattr(layer, "conv_states"))
+        return layer.conv_states[0], int(getattr(layer, "cumulative_length_linear", 0))
+
+    want, length = run()
+    linrec.patch_transformers(model)
+    got = run()
+    close(got[0], want)
+    assert got[1] == length
+
+
 @pytest.mark.parametrize("family", ["mamba2", "qwen3_5"])
 def test_continued_prompt_trains(family, device):
     model, ids = build(family, device), tokens(2, 19, device=device)

@@ -46,7 +46,7 @@ def resolve_negation(op: Op, values: Sequence[Any]) -> list[Any]:
     """The values, with a copy of each view whose memory holds the negatives of its elements."""
     resolved = list(values)
     for i in op.tensors:
-        if values[i] is not None:
+        if values[i] is not None and values[i].is_neg():
             resolved[i] = values[i].resolve_neg()
     return resolved
 

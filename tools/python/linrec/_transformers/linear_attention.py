@@ -29,8 +29,9 @@ class Projections(NamedTuple):
     value_dim: int
 
     def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        """Its backward pass is one concatenation, where slices would each fill a whole tensor."""
         keys = self.key_heads * self.key_dim
-        return torch.tensor_split(qkv, [keys, 2 * keys], 2)
+        return qkv.split_with_sizes([keys, keys, qkv.shape[2] - 2 * keys], 2)
 
 
 def _decay_by_head(layer: Any, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor) -> Projections:
@@ -101,10 +102,9 @@ def _mix_at_once(layer: Any, norm: Any, rows: Rows, given: Projections) -> Any:
     by_key_head = (*q.shape[:2], given.key_heads, -1)
     rest: dict[str, Any] = {name: tensor.reshape(by_key_head) for name, tensor in tokens.items()}
     rest.update({"dt": given.dt} if given.dt.dim() == 4 else {"a": given.dt.reshape(by_key_head)})
-    rest.update(conv_weight=weight, conv_state_in=rows.history(weight.shape[1]))
-    rest.update(ssm_state_in=state, ssm_state_out=state, norm_weight=norm.weight)
-    y = ops.gated_delta_mixer(**rest, **given.parameters, **norms.options(norm))
-    rows.remember(given.qkv, weight.shape[1])
+    rest.update(conv_weight=weight, ssm_state_in=state, ssm_state_out=state)
+    rest.update(norm_weight=norm.weight, **given.parameters, **norms.options(norm))
+    y = rows.with_history(ops.gated_delta_mixer, "conv_state", given.qkv, weight.shape[1], **rest)
     return y.to(given.qkv.dtype)
 
 

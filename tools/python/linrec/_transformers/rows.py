@@ -1,5 +1,6 @@
 """The ops on the rows of one layer's batch, which may be packed or continue a cache."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers.activations import ACT2FN
+from transformers.cache_utils import Cache, LinearAttentionLayer
+from transformers.utils import is_tracing
 
 from .. import ops
+from .._torch_autograd import is_traced
 from ..compat._common import widest
 from .packing import PackedBatch
 
@@ -22,6 +26,13 @@ def masked(x: Tensor, mask: Tensor | None) -> Tensor:
 def one_type(**activations: Tensor) -> dict[str, Tensor]:
     """Autocast, and norms with f32 weights, leave some activations wider than others."""
     return dict(zip(activations, widest(*activations.values()), strict=True))
+
+
+@functools.lru_cache(64)
+def _ones(count: int, device: torch.device) -> Tensor:
+    """A copy from the host has ended when it returns, so any stream may read this."""
+    with torch.inference_mode(False):
+        return torch.ones(count, dtype=torch.int32, device="cpu").to(device)
 
 
 class Rows:
@@ -41,7 +52,23 @@ class Rows:
     def _run(self, op: Callable[..., Any], tokens: dict[str, Tensor], **rest: Any) -> Any:
         return op(**tokens, **rest) if self.packed is None else self.packed.run(op, tokens, **rest)
 
-    def history(self, width: int) -> Tensor | None:
+    def updates_in_place(self) -> bool:
+        return self.continues and not self.cached.record_past and not torch.is_grad_enabled()
+
+    def _can_store_history(self, width: int) -> bool:
+        """Whether an op may stand in for the cache's own update, which takes two more launches."""
+        if not self.updates_in_place() or is_tracing() or is_traced():
+            return False
+        history = self.cached.conv_states[self.state]
+        return (
+            type(history) is Tensor
+            and history.shape[2] == width
+            and type(self.cache).update_conv_state is Cache.update_conv_state
+            and type(self.cached).update_conv_state is LinearAttentionLayer.update_conv_state
+            and not torch._C._are_functorch_transforms_active()
+        )
+
+    def _lookback(self, width: int) -> Tensor | None:
         """The inputs that a filter of this width needs from before the call."""
         if not self.continues:
             return None
@@ -49,24 +76,33 @@ class Rows:
         spare = history.shape[2] - (width - 1)  # a cache that records may have fewer columns
         return history[..., spare:] if spare >= 0 else pad(history, (-spare, 0))
 
-    def remember(self, x: Tensor, width: int) -> None:
-        """Gives the cache a convolution's inputs, after they have been used."""
+    def with_history(
+        self, op: Callable[..., Any], pool: str, x: Tensor, width: int, **rest: Any
+    ) -> Any:
+        """Runs an op that convolves x, and keeps x in the cache. `pool` names the op's history."""
+        if self._can_store_history(width):
+            history = self.cached.conv_states[self.state]
+            one = _ones(len(history), history.device)  # the cache has one spare column
+            rest[pool + "_in"] = rest[pool + "_out"] = history
+            out = op(history_start=one, history_extra=one, **rest)
+            if self.state == 0 and hasattr(self.cached, "cumulative_length_linear"):
+                self.cached.cumulative_length_linear.add_(x.shape[1])
+            return out
+        rest[pool + "_in"] = self._lookback(width)
+        out = op(**rest)
         if self.cache is not None:
             inputs = x if self.packed is None else self.packed.last_samples(x)
             self.cache.update_conv_state(
                 inputs.mT, self.index, state_idx=self.state, conv_kernel_size=width
             )
-
-    def updates_in_place(self) -> bool:
-        return self.continues and not self.cached.record_past and not torch.is_grad_enabled()
+        return out
 
     def convolve(self, conv: Any, x: Tensor, activation: str | None = None) -> Tensor:
         """The causal convolution of x [batch, time, channels], with the weights of a Conv1d."""
         weight = conv.weight.squeeze(1)
-        history = self.history(weight.shape[1])
+        op = functools.partial(self._run, ops.causal_conv, {"x": x})
         rest = {"weight": weight, "bias": conv.bias, "silu": activation in SILU}
-        out: Tensor = self._run(ops.causal_conv, {"x": x}, state_in=history, **rest)
-        self.remember(x, weight.shape[1])
+        out: Tensor = self.with_history(op, "state", x, weight.shape[1], **rest)
         return out if activation is None or activation in SILU else ACT2FN[activation](out)
 
     def scan(
