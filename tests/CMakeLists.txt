@@ -47,8 +47,9 @@ function(linrec_add_tests name backend pattern)
 endfunction()
 
 # Idle OpenMP threads must not spin while other tests want their cores. PoCL builds a kernel four
-# times as fast if it neither vectorises nor specialises it.
-set(sharing OMP_WAIT_POLICY=passive)
+# times as fast if it neither vectorises nor specialises it. Its own cache tells such programs
+# apart, and the library's does not, so that is off.
+set(sharing OMP_WAIT_POLICY=passive LINREC_CACHE_DIR=/dev/null)
 set(quick ${sharing} POCL_WORK_GROUP_METHOD=loops POCL_WORK_GROUP_SPECIALIZATION=0)
 
 # One test for each op, so that they run side by side and ctest shows how far it has come.
@@ -63,10 +64,12 @@ foreach(backend opencl cpu cuda)
   linrec_add_tests(${backend}/others ${backend} "!(@(${any_op})/*)" ${quick})
 endforeach()
 # PoCL's own settings put kernels through other passes, which have gone wrong on a split in time.
-linrec_add_tests(opencl/defaults opencl */case/long-one-head/* ${sharing})
+linrec_add_tests(opencl/defaults opencl */case/long-one-head/* ${sharing}
+                 POCL_EXTRA_BUILD_FLAGS=)
 
 linrec_add_tests(opencl/tiles opencl "@(gated_delta|gated_linear|ssd|linear)/case/*/bf16/*" ${quick}
                  LINREC_OPENCL_TILES=plain)
+set_tests_properties(opencl/tiles PROPERTIES COST 1) # it is the longest, so it starts first
 
 get_target_property(objects linrec PARTS)
 list(TRANSFORM objects REPLACE "(.+)" "$<TARGET_OBJECTS:\\1>")

@@ -144,6 +144,17 @@ bool is_index(const operand *x) {
     return x->dtype && x->info.type == LR_TYPE_INDEX;
 }
 
+bool is_keyed(const problem *p) {
+    EACH_OPERAND (x, p) {
+        const bool has_key_axis = x->info.shared_by && !strcmp(x->info.shared_by, "key_dim") &&
+                                  !strcmp(x->info.axes[x->info.rank - 1], "key_dim");
+        if (x->dtype && has_key_axis)
+            return true;
+    }
+    return p->op == lr_op_find("gated_linear") &&
+           (find_operand(p, "a")->dtype || find_operand(p, "bonus")->dtype);
+}
+
 bool is_on_host(const lr_context *context) {
     lr_context_info info = {.size = sizeof info};
     require_ok(lr_context_describe(context, &info));
@@ -189,7 +200,7 @@ void check_benchmark_memory(lr_context *context) {
                     place_outline(context, &p, &placed) && query_needs(&placed, &n));
             const int64_t bytes = n.lesser_workspace_bytes + n.saved_bytes;
             /* The keyed form stores each chunk's operands, with room for two terms. */
-            const int times = 1 + p.trains + (strstr(c->words, "keyed") != NULL);
+            const int times = 1 + p.trains + is_keyed(&p);
             require(bytes <= times * tensor_bytes(&p) ||
                     COMPLAIN("%s needs %lld bytes", c->name, (long long)bytes));
             unplace(&placed);

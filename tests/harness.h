@@ -2,8 +2,8 @@
  *
  *   LINREC_TEST_BACKENDS  only these: cpu,opencl
  *   LINREC_TEST_REQUIRE   these must be present, where a missing one is otherwise skipped
- *   LINREC_TEST_TIER      the largest cases to run: tiny, paths, full, huge or vast. By default
- *                         it is paths on OpenCL, and huge elsewhere
+ *   LINREC_TEST_TIER      the largest cases to run: tiny, paths, full, huge, wide or vast. By
+ *                         default it is paths on OpenCL, huge on the CPU and wide on CUDA
  *   LINREC_TEST_SECONDS   the time limit of each test
  *   LINREC_TEST_DATA      a folder whose golden/model has more case files */
 #ifndef TESTS_HARNESS_H
@@ -28,6 +28,7 @@ typedef enum {
     PATHS, /* with the tiny ones, these take every path of every OpenCL kernel */
     FULL,  /* natively */
     HUGE,  /* once a backend */
+    WIDE,  /* the same, with enough heads to fill a GPU; their reference takes minutes */
     VAST   /* the same, but minutes on an OpenCL device that is not a GPU */
 } tier;
 
@@ -156,6 +157,9 @@ bool is_pool(const operand *x);
 
 /* The elements of one token, or of one slot. */
 int64_t unit_elements(const operand *x);
+
+/* Whether the call takes the keyed form. */
+bool is_keyed(const problem *p);
 
 bool is_index(const operand *x);
 bool is_on_host(const lr_context *context);

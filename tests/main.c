@@ -25,6 +25,7 @@ const target targets[] = {
     {"reference", "reference", NULL, NULL, false, NULL},
     {"cpu", "cpu", NULL, NULL, true, NULL},
 #if defined(__x86_64__)
+    {"cpu-dots", "cpu", "LINREC_CPU_ISA", "avx512-bf16", false, "gated_delta gated_linear ssd"},
     {"cpu-avx2", "cpu", "LINREC_CPU_ISA", "avx2", false, NULL},
 #endif
     {"cpu-generic", "cpu", "LINREC_CPU_ISA", "generic", false, NULL},
@@ -71,18 +72,21 @@ const target *target_named(const char *name) {
 }
 
 tier largest_tier(const target *t) {
-    static const char *const names[] = {"tiny", "paths", "full", "huge", "vast"};
+    static const char *const names[] = {"tiny", "paths", "full", "huge", "wide", "vast"};
     const char *name = getenv("LINREC_TEST_TIER");
     for (tier named = TINY; name && named <= VAST; named++)
         if (is_word(name, names[named]))
             return named;
     if (name && *name) {
-        fprintf(stderr, "LINREC_TEST_TIER is \"%s\", but must be tiny, paths, full, huge or vast\n",
+        fprintf(stderr,
+                "LINREC_TEST_TIER is \"%s\", but must be tiny, paths, full, huge, wide or vast\n",
                 name);
         exit(2);
     }
     /* PoCL takes seconds to build each program, and larger cases need many more of them. */
-    return t && !strcmp(t->backend, "opencl") ? PATHS : HUGE;
+    if (t && !strcmp(t->backend, "opencl"))
+        return PATHS;
+    return t && !strcmp(t->backend, "cuda") ? WIDE : HUGE;
 }
 
 static bool open_target(const target *t, int threads, lr_context **context) {
@@ -181,15 +185,23 @@ static int32_t named_type(const char *words) {
     return parse_float_type(first);
 }
 
+/* A property takes many calls, and OpenCL's are slow without a GPU. So its smaller tiers leave the
+ * other types to the cases. */
+static bool takes_type(const target *t, const test_case *c, bool is_sample, int32_t act) {
+    if (named_type(c->words))
+        return act == named_type(c->words);
+    return act == LR_BF16 || !is_sample || strcmp(t->backend, "opencl") != 0 ||
+           largest_tier(t) >= FULL;
+}
+
 void add_cases_on(const char *backend, CMUnitTestFunction function, const char *what,
                   const case_table *table, const test_case *list) {
     for (const test_case *c = list; c->name; c++)
         for (int32_t act = LR_F32; act <= LR_BF16; act++)
             for (const target *t = targets; t->name; t++)
                 if ((!backend || !strcmp(t->backend, backend)) &&
-                    (!named_type(c->words) || named_type(c->words) == act) &&
-                    c->tier <= largest_tier(t) && (c->tier < HUGE || t->takes_huge) &&
-                    (c->tier == TINY || t != targets))
+                    takes_type(t, c, list == table->samples, act) && c->tier <= largest_tier(t) &&
+                    (c->tier < HUGE || t->takes_huge) && (c->tier == TINY || t != targets))
                     add_test(function, (trial){t, table, c, act, "", false}, "%s/%s/%s/%s",
                              table->op, what, c->name, lr_dtype_name(act));
 }

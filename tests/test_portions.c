@@ -68,7 +68,7 @@ static void portions_match_the_reference(void **state) {
     const trial *t = *state;
     problem p;
     require(problem_from_words(&p, t->test_case->words, true));
-    const bool keyed = strstr(t->test_case->words, "keyed") || strstr(t->test_case->words, "bonus");
+    const bool keyed = is_keyed(&p);
     const target *on = keyed ? &limited_keyed : &limited;
     lr_context *context = new_context(on, 0);
     assert_int_equal(workspace_of(context, &p), keyed ? 8 * LIMIT : LIMIT);

@@ -150,26 +150,26 @@ static const test_case cases[] = {
     {"many-sequences",  FULL, NARROW "packed=300x1+200x13+100x0+70 shuffled", 0},
 
     /* Enough heads that a GPU takes its widest blocks, and each block several of them. */
-    {"wide-128",        HUGE, "bf16 " QWEN "packed=20x70+9x1+200 key_heads=8 heads=16 shuffled", 0},
-    {"wide-rows",       HUGE, "f16 " QWEN STATES "batch=32 time=260 heads=8 key_dim=96 value_dim=104", 0},
-    {"wide-unaligned",  HUGE, "bf16 " STATES "batch=60 time=200 key_heads=2 heads=4 key_dim=100 "
+    {"wide-128",        WIDE, "bf16 " QWEN "packed=20x70+9x1+200 key_heads=8 heads=16 shuffled", 0},
+    {"wide-rows",       WIDE, "f16 " QWEN STATES "batch=32 time=260 heads=8 key_dim=96 value_dim=104", 0},
+    {"wide-unaligned",  WIDE, "bf16 " STATES "batch=60 time=200 key_heads=2 heads=4 key_dim=100 "
                               "value_dim=100 log_decay=bf16", 0},
-    {"wide-ragged",     HUGE, "bf16 " QWEN STATES "packed=30x70+1+0+90 value_dim=150 out=f32", 0},
-    {"wide-64",         HUGE, "f16 " STATES "batch=40 time=70 key_heads=8 heads=8 key_dim=64 "
+    {"wide-ragged",     WIDE, "bf16 " QWEN STATES "packed=30x70+1+0+90 value_dim=150 out=f32", 0},
+    {"wide-64",         WIDE, "f16 " STATES "batch=40 time=70 key_heads=8 heads=8 key_dim=64 "
                               "value_dim=64 transposed", 0},
-    {"wide-256",        HUGE, "bf16 " STATES "batch=10 time=130 key_heads=4 heads=8 key_dim=256 "
+    {"wide-256",        WIDE, "bf16 " STATES "batch=10 time=130 key_heads=4 heads=8 key_dim=256 "
                               "value_dim=100", 0},
-    {"wide-256-whole",  HUGE, "f16 " QWEN STATES "batch=17 time=200 heads=8 key_dim=256", 0},
-    {"wide-60",         HUGE, "bf16 " STATES "batch=60 time=260 key_heads=2 heads=4 key_dim=60 "
+    {"wide-256-whole",  WIDE, "f16 " QWEN STATES "batch=17 time=200 heads=8 key_dim=256", 0},
+    {"wide-60",         WIDE, "bf16 " STATES "batch=60 time=260 key_heads=2 heads=4 key_dim=60 "
                               "value_dim=60", 0},
-    {"wide-60-broad",   HUGE, "f16 " STATES "batch=60 time=200 key_heads=2 heads=4 key_dim=60 "
+    {"wide-60-broad",   WIDE, "f16 " STATES "batch=60 time=200 key_heads=2 heads=4 key_dim=60 "
                               "value_dim=124", 0},
-    {"wide-64-packed",  HUGE, "bf16 " QWEN STATES "packed=30x70+1+0+200 key_dim=64", 0},
-    {"wide-split",      HUGE, "bf16 " QWEN STATES "time=6000 key_heads=2 heads=8 beta=0:0.1", 0},
-    {"wide-alike",      HUGE, "bf16 " QWEN STATES "batch=17 time=200 heads=8 k=cosine:0.99 beta=0:2", 0},
-    {"wide-alike-64",   HUGE, "f16 " QWEN STATES "batch=40 time=130 key_dim=64 value_dim=64 k=cosine:1", 0},
-    {"wide-alike-ragged", HUGE, "bf16 " QWEN STATES "packed=35x70+1+200 k=cosine:0.999 beta=1:2", 0},
-    {"wide-snapshots", HUGE, "bf16 " QWEN WIDE_SNAPSHOTS "key_heads=8 heads=72", 0},
+    {"wide-64-packed",  WIDE, "bf16 " QWEN STATES "packed=30x70+1+0+200 key_dim=64", 0},
+    {"wide-split",      WIDE, "bf16 " QWEN STATES "time=6000 key_heads=2 heads=8 beta=0:0.1", 0},
+    {"wide-alike",      WIDE, "bf16 " QWEN STATES "batch=17 time=200 heads=8 k=cosine:0.99 beta=0:2", 0},
+    {"wide-alike-64",   WIDE, "f16 " QWEN STATES "batch=40 time=130 key_dim=64 value_dim=64 k=cosine:1", 0},
+    {"wide-alike-ragged", WIDE, "bf16 " QWEN STATES "packed=35x70+1+200 k=cosine:0.999 beta=1:2", 0},
+    {"wide-snapshots", WIDE, "bf16 " QWEN WIDE_SNAPSHOTS "key_heads=8 heads=72", 0},
     {"broad",           HUGE, BROAD, 0},
     /* More tokens than OpenCL takes in one launch, and more sequences than a CUDA grid's axis. */
     {"windows",         HUGE, "f32 " NARROW "packed=65530+20+65522+0+3+70000 shuffled", 0},

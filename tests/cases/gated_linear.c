@@ -2,7 +2,7 @@
 
 #define SMALL "key_heads=2 heads=4 key_dim=20 value_dim=12 "
 #define NARROW "key_heads=1 heads=2 key_dim=16 value_dim=8 "
-#define WIDE "key_heads=2 heads=2 key_dim=128 value_dim=256 "
+#define LARGE "key_heads=2 heads=2 key_dim=128 value_dim=256 "
 #define RAW "dt=-6:-2 A_log=-3:0 dt_bias "
 #define GLA "keyed log_decay=-0.05:0 "
 #define RWKV6 GLA "bonus "
@@ -38,9 +38,9 @@ static const test_case cases[] = {
 
     {"lightning",       FULL, STATES "batch=2 time=200 key_heads=4 heads=4 key_dim=128 value_dim=128", 0},
     {"lightning-long",  FULL, "bf16 " STATES "packed=1500+5 key_heads=1 heads=1 key_dim=64 value_dim=64", 0},
-    {"gla-model",       FULL, WIDE STATES GLA RAGGED, 0},
-    {"gla-fast-decay",  FULL, WIDE STATES "keyed time=200 log_decay=-12:0 log_decay=bf16", 0},
-    {"gla-256",         FULL, WIDE STATES GLA "packed=2+70 key_dim=256 value_dim=80", 0},
+    {"gla-model",       FULL, LARGE STATES GLA RAGGED, 0},
+    {"gla-fast-decay",  FULL, LARGE STATES "keyed time=200 log_decay=-12:0 log_decay=bf16", 0},
+    {"gla-256",         FULL, LARGE STATES GLA "packed=2+70 key_dim=256 value_dim=80", 0},
     {"rwkv6-model",     FULL, RWKV STATES RWKV6 RAGGED, 0},
     {"rwkv7-model",     FULL, RWKV STATES RWKV7 "batch=2 time=200 dt=bf16", 0},
     {"rwkv7-pool",      FULL, RWKV RWKV7 RAGGED "shuffled transposed", 0},
@@ -52,7 +52,7 @@ static const test_case cases[] = {
                               "grad.b=bf16 grad.dt=f16", 0},
     {"many-sequences",  FULL, NARROW RWKV7 "packed=300x1+200x13+100x0+70 shuffled", 0},
 
-    {"wide",            HUGE, "bf16 " RWKV STATES RWKV7 "batch=20 time=130 heads=16", 0},
+    {"wide",            WIDE, "bf16 " RWKV STATES RWKV7 "batch=20 time=130 heads=16", 0},
     {"windows",         HUGE, "f32 " NARROW STATES RWKV6 "heads=1 packed=65500+70+3", 0},
     {NULL, TINY, NULL, 0},
 };

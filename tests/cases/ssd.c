@@ -61,7 +61,7 @@ static const test_case cases[] = {
     {"drafts-256-rows", FULL, NEMOTRON "batch=2 time=3 drafts=3 state_dim=256 transposed", 0},
     {"nemotron-snapshots", FULL, NEMOTRON SNAPSHOTS, 0},
     {"nemotron-invariant", FULL, NEMOTRON STATES "packed=1+133+0+700+64 algorithm=invariant", 0},
-    {"wide-snapshots", HUGE, "bf16 " NEMOTRON WIDE_SNAPSHOTS "groups=2 heads=140", 0},
+    {"wide-snapshots", WIDE, "bf16 " NEMOTRON WIDE_SNAPSHOTS "groups=2 heads=140", 0},
     {"every-length",    PATHS, SMALL STATES "packed=7+8+11+12+15+16+17+31+33+47+49+63+64+65+127+128+129", 0},
     {"no-gate",         PATHS, SMALL STATES "packed=70+0+130 z=none head_dim=40", 0},
     {"one-group",       PATHS, ALL STATES RAGGED "heads=21 groups=1 head_dim=40 state_dim=64", 0},
@@ -88,8 +88,8 @@ static const test_case cases[] = {
     {"many-sequences",  FULL, NARROW "packed=300x1+200x13+100x0+70 shuffled", 0},
 
     /* Enough heads that each of a GPU's blocks takes several. */
-    {"wide-128",        HUGE, "bf16 " NEMOTRON "packed=20x70+9x1+200 heads=16 z shuffled", 0},
-    {"wide-split",      HUGE, "f16 " NEMOTRON STATES "time=6000 heads=8 A=-0.01:-0.001", 0},
+    {"wide-128",        WIDE, "bf16 " NEMOTRON "packed=20x70+9x1+200 heads=16 z shuffled", 0},
+    {"wide-split",      WIDE, "f16 " NEMOTRON STATES "time=6000 heads=8 A=-0.01:-0.001", 0},
     {"broad",           HUGE, BROAD, 0},
     /* More tokens than OpenCL takes in one launch, and more sequences than a CUDA grid's axis. */
     {"windows",         HUGE, "f32 " NARROW "packed=65530+20+65522+0+3+70000 shuffled A=-0.1:-0.01", 0},

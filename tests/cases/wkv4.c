@@ -1,7 +1,7 @@
 #include "cases.h"
 
 #define SMALL "channels=6 "
-#define WIDE "channels=100 "
+#define MODEL "channels=100 "
 
 /* clang-format off */
 static const test_case cases[] = {
@@ -18,13 +18,13 @@ static const test_case cases[] = {
     {"no-state-in",     TINY, SMALL "batch=2 time=3 grad.state_in grad.state_out", 0},
     SEQUENCE_CASES(SMALL),
 
-    {"rwkv",            FULL, WIDE STATES "batch=2 time=300 log_decay=-0.5:0 k=-6:6", 0},
-    {"rwkv-pool",       FULL, WIDE RAGGED "shuffled", 0},
+    {"rwkv",            FULL, MODEL STATES "batch=2 time=300 log_decay=-0.5:0 k=-6:6", 0},
+    {"rwkv-pool",       FULL, MODEL RAGGED "shuffled", 0},
     {"every-length",    PATHS, SMALL STATES "packed=7+8+9+15+16+17+31+32+33+63+64+65+127+128+129", 0},
-    {"long",            PATHS, WIDE STATES "packed=5000+5+0+700", 0},
-    {"long-pool",       PATHS, WIDE "packed=1500+5+700 shuffled", 0},
-    {"long-wide-keys",  FULL, "f32 " WIDE STATES "batch=2 time=2000 k=-90:90 log_decay=-0.2:0", 0},
-    {"long-growth",     FULL, "f32 " WIDE STATES "time=1000 log_decay=0:0.01", 0},
+    {"long",            PATHS, MODEL STATES "packed=5000+5+0+700", 0},
+    {"long-pool",       PATHS, MODEL "packed=1500+5+700 shuffled", 0},
+    {"long-wide-keys",  FULL, "f32 " MODEL STATES "batch=2 time=2000 k=-90:90 log_decay=-0.2:0", 0},
+    {"long-growth",     FULL, "f32 " MODEL STATES "time=1000 log_decay=0:0.01", 0},
     {"many-sequences",  FULL, SMALL STATES "packed=300x1+200x13+100x0+70", 0},
     {"bands",           FULL, STATES "channels=2200 packed=40+0+3", 0},
 
@@ -41,7 +41,7 @@ static const test_case cases[] = {
 
 static const test_case samples[] = {
     {"small",           TINY, SMALL STATES "packed=2+18+1 log_decay=-0.5:0", 0},
-    {"model",           FULL, WIDE STATES "packed=3+240+1+0+70", 0},
+    {"model",           FULL, MODEL STATES "packed=3+240+1+0+70", 0},
     {NULL, TINY, NULL, 0},
 };
 /* clang-format on */

@@ -25,10 +25,13 @@ def includes(folder):
                 yield path.relative_to(ROOT), name.split("/")
 
 
-def symbols(path, which):
-    command = ["nm", "--extern-only", "--format=posix", which, path]
-    rows = subprocess.check_output(command, text=True).splitlines()
-    return {name for name, kind, *_ in map(str.split, rows) if kind in "BDRTU"}
+def symbols(paths, which):
+    command = ["nm", "--extern-only", "--format=posix", "--print-file-name", which, *paths]
+    for row in subprocess.check_output(command, text=True).splitlines():
+        path, _, entry = row.rpartition(": ")
+        name, kind, *_ = entry.split()
+        if kind in "BDRTU":
+            yield path, name
 
 
 class Structure(unittest.TestCase):
@@ -48,11 +51,11 @@ class Structure(unittest.TestCase):
 
     def test_objects_have_no_cycle_of_calls(self):
         objects = (BUILD / "tests/objects.txt").read_text().split(";")
-        home = {name: path for path in objects for name in symbols(path, "--defined-only")}
-        calls = {
-            path: {home[name] for name in symbols(path, "--undefined-only") if name in home}
-            for path in objects
-        }
+        home = {name: path for path, name in symbols(objects, "--defined-only")}
+        calls = {path: set() for path in objects}
+        for path, name in symbols(objects, "--undefined-only"):
+            if name in home:
+                calls[path].add(home[name])
         self.assertIn(home["lr_op_forward"], calls[home["lr_ssd"]])
         graphlib.TopologicalSorter(calls).prepare()
 
