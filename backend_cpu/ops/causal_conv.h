@@ -129,8 +129,7 @@ static inline conv_task find_task(const conv_call *call, int64_t index, int thre
         .taps = (int)j->size.of[TAPS],
         .slab = slab_at(j, call->scratch + thread * scratch_floats(j)),
         .along_time = call->layout.along_time && run.tokens.end - run.tokens.begin >= LANES,
-        .bands =
-            call->layout.thread_bands ? call->bands + thread * call->layout.thread_bands : NULL,
+        .bands = call->bands + thread * call->layout.thread_bands,
     };
 }
 

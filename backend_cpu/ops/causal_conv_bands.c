@@ -29,8 +29,7 @@ INLINE void move_squares(int32_t dense, bool store, const band *b, row first, in
 
 INLINE void move_band(bool store, const band *b) {
     for (int64_t t = 0; t < b->tokens && b->lines; t += LANES) {
-        const row first =
-            row_below(across(b->task, b->view, b->task->run.tokens.begin + t), 0, b->first);
+        const row first = band_token(b, t, b->first);
         OVER_ROW(move_squares, first.dtype, t + LANES <= b->tokens, b->channels, store, b, first,
                  t);
     }

@@ -30,6 +30,13 @@ INLINE row band_row(const band *b, int64_t c) {
                     : along(b->task, b->view, c);
 }
 
+/* Returns one token of an activation that has lines, from channel c of the task on. */
+INLINE row band_token(const band *b, int64_t t, int64_t c) {
+    const span *run = &b->task->run.tokens;
+    return (row){element_at(b->view, run->row, run->begin + t, b->task->first + c), b->view->dtype,
+                 1};
+}
+
 /* Returns the distance from one row to the next. */
 INLINE int64_t band_pitch(const band *b) {
     return b->lines ? BAND_PITCH : b->view->strides[2];
@@ -44,9 +51,9 @@ INLINE void prefetch_band(const band *b, int64_t c, bool is_input) {
     const int64_t share = ceil_div(b->tokens, BAND_CHANNELS);
     const int64_t begin = (c - b->first) * share;
     for (int64_t t = begin; t < min64(begin + share, b->tokens); t++) {
-        const row token = across(b->task, b->view, b->task->run.tokens.begin + t);
+        const row token = band_token(b, t, first);
         for (int64_t at = 0; at <= BAND_CHANNELS; at += CACHE_LINE / float_bytes(token.dtype))
-            row_prefetch(token, token.dtype, first + at);
+            row_prefetch(token, token.dtype, at);
     }
 }
 
