@@ -19,7 +19,7 @@ enum {
     SLAB_FLOATS = 1 << 16,
     /* A run is long enough that loading the weights costs little. */
     RUN_TOKENS = 512,
-    /* Along time it is longer, unless it needs bands, so that memory can stream. */
+    /* Along time a run is longer, so that memory can stream, unless it must fit in a band. */
     RUN_ALONG = 2048,
     USUAL_TAPS = 4,
     /* This many vectors of outputs are computed together, so that their latencies overlap. */
@@ -28,7 +28,8 @@ enum {
     WIDE_AT_ONCE = 8,
     /* The prefetch distance. */
     CHANNELS_AHEAD = 96,
-    /* Each token of a band lies in another page, so a narrower one would wait for the TLB. */
+    /* The channels that causal_conv_bands.h transposes at a time. Each token lies in another page,
+     * so with fewer the copy would wait for the TLB. */
     BAND_CHANNELS = 256,
     /* A band's line has room for the tokens that are read past a run's end. */
     BAND_PITCH = RUN_TOKENS + MAX_TAPS,

@@ -75,14 +75,20 @@ INLINE void multiply_tokens(int64_t first, int rows, bool packed, const block *b
 }
 
 INLINE void multiply_tokens_on_amx(int64_t first, const block *b) {
-    enum { TOKENS_A_PANEL = AMX_BLOCK * PANEL / BLOCK_OUTPUTS + 1 };
+    /* Each panel prefetches this many tokens, so that together they cover the next block. */
+    enum { PREFETCHED_TOKENS = AMX_BLOCK * PANEL / BLOCK_OUTPUTS + 1 };
     block_scratch *s = b->scratch;
-    product p = {UNIT_AMX, NULL, s->x[0], DEPTH, s->panels, PANEL, depth_of(true, b->inputs),
-                 1,        0,    0};
+    product p = {.unit = UNIT_AMX,
+                 .a = s->x[0],
+                 .a_pitch = DEPTH,
+                 .b = s->panels,
+                 .b_pitch = PANEL,
+                 .depth = depth_of(true, b->inputs),
+                 .terms = 1};
     load_tokens(first, AMX_BLOCK, true, b);
     for (int64_t column = 0; column < b->outputs; column += PANEL, p.b += PANEL * p.depth) {
-        for (int i = 0; i < TOKENS_A_PANEL; i++)
-            prefetch_token(b, first + AMX_BLOCK + column / PANEL * TOKENS_A_PANEL + i);
+        for (int i = 0; i < PREFETCHED_TOKENS; i++)
+            prefetch_token(b, first + AMX_BLOCK + column / PANEL * PREFETCHED_TOKENS + i);
         float *to = s->sums + first * BLOCK_OUTPUTS + column;
         if (b->input)
             multiply_add(p, AMX_BLOCK, to, BLOCK_OUTPUTS, to, 1);
