@@ -2,10 +2,12 @@ linrec_add_part(
   linrec_cuda
   common/copy.cu common/partial_layouts.c common/partial_sums.cu common/intervals.cu
   common/schedule.cu common/schedule_plan.c common/upload.cu
-  linear_attention/backward.c linear_attention/backward_epilogue.cu
+  linear_attention/backward.c linear_attention/backward_empty.cu
+  linear_attention/backward_epilogue.cu
   linear_attention/backward_finish.cu linear_attention/backward_gradients.cu
   linear_attention/backward_intra.cu linear_attention/backward_state.cu
   linear_attention/call.c linear_attention/checkpoints.c linear_attention/decode.cu
+  linear_attention/decode_batch.cu
   linear_attention/decode_keyed.cu linear_attention/forward.c linear_attention/intra_delta.cu
   linear_attention/intra_ssd.cu linear_attention/keyed_backward.c linear_attention/keyed_gradients.cu
   linear_attention/keyed_intra.cu linear_attention/keyed_intra_exact.cu
@@ -37,7 +39,7 @@ if(LINREC_SERVES_HOPPER)
     linrec_sm90a
     linear_attention/sm90a/backward_gradients.cu linear_attention/sm90a/backward_state.cu
     linear_attention/sm90a/state_delta.cu linear_attention/sm90a/state_delta_256.cu
-    linear_attention/sm90a/state_delta_fused.cu)
+    linear_attention/sm90a/state_delta_fused.cu linear_attention/sm90a/state_ssd.cu)
   set_target_properties(linrec_sm90a PROPERTIES CUDA_ARCHITECTURES 90a-real)
 else()
   linrec_add_part(linrec_sm90a linear_attention/sm90a/absent.c)

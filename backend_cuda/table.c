@@ -1,5 +1,6 @@
 /* The cuda backend: its entry for each op, and the functions that core calls. */
 #include "backend_cuda/common/copy.h"
+#include "backend_cuda/common/partial_sums.h"
 #include "backend_cuda/common/schedule_plan.h"
 #include "backend_cuda/linear_attention/passes.h"
 #include "backend_cuda/ops/passes.h"
@@ -85,6 +86,15 @@ static lr_status clear_outside(const job *j) {
     return cuda_leave(&guard, enqueue_sequences(j, &(plan){0}, &bounded), "launch a kernel");
 }
 
+static lr_status add_floats(const job *j, int64_t offset, int64_t count) {
+    float *arrays = workspace_at(j, offset);
+    const partial_sums sums =
+        matrix_partials((view){(char *)arrays, {0, 1}, .dtype = LR_F32}, 1, count, arrays, 2);
+    device_guard guard;
+    TRY(cuda_enter(j->device, &guard));
+    return cuda_leave(&guard, launch_partial_sums(&sums, j->queue), "launch a kernel");
+}
+
 static lr_status upload(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {
     device_guard guard;
     TRY(cuda_enter(d, &guard));
@@ -105,6 +115,7 @@ const backend cuda_backend = {
     .copy = copy,
     .cut_sequences = cut_sequences,
     .clear_outside = clear_outside,
+    .add_floats = add_floats,
     .transfer = cuda_transfer,
     .upload = upload,
     .take_fault = cuda_take_fault,

@@ -1,5 +1,6 @@
 /* The opencl backend: its entry for each op, and the functions that core calls. */
 #include "backend_opencl/common/copy.h"
+#include "backend_opencl/common/partial_sums.h"
 #include "backend_opencl/common/sequences.h"
 #include "backend_opencl/common/tables.h"
 #include "backend_opencl/linear_attention/passes.h"
@@ -49,6 +50,7 @@ const backend opencl_backend = {
     .copy = opencl_copy,
     .cut_sequences = opencl_cut_sequences,
     .clear_outside = opencl_clear_outside,
+    .add_floats = opencl_add_floats,
     .transfer = opencl_transfer,
     .upload = opencl_upload,
     .take_fault = opencl_take_fault,

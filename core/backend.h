@@ -43,7 +43,8 @@ typedef struct {
     const lr_tensor *conv_slots_out;
 } sequence_fields;
 
-/* What core adds to a job that is one round of a call (core/rounds.h). It is zero in any other. */
+/* What core adds to a job that is one round of a call (core/rounds.h, core/training_rounds.h). It
+ * is zero in any other. */
 typedef struct {
     /* i64 [sequences]: where each sequence ends, which may be before the next one's offset. */
     lr_tensor ends;
@@ -86,9 +87,10 @@ typedef struct {
     /* For each field, and then each gradient, the type of the dense copy that the kernel wants, or
      * 0 if it takes the tensor as it is. */
     int8_t staged[2][MAX_FIELDS];
-    bool skips_empty;        /* the backward pass leaves the states of empty sequences to core */
-    int64_t workspace_bytes; /* reserved so far */
-    int64_t saved_bytes;     /* the same for both passes, whatever the strides */
+    bool skips_empty;          /* the backward pass leaves the states of empty sequences to core */
+    bool grows_with_sequences; /* a forward pass reserves a chunk even for an empty sequence */
+    int64_t workspace_bytes;   /* reserved so far */
+    int64_t saved_bytes;       /* the same for both passes, whatever the strides */
     int64_t region[MAX_REGIONS]; /* offsets in the workspace, under the backend's own indices */
     /* The backend's own decisions, such as a variant and its block sizes. `plan` stores them and
      * `run` only loads them. They must not hold addresses or strides, which staging can change. */
@@ -174,8 +176,11 @@ typedef struct {
      * them. `intervals` is in the job's workspace. */
     lr_status (*cut_sequences)(const job *, const lr_tensor *intervals, bool drafts_first);
     /* Zeroes the job's outputs for the tokens outside every sequence. Its workspace has room for
-     * its offsets as i64. */
+     * its offsets as i64, and a device leaves them there as it has bounded them. */
     lr_status (*clear_outside)(const job *);
+    /* Of two arrays that follow each other from an offset in the job's workspace, adds the second
+     * to the first. Without this, a backward pass takes all of its sequences at once. */
+    lr_status (*add_floats)(const job *, int64_t offset, int64_t count);
 
     /* The rest are NULL where memory is the host's. */
 
@@ -263,6 +268,13 @@ static inline bool is_draft_step(const job *j) {
     return !j->sequences.snapshot_tokens->dtype &&
            j->size.of[BATCH] * j->size.of[TIME] <=
                capped_product(j->size.of[SEQUENCES], j->size.of[SNAPSHOTS]);
+}
+
+/* Returns the most packed sequences that one round of a backward pass takes
+ * (core/training_rounds.h). */
+enum { FEWEST_ROUND_SEQUENCES = 64, ROUND_TOKENS_A_SEQUENCE = 32 };
+static inline int64_t round_sequences(const job *j) {
+    return max64(j->size.of[TIME] / ROUND_TOKENS_A_SEQUENCE, FEWEST_ROUND_SEQUENCES);
 }
 
 /* Returns the fewest tokens with which a sequence takes the chunked form. */

@@ -110,6 +110,13 @@ static void clear_tokens(const lr_tensor *out, int64_t begin, int64_t end) {
         host_clear(&tokens);
 }
 
+lr_status host_add_floats(const job *j, int64_t offset, int64_t count) {
+    float *sums = workspace_at(j, offset);
+    for (int64_t i = 0; i < count; i++)
+        sums[i] += sums[count + i];
+    return LR_OK;
+}
+
 lr_status host_clear_outside(const job *j) {
     const lr_tensor *offsets = j->sequences.offsets;
     const lr_tensor *outputs[MAX_FIELDS];

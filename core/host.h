@@ -12,6 +12,7 @@ void host_release(device *d, void *data);
 lr_status host_copy(device *d, void *queue, const lr_tensor *to, const lr_tensor *from);
 lr_status host_cut_sequences(const job *j, const lr_tensor *intervals, bool drafts_first);
 lr_status host_clear_outside(const job *j);
+lr_status host_add_floats(const job *j, int64_t offset, int64_t count);
 
 /* Returns entry `at` of an index tensor. */
 int64_t host_index(const lr_tensor *view, int64_t at);

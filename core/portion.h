@@ -31,6 +31,10 @@ typedef struct {
     int count;
 } portion_buffers;
 
+static inline bool is_parameter(const field *f) {
+    return f->axes[1] != TIME && !(f->role & POOL) && f->type != LR_TYPE_INDEX;
+}
+
 /* Returns `count` of a portion's sequences, from its `first`. If they are packed, it keeps its
  * time. */
 portion take_sequences(const job *j, portion p, int64_t first, int64_t count);

@@ -8,10 +8,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-static bool is_parameter(const field *f) {
-    return f->axes[1] != TIME && !(f->role & POOL) && f->type != LR_TYPE_INDEX;
-}
-
 static portion whole_portion(const job *j, const void *args, const void *grads) {
     const lr_op *op = j->op;
     portion p = {

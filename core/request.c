@@ -51,16 +51,21 @@ void log_request(const lr_context *context, const request *r) {
                 context->selector, lr_dtype_name(j->act), r->plan.name);
 }
 
+void find_saved(request *r) {
+    job *j = &r->job;
+    if (!j->backward || !r->plan.saved_bytes || j->saved.dtype)
+        return;
+    j->recomputes = true;
+    j->saved = j->workspace;
+    j->saved.offset += (uint64_t)r->spare_saved;
+}
+
 lr_status run_request(lr_context *context, request *r) {
     job *j = &r->job;
     const plan *p = &r->plan;
     if (!has_work(j))
         return LR_OK;
-    j->recomputes = j->backward && p->saved_bytes && !j->saved.dtype;
-    if (j->recomputes) {
-        j->saved = j->workspace;
-        j->saved.offset += (uint64_t)r->spare_saved;
-    }
+    find_saved(r);
     log_request(context, r);
 
     staged_originals originals;

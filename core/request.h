@@ -10,6 +10,7 @@ typedef struct {
     plan plan;
     staged_offsets staged;
     int64_t spare_saved; /* room in the workspace for a `saved` that a backward call is not given */
+    bool in_rounds;      /* see training_rounds.h */
     bool in_portions;    /* see portions.h */
     bool ignores_saved;  /* which would be too large for the device */
 } request;
@@ -33,6 +34,9 @@ bool has_work(const job *j);
 
 /* Reports the request on stderr, if LINREC_LOG is set. */
 void log_request(const lr_context *context, const request *r);
+
+/* Gives a backward job the spare `saved` in its workspace, if it needs one and has none. */
+void find_saved(request *r);
 
 /* Stages and runs a planned request. Its job must have its queue and its workspace. */
 lr_status run_request(lr_context *context, request *r);

@@ -32,14 +32,22 @@ void stage_reserve(const job *j, plan *p, staged_offsets *offsets) {
     }
 }
 
-lr_status stage_inputs(const lr_context *context, job *j, const plan *p,
-                       const staged_offsets *offsets, staged_originals *originals) {
+void stage_views(job *j, const plan *p, const staged_offsets *offsets) {
     EACH_STAGED (gradient, i, j, p) {
         lr_tensor *view = operand(j, gradient, i);
-        originals->of[gradient][i] = *view;
         *view = dense_copy(j, p, gradient, i);
         view->data = j->workspace.data;
         view->offset = j->workspace.offset + (uint64_t)offsets->of[gradient][i];
+    }
+}
+
+lr_status stage_inputs(const lr_context *context, job *j, const plan *p,
+                       const staged_offsets *offsets, staged_originals *originals) {
+    EACH_STAGED (gradient, i, j, p)
+        originals->of[gradient][i] = *operand(j, gradient, i);
+    stage_views(j, p, offsets);
+    EACH_STAGED (gradient, i, j, p) {
+        const lr_tensor *view = operand(j, gradient, i);
         if (context->log)
             fprintf(stderr, "linrec: %s: staging %s%s (%" PRId64 " bytes)\n", j->op->name,
                     gradient ? "grads." : "", j->op->fields[i].name, view_bytes(view));

@@ -15,7 +15,10 @@ typedef struct {
 
 void stage_reserve(const job *j, plan *p, staged_offsets *offsets);
 
-/* Replaces each staged view in the job by its copy, and fills the copies that the pass reads. */
+/* Replaces each staged view in the job by its copy. */
+void stage_views(job *j, const plan *p, const staged_offsets *offsets);
+
+/* Does the same, and fills the copies that the pass reads. */
 lr_status stage_inputs(const lr_context *context, job *j, const plan *p,
                        const staged_offsets *offsets, staged_originals *originals);
 lr_status stage_outputs(const lr_context *context, const job *j, const plan *p,

@@ -355,6 +355,29 @@ static void workspace_serves_smaller_calls(void **state) {
     check_growth(t, "packed=9 slots=3 snapshot_slots=1,2 snapshot_tokens=3,4");
 }
 
+/* Beyond one sequence for each 32 tokens, only the offsets take room. */
+static void training_is_bounded_by_tokens(void **state) {
+    enum { TOKENS = 8192, SEQUENCES = 100000 };
+    const trial *t = *state;
+    problem p;
+    placement placed;
+    make_problem(t, "", &p);
+    require(place(target_context(t->target), &p, GUARDED, &placed));
+    lr_query few = {.size = sizeof few};
+    lr_query many = few;
+    needs_for(&placed, TOKENS, TOKENS / 32, true);
+    require_ok(lr_op_backward_query(placed.context, p.op, placed.args, placed.grads, &few));
+    const needs both = needs_for(&placed, TOKENS, SEQUENCES, true);
+    require_ok(lr_op_backward_query(placed.context, p.op, placed.args, placed.grads, &many));
+    const uint64_t offsets = 2 * sizeof(int64_t) * SEQUENCES;
+    assert_int_equal(many.saved_bytes, few.saved_bytes);
+    assert_in_range(many.workspace_bytes, 0, few.workspace_bytes + offsets);
+    assert_in_range(both.workspace_bytes, 0,
+                    needs_for(&placed, TOKENS, TOKENS, true).workspace_bytes + offsets);
+    unplace(&placed);
+    problem_free(&p);
+}
+
 /* clang-format off */
 static const test_case few_heads[][2] = {
     {{"few-heads", HUGE, "bf16 state_in state_out key_heads=1 heads=1 key_dim=64 value_dim=16 beta=0:0.1", 0}},
@@ -381,6 +404,8 @@ void add_property_tests(void) {
         ADD(packed_equals_separate);
         ADD(split_equals_whole);
         ADD(nan_stays_in_its_sequence);
+        if (p.info.has_backward)
+            ADD(training_is_bounded_by_tokens);
         if (!find_operand(&p, "algorithm") || (*table)->multiplies)
             continue;
         ADD(recurrent_splits_to_the_same_bits);

@@ -80,4 +80,5 @@ const backend cpu_backend = {
     .copy = host_copy,
     .cut_sequences = host_cut_sequences,
     .clear_outside = host_clear_outside,
+    .add_floats = host_add_floats,
 };

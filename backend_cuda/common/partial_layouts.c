@@ -3,13 +3,14 @@
 
 #include "core/view.h"
 
-partial_sums token_partials(const sequences *s, int64_t tokens, view to, const float *parts,
+partial_sums token_partials(const sequences *s, int64_t tokens, view to, float *parts,
                             int64_t count, int64_t part_pitch) {
     return (partial_sums){
         .to = to,
         .parts = parts,
         .count = count,
         .part_pitch = part_pitch,
+        .group_pitch = count * part_pitch,
         .length = tokens,
         .time = s->time,
         .groups = 1,
@@ -19,7 +20,7 @@ partial_sums token_partials(const sequences *s, int64_t tokens, view to, const f
     };
 }
 
-partial_sums parameter_partials(const lr_tensor *gradient, const float *parts, int64_t count,
+partial_sums parameter_partials(const lr_tensor *gradient, float *parts, int64_t count,
                                 int64_t part_pitch) {
     return (partial_sums){
         .to = {.data = view_start(gradient),
@@ -35,8 +36,7 @@ partial_sums parameter_partials(const lr_tensor *gradient, const float *parts, i
     };
 }
 
-partial_sums matrix_partials(view to, int64_t rows, int64_t columns, const float *parts,
-                             int64_t count) {
+partial_sums matrix_partials(view to, int64_t rows, int64_t columns, float *parts, int64_t count) {
     return (partial_sums){.to = to,
                           .parts = parts,
                           .count = count,

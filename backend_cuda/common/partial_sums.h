@@ -11,9 +11,10 @@ extern "C" {
 /* to[i / time, i % time, group, row] = sum over p of parts[group][p][row][i] */
 typedef struct {
     view to;
-    const float *parts;
+    float *parts;
     int64_t count;      /* of parts in a group */
     int64_t part_pitch; /* in floats */
+    int64_t group_pitch;
     int64_t length;
     int64_t time;
     int32_t groups;
@@ -24,19 +25,18 @@ typedef struct {
 } partial_sums;
 
 /* Describes the sum into a tensor [batch, time, 1, 1], for the tokens within the sequences. */
-partial_sums token_partials(const sequences *s, int64_t tokens, view to, const float *parts,
+partial_sums token_partials(const sequences *s, int64_t tokens, view to, float *parts,
                             int64_t count, int64_t part_pitch);
 
 /* Describes the sum into a parameter [channels] or [channels, rows], from parts
  * [count][rows][channels]. */
-partial_sums parameter_partials(const lr_tensor *gradient, const float *parts, int64_t count,
+partial_sums parameter_partials(const lr_tensor *gradient, float *parts, int64_t count,
                                 int64_t part_pitch);
 
 /* Describes the sum into a parameter [rows, columns], from parts [count][rows][columns]. */
-partial_sums matrix_partials(view to, int64_t rows, int64_t columns, const float *parts,
-                             int64_t count);
+partial_sums matrix_partials(view to, int64_t rows, int64_t columns, float *parts, int64_t count);
 
-/* Does nothing if the gradient is absent. */
+/* Does nothing if the gradient is absent. It may overwrite the parts. */
 cudaError_t launch_partial_sums(const partial_sums *f, cudaStream_t stream);
 
 #ifdef __cplusplus

@@ -95,8 +95,9 @@ DEVICE span chunked_span(const sequences &s, const schedule &work, int64_t seque
     return tokens;
 }
 
-// The intervals of a sequence that are taken in chunks, in order. Without snapshots it has at most
+// The intervals of a sequence that are taken in chunks, in order. Without CHAINS it has at most
 // one.
+template <bool CHAINS>
 class Intervals {
     const device_tables &tables;
     const int64_t sequence;
@@ -113,7 +114,7 @@ class Intervals {
 
     DEVICE Intervals(const sequences &s, const schedule &work, const device_tables &snapshots,
                      int64_t index)
-        : tables(snapshots), sequence(index), shortest(work.shortest),
+        : tables(snapshots), sequence(index), shortest(work.lists_short ? 1 : work.shortest),
           all(index < s.count ? chunked_span(s, work, index) : span{}) {}
 
     // Moves to the next interval, and returns whether there is one.
@@ -122,7 +123,7 @@ class Intervals {
             return false;
         snapshot cut = {0, -1};
         int fault = 0;
-        while (cut.row < 0 && entry < tables.of.size.snapshots)
+        while (CHAINS && cut.row < 0 && entry < tables.of.size.snapshots)
             cut =
                 read_snapshot(&tables.of, sequence, entry++, all.end - all.begin, &highest, &fault);
         report_fault(tables, sequence, fault);
@@ -134,11 +135,19 @@ class Intervals {
     }
 
     DEVICE int64_t chunks(const schedule &work) const {
-        return ceil_div(tokens.end - tokens.begin, work.chunk_tokens);
+        const int shift = __ffs(int(work.chunk_tokens)) - 1;
+        return (tokens.end - tokens.begin + work.chunk_tokens - 1) >> shift;
+    }
+
+    // The shortest sequences have no say in the split, which is then the same whether they are
+    // listed or not.
+    DEVICE bool is_costed() const {
+        return all.end - all.begin >= BREAK_EVEN;
     }
 };
 
-DEVICE int64_t count_chunks(Intervals intervals, const schedule &work) {
+template <bool CHAINS>
+DEVICE int64_t count_chunks(Intervals<CHAINS> intervals, const schedule &work) {
     int64_t count = 0;
     while (intervals.next())
         count += intervals.chunks(work);
@@ -146,22 +155,37 @@ DEVICE int64_t count_chunks(Intervals intervals, const schedule &work) {
 }
 
 // Returns no tokens for an index past the last chunk.
-DEVICE span find_chunk(Intervals intervals, const schedule &work, int64_t index) {
+template <bool CHAINS>
+DEVICE span find_chunk(Intervals<CHAINS> intervals, const schedule &work, int64_t index) {
     for (; intervals.next(); index -= intervals.chunks(work))
         if (index < intervals.chunks(work))
             return cut(intervals.tokens, index, work.chunk_tokens);
     return {};
 }
 
+DEVICE split_choice choose_split(const split_costs &costs, int64_t chunks, int64_t longest) {
+    static_assert(SPLIT_CANDIDATES == WARP);
+    const split_choice own = split_candidate(&costs, chunks, longest, lane_index());
+    const unsigned time = __float_as_uint(own.us);
+    const int best =
+        __ffs(int(__ballot_sync(ALL_LANES, time == __reduce_min_sync(ALL_LANES, time)))) - 1;
+    return {__shfl_sync(ALL_LANES, own.shape, best), 0,
+            __shfl_sync(ALL_LANES, own.segment_chunks, best)};
+}
+
 // Numbers the chunks, and returns the split that suits them.
+template <bool CHAINS>
 DEVICE split_choice list_chunks(const sequences &s, const schedule &work,
                                 const device_tables &snapshots) {
     Sum chunks;
     Maximum longest;
+    int64_t uncosted = 0;
     for (int64_t i = threadIdx.x; i - threadIdx.x < s.count; i += THREADS) {
-        const int64_t own = count_chunks({s, work, snapshots, i}, work);
+        const Intervals<CHAINS> intervals(s, work, snapshots, i);
+        const int64_t own = count_chunks(intervals, work);
         const int64_t through = chunks.add(own);
         longest.add(own);
+        uncosted += __syncthreads_count(!CHAINS && own && !intervals.is_costed());
         if (i < s.count)
             work.first_chunk[i] = through - own;
     }
@@ -172,10 +196,10 @@ DEVICE split_choice list_chunks(const sequences &s, const schedule &work,
         for (int64_t step = double_up(s.count, 1) / 2; step; step /= 2)
             if (sequence + step < s.count && work.first_chunk[sequence + step] <= chunk)
                 sequence += step;
-        work.chunks[chunk] =
-            find_chunk({s, work, snapshots, sequence}, work, chunk - work.first_chunk[sequence]);
+        work.chunks[chunk] = find_chunk<CHAINS>({s, work, snapshots, sequence}, work,
+                                                chunk - work.first_chunk[sequence]);
     }
-    return choose_split(&work.costs, chunks.total, longest.total);
+    return choose_split(work.costs, chunks.total - uncosted, longest.total);
 }
 
 DEVICE void list_chains(const sequences &s, const schedule &work, const device_tables &snapshots,
@@ -184,12 +208,12 @@ DEVICE void list_chains(const sequences &s, const schedule &work, const device_t
     Sum followers;
     for (int64_t i = threadIdx.x; i - threadIdx.x < s.count; i += THREADS) {
         int64_t left = 0;
-        for (Intervals counted(s, work, snapshots, i); counted.next();)
+        for (Intervals<true> counted(s, work, snapshots, i); counted.next();)
             left++;
         int64_t index = chains.add(left > 0) - 1;
         int64_t follower = work.first_follower + followers.add(max64(left - 1, 0)) - (left - 1);
         int64_t chunk = left ? work.first_chunk[i] : 0;
-        for (Intervals own(s, work, snapshots, i); own.next(); chunk += own.chunks(work)) {
+        for (Intervals<true> own(s, work, snapshots, i); own.next(); chunk += own.chunks(work)) {
             work.segments[index] = {own.tokens,
                                     i,
                                     chunk,
@@ -214,7 +238,7 @@ DEVICE void list_segments(const sequences &s, const schedule &work, const device
     Sum split_sequences;
     for (int64_t i = threadIdx.x; i - threadIdx.x < s.count; i += THREADS) {
         const int64_t parts =
-            ceil_div(count_chunks({s, work, snapshots, i}, work), chosen.segment_chunks);
+            ceil_div(count_chunks<false>({s, work, snapshots, i}, work), chosen.segment_chunks);
         const int64_t splits = max64(parts - 1, 0);
         const int64_t first_segment = segments.add(parts) - parts;
         const bool may_split = work.costs.most_summaries;
@@ -236,10 +260,14 @@ DEVICE void list_segments(const sequences &s, const schedule &work, const device
         *work.counts = {segments.total, summaries.total, split_sequences.total, chosen.shape, 0};
 }
 
+// It runs once, so its time is that of fetching its instructions. Chains therefore have an instance
+// of their own.
+template <bool CHAINS>
 __global__ void __launch_bounds__(THREADS)
     schedule_kernel(const __grid_constant__ sequences s, const __grid_constant__ schedule work,
                     const __grid_constant__ schedule_cuts cuts,
                     const __grid_constant__ token_outputs outputs) {
+    pdl_trigger();
     if (blockIdx.x > 0) {
         clear_outside(s, outputs);
         return;
@@ -247,8 +275,8 @@ __global__ void __launch_bounds__(THREADS)
     bound_offsets(s, cuts.ends);
     if (!work.chunk_tokens)
         return;
-    const split_choice chosen = list_chunks(s, work, cuts.snapshots);
-    if (work.most_followers)
+    const split_choice chosen = list_chunks<CHAINS>(s, work, cuts.snapshots);
+    if constexpr (CHAINS)
         list_chains(s, work, cuts.snapshots, chosen);
     else
         list_segments(s, work, cuts.snapshots, chosen);
@@ -262,6 +290,6 @@ cudaError_t launch_schedule(const sequences *s, const schedule *work, const sche
     for (int i = 0; i < outputs->count; i++)
         elements += s->time * outputs->rows[i] * outputs->columns[i];
     const int64_t clearing = min64(ceil_div(elements, CLEARED_BY_A_BLOCK), MAX_CLEARING_BLOCKS);
-    return launch(schedule_kernel, unsigned(1 + clearing), THREADS, 0, stream, *s, *work, *cuts,
-                  *outputs);
+    return launch(work->most_followers ? schedule_kernel<true> : schedule_kernel<false>,
+                  unsigned(1 + clearing), THREADS, 0, stream, *s, *work, *cuts, *outputs);
 }

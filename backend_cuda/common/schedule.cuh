@@ -47,7 +47,6 @@ DEVICE schedule_counts counts_of(const sequences &s, const schedule &work) {
     return !holds(work.condition) ? schedule_counts{} : s.bounds ? *work.counts : work.known;
 }
 
-// The block shape does not depend on the condition, so a kernel may read it before pdl_wait.
 DEVICE int shape_of(const sequences &s, const schedule &work) {
     return s.bounds ? work.counts->shape : work.known.shape;
 }

@@ -48,10 +48,16 @@ typedef struct {
     unsigned taken; /* work tiles that have been handed out so far */
 } schedule_counts;
 
+/* The decode steps that cost about as much as one chunk. */
+enum { BREAK_EVEN = 12 };
+
 typedef struct {
-    int64_t chunk_tokens;   /* 0 if no chunked kernel follows */
+    int64_t chunk_tokens;   /* a power of two, or 0 if no chunked kernel follows */
     int64_t shortest;       /* shorter sequences are left to the decode kernel */
     bool leaves_remainders; /* so are those of core/families/invariance.h */
+    /* The shorter sequences have chunks too, but only for their checkpoints. The decode kernel then
+     * writes their outputs again, and their states. */
+    bool lists_short;
     /* The call wants each row's own summary. Every segment is then reduced from the identity, and
      * row_parts counts an empty one after them. */
     bool summarises;

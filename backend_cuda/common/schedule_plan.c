@@ -5,12 +5,21 @@
 /* Splitting pays only while each segment has multiprocessors to itself. */
 void allow_splits(const job *j, schedule *work, block_cost reduction) {
     split_costs *p = &work->costs;
-    const int64_t slices = p->state_pass[p->state_pass[WIDE].slices ? WIDE : NARROW].slices;
-    const int64_t side_by_side = p->multiprocessors / (p->heads * slices);
     p->reduction = reduction;
-    if (side_by_side < 2 || j->size.of[TIME] <= work->chunk_tokens * 2 * MIN_SEGMENT_CHUNKS)
+    const int64_t filling = side_by_side(p, p->state_pass[WIDE].slices ? WIDE : NARROW);
+    if (filling < 2 || j->size.of[TIME] <= work->chunk_tokens * 2 * MIN_SEGMENT_CHUNKS)
         return;
-    p->most_summaries = min64(side_by_side * 3 / 2, work->chunk_bound / MIN_SEGMENT_CHUNKS);
+    const int64_t chunks = j->size.of[BATCH] * ceil_div(j->size.of[TIME], work->chunk_tokens);
+    p->most_summaries = min64(filling * 3 / 2, chunks / MIN_SEGMENT_CHUNKS);
+}
+
+split_choice choose_split(const split_costs *p, int64_t rows, int64_t chunks) {
+    split_choice best = split_candidate(p, rows * chunks, chunks, 0);
+    for (int index = 1; index < SPLIT_CANDIDATES; index++) {
+        const split_choice own = split_candidate(p, rows * chunks, chunks, index);
+        best = own.us < best.us ? own : best;
+    }
+    return best;
 }
 
 void allow_chains(const job *j, schedule *work) {
@@ -30,10 +39,9 @@ void plan_schedule(const job *j, const schedule *work, plan *p) {
     p->region[FIRST_CHUNK] = plan_reserve(p, j->size.of[SEQUENCES], sizeof(int64_t));
     p->region[CHUNKS] = plan_reserve(p, work->chunk_bound, sizeof(span));
     p->region[REDUCED] = plan_reserve(p, summaries, sizeof(scheduled_segment));
-    p->region[SEGMENTS] = plan_reserve(p,
-                                       max64(job_sequence_bound(j, work->shortest) + summaries,
-                                             (int64_t)work->first_follower + work->most_followers),
-                                       sizeof(scheduled_segment));
+    p->region[SEGMENTS] = plan_reserve(
+        p, max64(work->chunk_bound, (int64_t)work->first_follower + work->most_followers),
+        sizeof(scheduled_segment));
     p->region[SPLIT_SEQUENCES] = plan_reserve(p, summaries, sizeof(split_sequence));
 }
 
@@ -51,8 +59,7 @@ void split_rows(const job *j, schedule *work) {
     work->row_chunks = ceil_div(chunked_time(j, work), work->chunk_tokens);
     if (!j->sequences.offsets->dtype)
         work->chunk_bound = rows * work->row_chunks;
-    const split_choice chosen =
-        choose_split(&work->costs, rows * work->row_chunks, work->row_chunks);
+    const split_choice chosen = choose_split(&work->costs, rows, work->row_chunks);
     work->row_segment_chunks = chosen.segment_chunks;
     work->row_parts = ceil_div(work->row_chunks, chosen.segment_chunks);
     const int64_t splits = work->row_parts - 1;

@@ -11,6 +11,9 @@ enum { BOUNDS, COUNTS, FIRST_CHUNK, CHUNKS, REDUCED, SEGMENTS, SPLIT_SEQUENCES, 
 /* Lets a schedule split sequences where that could pay. Its state passes must have their costs. */
 void allow_splits(const job *j, schedule *work, block_cost reduction);
 
+/* Returns the fastest split of equal rows. */
+split_choice choose_split(const split_costs *p, int64_t rows, int64_t chunks);
+
 /* Makes room in a schedule for chains, which cut sequences at the job's snapshots. */
 void allow_chains(const job *j, schedule *work);
 

@@ -27,6 +27,7 @@ typedef struct {
 
 typedef struct {
     int32_t shape;
+    float us;
     int64_t segment_chunks;
 } split_choice;
 
@@ -47,27 +48,33 @@ ANYWHERE float total_us(const split_costs *p, int shape, int64_t count, int64_t 
            waves_us(p, p->state_pass[shape], count * parts, chunks);
 }
 
-/* Picks the fastest block shape and segment length. Ragged lengths are costed as an equal number of
- * chunks in sequences of the longest length. */
-ANYWHERE split_choice choose_split(const split_costs *p, int64_t chunks, int64_t longest) {
-    split_choice best = {NARROW, max64(longest, 1)};
-    float best_us = 1e30F;
-    for (int shape = 0; shape < SHAPES && chunks && p->state_pass[shape].slices; shape++) {
-        const int64_t count = (chunks + longest / 2) / longest;
-        const int64_t filling =
-            p->multiprocessors / (count * p->heads * p->state_pass[shape].slices);
-        for (int64_t parts = p->most_summaries ? max64(filling, 1) : 1; parts; parts /= 2) {
-            const int64_t length =
-                min64(max64(ceil_div(longest, parts), MIN_SEGMENT_CHUNKS), longest);
-            const float us = total_us(p, shape, count, ceil_div(longest, length), length);
-            if (us < best_us && (length == longest || (chunks - 1) / length <= p->most_summaries)) {
-                best_us = us;
-                best.shape = shape;
-                best.segment_chunks = length;
-            }
-        }
-    }
-    return best;
+/* Returns the segments that it takes for both kernels of a split to fill the device. */
+ANYWHERE int64_t side_by_side(const split_costs *p, int shape) {
+    const int64_t slices = min64(p->state_pass[shape].slices, p->reduction.slices);
+    return p->multiprocessors / (p->heads * slices);
+}
+
+/* Each shape is tried with as many parts as fill the device, with half as many, and so on. The host
+ * takes the fastest of these candidates in a loop, and the schedule kernel gives each a lane. */
+enum { HALVINGS = 16, SPLIT_CANDIDATES = SHAPES * HALVINGS };
+
+/* Ragged lengths are costed as an equal number of chunks in sequences of the longest length. A
+ * candidate that does not exist splits nothing, and is slower than any that does. */
+ANYWHERE split_choice split_candidate(const split_costs *p, int64_t chunks, int64_t longest,
+                                      int index) {
+    const split_choice none = {NARROW, 1e30F, max64(longest, 1)};
+    const int shape = index / HALVINGS;
+    if (!chunks || !p->state_pass[shape].slices)
+        return none;
+    const int64_t count = (chunks + longest / 2) / longest;
+    const int64_t filling = p->most_summaries ? max64(side_by_side(p, shape) / count, 1) : 1;
+    const int64_t parts = filling >> index % HALVINGS;
+    if (!parts)
+        return none;
+    const int64_t length = min64(max64(ceil_div(longest, parts), MIN_SEGMENT_CHUNKS), longest);
+    const split_choice own = {shape, total_us(p, shape, count, ceil_div(longest, length), length),
+                              length};
+    return length == longest || chunks <= length * (p->most_summaries + 1) ? own : none;
 }
 
 #endif

@@ -66,11 +66,19 @@ static job chunked_forward(const job *j, const recurrence *r) {
     return forward;
 }
 
+/* It is planned with the caller's gate, so that it takes the kernels that would fill `saved`. */
+static job planned_forward(const job *j, const recurrence *r) {
+    job forward = chunked_forward(j, r);
+    if (r->args.z.dtype)
+        forward.args.ssd.z = r->args.z;
+    return forward;
+}
+
 /* The 16-bit kernels split time by the forward pass's rule. The 3xTF32 ones do not split it. */
 static schedule choose_schedule(const job *j, const recurrence *r, const job *forward) {
     if (!is_tf32x3_backward(j, r)) {
         const recurrence forwards = describe_recurrence(forward);
-        return choose_unfused(forward, &forwards).work;
+        return choose_general(forward, &forwards).work;
     }
     const int64_t chunks = job_chunk_bound(j, TILE_CHUNK, 1);
     return (schedule){.chunk_tokens = chunks ? TILE_CHUNK : 0,
@@ -102,8 +110,13 @@ static bool finishes_norm(const recurrence *r, const backward_plan *b) {
     return r->l2norm && (b->slabs > 1 || r->key_dim == 1);
 }
 
+/* Without a gate, D's gradient comes from the gradient kernel. */
+static bool sums_skips(const recurrence *r) {
+    return r->grads.D.dtype && !r->args.z.dtype;
+}
+
 static bool needs_checkpoints(const recurrence *r) {
-    return r->wants_keys || r->wants_gates;
+    return r->wants_keys || r->wants_gates || sums_skips(r);
 }
 
 /* Returns the floats in the parts of dq, which are as many as those of dk. The number of shares
@@ -150,8 +163,8 @@ static void reserve_arrays(const job *j, const recurrence *r, const backward_pla
 
 backward_plan plan_backward(const job *j, plan *p) {
     const recurrence r = describe_recurrence(j);
-    const job forward = chunked_forward(j, &r);
-    const blocking as_called = choose_unfused(j, &r);
+    const job forward = planned_forward(j, &r);
+    const blocking as_called = choose_general(j, &r);
     p->saved_bytes = saved_checkpoint_bytes(j, &r, &as_called.work);
     backward_plan b = {
         .variant = choose_variant(j, &r),
@@ -163,7 +176,7 @@ backward_plan plan_backward(const job *j, plan *p) {
     const int64_t blocks = capped_product(b.work.chunk_bound, (int64_t)r.heads / r.group * b.slabs);
     b.shares = blocks ? count_shares(blocks, r.group, device_of(j)->multiprocessors) : 1;
     p->name = b.variant->name;
-    p->skips_empty = true;
+    p->skips_empty = !j->sequences.offsets->dtype;
     plan_dense_rows(j, forward.act, p);
     plan_schedule(j, &b.work, p);
     reserve_arrays(j, &r, &b, p);
@@ -205,7 +218,8 @@ static cudaError_t recompute(const job *j, const backward_plan *b, const recurre
         c->args.out = make_view(&ungated);
     if (r->grads.z.dtype)
         forward.args.ssd.out = ungated;
-    if (needs_checkpoints(r) && !c->tf32x3 && (j->recomputes || !b->uses_saved))
+    if (needs_checkpoints(r) && !c->tf32x3 &&
+        (j->recomputes || !b->uses_saved || only_decodes(j, r)))
         forward.saved.data = c->checkpoints.states;
     if (!forward.saved.data && !r->grads.z.dtype)
         return cudaSuccess;
@@ -224,7 +238,7 @@ static attention_call describe_backward_call(const job *j, const backward_plan *
     c.shares = b->shares;
     c.tf32x3 = is_tf32x3_backward(j, r);
     c.in_parts = b->shares > 1 || finishes_norm(r, b);
-    c.sums_skips = r->grads.D.dtype && !r->args.z.dtype && needs_checkpoints(r);
+    c.sums_skips = sums_skips(r);
 
     c.gates = workspace_at(j, b->region[GATES]);
     c.intra_results = workspace_at(j, b->region[INTRA_RESULTS]);
@@ -261,10 +275,10 @@ static cudaError_t enqueue_chunks(const job *j, const backward_plan *b, const re
         c.grads.out = make_view(&narrowed);
         CUDA_TRY(launch_copy(&narrowed, &r->grads.out, j->queue));
     }
-    if (r->args.z.dtype || (r->grads.D.dtype && !c.sums_skips))
+    if (r->args.z.dtype) {
         CUDA_TRY(launch_backward_epilogue(&c, j->queue));
-    if (r->args.z.dtype)
         c.grads.out = c.args.out;
+    }
     if (needs_checkpoints(r) || r->grads.v.dtype || r->grads.state_in.dtype) {
         CUDA_TRY(v->intra(&c, j->queue));
         CUDA_TRY(enqueue_split(&c, v->reduce, j->queue));
@@ -312,5 +326,7 @@ cudaError_t enqueue_backward(const job *j, const backward_plan *b, range_check c
         CUDA_TRY(enqueue_chunks(j, b, &r, c));
         CUDA_TRY(launch_range_check(&c, check, r.wants_gates, j->queue));
     }
+    if (!check.is_fallback)
+        CUDA_TRY(launch_pass_empty(&c, j->queue));
     return sum_parameters(&r, &c, j->queue);
 }

@@ -41,16 +41,14 @@ __global__ void __launch_bounds__(THREADS)
                 loaded[t][which] = from[which].next(t < left).template load<X>();
         UNROLLED (t, BATCH) {
             Vec4<float> d_y = widened(loaded[t][0]);
-            if (c.args.z.data) {
-                Vec4<float> d_z = widened(loaded[t][3]);
-                UNROLLED (i, 4) {
-                    const Silu gate(widened(loaded[t][2]).x[i]);
-                    d_z.x[i] *= d_y.x[i] * gate.slope;
-                    d_y.x[i] *= gate.value;
-                }
-                to_y.next(t < left).store<X>(d_y);
-                to_z.next(t < left).store<std::conditional_t<IS_STRIDED<X>, Any, X>>(d_z);
+            Vec4<float> d_z = widened(loaded[t][3]);
+            UNROLLED (i, 4) {
+                const Silu gate(widened(loaded[t][2]).x[i]);
+                d_z.x[i] *= d_y.x[i] * gate.slope;
+                d_y.x[i] *= gate.value;
             }
+            to_y.next(t < left).store<X>(d_y);
+            to_z.next(t < left).store<std::conditional_t<IS_STRIDED<X>, Any, X>>(d_z);
             UNROLLED (i, 4)
                 d_D.x[i] = fmaf(d_y.x[i], widened(loaded[t][1]).x[i], d_D.x[i]);
         }

@@ -10,7 +10,7 @@ DEVICE void run_task(const attention_call &c, const Task &task, int stages) {
     auto &shared = *reinterpret_cast<typename S::Shared *>(memory);
     auto *stage_at = reinterpret_cast<typename S::Stage *>(&shared + 1);
     if (task.tokens.begin == task.tokens.end) {
-        clear_skips(c, task);
+        clear_skips<SUMMING_THREADS>(c, task);
         return;
     }
     start_keys<S, SUMMING_THREADS>(c, task, shared, int(threadIdx.x));

@@ -390,9 +390,11 @@ class SummingWarp : Head {
 };
 
 // A chunk without tokens only has to zero its part of D's gradient.
+template <int THREADS>
 DEVICE void clear_skips(const attention_call &c, const Task &task) {
     if (c.sums_skips && task.slab == 0)
-        for (int64_t at = threadIdx.x; at < int64_t(task.heads) * c.value_dim; at += blockDim.x)
+        for (int64_t at = threadIdx.x % THREADS; at < int64_t(task.heads) * c.value_dim;
+             at += THREADS)
             skips_of(c, task.chunk, task.first_head)[at] = 0;
 }
 

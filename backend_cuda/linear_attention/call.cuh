@@ -39,7 +39,10 @@ DEVICE StateView pool_before(const attention_call &c, const scheduled_segment &s
 template <bool CHAINS = true>
 DEVICE StateView pool_after(const attention_call &c, const scheduled_segment &segment, int head,
                             int first_column) {
-    const int64_t row = CHAINS && segment.row_after >= 0
+    const bool is_decoded = c.work.lists_short && segment.first &&
+                            segment.tokens.end - segment.tokens.begin < c.work.shortest;
+    const int64_t row = is_decoded ? -1
+                        : CHAINS && segment.row_after >= 0
                             ? segment.row_after
                             : pool_row(c.args.state_out, c.sequences.slots_out, segment.sequence);
     return state_view(c.args.state_out, row, head, c.key_dim, first_column, c.value_dim);

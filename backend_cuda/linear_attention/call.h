@@ -10,7 +10,7 @@
  * The backward pass has the last two, and runs these kernels in order:
  *
  *   forward pass   for checkpoints that were not saved, and for ssd's output before its gate
- *   epilogue       the gradient of ssd's z, and of D unless the gradient kernel finds it
+ *   epilogue       with ssd's z, its gradient and that of D
  *   intra-chunk    each chunk's gates and triangles
  *   state pass     dS back through the chunks, and dv; it stores dS and w for the next kernel
  *   gradients      all chunks at once: dq, dk and the terms of the gates' gradients
@@ -102,9 +102,11 @@ typedef struct {
     /* The plan's choices: */
     bool sm90a_state_pass;
     bool remainders; /* the decode kernel takes those of core/families/invariance.h instead */
+    /* The decode kernel follows the state pass, but need not wait for it. */
+    bool decodes_beside;
     int32_t summary_columns;      /* value_dim, padded to whole blocks */
     int32_t shape_stages[SHAPES]; /* the pipeline stages of the delta rule's state pass on sm_80 */
-    int32_t stages;               /* those of ssd's, and of the keyed form's */
+    int32_t stages;               /* those of its split reduction, and of the other state passes */
     int32_t columns;              /* of a block of ssd's state pass */
     int32_t
         shared_bytes; /* forwards, of the state pass; backwards, the most that a block may have */
@@ -158,7 +160,6 @@ enum {
 
 enum {
     MAX_STAGES = 3,
-    DELTA_REDUCE_STAGES = 2,
     SSD_WIDE = 64, /* columns, which with MAX_TILE_KEYS take 128 registers of each state warp */
     SSD_NARROW = 32,
 };
@@ -188,6 +189,11 @@ cudaError_t launch_decode(const attention_call *c, const snapshot_call *snapshot
 cudaError_t launch_keyed_decode(const attention_call *c, const snapshot_call *snapshots,
                                 cudaStream_t stream);
 
+/* Does the same as launch_decode for a batch that gives each warp several strips of a state. */
+bool is_batch_decode(const attention_call *c, const snapshot_call *snapshots);
+cudaError_t launch_batch_decode(const attention_call *c, const snapshot_call *snapshots,
+                                cudaStream_t stream);
+
 attention_launcher launch_delta_intra;
 attention_launcher launch_delta_reduce;
 attention_launcher launch_delta_carry;
@@ -202,6 +208,7 @@ attention_launcher launch_ssd_intra;
 attention_launcher launch_ssd_reduce;
 attention_launcher launch_ssd_carry;
 attention_launcher launch_ssd_state_pass;
+attention_launcher launch_ssd_fused_sm90a;
 
 attention_launcher launch_tf32x3_intra;
 attention_launcher launch_tf32x3_state_pass;
@@ -223,6 +230,7 @@ enum {
     BACKWARD_TF32X3_SLICE = 16,
 };
 
+attention_launcher launch_pass_empty;
 attention_launcher launch_backward_epilogue;
 attention_launcher launch_backward_intra;
 attention_launcher launch_backward_reduce;

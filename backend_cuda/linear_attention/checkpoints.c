@@ -23,8 +23,7 @@ checkpoint_arrays checkpoints_in(const job *j, const recurrence *r, void *bytes)
 }
 
 int64_t saved_checkpoint_bytes(const job *j, const recurrence *r, const schedule *work) {
-    if (work->chunk_tokens != TILE_CHUNK || work->leaves_remainders ||
-        (work->shortest > 1 && j->sequences.offsets->dtype))
+    if (work->chunk_tokens != TILE_CHUNK || work->leaves_remainders || r->snapshot_pool.dtype)
         return 0;
     const checkpoint_sizes size = measure_checkpoints(j, r);
     return size.state_bytes + size.token_bytes;

@@ -20,7 +20,7 @@ checkpoint_sizes measure_checkpoints(const job *j, const recurrence *r);
 /* Lays the checkpoints out in `bytes`, which may be null. */
 checkpoint_arrays checkpoints_in(const job *j, const recurrence *r, void *bytes);
 
-/* Returns the size of `saved`, which is 0 unless the 16-bit chunked form takes every sequence. */
+/* Returns the size of `saved`, which is 0 unless the forward pass has the 16-bit chunked form. */
 int64_t saved_checkpoint_bytes(const job *j, const recurrence *r, const schedule *work);
 
 #endif

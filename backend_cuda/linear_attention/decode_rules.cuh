@@ -44,40 +44,68 @@ struct DeltaRule {
         apply(c, place, token, decay_factor(rates.decay(c, token.rest).log), state, out);
     }
 
-    // With the old S, out = decay S^T q + (q . k) u, so one exchange between lanes serves the step.
-    template <class Rule>
-    static DEVICE void apply(const attention_call &c, const Place &place, const Token<Rule> &token,
-                             float decay, RegisterTile (&state)[TILES], float (&out)[4]) {
-        const float beta = delta_beta(c, token.beta);
-        enum { BY_K = 0, BY_Q = 4, KK = 8, QQ, QK, SUMS };
-        float sum[SUMS] = {};
-        UNROLLED (i, 4 * TILES) {
-            const float k = float(token.k[i / 4].x[i % 4]);
-            const float q = float(token.q[i / 4].x[i % 4]);
-            UNROLLED (column, 4) {
-                sum[BY_K + column] = fmaf(k, state[i / 4][i % 4][column], sum[BY_K + column]);
-                sum[BY_Q + column] = fmaf(q, state[i / 4][i % 4][column], sum[BY_Q + column]);
-            }
-            sum[KK] = fmaf(k, k, sum[KK]);
-            sum[QQ] = fmaf(q, q, sum[QQ]);
-            sum[QK] = fmaf(q, k, sum[QK]);
-        }
-        place.sum_over_keys(sum);
+    // What a token does to every column alike.
+    struct Factors {
+        float decay;
+        float beta;
+        float k_norm;
+        float q_norm;
+        float qk;
+    };
+    enum { BY_K = 0, BY_Q = 4, KK = 8, QQ, QK, SUMS };
+    using Keys = Vec4<T>[TILES];
 
-        const float k_norm = c.l2norm ? rsqrtf(sum[KK] + L2_EPSILON) : 1;
-        const float q_norm = c.l2norm ? c.scale * rsqrtf(sum[QQ] + L2_EPSILON) : c.scale;
+    static DEVICE void add_dots(const Keys &q, const Keys &k, float *kk_qq_qk) {
+        UNROLLED (i, 4 * TILES) {
+            const float own_k = float(k[i / 4].x[i % 4]);
+            const float own_q = float(q[i / 4].x[i % 4]);
+            kk_qq_qk[0] = fmaf(own_k, own_k, kk_qq_qk[0]);
+            kk_qq_qk[1] = fmaf(own_q, own_q, kk_qq_qk[1]);
+            kk_qq_qk[2] = fmaf(own_q, own_k, kk_qq_qk[2]);
+        }
+    }
+
+    static DEVICE Factors factors(const attention_call &c, float decay, PendingLoad beta,
+                                  const float *kk_qq_qk) {
+        return {decay, delta_beta(c, beta), c.l2norm ? rsqrtf(kk_qq_qk[0] + L2_EPSILON) : 1,
+                c.l2norm ? c.scale * rsqrtf(kk_qq_qk[1] + L2_EPSILON) : c.scale, kk_qq_qk[2]};
+    }
+
+    static DEVICE void recall(const Keys &q, const Keys &k, const RegisterTile (&state)[TILES],
+                              float *sum) {
+        UNROLLED (i, 4 * TILES)
+            UNROLLED (column, 4) {
+                const float s = state[i / 4][i % 4][column];
+                sum[BY_K + column] = fmaf(float(k[i / 4].x[i % 4]), s, sum[BY_K + column]);
+                sum[BY_Q + column] = fmaf(float(q[i / 4].x[i % 4]), s, sum[BY_Q + column]);
+            }
+    }
+
+    static DEVICE void update(const Factors &f, const Keys &k, const Vec4<T> &v, const float *sum,
+                              RegisterTile (&state)[TILES], float (&out)[4]) {
         float u[4]; // times k's norm
         UNROLLED (column, 4) {
             const float residual =
-                fmaf(-decay * k_norm, sum[BY_K + column], float(token.v.x[column]));
-            u[column] = beta * k_norm * residual;
-            out[column] = q_norm * fmaf(sum[QK], u[column], decay * sum[BY_Q + column]);
+                fmaf(-f.decay * f.k_norm, sum[BY_K + column], float(v.x[column]));
+            u[column] = f.beta * f.k_norm * residual;
+            out[column] = f.q_norm * fmaf(f.qk, u[column], f.decay * sum[BY_Q + column]);
         }
         UNROLLED (i, 4 * TILES)
             UNROLLED (column, 4) {
                 float &s = state[i / 4][i % 4][column];
-                s = fmaf(float(token.k[i / 4].x[i % 4]), u[column], decay * s);
+                s = fmaf(float(k[i / 4].x[i % 4]), u[column], f.decay * s);
             }
+    }
+
+    // With the old S, out = decay S^T q + (q . k) u, so one exchange between lanes serves the step.
+    template <class Rule>
+    static DEVICE void apply(const attention_call &c, const Place &place, const Token<Rule> &token,
+                             float decay, RegisterTile (&state)[TILES], float (&out)[4]) {
+        float sum[SUMS] = {};
+        add_dots(token.q, token.k, sum + KK);
+        recall(token.q, token.k, state, sum);
+        place.sum_over_keys(sum);
+        update(factors(c, decay, token.beta, sum + KK), token.k, token.v, sum, state, out);
     }
 };
 
@@ -107,24 +135,39 @@ struct SsdRule {
                                       exists ? c.value_dim - place.column : 0);
     }
 
-    DEVICE void step(const attention_call &c, const Place &place, const Token<SsdRule> &token,
-                     RegisterTile (&state)[TILES], float (&out)[4]) const {
-        const TokenGates gates = rates.step(c, token.beta);
-        const float decay = decay_factor(gates.log_decay);
-        float u[4];
-        UNROLLED (column, 4) {
-            u[column] = gates.beta * float(token.v.x[column]);
-            out[column] = 0;
-        }
+    // What a token does to every column alike.
+    struct Factors {
+        float decay;
+        float beta;
+    };
+    using Keys = Vec4<T>[TILES];
+
+    static DEVICE Factors factors(const TokenGates &gates) {
+        return {decay_factor(gates.log_decay), gates.beta};
+    }
+
+    // Adds this lane's part of S^T q to `sum`.
+    static DEVICE void update(const Factors &f, const Keys &q, const Keys &k, const Vec4<T> &v,
+                              RegisterTile (&state)[TILES], float *sum) {
         UNROLLED (i, 4 * TILES)
             UNROLLED (column, 4) {
                 float &s = state[i / 4][i % 4][column];
-                s = fmaf(float(token.k[i / 4].x[i % 4]), u[column], decay * s);
-                out[column] = fmaf(float(token.q[i / 4].x[i % 4]), s, out[column]);
+                s = fmaf(float(k[i / 4].x[i % 4]), f.beta * float(v.x[column]), f.decay * s);
+                sum[column] = fmaf(float(q[i / 4].x[i % 4]), s, sum[column]);
             }
-        place.sum_over_keys(out);
+    }
+
+    static DEVICE float output(const attention_call &c, float sum, float D, T v) {
+        return fmaf(D, float(v), c.scale * sum);
+    }
+
+    DEVICE void step(const attention_call &c, const Place &place, const Token<SsdRule> &token,
+                     RegisterTile (&state)[TILES], float (&out)[4]) const {
+        float sum[4] = {};
+        update(factors(rates.step(c, token.beta)), token.q, token.k, token.v, state, sum);
+        place.sum_over_keys(sum);
         UNROLLED (i, 4) {
-            out[i] = fmaf(D[i].value(c.args.D.dtype), float(token.v.x[i]), c.scale * out[i]);
+            out[i] = output(c, sum[i], D[i].value(c.args.D.dtype), token.v.x[i]);
             if (c.args.z.data)
                 out[i] *= silu(float(token.rest.x[i]));
         }

@@ -18,8 +18,7 @@
 // A block's warps together use whole cache lines in either memory order. Eight such blocks keep 128
 // KiB of state in flight on a multiprocessor. Calls too small to fill those are spread better by
 // blocks of one warp.
-// The tiles of one lane, summed over the block's warps.
-constexpr int BLOCK_TILES = 8;
+constexpr int BLOCK_TILES = 8; // of one lane, summed over the block's warps
 constexpr int DECODE_BLOCKS = 8;
 constexpr int MOST_TILES = 4;
 
@@ -173,11 +172,21 @@ DEVICE void store_output(const view &out, const span &rest, int head, const Plac
         store_activation<ORDER>(reinterpret_cast<T *>(to), count, values);
 }
 
+// Calls `work` once its inputs are ready. Beside a state pass they already are, and only the first
+// block waits, so that this kernel ends after that pass.
+template <class Work>
+DEVICE void after_previous_kernel(const attention_call &c, Work work) {
+    if (!c.decodes_beside)
+        pdl_wait();
+    work();
+    if (c.decodes_beside && !(blockIdx.x | blockIdx.y | blockIdx.z))
+        pdl_wait();
+}
+
 // How a decode launch shares out sequences, heads and columns.
 template <int TILES>
 class DecodeGrid {
     static constexpr int LANE_KEYS = 4 * TILES;
-    static constexpr int MAX_GRID_Y = 65535;
     int64_t sequences;
     int heads;
     int keys;
@@ -204,9 +213,8 @@ class DecodeGrid {
         // A larger call is bound by memory however early it starts.
         prefetches |= !fills;
         const int warps = fills ? THREADS / WARP : 1;
-        const dim3 grid(unsigned(ceil_div(each, warps)), unsigned(min64(sequences, MAX_GRID_Y)),
-                        unsigned(ceil_div(sequences, MAX_GRID_Y)));
-        return launch_dependent(kernel, grid, warps * WARP, 0, stream, call, *this, snapshots);
+        return launch_dependent(kernel, grid_by_sequence(ceil_div(each, warps), sequences),
+                                warps * WARP, 0, stream, call, *this, snapshots);
     }
 
     // Calls `work(place, sequence, head)` if this warp has work.
@@ -215,7 +223,7 @@ class DecodeGrid {
         pdl_trigger();
         const unsigned warp = blockIdx.x * (blockDim.x / WARP) + warp_index();
         const int head = int(warp / head_warps);
-        const int64_t sequence = int64_t(blockIdx.z) * gridDim.y + blockIdx.y;
+        const int64_t sequence = block_sequence();
         if (head >= heads || sequence >= sequences)
             return;
         const Place place = Place::of<ORDER>(log2_key_lanes, int(warp % head_warps));
@@ -225,8 +233,7 @@ class DecodeGrid {
                            likely_pool_row(c.args.state_in, c.sequences.slots_in, sequence), head,
                            keys, 0, columns),
                 place);
-        pdl_wait();
-        work(place, sequence, head);
+        after_previous_kernel(c, [&] { work(place, sequence, head); });
     }
 };
 

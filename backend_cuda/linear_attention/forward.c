@@ -26,27 +26,35 @@ static void reserve_chunks(const recurrence *r, const blocking *b, plan *p) {
         plan_reserve(p, r->delta_rule ? 0 : summaries.rows * r->heads, sizeof(float));
 }
 
-/* The decode kernel takes the whole of a packed decode step, whatever its lengths. That saves the
- * launches of a chunked form which would usually have nothing to do. */
-static bool only_decodes(const job *j, const recurrence *r) {
+/* That saves the launches of a chunked form which would usually have nothing to do. */
+bool only_decodes(const job *j, const recurrence *r) {
     return r->algorithm == LR_ALGORITHM_AUTO && j->sequences.offsets->dtype && is_decode_step(j);
+}
+
+/* With `saved`, every sequence has chunks. Core withholds it from a call that has more sequences
+ * than one round of its backward pass. */
+static int64_t chunks_with_saved(const job *j) {
+    return j->size.of[TIME] / TILE_CHUNK + min64(job_sequence_bound(j, 1), round_sequences(j));
 }
 
 forward_plan plan_forward(const job *j, plan *p) {
     const recurrence r = describe_recurrence(j);
-    const blocking unfused = choose_unfused(j, &r);
-    p->saved_bytes = saved_checkpoint_bytes(j, &r, &unfused.work);
+    const blocking general = choose_general(j, &r);
+    blocking room = general;
+    p->saved_bytes = saved_checkpoint_bytes(j, &r, &general.work);
+    if (p->saved_bytes && j->sequences.offsets->dtype)
+        room.work.chunk_bound = max64(room.work.chunk_bound, chunks_with_saved(j));
     plan_dense_rows(j, j->act, p);
-    plan_schedule(j, &unfused.work, p);
-    if (unfused.variant)
-        reserve_chunks(&r, &unfused, p);
-    if (unfused.work.leaves_remainders)
+    plan_schedule(j, &room.work, p);
+    if (general.variant)
+        reserve_chunks(&r, &room, p);
+    if (general.work.leaves_remainders)
         p->region[CARRIED] = plan_reserve(p, j->size.of[SEQUENCES], carried_state_bytes(&r));
 
-    forward_plan f = {.blocks = {.work = {.shortest = INT64_MAX, .costs = unfused.work.costs}},
-                      .may_take_tiles = unfused.work.chunk_tokens == TILE_CHUNK};
+    forward_plan f = {.blocks = {.work = {.shortest = INT64_MAX, .costs = general.work.costs}},
+                      .may_take_tiles = general.work.chunk_tokens == TILE_CHUNK};
     if (!only_decodes(j, &r))
-        f.blocks = fuse_if_faster(j, &r, &unfused);
+        f.blocks = fuse_if_faster(j, &r, &general);
     if (f.blocks.work.most_followers)
         f.blocks.work.costs.most_summaries = 0;
     split_rows(j, &f.blocks.work);
@@ -62,7 +70,7 @@ bool attention_can_chain(const job *j) {
     const recurrence r = describe_recurrence(j);
     if (r.algorithm == LR_ALGORITHM_RECURRENT)
         return true;
-    blocking b = choose_unfused(j, &r);
+    blocking b = choose_general(j, &r);
     split_rows(j, &b.work);
     const int64_t segments = capped_product(j->size.of[SEQUENCES], j->size.of[SNAPSHOTS] + 1);
     const int64_t tiles = capped_product(segments + b.work.costs.multiprocessors + 1,
@@ -105,22 +113,28 @@ static cudaError_t enqueue_chunks(const attention_call *c, const variant *v, cud
     return v->state_pass(c, stream);
 }
 
-/* Redirects the chunked kernels' states to the workspace, and returns the decode kernel's call that
- * takes them from there through the remainders. */
-static attention_call leave_remainders(const job *j, const recurrence *r, const forward_plan *f,
-                                       attention_call *c) {
+static cudaError_t enqueue_decode(const attention_call *c, const snapshot_call *snapshots,
+                                  cudaStream_t stream) {
+    if (c->keyed)
+        return launch_keyed_decode(c, snapshots, stream);
+    return (is_batch_decode(c, snapshots) ? launch_batch_decode : launch_decode)(c, snapshots,
+                                                                                 stream);
+}
+
+/* The chunked kernels leave their states in the workspace, and the decode kernel takes them from
+ * there through the remainders. */
+static cudaError_t enqueue_with_remainders(const job *j, const recurrence *r, const forward_plan *f,
+                                           attention_call *c) {
+    if (c->sequences.bounds)
+        CUDA_TRY(enqueue_decode(c, NULL, j->queue));
     const lr_tensor carried = carried_states(j, r, f->region[CARRIED]);
     attention_call rest = *c;
     rest.remainders = true;
     rest.args.state_in = c->args.state_out = make_view(&carried);
     rest.sequences.slots_in.data = c->sequences.slots_out.data = NULL;
     c->sequences.time = chunked_time(j, &c->work);
-    return rest;
-}
-
-static cudaError_t enqueue_decode(const attention_call *c, const snapshot_call *snapshots,
-                                  cudaStream_t stream) {
-    return (c->keyed ? launch_keyed_decode : launch_decode)(c, snapshots, stream);
+    CUDA_TRY(enqueue_chunks(c, f->blocks.variant, j->queue));
+    return enqueue_decode(&rest, NULL, j->queue);
 }
 
 /* The decode kernel comes last, since it also takes what the chains leave of long sequences. */
@@ -140,22 +154,25 @@ cudaError_t enqueue_forward(const job *j, const forward_plan *f, range_check che
     attention_call c = describe_call(j, &r);
     c.work = f->blocks.work;
     c.sequences = place_schedule(j, f->region, &c.work);
+    c.work.lists_short = v && c.sequences.bounds && j->saved.dtype;
+    if (c.work.lists_short)
+        c.work.chunk_bound = chunks_with_saved(j);
     CUDA_TRY(enqueue_schedule(j, &c.sequences, &c.work));
     if (r.snapshot_pool.dtype)
         return enqueue_with_snapshots(j, &r, f, &c);
-    if (!check.is_fallback && c.sequences.count && (c.sequences.bounds || !v))
-        CUDA_TRY(enqueue_decode(&c, NULL, j->queue));
     if (!v)
-        return cudaSuccess;
+        return c.sequences.count ? enqueue_decode(&c, NULL, j->queue) : cudaSuccess;
 
+    const bool has_short =
+        c.sequences.bounds && !check.is_fallback && (c.work.shortest > 1 || c.args.state_out.dtype);
     place_chunks(j, &r, f, &c);
+    if (c.work.leaves_remainders)
+        return enqueue_with_remainders(j, &r, f, &c);
     CUDA_TRY(launch_range_check(&c, check, false, j->queue));
     c.work.condition = (condition){check.exceeded, check.is_fallback};
-    if (!c.work.leaves_remainders)
-        return enqueue_chunks(&c, v, j->queue);
-    const attention_call rest = leave_remainders(j, &r, f, &c);
+    c.decodes_beside = has_short && !c.work.lists_short && !check.exceeded;
     CUDA_TRY(enqueue_chunks(&c, v, j->queue));
-    return enqueue_decode(&rest, NULL, j->queue);
+    return has_short ? enqueue_decode(&c, NULL, j->queue) : cudaSuccess;
 }
 
 /* ---- Summaries of whole rows, by the kernels that split sequences in time ---- */
@@ -164,14 +181,14 @@ cudaError_t enqueue_forward(const job *j, const forward_plan *f, range_check che
 bool attention_can_summarise(const job *j) {
     enum { MOST_BLOCKS = 65535 }; /* along the grids' axes of heads and of summaries */
     const recurrence r = describe_recurrence(j);
-    const blocking b = choose_unfused(j, &r);
+    const blocking b = choose_general(j, &r);
     return j->act == LR_BF16 && b.work.costs.reduction.slices && !r.unit_beta &&
            r.heads <= MOST_BLOCKS && j->size.of[BATCH] <= MOST_BLOCKS;
 }
 
 lr_status plan_attention_summary(const job *j, plan *p) {
     const recurrence r = describe_recurrence(j);
-    forward_plan f = {.blocks = choose_unfused(j, &r)};
+    forward_plan f = {.blocks = choose_general(j, &r)};
     split_for_summaries(j, &f.blocks.work);
     p->name = "split reduction";
     plan_dense_rows(j, j->act, p);
@@ -189,6 +206,7 @@ cudaError_t enqueue_attention_summary(const job *j, const plan *p) {
     c.work = f.blocks.work;
     c.sequences = place_schedule(j, f.region, &c.work);
     place_chunks(j, &r, &f, &c);
-    CUDA_TRY(f.blocks.variant->intra(&c, j->queue));
+    if (f.blocks.variant->intra)
+        CUDA_TRY(f.blocks.variant->intra(&c, j->queue));
     return enqueue_split(&c, f.blocks.variant->reduce, j->queue);
 }

@@ -26,4 +26,8 @@ view summaries_view(const recurrence *r, const schedule *work, int32_t summary_c
 /* Launches the split reduction and carry propagation, if the schedule may split a sequence. */
 cudaError_t enqueue_split(const attention_call *c, attention_launcher *reduce, cudaStream_t stream);
 
+/* Returns whether the decode kernel takes the whole of a packed call, whatever its lengths. Such a
+ * call leaves `saved` unfilled. */
+bool only_decodes(const job *j, const recurrence *r);
+
 #endif

@@ -124,6 +124,18 @@ DEVICE TokenGates load_token_gates(const attention_call &c, const span &tokens, 
                   : TokenGates{};
 }
 
+// Returns G, to base 2, from a chunk's log_decay with two tokens to a lane.
+DEVICE float2 running_log2_decay(float2 steps) {
+    const float first = bounded_log2(steps.x);
+    const float second = bounded_log2(steps.y);
+    float sum = first + second;
+    UNROLLED (level, 5) {
+        const float below = __shfl_up_sync(ALL_LANES, sum, 1 << level);
+        sum += lane_index() >= 1 << level ? below : 0;
+    }
+    return {sum - second, sum};
+}
+
 // Starts loading ssd's D for one column.
 DEVICE PendingLoad request_skip(const attention_call &c, int head, int column) {
     return request_if(column < c.value_dim, element_at(c.args.D, head, column, 0), c.args.D.dtype);

@@ -45,17 +45,6 @@ DEVICE float2 load_log_decays(const attention_call &c, const span &tokens, int h
     return pair.through([&](PendingLoad x) { return rates.decay(c, x).log; });
 }
 
-DEVICE float2 running_log2_decay(float2 steps) {
-    const float first = bounded_log2(steps.x);
-    const float second = bounded_log2(steps.y);
-    float sum = first + second;
-    UNROLLED (level, 5) {
-        const float below = __shfl_up_sync(ALL_LANES, sum, 1 << level);
-        sum += lane_index() >= 1 << level ? below : 0;
-    }
-    return {sum - second, sum};
-}
-
 DEVICE void write_diagonals(Diagonals &to, const float *log2_decay, const float *q_norm,
                             const float *k_norm) {
     const float whole = log2_decay[CHUNK - 1];

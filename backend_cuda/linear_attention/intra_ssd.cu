@@ -46,14 +46,8 @@ DEVICE void multiply_projections(const attention_call &c, const span &tokens, in
 
 DEVICE void write_gates(TokenGates even, TokenGates odd, Gates &to) {
     const int lane = lane_index();
-    const float own = bounded_log2(odd.log_decay);
-    float through = bounded_log2(even.log_decay) + own;
-    UNROLLED (level, 5) {
-        const float below = __shfl_up_sync(ALL_LANES, through, 1 << level);
-        through += lane >> level ? below : 0;
-    }
-    const float2 G = {through - own, through};
-    const float last = __shfl_sync(ALL_LANES, through, WARP - 1);
+    const float2 G = running_log2_decay({even.log_decay, odd.log_decay});
+    const float last = __shfl_sync(ALL_LANES, G.y, WARP - 1);
     reinterpret_cast<float2 *>(to.log2_decay)[lane] = G;
     reinterpret_cast<float2 *>(to.source)[lane] = {G.x - __log2f(even.beta),
                                                    G.y - __log2f(odd.beta)};
@@ -102,7 +96,8 @@ __global__ void __launch_bounds__(THREADS)
 } // namespace
 
 cudaError_t launch_ssd_intra(const attention_call *c, cudaStream_t stream) {
-    const int groups = c->heads / c->group;
+    // The sm_90a state pass finds its own C B^T, and its split reduction needs only the gates.
+    const int groups = c->sm90a_state_pass ? 0 : c->heads / c->group;
     const int head_blocks = int(ceil_div(c->heads, BLOCK_HEADS));
     return with_instance(*c, [&](auto type, auto keys) {
         return launch_under(c->work.condition, intra_kernel<decltype(type), keys>,

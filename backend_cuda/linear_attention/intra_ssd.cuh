@@ -12,10 +12,9 @@
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_INTRA_SSD_CUH
 #define BACKEND_CUDA_LINEAR_ATTENTION_INTRA_SSD_CUH
 
-#include "backend_cuda/common/schedule.cuh"
 #include "backend_cuda/linear_attention/gates.cuh"
 #include "backend_cuda/linear_attention/intra_triangles.cuh"
-#include "backend_cuda/primitives/tf32x3.cuh"
+#include "backend_cuda/linear_attention/segment_states.cuh"
 
 // The Gram matrix C B^T times `scale`, on and below the diagonal. It stays f32, because it can pass
 // f16's range until delta scales it.
@@ -38,15 +37,6 @@ DEVICE Grams &grams_of(const attention_call &c, int64_t chunk, int group) {
 
 DEVICE Gates &gates_of(const attention_call &c, int64_t chunk, int head) {
     return static_cast<Gates *>(c.intra_results)[chunk * c.heads + head];
-}
-
-// Returns the columns from `column` on of a summary's end state, or of the start state that is kept
-// beside it.
-DEVICE StateView in_summary(const attention_call &c, int summary, int head, int column,
-                            bool start) {
-    const int before = start ? c.summary_columns : 0;
-    return state_view(c.summaries, summary, head, c.keys, before + column,
-                      before + c.summary_columns);
 }
 
 #endif

@@ -52,7 +52,7 @@ lr_status plan_keyed_backward(const job *j, plan *p) {
                            .costs.multiprocessors = device_of(j)->multiprocessors}};
     fit_keyed(j, &r, &b);
     p->name = "chunked, by key";
-    p->skips_empty = true;
+    p->skips_empty = !j->sequences.offsets->dtype;
     plan_dense_rows(j, j->act, p);
     plan_schedule(j, &b.work, p);
     p->region[RECORDS] = plan_reserve(p, heads, CHECKPOINT_CHUNKS * needs.intra_bytes);
@@ -142,5 +142,6 @@ cudaError_t enqueue_keyed_backward(const job *j, const plan *p) {
         if (has_key_parts(&r))
             CUDA_TRY(launch_finish_keys(&c, j->queue));
     }
+    CUDA_TRY(launch_pass_empty(&c, j->queue));
     return add_partial_sums(&r, &c, j->queue);
 }

@@ -80,17 +80,24 @@ DEVICE void produce(const attention_call &c, const Task &task, char *memory) {
     const int whole_chunks = column < end_column ? int(ceil_div(all.end - all.begin - row, CHUNK))
                                                  : 0; // that have this row
 
-    // Each step starts to load the next one's flag.
-    const auto request_flag = [&](bool exists) {
-        return load_if<1>(exists && Stage<T, Update>::terms(c.keys) == 2,
-                          record + offsetof(Record, is_ill_conditioned));
+    // A lane loads the flag of one step, a whole warp's steps before it is needed.
+    const auto request_flag = [&](int step, int ahead) {
+        ahead += lane_index();
+        return load_if<1>(step + ahead < task.chunks && Stage<T, Update>::terms(c.keys) == 2,
+                          record + ahead * record_step + offsetof(Record, is_ill_conditioned));
     };
-    uint32_t has_low_terms = request_flag(true);
+    uint32_t later_flag = request_flag(0, 0);
+    uint32_t flags = 0;
 
     const auto start = [&](int step, int index) {
         auto &stage = Stage<T, Update>::at(c, memory, index);
+        if (step % WARP == 0) {
+            flags = __ballot_sync(ALL_LANES, later_flag);
+            later_flag = request_flag(step, WARP);
+        }
         if constexpr (!IS_F32<T>)
-            copy_bytes<ROLE_THREADS>(&stage + 1, record, has_low_terms ? 2 * bytes : bytes, thread);
+            copy_bytes<ROLE_THREADS>(&stage + 1, record, bytes << (flags >> step % WARP & 1),
+                                     thread);
         if (by_pieces)
             copy_async_if(task.chunk_of(step) < whole_chunks,
                           shared_address(stage.v.at(row, column - task.first_column)), value);
@@ -102,7 +109,6 @@ DEVICE void produce(const attention_call &c, const Task &task, char *memory) {
             prefetch_to_l2(value + PREFETCH_DISTANCE * value_step);
         record += record_step;
         value += value_step;
-        has_low_terms = request_flag(step + 1 < task.chunks);
     };
     run_stages(task.chunks, c.stages, start, [](int, int) {});
 }

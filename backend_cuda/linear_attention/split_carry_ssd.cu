@@ -20,9 +20,10 @@ __global__ void __launch_bounds__(THREADS) carry_kernel(const __grid_constant__ 
     const int head = int(blockIdx.y);
     const int key = int(blockIdx.x * THREADS + threadIdx.x) % c.keys;
     const int column = int(blockIdx.x * THREADS + threadIdx.x) / c.keys;
+    const WorkTile whole_head = {{}, 0, 0, head, 0};
     const auto element = [&](int summary, bool start) -> float & {
         return *reinterpret_cast<float *>(
-            in_summary(c, links.first + summary, head, 0, start).at(key, column));
+            in_summary(c, whole_head, links.first + summary, start).at(key, column));
     };
 
     // The backward split reduction has already started from the outgoing state's gradient.

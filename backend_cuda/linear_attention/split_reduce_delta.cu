@@ -8,7 +8,8 @@
 // before the first segment's has read it.
 //
 // A block takes COLUMNS columns of [N | M] of one head, in strips of 16, and every thread also
-// loads. It reads k, its columns of v and the coefficients once.
+// loads. It reads k, its columns of v and the coefficients once. It has two pipeline stages, or one
+// where no more fit.
 #include "backend_cuda/linear_attention/state_delta.cuh"
 
 namespace {
@@ -16,21 +17,14 @@ namespace {
 // Two warps share a scheduler, so that one converts while the other multiplies.
 constexpr int WARPS = 8;
 constexpr int THREADS = WARPS * WARP;
-constexpr int STAGES = DELTA_REDUCE_STAGES;
-
-// Two strips share each fragment of K where the registers allow, which halves the shared loads.
-__host__ __device__ constexpr int strips_for(int keys) {
-    return keys == 128 ? 2 : 1;
-}
+constexpr int COLUMNS = WARPS * BLOCK;
 
 template <int KEYS>
-using Stage = StateStage<KEYS, WARPS * strips_for(KEYS) * BLOCK>;
+using Stage = StateStage<KEYS, COLUMNS>;
 
 template <class T, int KEYS>
 __global__ void __launch_bounds__(THREADS, 1)
     reduce_kernel(const __grid_constant__ attention_call c) {
-    constexpr int STRIPS = strips_for(KEYS);
-    constexpr int COLUMNS = WARPS * STRIPS * BLOCK;
     extern __shared__ __align__(128) char memory[];
     auto *stages = reinterpret_cast<Stage<KEYS> *>(memory);
     if (blockIdx.z >= counts_of(c.sequences, c.work).summaries)
@@ -41,10 +35,11 @@ __global__ void __launch_bounds__(THREADS, 1)
     if (work_tile.first_column >= summary_width(c, segment))
         return;
     Loader<T, KEYS, COLUMNS, THREADS, false> loader(c, work_tile, int(threadIdx.x));
-    loader.start(0, stages[0]);
+    if (c.stages > 1)
+        loader.start(0, stages[0]);
 
-    const int strip = warp_index() * STRIPS;
-    StateWarp<T, KEYS, STRIPS> warp;
+    const int strip = warp_index();
+    StateWarp<T, KEYS, 1> warp;
     if (segment.first) {
         load_state(warp.state,
                    in_pool(c, work_tile, c.args.state_in, c.sequences.slots_in, segment.sequence),
@@ -52,19 +47,22 @@ __global__ void __launch_bounds__(THREADS, 1)
         move_whole<true>(warp.state, in_summary(c, work_tile, segment.summary, true), 0,
                          strip * BLOCK);
     } else {
-        UNROLLED (m, STRIPS)
-            set_identity(warp.state[m],
-                         work_tile.first_column + (strip + m) * BLOCK - c.summary_columns);
+        set_identity(warp.state[0], work_tile.first_column + strip * BLOCK - c.summary_columns);
     }
 
     const auto keep = [](int, int, const auto &) {};
     for (int chunk = 0; chunk < work_tile.chunks; chunk++) {
         wait_copies<0>();
         __syncthreads();
-        loader.start(chunk + 1, stages[(chunk + 1) % STAGES]);
-        Accumulator recalled[STRIPS][CHUNK_BLOCKS] = {};
-        warp.recall(stages[chunk % STAGES], recalled, keep);
-        warp.advance(stages[chunk % STAGES], strip, recalled, keep);
+        loader.start(chunk + c.stages - 1, stages[(chunk + 1) & (c.stages - 1)]);
+        if (c.stages == 1) {
+            wait_copies<0>();
+            __syncthreads();
+        }
+        const Stage<KEYS> &stage = stages[chunk & (c.stages - 1)];
+        Accumulator recalled[1][CHUNK_BLOCKS] = {};
+        warp.recall(stage, recalled, keep);
+        warp.advance(stage, strip, recalled, keep);
     }
     move_whole<true>(warp.state, summary_end(c, work_tile, segment), 0, strip * BLOCK);
 }
@@ -73,8 +71,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 block_needs delta_reduce_needs(int keys) {
     return with_keys(keys, [](auto padded) {
-        return block_needs{WARPS * strips_for(padded) * BLOCK, sizeof(Stage<padded>), 0,
-                           0.6F + 0.011F * padded * strips_for(padded)};
+        return block_needs{COLUMNS, sizeof(Stage<padded>), 0, 0.6F + 0.011F * padded};
     });
 }
 
@@ -87,6 +84,6 @@ cudaError_t launch_delta_reduce(const attention_call *call, cudaStream_t stream)
     const dim3 grid(work.costs.reduction.slices, call->heads, unsigned(summaries));
     return with_instance(*call, [&](auto type, auto keys) {
         return launch(reduce_kernel<decltype(type), keys>, grid, THREADS,
-                      STAGES * sizeof(Stage<keys>), stream, *call);
+                      call->stages * int(sizeof(Stage<keys>)), stream, *call);
     });
 }

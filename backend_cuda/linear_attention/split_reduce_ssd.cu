@@ -43,8 +43,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     float decay = 1;
     run_stages(work_tile.chunks, stages, rests,
                [&](int, int at) { decay *= warp.update(stage[at]); });
-    store_state(warp.state,
-                in_summary(c, segment.summary, work_tile.head, work_tile.first_column, false),
+    store_state(warp.state, in_summary(c, work_tile, segment.summary, false),
                 warp.first_block * BLOCK, warp.first_strip * BLOCK);
     if (work_tile.first_column == 0 && threadIdx.x == ROLE_THREADS)
         c.summary_decays[segment.summary * c.heads + work_tile.head] = decay;

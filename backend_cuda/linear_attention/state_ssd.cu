@@ -72,11 +72,8 @@ DEVICE void find_work_tile(const attention_call &c, unsigned item, TileWithState
     const int head = int(item / slices % c.heads);
     const int column = int(item % slices) * c.columns;
     current.work_tile = WorkTile::of<CHUNK>(segment, head, column);
-    current.from = segment.first && segment.last ? pool_before(c, segment, head, column)
-                                                 : in_summary(c, segment.summary - !segment.first,
-                                                              head, column, segment.first);
-    if (segment.last)
-        current.to = pool_after(c, segment, head, column);
+    current.from = start_state(c, current.work_tile, segment);
+    current.to = end_state(c, current.work_tile, segment);
 }
 
 // A state warp that also copies its part of S to shared memory and to the checkpoints.

@@ -1,7 +1,6 @@
 #include "backend_cuda/linear_attention/variants.h"
 
 enum {
-    BREAK_EVEN = 12,           /* decode steps that cost about as much as one chunk */
     STATIC_SHARED_BYTES = 512, /* that a state pass has besides what its launch asks for */
     DELTA_SUMMARY_MULTIPLE = 32,
     WARPGROUP_COLUMNS = 64,
@@ -22,7 +21,7 @@ static int stages_that_fit(const job *j, block_needs needs) {
 }
 
 /* Gives each block shape as many stages as fit, and drops the wide one if it could not overlap its
- * loads. Sequences are split only if the split reduction's stages fit too. */
+ * loads. */
 static void fit_delta_sm80(const job *j, const recurrence *r, blocking *b) {
     for (int shape = 0; shape < SHAPES; shape++) {
         const block_needs needs = delta_state_pass_needs(padded_keys(r), shape);
@@ -35,9 +34,9 @@ static void fit_delta_sm80(const job *j, const recurrence *r, blocking *b) {
             (int32_t)max64(b->shared_bytes, needs.other_bytes + stages * needs.stage_bytes);
     }
     const block_needs needs = delta_reduce_needs(padded_keys(r));
-    if (stages_that_fit(j, needs) >= DELTA_REDUCE_STAGES)
-        allow_splits(j, &b->work,
-                     cost_of(b->summary_columns + padded_keys(r), needs.columns, needs.chunk_us));
+    b->stages = (int32_t)min64(stages_that_fit(j, needs), 2);
+    allow_splits(j, &b->work,
+                 cost_of(b->summary_columns + padded_keys(r), needs.columns, needs.chunk_us));
 }
 
 /* A block has one consumer warpgroup or two. */
@@ -81,6 +80,12 @@ static void fit_ssd(const job *j, const recurrence *r, blocking *b) {
     allow_splits(j, &b->work, cost_of(r->value_dim, b->columns, 0.4F * chunk_us));
 }
 
+/* The split reduction is that of sm_80, and keeps its sizes. */
+static void fit_ssd_sm90a(const job *j, const recurrence *r, blocking *b) {
+    fit_ssd(j, r, b);
+    b->work.costs.state_pass[NARROW] = cost_of(r->value_dim, WARPGROUP_COLUMNS, 0.6F);
+}
+
 void fit_keyed(const job *j, const recurrence *r, blocking *b) {
     enum { MOST_KEYED_STAGES = 4 };
     const attention_call c = describe_call(j, r);
@@ -106,10 +111,19 @@ static bool has_wgmma(const job *j, const recurrence *r) {
     return device_of(j)->sm90a;
 }
 
-/* The fused state pass splits nothing, so it needs lengths that the host can see. */
-static bool can_fuse(const job *j, const recurrence *r) {
+static bool can_fuse_delta(const job *j, const recurrence *r) {
     return r->delta_rule && !r->keyed && has_wgmma(j, r) && !needs_tf32x3(j, r) &&
-           !is_invariant(r) && padded_keys(r) < MAX_TILE_KEYS && !j->sequences.offsets->dtype;
+           !is_invariant(r) && padded_keys(r) < MAX_TILE_KEYS && !r->snapshot_pool.dtype;
+}
+
+static bool can_fuse_ssd(const job *j, const recurrence *r) {
+    return has_wgmma(j, r) && j->act == LR_BF16 && padded_keys(r) < MAX_TILE_KEYS &&
+           !r->args.z.dtype;
+}
+
+static cudaError_t launch_ssd_gates_and_reduce(const attention_call *c, cudaStream_t stream) {
+    CUDA_TRY(launch_ssd_intra(c, stream));
+    return launch_ssd_reduce(c, stream);
 }
 
 /* The first row that applies is taken, and the last always applies. */
@@ -130,6 +144,9 @@ static const variant ssd_variants[] = {
     {"chunked, at f32 accuracy", needs_tf32x3, NULL,
      launch_tf32x3_intra, NULL, launch_tf32x3_state_pass,
      TF32X3_CHUNK, SSD_TF32X3_INTRA_BYTES, 0, false},
+    {"chunked, fused on sm_90a", can_fuse_ssd, fit_ssd_sm90a,
+     NULL, launch_ssd_gates_and_reduce, launch_ssd_fused_sm90a,
+     TILE_CHUNK, SSD_INTRA_BYTES, 0, true},
     {"chunked", NULL, fit_ssd,
      launch_ssd_intra, launch_ssd_reduce, launch_ssd_state_pass,
      TILE_CHUNK, SSD_INTRA_BYTES, SSD_GRAM_BYTES, false},
@@ -141,7 +158,7 @@ static const variant keyed_variant =
      KEYED_CHUNK, 0, 0, false};
 
 static const variant fused_variant =
-    {"chunked, fused on sm_90a", can_fuse, fit_delta_fused,
+    {"chunked, fused on sm_90a", can_fuse_delta, fit_delta_fused,
      NULL, NULL, launch_delta_fused_sm90a,
      TILE_CHUNK, 0, 0, true};
 /* clang-format on */
@@ -171,28 +188,28 @@ static blocking fit_variant(const job *j, const recurrence *r, const variant *v)
     return b;
 }
 
-blocking choose_unfused(const job *j, const recurrence *r) {
+blocking choose_general(const job *j, const recurrence *r) {
     const variant *v = r->keyed ? &keyed_variant : r->delta_rule ? delta_variants : ssd_variants;
     while (v->applies && !v->applies(j, r))
         v++;
     return fit_variant(j, r, v);
 }
 
+/* The fused state pass splits nothing, so a packed call is costed as its worst case, which is one
+ * sequence of all the tokens. */
 static float expected_us(const job *j, const blocking *b) {
     const split_costs *costs = &b->work.costs;
     const int64_t rows = j->size.of[BATCH];
     const int64_t chunks = ceil_div(j->size.of[TIME], TILE_CHUNK);
-    const split_choice best = choose_split(costs, rows * chunks, chunks);
-    const float state_pass_us = total_us(
-        costs, best.shape, rows, ceil_div(chunks, best.segment_chunks), best.segment_chunks);
+    const float state_pass_us = choose_split(costs, rows, chunks).us;
     const float intra_us =
         3 + 1.6F * (float)(rows * chunks * costs->heads) / (float)costs->multiprocessors;
     return state_pass_us + (b->variant->intra ? intra_us : 0);
 }
 
-blocking fuse_if_faster(const job *j, const recurrence *r, const blocking *unfused) {
-    if (!unfused->variant || !fused_variant.applies(j, r))
-        return *unfused;
+blocking fuse_if_faster(const job *j, const recurrence *r, const blocking *general) {
+    if (!general->variant || !fused_variant.applies(j, r))
+        return *general;
     const blocking fused = fit_variant(j, r, &fused_variant);
-    return fused.variant && expected_us(j, &fused) < expected_us(j, unfused) ? fused : *unfused;
+    return fused.variant && expected_us(j, &fused) < expected_us(j, general) ? fused : *general;
 }

@@ -44,11 +44,12 @@ attention_call describe_call(const job *j, const recurrence *r);
 /* The `fit` of the keyed variant, which the backward pass shares. */
 void fit_keyed(const job *j, const recurrence *r, blocking *b);
 
-/* Returns the first variant that applies and is not fused. This one sizes the workspace, which has
- * to serve smaller calls too. */
-blocking choose_unfused(const job *j, const recurrence *r);
+/* Returns the first variant that applies at any length. This one sizes the workspace, which has to
+ * serve smaller calls too. */
+blocking choose_general(const job *j, const recurrence *r);
 
-/* Returns the fused variant if it applies and is expected to be faster, and otherwise `unfused`. */
-blocking fuse_if_faster(const job *j, const recurrence *r, const blocking *unfused);
+/* Returns the delta rule's fused variant if it applies and is expected to be faster, and otherwise
+ * `general`. */
+blocking fuse_if_faster(const job *j, const recurrence *r, const blocking *general);
 
 #endif

@@ -42,6 +42,10 @@ class TensorMap {
                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
     }
 
+    DEVICE void prefetch() const {
+        asm volatile("prefetch.tensormap [%0];" ::"l"(&bits));
+    }
+
     // Starts loading `count` panels that lie side by side.
     DEVICE void load(Panel *to, int count, const Corner &at, Mbarrier &arrived) const {
         arrived.expect_bytes(count * int(sizeof(Panel)));

@@ -24,6 +24,17 @@ DEVICE int64_t block_index() {
     return int64_t(blockIdx.y) * gridDim.x + blockIdx.x;
 }
 
+// Returns a grid with `blocks` for each sequence. block_sequence may be past the last of them.
+inline dim3 grid_by_sequence(int64_t blocks, int64_t sequences) {
+    constexpr int MAX_GRID_Y = 65535;
+    return {unsigned(blocks), unsigned(min64(sequences, MAX_GRID_Y)),
+            unsigned(ceil_div(sequences, MAX_GRID_Y))};
+}
+
+DEVICE int64_t block_sequence() {
+    return int64_t(blockIdx.z) * gridDim.y + blockIdx.y;
+}
+
 // Returns the number of blocks for a kernel that loops over its items. A conditional kernel seldom
 // has work, and then costs only the start of its blocks, so it gets at most `at_once`.
 inline int64_t blocks_for(int64_t items, const condition &c, int64_t at_once) {

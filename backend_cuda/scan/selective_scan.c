@@ -202,7 +202,9 @@ static cudaError_t run_decode(const job *j, const sequences *s) {
         .channels = (int32_t)j->size.of[CHANNELS],
         .group_channels = (int32_t)(j->size.of[CHANNELS] / j->size.of[GROUPS]),
         .states = (int32_t)j->size.of[STATE_DIM],
-        .lanes_shift = __builtin_ctzll(double_up(ceil_div(j->size.of[STATE_DIM], 4), 1)),
+        .lanes_shift =
+            __builtin_ctzll(double_up(ceil_div(j->size.of[STATE_DIM], 4), DECODE_LANE_CHANNELS)),
+        .multiprocessors = device_of(j)->multiprocessors,
         .softplus = a->dt_softplus,
     };
     return launch_scan_decode(&c, j->queue);

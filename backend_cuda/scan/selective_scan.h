@@ -75,6 +75,10 @@ cudaError_t launch_scan_short(const scan_call *c, bool backward, cudaStream_t st
 
 /* The decode kernel takes the whole state at once, and plain views of the activations. */
 enum { DECODE_MAX_STATES = 128 };
+/* The channels that a lane of the decode kernel holds part of. At least as many lanes share each,
+ * so that a warp has no more channels than lanes. */
+enum { DECODE_LANE_CHANNELS = 4 };
+
 typedef struct {
     view x;
     view dt;
@@ -92,6 +96,7 @@ typedef struct {
     int32_t group_channels;
     int32_t states;
     int32_t lanes_shift; /* log2 of the lanes that share a channel */
+    int32_t multiprocessors;
     bool softplus;
 } scan_decode_call;
 

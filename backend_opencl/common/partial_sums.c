@@ -54,3 +54,9 @@ lr_status sum_token_parts(const job *j, const sequences_layout *s, const lr_tens
     };
     return launch_partial_sums(j, to, &call);
 }
+
+lr_status opencl_add_floats(const job *j, int64_t offset, int64_t count) {
+    const int64_t first = region_floats(j, &(plan){.region = {offset}}, 0);
+    const lr_tensor sums = workspace_tensor(j, first, LR_F32, 1, &count);
+    return sum_parameter_parts(j, &sums, first, 2, count);
+}

@@ -19,4 +19,6 @@ lr_status sum_matrix_parts(const job *j, const lr_tensor *to, int64_t rows, int6
 lr_status sum_token_parts(const job *j, const sequences_layout *s, const lr_tensor *to,
                           int64_t parts, int64_t count, int64_t pitch);
 
+lr_status opencl_add_floats(const job *j, int64_t offset, int64_t count);
+
 #endif

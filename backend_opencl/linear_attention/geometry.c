@@ -130,6 +130,7 @@ lr_status plan_state_pass(const job *j, const recurrence *r, const chunked_progr
     const geometry g = measure(j, r, program, strips, on_tiles);
     TRY(opencl_fits(device_of(j), max64(g.keys, PLAIN_ITEMS), local_bytes(j, &g)));
     p->name = !g.chunk_ids ? "recurrent" : on_tiles ? "chunked, on matrix units" : "chunked";
+    p->grows_with_sequences = true;
     plan_dense_rows(j, j->act, p);
     plan_sequences(j, g.state_floats, p);
     p->region[INTRA_RESULTS] =

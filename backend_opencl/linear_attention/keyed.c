@@ -39,6 +39,7 @@ lr_status plan_keyed_chunks(const job *j, const recurrence *r, bool on_tiles, pl
     if (job_sequence_bound(j, g->shortest))
         g->chunk_ids = size[BATCH] * size[TIME] / g->chunk + size[SEQUENCES];
     TRY(opencl_fits(device_of(j), max64(g->keys, PLAIN_ITEMS), MOST_LOCAL_BYTES));
+    p->grows_with_sequences = true;
     p->name = !g->chunk_ids ? "recurrent"
               : on_tiles    ? "chunked, by key, on matrix units"
                             : "chunked, by key";

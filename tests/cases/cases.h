@@ -18,6 +18,8 @@
     {"no-sequences",    TINY, "f16 " sizes STATES "time=20 seq_offsets=7 slots=1", 0},             \
     {"outside",         TINY, sizes STATES "time=30 seq_offsets=3,5,22", 0},                       \
     {"bad-offsets",     TINY, sizes STATES "time=30 seq_offsets=-4,17,2,19,2147483647,8", 0},      \
+    {"rounds",          TINY, "f32 " sizes STATES "packed=60x0+2+18+0+1+3+70x0+14+2", 0},          \
+    {"rounds-staged",   TINY, "bf16 " sizes STATES "packed=3+70x0+20 time-fastest", 0},            \
     {"spare-rows",      TINY, "bf16 " sizes STATES "batch=2 time=3 slots=4", 0},                   \
     {"decode",          TINY, sizes "batch=3 time=1 shuffled", 0},                                 \
     {"decode-packed",   TINY, sizes "packed=3x1+0+0+3 shuffled", 0},                               \

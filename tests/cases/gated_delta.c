@@ -169,6 +169,10 @@ static const test_case cases[] = {
     {"wide-alike",      WIDE, "bf16 " QWEN STATES "batch=17 time=200 heads=8 k=cosine:0.99 beta=0:2", 0},
     {"wide-alike-64",   WIDE, "f16 " QWEN STATES "batch=40 time=130 key_dim=64 value_dim=64 k=cosine:1", 0},
     {"wide-alike-ragged", WIDE, "bf16 " QWEN STATES "packed=35x70+1+200 k=cosine:0.999 beta=1:2", 0},
+    {"wide-decode",     WIDE, "bf16 " QWEN "batch=70 time=2 key_heads=8 heads=24 shuffled state=bf16 transposed", 0},
+    {"wide-decode-packed", WIDE, "bf16 " QWEN "packed=90x1+30x0+20+3 heads=26 key_dim=72 value_dim=100 shuffled", 0},
+    {"wide-drafts",     WIDE, "bf16 " QWEN "batch=40 time=3 drafts=3 heads=40 key_dim=64 state=f16", 0},
+    {"wide-mixed",      WIDE, "bf16 " QWEN "packed=700+50x1+5 heads=32 shuffled", 0},
     {"wide-snapshots", WIDE, "bf16 " QWEN WIDE_SNAPSHOTS "key_heads=8 heads=72", 0},
     {"broad",           HUGE, BROAD, 0},
     /* More tokens than OpenCL takes in one launch, and more sequences than a CUDA grid's axis. */
@@ -194,6 +198,8 @@ static const test_case samples[] = {
     {"kimi",            FULL, "bf16 " KIMI STATES "packed=3+140+1+0+70 value_dim=80", 0},
     {"model",           FULL, QWEN STATES "packed=3+140+1+0+70 value_dim=80", 0},
     {"broad",           HUGE, "f32 " BROAD, 0},
+    /* Together these sequences take CUDA's kernel for large batches, but alone they do not. */
+    {"crowded",         WIDE, "bf16 " QWEN STATES "packed=3+20+1+0+7 heads=200", 0},
     {NULL, TINY, NULL, 0},
 };
 /* clang-format on */

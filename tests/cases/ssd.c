@@ -61,12 +61,18 @@ static const test_case cases[] = {
     {"drafts-256-rows", FULL, NEMOTRON "batch=2 time=3 drafts=3 state_dim=256 transposed", 0},
     {"nemotron-snapshots", FULL, NEMOTRON SNAPSHOTS, 0},
     {"nemotron-invariant", FULL, NEMOTRON STATES "packed=1+133+0+700+64 algorithm=invariant", 0},
+    {"wide-decode",     WIDE, "bf16 " NEMOTRON "batch=40 time=2 heads=80 shuffled state=bf16", 0},
+    {"wide-decode-packed", WIDE, "bf16 " NEMOTRON "packed=50x1+30x0+20+3 heads=40 head_dim=68 state_dim=100 shuffled", 0},
+    {"wide-drafts",     WIDE, "bf16 " NEMOTRON "batch=40 time=3 drafts=3 heads=80 transposed", 0},
+    {"wide-ragged",     WIDE, "bf16 " NEMOTRON STATES "packed=20x70+9x1+0+500 heads=16 head_dim=100", 0},
     {"wide-snapshots", WIDE, "bf16 " NEMOTRON WIDE_SNAPSHOTS "groups=2 heads=140", 0},
     {"every-length",    PATHS, SMALL STATES "packed=7+8+11+12+15+16+17+31+33+47+49+63+64+65+127+128+129", 0},
     {"no-gate",         PATHS, SMALL STATES "packed=70+0+130 z=none head_dim=40", 0},
     {"one-group",       PATHS, ALL STATES RAGGED "heads=21 groups=1 head_dim=40 state_dim=64", 0},
     {"own-groups",      FULL, ALL STATES RAGGED "heads=5 groups=5 head_dim=100 state_dim=100 transposed", 0},
     {"head-odd",        FULL, ALL STATES RAGGED "heads=3 groups=1 head_dim=131 state_dim=67", 0},
+    {"ungated-odd",     FULL, "bf16 " ALL STATES RAGGED "z=none heads=3 groups=1 head_dim=131 state_dim=67", 0},
+    {"ungated-long",    FULL, "bf16 " NEMOTRON "packed=2500+5+700 shuffled head_dim=72 A=-0.01:-0.004", 0},
     {"head-512",        FULL, ALL STATES "packed=2+70 heads=2 groups=1 head_dim=512 state_dim=16", 0},
     {"state-256",       FULL, ALL STATES RAGGED "heads=4 groups=2 head_dim=80 state_dim=256", 0},
     {"steps-256",       FULL, SMALL STATES "batch=2 time=2 state_dim=256 transposed", 0},
@@ -108,7 +114,10 @@ static const test_case cases[] = {
 static const test_case samples[] = {
     {"small",           TINY, NARROW STATES "packed=2+18+1 state_dim=12 A=-0.5:0", 0},
     {"model",           FULL, NEMOTRON STATES "packed=3+140+1+0+70 head_dim=80 z", 0},
+    {"ungated",         FULL, "bf16 " NEMOTRON STATES "packed=3+140+1+0+70 head_dim=80", 0},
     {"broad",           HUGE, "f32 " BROAD, 0},
+    /* Together these sequences take CUDA's kernel for large batches, but alone they do not. */
+    {"crowded",         WIDE, "bf16 " NEMOTRON STATES "packed=3+20+1+0+7 heads=400", 0},
     {NULL, TINY, NULL, 0},
 };
 /* clang-format on */

@@ -1,9 +1,11 @@
 // The gradient kernel on Hopper. ../backward_tasks.cuh describes the tasks, and
 // ../backward_gradients.cuh the arithmetic.
 //
-// A block takes one task, with two consumer warpgroups and one producer. The consumers fill the
-// register file, so two warps share a scheduler and cannot hide each other's stalls, which is the
-// limit. A persistent block would keep memory busier, but the compiler then spills.
+// A persistent block has two consumer warpgroups and one producer, which loads the next task's
+// first slices while the consumers finish dq and dk. The consumers fill the register file, so two
+// warps share a scheduler and cannot hide each other's stalls, which is the limit.
+#define FRESH_LANES // or addresses that all tasks share would be kept in registers
+
 #include "backend_cuda/linear_attention/backward_gradients.cuh"
 #include "backend_cuda/primitives/wgmma.cuh"
 
@@ -75,79 +77,125 @@ struct Memory {
     typename S::Stage stages[STAGES];
     typename S::Shared shared;
     SpillSpace spilled;
-    Task task; // kept here so that it takes no registers
+    Task tasks[2]; // this one and the next, kept here so that they take no registers
     Mbarrier full[STAGES];
     Mbarrier empty[STAGES];
+    Mbarrier finished; // the consumers have done with a task's q and k
 };
 
-// Calls `work(head, slice, pipeline state)` for each of a task's slices, and returns the last one's
-// stage.
-template <class S, class Work>
-DEVICE int for_each_slice(const attention_call &c, const Task &task, Work work) {
-    PipelineState<Memory<S>::STAGES> position;
-#pragma unroll 1
-    for (int head = task.first_head, slice = 0;; position.advance()) {
-        work(head, slice, position);
-        slice = next_stage(slice, S::slices(c));
-        if (slice == 0 && ++head == task.first_head + task.heads)
-            return position.stage;
-    }
-}
-
-// The producer's loop. q and k are loaded with the first slice that needs them.
 template <class S>
-DEVICE void produce(const attention_call &c, const Task &task, Memory<S> &memory) {
-    const int own = warp_index() - SUMMING_WARPS;
-    for_each_slice<S>(c, task, [&](int head, int slice, auto position) {
-        if (position.phase)
+class Pipeline {
+    using Head = typename Memory<S>::Head;
+
+    const attention_call &c;
+    Memory<S> &memory;
+    PipelineState<Memory<S>::STAGES> position;
+
+    // Calls `work(head, slice, is_last)` for each of a task's slices, and stops at the last one's
+    // stage.
+    template <class Work>
+    DEVICE void for_each_slice(const Task &task, Work work) {
+#pragma unroll 1
+        for (int head = task.first_head, slice = 0;; position.advance()) {
+            const int next = next_stage(slice, S::slices(c));
+            const bool is_last = next == 0 && head + 1 == task.first_head + task.heads;
+            work(head, slice, is_last);
+            if (is_last)
+                return;
+            slice = next;
+            head += next == 0;
+        }
+    }
+
+    // q and k are loaded with the first slice that needs them.
+    DEVICE void load(const Task &task, unsigned count) {
+        const int own = warp_index() - SUMMING_WARPS;
+        for_each_slice(task, [&](int head, int slice, bool) {
             producer_acquire(memory.empty[position.stage], position);
 #pragma unroll 1
-        for (int part = own; part < SUMMING_WARPS; part += GROUP_WARPS)
-            start_part<S>(c, task, head, slice, part, memory.stages[position.stage]);
-        if (head == task.first_head && slice + 1 == S::slices(c))
-            start_keys<S, GROUP_THREADS>(c, task, memory.shared,
-                                         int(threadIdx.x) - SUMMING_THREADS);
-        producer_commit(memory.full[position.stage]);
-    });
-    wait_all_copies();
-}
+            for (int part = own; part < SUMMING_WARPS; part += GROUP_WARPS)
+                start_part<S>(c, task, head, slice, part, memory.stages[position.stage]);
+            if (head == task.first_head && slice + 1 == S::slices(c)) {
+                memory.finished.wait(count - 1);
+                start_keys<S, GROUP_THREADS>(c, task, memory.shared,
+                                             int(threadIdx.x) - SUMMING_THREADS);
+            }
+            producer_commit(memory.full[position.stage]);
+        });
+        position.advance();
+    }
 
-template <class S>
-DEVICE void consume(const attention_call &c, const Task &task, Memory<S> &memory) {
-    using Head = typename Memory<S>::Head;
-    SummingWarp<S, Head> warp(c, task, memory.shared,
-                              memory.spilled + Head::SPILLS_DQ * warp_index() * PANEL_BLOCKS);
-    const int last = for_each_slice<S>(c, task, [&](int head, int slice, auto position) {
-        consumer_wait(memory.full[position.stage], position);
-        warp.take(head, slice, memory.stages[position.stage]);
-        consumer_release(memory.empty[position.stage]);
-    });
-    warp.finish(memory.stages[last]);
-}
+    DEVICE void announce(const Task &task, unsigned count) {
+        if (threadIdx.x == SUMMING_THREADS)
+            memory.tasks[count % 2] = task;
+        named_barrier<GROUP_THREADS, 2>();
+    }
+
+  public:
+    DEVICE Pipeline(const attention_call &call, Memory<S> &shared) : c(call), memory(shared) {}
+
+    // A task without tokens ends the consumers' loop.
+    DEVICE void produce() {
+        unsigned count = 0;
+#pragma unroll 1
+        for (unsigned item = blockIdx.x; item < count_tasks(c); item += gridDim.x) {
+            const Task task = find_task(c, item);
+            if (task.tokens.begin == task.tokens.end) {
+                clear_skips<GROUP_THREADS>(c, task);
+                continue;
+            }
+            announce(task, count);
+            load(memory.tasks[count % 2], count);
+            count++;
+        }
+        announce({}, count);
+        producer_acquire(memory.empty[position.stage], position);
+        producer_commit(memory.full[position.stage]);
+        wait_all_copies();
+    }
+
+    DEVICE void consume() {
+#pragma unroll 1
+        for (int parity = 0;; parity ^= 1) {
+            consumer_wait(memory.full[position.stage], position);
+            const Task &task = memory.tasks[parity];
+            if (task.tokens.begin == task.tokens.end)
+                return;
+            SummingWarp<S, Head> warp(c, task, memory.shared,
+                                      memory.spilled +
+                                          Head::SPILLS_DQ * warp_index() * PANEL_BLOCKS);
+            for_each_slice(task, [&](int head, int slice, bool is_last) {
+                consumer_wait(memory.full[position.stage], position);
+                warp.take(head, slice, memory.stages[position.stage]);
+                if (!is_last)
+                    consumer_release(memory.empty[position.stage]);
+            });
+            warp.finish(memory.stages[position.stage]);
+            consumer_release(memory.empty[position.stage]);
+            memory.finished.arrive();
+            position.advance();
+        }
+    }
+};
 
 template <class S>
 __global__ void __launch_bounds__(THREADS, 1)
     sm90a_gradients_kernel(const __grid_constant__ attention_call c) {
     extern __shared__ __align__(alignof(Panel)) char bytes[];
     auto &memory = *reinterpret_cast<Memory<S> *>(bytes);
-    const Task &task = memory.task;
-    if (threadIdx.x == WARP)
-        memory.task = find_task(c, blockIdx.x);
     if (threadIdx.x < Memory<S>::STAGES) {
         memory.full[threadIdx.x].init(GROUP_THREADS);
         memory.empty[threadIdx.x].init(SUMMING_THREADS);
     }
+    if (threadIdx.x == 0)
+        memory.finished.init(SUMMING_THREADS);
     block_barrier();
-    if (task.tokens.begin == task.tokens.end) {
-        clear_skips(c, task);
-        return;
-    }
     if (warp_index() < SUMMING_WARPS) {
         grow_to<spare_registers(THREADS, PRODUCER_REGISTERS) / 2>();
-        consume(c, task, memory);
+        Pipeline<S>(c, memory).consume();
     } else {
         shrink_to<PRODUCER_REGISTERS>();
-        produce(c, task, memory);
+        Pipeline<S>(c, memory).produce();
     }
 }
 
@@ -157,7 +205,7 @@ cudaError_t launch_backward_gradients_sm90a(const attention_call *c, cudaStream_
     return with_narrow_slices(*c, [&](auto shape) {
         using S = decltype(shape);
         static_assert(sizeof(Memory<S>) <= SM90A_SHARED_BYTES);
-        return launch(sm90a_gradients_kernel<S>, count_tasks(*c), THREADS, sizeof(Memory<S>),
-                      stream, *c);
+        return launch(sm90a_gradients_kernel<S>, unsigned(c->work.costs.multiprocessors), THREADS,
+                      sizeof(Memory<S>), stream, *c);
     });
 }

@@ -40,6 +40,17 @@ struct Maps {
                  reach(values, tensors.values, c.heads, c.value_dim) &&
                  reach(results, drains ? to : nullptr, c.heads, c.value_dim);
     }
+
+    DEVICE void prefetch(const PassTensors &tensors) const {
+        if (!usable)
+            return;
+        k.prefetch();
+        values.prefetch();
+        if (tensors.q)
+            q.prefetch();
+        if (drains)
+            results.prefetch();
+    }
 };
 
 template <class T>

@@ -109,6 +109,7 @@ DEVICE uint64_t describe(const Triangle<FORM> &triangle, int k) {
 template <class Diagonals, Form FORM, int KEYS>
 struct PassStage {
     static constexpr int DEPTH = KEYS / PANEL;
+    static constexpr int MOST_STAGES = 3;
     Panels<DEPTH> q;
     Panels<DEPTH> k;
     Panels<MOST_GROUPS> values;
@@ -117,6 +118,11 @@ struct PassStage {
     Diagonals diagonals;
     Mbarrier full;  // the whole chunk has arrived
     Mbarrier empty; // the results have replaced the values
+
+    DEVICE void clear() {
+        solve.clear();
+        p.clear();
+    }
 
     DEVICE void open(int producer_threads, int helping_threads, int consumer_threads) {
         full.init(producer_threads + helping_threads);

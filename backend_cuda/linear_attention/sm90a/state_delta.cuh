@@ -4,7 +4,26 @@
 #define BACKEND_CUDA_LINEAR_ATTENTION_SM90A_STATE_DELTA_CUH
 
 #include "backend_cuda/linear_attention/intra_delta.cuh"
-#include "backend_cuda/linear_attention/sm90a/state_pass.cuh"
+#include "backend_cuda/linear_attention/sm90a/forward_tiles.cuh"
+
+// An operand in local memory, which takes no registers from the steps that do without it.
+class Spilled {
+    uint32_t pairs[4 * PANEL_BLOCKS];
+
+  public:
+    DEVICE void store(const Packed &packed) {
+        uint32_t *to = pairs + uniform(0); // an index that the compiler cannot know
+        UNROLLED (i, 4 * PANEL_BLOCKS)
+            to[i] = packed.block[i / 4].pair[i % 4];
+    }
+
+    DEVICE Packed load() const {
+        Packed packed;
+        UNROLLED (i, 4 * PANEL_BLOCKS)
+            packed.block[i / 4].pair[i % 4] = pairs[i];
+        return packed;
+    }
+};
 
 // A Consumer, as state_pass.cuh describes it.
 template <class T_, bool REDUCES_, class Stage_,
@@ -32,20 +51,16 @@ struct Forward {
 
     static DEVICE bool find(const attention_call &c, int shape, unsigned item,
                             TileWithStates &current) {
-        const unsigned slices =
-            (REDUCES ? c.work.costs.reduction : c.work.costs.state_pass[shape]).slices;
+        if constexpr (!REDUCES)
+            return find_forward_tile<CHAINS>(c, shape, item, current);
+        const unsigned slices = c.work.costs.reduction.slices;
         const unsigned index = item / slices / c.heads;
-        if (REDUCES ? index >= counts_of(c.sequences, c.work).summaries
-                    : !has_segment<CHAINS>(c.sequences, c.work, index))
+        if (index >= counts_of(c.sequences, c.work).summaries)
             return false;
-        const scheduled_segment segment = segment_at(c.sequences, c.work, REDUCES, index);
-        const WorkTile work_tile = WorkTile::of<CHUNK>(
-            segment, int(item / slices % c.heads), int(item % slices) * groups_of(shape) * PANEL);
-        if (!REDUCES) {
-            current.work_tile = work_tile;
-            current.from = start_state<CHAINS>(c, work_tile, segment);
-            current.to = end_state<CHAINS>(c, work_tile, segment);
-        } else if (work_tile.first_column < summary_width(c, segment)) {
+        const scheduled_segment segment = segment_at(c.sequences, c.work, true, index);
+        const WorkTile work_tile = WorkTile::of<CHUNK>(segment, int(item / slices % c.heads),
+                                                       int(item % slices) * MOST_GROUPS * PANEL);
+        if (work_tile.first_column < summary_width(c, segment)) {
             current.work_tile = work_tile;
             current.from_identity = !segment.first;
             current.from =
@@ -222,7 +237,7 @@ struct Forward {
     }
 
     // ---- With 256 keys the state leaves registers for only one accumulator. The GEMMs therefore
-    // run one at a time, and the state is packed twice. ----
+    // take it in turn, and the state is packed twice. ----
 
     // u = K S
     template <class Epilogue>
@@ -241,56 +256,55 @@ struct Forward {
         }
     }
 
-    // Writes the outputs. Meanwhile U is kept as two terms, with the high one in the place of the
-    // values.
-    template <class Epilogue>
-    DEVICE void output_in_turn(Stage &stage, Sums (&state)[DEPTH], const Epilogue &epilogue) {
-        Packed solved;
-        Packed low;
-        pack_two_terms<T>(solved, low, [&](int i) { return u[i]; });
-        epilogue.keep_tokens(solved);
-        epilogue.replace_values(stage, solved);
-        __syncwarp();
-        UNROLLED (h, DEPTH) {
-            // The sign stops ptxas from keeping the first packing alive.
-            Packed s = pack<T>(state[h], -1);
-            issue_gemm<T, TRANSPOSED>(u, s, stage.q.panel[h], h ? FROM_SUMS : FROM_ZERO);
-            wait_gemm<0>(u);
-        }
-        solved = epilogue.load_values(stage);
-        scale(u, Factors(stage.diagonals.query));
-        scale(u, -1);
-        issue_gemm<T, TRANSPOSED>(u, solved, stage.p);
-        wait_gemm<0>(u);
-        epilogue.write(stage, u);
-        UNROLLED (i, PANEL_BLOCKS) {
-            u[i] = unpack<T>(solved.block[i]);
-            add(u[i], unpack<T>(low.block[i]));
-        }
-    }
-
-    DEVICE void add_to_state(Stage &stage, Sums (&state)[DEPTH], Packed written, float decay) {
-        UNROLLED (h, DEPTH) {
-            scale(state[h], decay);
+    DEVICE void add_to_state(Stage &stage, Sums (&state)[DEPTH], Packed written) {
+        UNROLLED (h, DEPTH)
             issue_gemm<T, PLAIN>(state[h], written, stage.k.panel[h]);
-        }
         UNROLLED (h, DEPTH)
             wait_gemm<0>(state[h]);
     }
 
+    // Each panel of the state is updated as soon as it has been packed for the outputs. Meanwhile U
+    // waits in the place of the values, and the low terms of the update in local memory.
     template <class Epilogue>
     DEVICE void step_in_turn(Stage &stage, Sums (&state)[DEPTH], const Epilogue &epilogue) {
-        const bool two_terms = stage.diagonals.t_low;
+        const Diagonals &diagonals = stage.diagonals;
+        const bool two_terms = diagonals.t_low;
         if (RARELY(two_terms))
-            prefetch_next_low_terms(stage.diagonals.t_low);
+            prefetch_next_low_terms(diagonals.t_low);
         recall_in_turn(stage, state, epilogue, two_terms);
         solve_in_turn(stage, epilogue, two_terms);
-        if constexpr (OUTPUTS)
-            output_in_turn(stage, state, epilogue);
-        scale(u, Factors(stage.diagonals.key_write));
-        add_to_state(stage, state, pack<T>(u), stage.diagonals.decay);
+        if constexpr (OUTPUTS) {
+            epilogue.keep_tokens(pack<T>(u));
+            epilogue.replace_values(stage, pack<T>(u));
+            __syncwarp();
+        }
+        scale(u, Factors(diagonals.key_write));
+        Spilled low;
         if (RARELY(two_terms))
-            add_to_state(stage, state, pack_low_terms<T>(u), 1);
+            low.store(pack_low_terms<T>(u));
+        Packed written = pack<T>(u);
+        UNROLLED (h, DEPTH) {
+            // The sign stops ptxas from keeping the first packing alive.
+            Packed s = pack<T>(state[h], -1);
+            if (OUTPUTS)
+                issue_gemm<T, TRANSPOSED>(u, s, stage.q.panel[h], h ? FROM_SUMS : FROM_ZERO);
+            scale(state[h], diagonals.decay);
+            issue_gemm<T, PLAIN>(state[h], written, stage.k.panel[h]);
+            if (OUTPUTS)
+                wait_gemm<1>(u);
+        }
+        if constexpr (OUTPUTS) {
+            Packed solved = epilogue.load_values(stage);
+            scale(u, Factors(diagonals.query));
+            scale(u, -1);
+            issue_gemm<T, TRANSPOSED>(u, solved, stage.p);
+            wait_gemm<0>(u);
+            epilogue.write(stage, u);
+        }
+        UNROLLED (h, DEPTH)
+            wait_gemm<0>(state[h]);
+        if (RARELY(two_terms))
+            add_to_state(stage, state, low.load());
     }
 };
 

@@ -3,8 +3,9 @@
 // the round trip of those results through global memory. It also takes longer than a step of the
 // state pass, so it pays only once memory is the limit.
 //
-// Warp i computes block row i of both triangles. With L the matrix that T inverts, X (I + L) = I
-// gives a row from right to left, out of its own earlier blocks:
+// Warp i computes block row i of T and block column i of P, so that each has five blocks. With L
+// the matrix that T inverts, X (I + L) = I gives a row from right to left, out of its own earlier
+// blocks:
 //
 //     X_ij = -(sum_{j<m<=i} X_im L_mj) X_jj
 //
@@ -89,16 +90,21 @@ class FusedIntra {
             issue_gemm<T>(row, left.panel[h], k.panel[h], h ? FROM_SUMS : FROM_ZERO);
     }
 
-    // Calls `write(j, block)` for each block of this warp's row of a Gram matrix, with its factors
-    // and decays applied.
-    template <class Write>
-    DEVICE void weigh_row(const Stage &stage, const Sums &row, const RowFactors &factor,
-                          Write write) const {
+    // Stores this warp's column of P, from its row of K Q^T.
+    DEVICE void write_column(Stage &stage, const Sums &row) const {
+        const RowFactors from(stage.log2_decay + i * BLOCK);
+        const RowFactors k_norm(stage.k_norm + i * BLOCK);
         UNROLLED (j, CHUNK_BLOCKS)
-            if (j <= i) {
+            if (j >= i) {
+                const ColumnFactors to(stage.log2_decay + j * BLOCK);
+                const ColumnFactors q_norm(stage.q_norm + j * BLOCK);
                 Accumulator block = row[j];
-                weigh_block(block, i, j, factor, stage.k_norm, stage.log2_decay);
-                write(j, block);
+                UNROLLED (e, 8) {
+                    block.x[e] *= q_norm[e] * k_norm[e] * power_of_two(to[e] - from[e]);
+                    if (i == j && column_of(e) < row_of(e))
+                        block.x[e] = 0;
+                }
+                stage.p.store(j, i, transpose(pack<T>(block)));
             }
     }
 
@@ -107,15 +113,17 @@ class FusedIntra {
     DEVICE Accumulator share_row(const Stage &stage, const Sums &row, Conditioning &sums) const {
         const RowFactors beta(stage.beta + i * BLOCK);
         const RowFactors norm(stage.k_norm + i * BLOCK);
+        const RowFactors factor(beta.of[0] * norm.of[0], beta.of[1] * norm.of[1]);
         Accumulator diagonal = {};
-        weigh_row(stage, row, {beta.of[0] * norm.of[0], beta.of[1] * norm.of[1]},
-                  [&](int j, const Accumulator &block) {
-                      if (j < i) {
-                          substitution().store<TWO_TERMS>(i, j, block);
-                          sums.add(block, false);
-                      }
-                      diagonal = block;
-                  });
+        UNROLLED (j, CHUNK_BLOCKS)
+            if (j <= i) {
+                diagonal = row[j];
+                weigh_block(diagonal, i, j, factor, stage.k_norm, stage.log2_decay);
+                if (j < i) {
+                    substitution().store<TWO_TERMS>(i, j, diagonal);
+                    sums.add(diagonal, false);
+                }
+            }
         sums.add(diagonal, true);
         return diagonal;
     }
@@ -199,7 +207,7 @@ class FusedIntra {
 
         Conditioning sums = {};
         const Accumulator l = share_row<false>(stage, row, sums);
-        start_gram(row, stage.q, stage.k);
+        start_gram(row, stage.k, stage.q);
         const Accumulator x = invert_block<false>(l);
         substitution().store<false>(i, i, x);
         sums = sums.over_warp();
@@ -207,15 +215,14 @@ class FusedIntra {
             substitution().rows[i] = sums;
         stage.measured.wait(phase);
         wait_gemm<0>(row);
-        weigh_row(stage, row, RowFactors(stage.q_norm + i * BLOCK),
-                  [&](int j, const Accumulator &block) { stage.p.store(i, j, pack<T>(block)); });
-        if (i == 0)
-            write_diagonals(stage.diagonals, stage.log2_decay, stage.q_norm, stage.k_norm);
+        write_column(stage, row);
         named_barrier<GROUP_THREADS, 2>();
 
         const bool ill = substitution().is_ill_conditioned();
-        if (i == 0)
+        if (i == 0) {
+            write_diagonals(stage.diagonals, stage.log2_decay, stage.q_norm, stage.k_norm);
             write_decay(stage.diagonals, stage.log2_decay, ill ? stage.t_low : nullptr);
+        }
         if (RARELY(ill))
             invert_in_two_terms(stage);
         else

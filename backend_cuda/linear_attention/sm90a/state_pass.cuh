@@ -90,7 +90,8 @@ class StatePass {
     using Stage = typename Consumer::Stage;
     using IntraProducer = typename Consumer::IntraProducer;
     using State = ConsumerState<Stage::DEPTH>;
-    static constexpr int STAGES = 3 * sizeof(Stage) < SM90A_SHARED_BYTES ? 3 : 2;
+    static constexpr int STAGES =
+        Stage::MOST_STAGES * sizeof(Stage) < SM90A_SHARED_BYTES ? Stage::MOST_STAGES : 2;
 
     struct Shared {
         Stage stages[STAGES];
@@ -101,7 +102,7 @@ class StatePass {
     const attention_call &c;
     const Maps &maps;
     Shared &shared;
-    const int shape;
+    const int shape = prepare();
     const bool helped = shape == NARROW && !maps.usable;
     PipelineState<STAGES> position; // of the next chunk
     SyncPoint sync_point = {shared.producer_barrier};
@@ -115,10 +116,31 @@ class StatePass {
         return step < 0 || step >= chunks ? -1 : Consumer::BACKWARD ? chunks - 1 - step : step;
     }
 
+    // A separate intra-chunk pass starts this kernel only once the schedule and the inputs are
+    // ready. A block can then find its first work tile, and load its state, while that pass runs.
+    DEVICE bool starts_early() const {
+        return !IntraProducer::OWN_REGISTERS && !c.work.condition.flag;
+    }
+
+    // Does what depends on no other kernel, and returns the block shape.
+    DEVICE int prepare() const {
+        if (threadIdx.x == 0)
+            maps.prefetch(Consumer::tensors(c));
+#pragma unroll 1
+        for (Stage &stage : shared.stages)
+            stage.clear();
+        if (!starts_early())
+            pdl_wait();
+        if (!Consumer::REDUCES && c.decodes_beside)
+            pdl_trigger();
+        return Consumer::REDUCES ? WIDE : shape_of(c.sequences, c.work);
+    }
+
     DEVICE void produce(const WorkTile &work_tile) {
         const Producer<T> producer(c, Consumer::tensors(c), maps, work_tile, groups_of(shape));
         const int chunks = uniform(work_tile.chunks);
         PipelineState<STAGES> next = position;
+        pdl_wait();
 #pragma unroll 1
         for (int step = 0; step < chunks + STAGES; step++, next.advance()) {
             Stage &stage = shared.stages[next.stage];
@@ -176,6 +198,8 @@ class StatePass {
 
     DEVICE void consume(const TileWithStates &current, int strip) {
         State state;
+        if (!Consumer::REDUCES && c.work.costs.most_summaries)
+            pdl_wait(); // for carry propagation
         if (Consumer::REDUCES && current.from_identity)
             set_identity(state.blocks[0],
                          current.work_tile.first_column + strip * BLOCK - c.summary_columns);
@@ -223,27 +247,21 @@ class StatePass {
     static_assert(SHARED_BYTES <= SM90A_SHARED_BYTES);
 
     DEVICE StatePass(const attention_call &call, const Maps &described)
-        : c(call), maps(described), shared(shared_memory()),
-          shape(Consumer::REDUCES ? WIDE : shape_of(c.sequences, c.work)) {}
+        : c(call), maps(described), shared(shared_memory()) {}
 
     DEVICE void run() {
-        for (Stage &stage : shared.stages) {
-            stage.solve.clear();
-            stage.p.clear();
-            if (threadIdx.x == 0)
-                stage.open(THREADS - MOST_GROUPS * GROUP_THREADS, helped * GROUP_THREADS,
-                           groups_of(shape) * GROUP_THREADS);
-        }
+        if (threadIdx.x < STAGES)
+            shared.stages[threadIdx.x].open(THREADS - MOST_GROUPS * GROUP_THREADS,
+                                            helped * GROUP_THREADS,
+                                            groups_of(shape) * GROUP_THREADS);
         if (threadIdx.x == 0)
             shared.producer_barrier.init(GROUP_THREADS);
         fence_async_proxy();
-        // The previous kernel is never the schedule, so reading the shape before this wait was
-        // safe.
-        pdl_wait();
         const int strip = warp_index() - GROUP_WARPS;
         if (strip < 0) {
             shrink_to<IntraProducer::PRODUCER_REGISTERS>();
             for_each_work_tile<true>([&] { produce(shared.current.work_tile); });
+            pdl_wait(); // so that this kernel ends after the previous one, even without work
         } else if (!IntraProducer::OWN_REGISTERS || strip < MOST_GROUPS * GROUP_WARPS) {
             constexpr int TAKEN = IntraProducer::PRODUCER_REGISTERS + IntraProducer::OWN_REGISTERS;
             grow_to<spare_registers(THREADS, TAKEN) / MOST_GROUPS>();
