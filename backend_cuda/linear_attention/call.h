@@ -189,10 +189,9 @@ cudaError_t launch_decode(const attention_call *c, const snapshot_call *snapshot
 cudaError_t launch_keyed_decode(const attention_call *c, const snapshot_call *snapshots,
                                 cudaStream_t stream);
 
-/* Does the same as launch_decode for a batch that gives each warp several strips of a state. */
-bool is_batch_decode(const attention_call *c, const snapshot_call *snapshots);
-cudaError_t launch_batch_decode(const attention_call *c, const snapshot_call *snapshots,
-                                cudaStream_t stream);
+/* Does the same as launch_decode, without snapshots, for the calls that suit it. */
+bool suits_batch_decode(const attention_call *c);
+attention_launcher launch_batch_decode;
 
 attention_launcher launch_delta_intra;
 attention_launcher launch_delta_reduce;

@@ -54,77 +54,42 @@ struct Cursor {
     }
 };
 
-// What the decode kernel does with one head of one sequence.
-template <class Snapshots>
-class Decoded {
-    const attention_call &c;
-    const int head;
-    const int64_t row_in;
-    const int64_t row_out;
-    snapshot start = {0, -1};
-
-    DEVICE StateView state_at(const snapshot &own, const view &pool, int64_t row) const {
-        return state_view(*cursor.pool(own, &pool), own.row >= 0 ? own.row : row, head, c.key_dim,
-                          0, c.value_dim);
-    }
-
-  public:
-    span tokens;
-    Cursor<Snapshots> cursor;
-    bool is_taken; // by this launch
-
-    DEVICE Decoded(const attention_call &call, const Snapshots &snapshots, int64_t sequence,
-                   int own_head)
-        : c(call), head(own_head),
-          row_in(pool_row(c.args.state_in, c.sequences.slots_in, sequence)),
-          row_out(pool_row(c.args.state_out, c.sequences.slots_out, sequence)),
-          tokens(sequence_span(c.sequences, sequence)),
-          cursor{snapshots, sequence, tokens.end - tokens.begin} {
-        if (cursor.length >= c.work.shortest)
-            start = cursor.last();
-        is_taken = (cursor.length - start.tokens >= c.work.shortest) == c.remainders;
-        tokens.begin += c.remainders ? invariant_chunked_tokens(cursor.length) : start.tokens;
-    }
-
-    DEVICE StateView start_state() const {
-        return state_at(start, c.args.state_in, row_in);
-    }
-
-    // These give the token at which the state is stored, and where.
-    DEVICE int64_t end_of(const snapshot &stop) const {
-        return tokens.end - (cursor.length - stop.tokens);
-    }
-
-    DEVICE StateView state_of(const snapshot &stop) const {
-        return state_at(stop, c.args.state_out, row_out);
-    }
-};
-
 template <Order ORDER, class Rule, class Snapshots>
 DEVICE void run_sequence(const attention_call &c, const Snapshots &snapshots, const Place &place,
                          int64_t sequence, int head) {
-    Decoded<Snapshots> own(c, snapshots, sequence, head);
-    if (!own.is_taken)
+    const attention_views &a = c.args;
+    const int64_t row_in = pool_row(a.state_in, c.sequences.slots_in, sequence);
+    const int64_t row_out = pool_row(a.state_out, c.sequences.slots_out, sequence);
+    span tokens = sequence_span(c.sequences, sequence);
+    const int64_t length = tokens.end - tokens.begin;
+    Cursor<Snapshots> cursor = {snapshots, sequence, length};
+    const auto state_at = [&](const snapshot &own, const view &pool, int64_t row) {
+        return state_view(*cursor.pool(own, &pool), own.row >= 0 ? own.row : row, head, c.key_dim,
+                          0, c.value_dim);
+    };
+
+    const snapshot start = length >= c.work.shortest ? cursor.last() : snapshot{0, -1};
+    if ((length - start.tokens >= c.work.shortest) != c.remainders)
         return;
-    span tokens = own.tokens;
+    tokens.begin += c.remainders ? invariant_chunked_tokens(length) : start.tokens;
+
     Token<Rule> token = load_token<ORDER, Rule>(c, place, tokens, head);
     const Rule rule(c, place, head);
     RegisterTile state[Rule::TILES];
-    load_tiles<ORDER>(state, own.start_state(), place);
+    load_tiles<ORDER>(state, state_at(start, a.state_in, row_in), place);
     snapshot stop;
 #pragma unroll 1
     do {
-        stop = own.cursor.next();
+        stop = cursor.next();
 #pragma unroll 1
-        while (tokens.begin < own.end_of(stop)) {
+        while (tokens.begin < tokens.end - (length - stop.tokens)) {
             float out[4];
             rule.step(c, place, token, state, out);
-            store_output<ORDER, typename Rule::T>(c.args.out, tokens, head, place, c.value_dim,
-                                                  out);
+            store_output<ORDER, typename Rule::T>(a.out, tokens, head, place, c.value_dim, out);
             if (++tokens.begin < tokens.end)
                 token = load_token<ORDER, Rule>(c, place, tokens, head);
         }
-        store_tiles<ORDER>(state, own.state_of(stop), place);
+        store_tiles<ORDER>(state, state_at(stop, a.state_out, row_out), place);
     } while (stop.row >= 0);
 }
 
@@ -142,12 +107,6 @@ __global__ void __launch_bounds__(DecodeGrid<Rule::TILES>::THREADS,
     grid.template take<ORDER>(c, [&](const Place &place, int64_t sequence, int head) {
         run_sequence<ORDER, Rule>(c, snapshots, place, sequence, head);
     });
-}
-
-inline Order order_of(const attention_call &c, const view &snapshot_pool) {
-    const attention_views &a = c.args;
-    return order_of(c.key_dim, c.value_dim, {&a.q, &a.k, &a.v, &a.z, &a.a, &a.b, &a.out},
-                    {&a.state_in, &a.state_out, &snapshot_pool});
 }
 
 template <class Rule>

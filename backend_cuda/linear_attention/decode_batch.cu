@@ -1,56 +1,61 @@
 // The decode kernel for a large batch in bf16. It has the arithmetic of decode.cuh, and its bits.
 //
 // There a warp spends most of its instructions on finding its state and on the gates, which is the
-// limit with a 16-bit pool or with several tokens. Here it takes several strips of a head in turn,
-// and does that work for the first alone. cp.async brings each strip in during the one before.
-#include "backend_cuda/linear_attention/decode.cuh"
+// limit with a 16-bit pool or with several tokens. Here it takes several strips of a head in turn.
+// It does that work for the first, and keeps the tokens in shared memory for the others. cp.async
+// brings each strip in during the one before.
+#include "backend_cuda/linear_attention/decode_rules.cuh"
 #include <cstdlib> // TUNE
 
 namespace {
 
 using T = bf16;
 constexpr int WARPS = 2;
-constexpr int KEPT_TOKENS = 16; // whose factors serve the later strips
+constexpr int RESIDENT = 8; // blocks on a multiprocessor
+constexpr int MOST_KEYS = 128;
+constexpr int KEPT_TOKENS = 8;
 
-// One token's q and k, which all strips share.
-template <int TILES>
-struct TokenKeys {
-    Vec4<T> q[TILES];
-    Vec4<T> k[TILES];
+// What all strips share of one token.
+template <class Rule>
+struct SharedInputs {
+    typename Rule::Keys q;
+    typename Rule::Keys k;
+    typename Rule::Factors factors;
 };
 
 // A step has a Rule, and takes a strip of SPAN times the columns that decode.cuh gives a warp.
 struct DeltaStep {
     using Rule = DeltaRule<T>;
+    using Inputs = SharedInputs<Rule>;
     static constexpr int SPAN = 1;
 
     DEVICE DeltaStep(const attention_call &, const Place (&)[SPAN], int) {}
 
     static DEVICE Rule::Factors factors(const attention_call &c, const Place &place,
-                                        const TokenKeys<Rule::TILES> &keys, const span &tokens,
-                                        int head) {
+                                        const Inputs &in, const span &tokens, int head) {
         const HeadRates rates(c, head);
         const PendingLoad log_decay = request_gate(c.args.log_decay, tokens, 0, head);
         const PendingLoad beta = request_gate(c.args.beta, tokens, 0, head);
         float dots[3] = {};
-        Rule::add_dots(keys.q, keys.k, dots);
+        Rule::add_dots(in.q, in.k, dots);
         place.sum_over_keys(dots);
         return Rule::factors(c, decay_factor(rates.decay(c, log_decay).log), beta, dots);
     }
 
-    DEVICE void take(const attention_call &, const Place &place, const Rule::Factors &f,
-                     const TokenKeys<Rule::TILES> &keys, const Vec4<T> (&v)[SPAN],
-                     RegisterTile (&state)[SPAN][Rule::TILES], float (&out)[SPAN][4]) const {
+    DEVICE void take(const attention_call &, const Place &place, const Inputs &in,
+                     const Vec4<T> (&v)[SPAN], RegisterTile (&state)[SPAN][Rule::TILES],
+                     float (&out)[SPAN][4]) const {
         float sum[Rule::KK] = {};
-        Rule::recall(keys.q, keys.k, state[0], sum);
+        Rule::recall(in.q, in.k, state[0], sum);
         place.sum_over_keys(sum);
-        Rule::update(f, keys.k, v[0], sum, state[0], out[0]);
+        Rule::update(in.factors, in.k, v[0], sum, state[0], out[0]);
     }
 };
 
 struct SsdStep {
     static constexpr int SPAN = 2;
     using Rule = SsdRule<T, MOST_TILES / SPAN>;
+    using Inputs = SharedInputs<Rule>;
 
     float D[SPAN][4];
 
@@ -66,19 +71,18 @@ struct SsdStep {
                 D[e / 4][e % 4] = skip(places[e / 4].column + e % 4);
     }
 
-    static DEVICE Rule::Factors factors(const attention_call &c, const Place &,
-                                        const TokenKeys<Rule::TILES> &, const span &tokens,
-                                        int head) {
-        return Rule::factors(
-            HeadRates(c, head).step(c, request_gate(c.args.beta, tokens, 0, head)));
+    static DEVICE Rule::Factors factors(const attention_call &c, const Place &, const Inputs &,
+                                        const span &tokens, int head) {
+        const HeadRates rates(c, head);
+        return Rule::factors(rates.step(c, request_gate(c.args.beta, tokens, 0, head)));
     }
 
-    DEVICE void take(const attention_call &c, const Place &place, const Rule::Factors &f,
-                     const TokenKeys<Rule::TILES> &keys, const Vec4<T> (&v)[SPAN],
-                     RegisterTile (&state)[SPAN][Rule::TILES], float (&out)[SPAN][4]) const {
+    DEVICE void take(const attention_call &c, const Place &place, const Inputs &in,
+                     const Vec4<T> (&v)[SPAN], RegisterTile (&state)[SPAN][Rule::TILES],
+                     float (&out)[SPAN][4]) const {
         float sum[4 * SPAN] = {};
         UNROLLED (j, SPAN)
-            Rule::update(f, keys.q, keys.k, v[j], state[j], sum + 4 * j);
+            Rule::update(in.factors, in.q, in.k, v[j], state[j], sum + 4 * j);
         place.sum_over_keys(sum);
         UNROLLED (e, 4 * SPAN)
             out[e / 4][e % 4] = Rule::output(c, sum[e], D[e / 4][e % 4], v[e / 4].x[e % 4]);
@@ -90,20 +94,50 @@ struct BatchGrid {
     int log2_key_lanes;
     int strips;
     int log2_warps = 0; // of a head
-    int first_wave = 0;
-    int early = getenv("EA") ? atoi(getenv("EA")) : 0; // TUNE
 
+    // Two waves of warps are enough to even out the multiprocessors' work.
     template <class Step>
     static BatchGrid of(const attention_call &c) {
-        const int FILLING_WARPS =
-            getenv("FW") ? atoi(getenv("FW")) : 24; // TUNE on a multiprocessor
         const DecodeGrid<Step::Rule::TILES> single(1, c.heads, c.key_dim, c.value_dim);
         BatchGrid grid = {single.log2_key_lanes, int(ceil_div(single.head_warps, Step::SPAN))};
         while (c.sequences.count * c.heads << grid.log2_warps <
-               c.work.costs.multiprocessors * FILLING_WARPS)
+               (getenv("FW") ? atoi(getenv("FW")) : 3) * c.work.costs.multiprocessors * RESIDENT /
+                   2 * WARPS) // TUNE
             grid.log2_warps++;
-        grid.first_wave = int(c.work.costs.multiprocessors * 12 / (c.heads << grid.log2_warps));
         return grid;
+    }
+};
+
+// The first tokens' SharedInputs, as one warp keeps them.
+template <class Rule>
+struct KeptTokens {
+    struct alignas(PIECE) Pair {
+        Vec4<T> q;
+        Vec4<T> k;
+    } pairs[KEPT_TOKENS][MOST_KEYS / 4];
+    typename Rule::Factors factors[KEPT_TOKENS];
+
+    static DEVICE KeptTokens &own() {
+        __shared__ KeptTokens of_warp[WARPS];
+        return of_warp[threadIdx.x / WARP];
+    }
+
+    // One of the lanes that have the same keys stores them.
+    DEVICE void store(int token, const Place &place, const SharedInputs<Rule> &in) {
+        if (lane_index() == place.key_lane * place.spacing)
+            UNROLLED (n, Rule::TILES)
+                pairs[token][place.first_key(n) / 4] = {in.q[n], in.k[n]};
+        if (lane_index() == 0)
+            factors[token] = in.factors;
+    }
+
+    DEVICE void load(int token, const Place &place, SharedInputs<Rule> &in) const {
+        UNROLLED (n, Rule::TILES) {
+            const Pair pair = pairs[token][place.first_key(n) / 4];
+            in.q[n] = pair.q;
+            in.k[n] = pair.k;
+        }
+        in.factors = factors[token];
     }
 };
 
@@ -154,7 +188,7 @@ class Incoming {
     }
 };
 
-template <Order ORDER, class Step, class Snapshots>
+template <Order ORDER, class Step>
 class HeadWarp {
     using Rule = typename Step::Rule;
     static constexpr int SPAN = Step::SPAN;
@@ -164,14 +198,12 @@ class HeadWarp {
     const attention_call &c;
     const BatchGrid &grid;
     const int head;
-    const Decoded<Snapshots> own;
-    // These are the first token's.
-    const T *const q = row_of(c.args.q, head / c.group);
-    const T *const k = row_of(c.args.k, head / c.group);
-    const T *const v = row_of(c.args.v, head);
+    const span tokens = sequence_span(c.sequences, block_sequence());
+    const int count = int(tokens.end - tokens.begin);
 
-    DEVICE const T *row_of(const view &tensor, int own_head) const {
-        return element_at<T>(tensor, own.tokens.row, own.tokens.begin, own_head);
+    DEVICE StateView in_pool(const view &pool, const index_view &slots) const {
+        return state_view(pool, pool_row(pool, slots, block_sequence()), head, c.key_dim, 0,
+                          c.value_dim);
     }
 
     DEVICE void find_places(int strip, Places &places) const {
@@ -185,144 +217,136 @@ class HeadWarp {
         incoming.request(places);
     }
 
-    DEVICE void take_token(const Step &step, const Places &places, int64_t i, bool first_strip,
-                           State &state) const {
-        __shared__ typename Rule::Factors kept[WARPS][KEPT_TOKENS];
-        const span tokens = {own.tokens.row, own.tokens.begin + i, own.tokens.end};
-        TokenKeys<Rule::TILES> keys;
-        Vec4<T> values[SPAN];
+    DEVICE void find_inputs(const Place &place, int token, SharedInputs<Rule> &in) const {
+        const span rest = {tokens.row, tokens.begin + token, tokens.end};
+        const T *q = element_at<T>(c.args.q, rest.row, rest.begin, head / c.group);
+        const T *k = element_at<T>(c.args.k, rest.row, rest.begin, head / c.group);
         UNROLLED (n, Rule::TILES) {
-            const int key = places[0].first_key(n);
-            keys.q[n] = load_vec4_if(key < c.key_dim, q + i * c.args.q.strides[1] + key);
-            keys.k[n] = load_vec4_if(key < c.key_dim, k + i * c.args.k.strides[1] + key);
+            const int key = place.first_key(n);
+            in.q[n] = load_vec4_if(key < c.key_dim, q + key);
+            in.k[n] = load_vec4_if(key < c.key_dim, k + key);
         }
-        UNROLLED (j, SPAN)
-            values[j] = load_vec4_if(places[j].column < c.value_dim,
-                                     v + i * c.args.v.strides[1] + places[j].column);
-        typename Rule::Factors factors;
-        if (first_strip || i >= KEPT_TOKENS) {
-            factors = Step::factors(c, places[0], keys, tokens, head);
-            if (lane_index() == 0 && i < KEPT_TOKENS)
-                kept[threadIdx.x / WARP][i] = factors;
-        } else {
-            factors = kept[threadIdx.x / WARP][i];
-        }
-        float out[SPAN][4];
-        step.take(c, places[0], factors, keys, values, state, out);
-        UNROLLED (j, SPAN)
-            store_output<ORDER, T>(c.args.out, tokens, head, places[j], c.value_dim, out[j]);
+        in.factors = Step::factors(c, place, in, rest, head);
     }
 
-    // Later tokens and strips then find their inputs in L2.
+    // The loads of the kept tokens then find them in L2.
     DEVICE void prefetch_tokens() const {
-        constexpr int STRETCH = 64 / sizeof(T);
-        const int at = lane_index() % 4 * STRETCH;
-        const int64_t i = lane_index() / 4;
-        if (own.tokens.begin + i >= own.tokens.end)
-            return;
-        if (at < c.value_dim)
-            prefetch_to_l2(v + i * c.args.v.strides[1] + at);
-        if (i && at < c.key_dim) {
-            prefetch_to_l2(q + i * c.args.q.strides[1] + at);
-            prefetch_to_l2(k + i * c.args.k.strides[1] + at);
+        constexpr int ROW_LANES = WARP / KEPT_TOKENS;
+        const int token = lane_index() / ROW_LANES;
+        const int at = lane_index() % ROW_LANES * (MOST_KEYS / ROW_LANES);
+        const auto prefetch = [&](const view &v, int own_head, int width) {
+            if (token < count && at < width)
+                prefetch_to_l2(element_at<T>(v, tokens.row, tokens.begin + token, own_head) + at);
+        };
+        prefetch(c.args.q, head / c.group, c.key_dim);
+        prefetch(c.args.k, head / c.group, c.key_dim);
+        prefetch(c.args.v, head, c.value_dim);
+    }
+
+    // Takes one strip through the tokens. `load(state)` comes after the first values' loads.
+    template <class Load>
+    DEVICE void take_strip(int strip, bool is_first, const StateView &to, Load load) const {
+        Places places;
+        find_places(strip, places);
+        const T *v = element_at<T>(c.args.v, tokens.row, tokens.begin, head);
+        char *out = element_at(c.args.out, tokens.row, tokens.begin, head);
+        Vec4<T> values[SPAN];
+        const auto request_values = [&](bool exist) {
+            UNROLLED (j, SPAN)
+                values[j] =
+                    load_vec4_if(exist && places[j].column < c.value_dim, v + places[j].column);
+            v += c.args.v.strides[1];
+        };
+        request_values(count > 0);
+        const Step step(c, places, head);
+        State state;
+        load(state);
+#pragma unroll 1
+        for (int token = 0; token < count; token++) {
+            SharedInputs<Rule> in;
+            if (!is_first && token < KEPT_TOKENS) {
+                KeptTokens<Rule>::own().load(token, places[0], in);
+            } else {
+                find_inputs(places[0], token, in);
+                if (token < KEPT_TOKENS)
+                    KeptTokens<Rule>::own().store(token, places[0], in);
+            }
+            float y[SPAN][4];
+            step.take(c, places[0], in, values, state, y);
+            request_values(token + 1 < count);
+            UNROLLED (j, SPAN)
+                store_activation<ORDER>(reinterpret_cast<T *>(out) + places[j].column,
+                                        places[j].key_lane ? 0 : c.value_dim - places[j].column,
+                                        y[j]);
+            out += c.args.out.strides[1] * sizeof(T);
         }
+        UNROLLED (j, SPAN)
+            store_tiles<ORDER>(state[j], to, places[j]);
     }
 
   public:
-    DEVICE HeadWarp(const attention_call &call, const BatchGrid &shares, const Snapshots &snapshots,
-                    int own_head)
-        : c(call), grid(shares), head(own_head), own(c, snapshots, block_sequence(), head) {}
+    DEVICE HeadWarp(const attention_call &call, const BatchGrid &shares, int own_head)
+        : c(call), grid(shares), head(own_head) {}
 
     DEVICE void run(int first) const {
-        if (!own.is_taken)
+        const Incoming<ORDER, Step> incoming(in_pool(c.args.state_in, c.sequences.slots_in));
+        const StateView to = in_pool(c.args.state_out, c.sequences.slots_out);
+        if (count >= c.work.shortest)
             return;
-        const Incoming<ORDER, Step> incoming(own.start_state());
         const int warps = 1 << grid.log2_warps;
         request(incoming, first);
         prefetch_tokens();
 #pragma unroll 1
-        for (int strip = first; strip < grid.strips; strip += warps) {
-            Places places;
-            find_places(strip, places);
-            const Step step(c, places, head);
-            State state;
-            incoming.take(state);
-            if (strip + warps < grid.strips)
-                request(incoming, strip + warps);
-            Cursor<Snapshots> cursor = own.cursor;
-            snapshot stop;
-            int64_t i = 0;
-#pragma unroll 1
-            do {
-                stop = cursor.next();
-#pragma unroll 1
-                for (; own.tokens.begin + i < own.end_of(stop); i++)
-                    take_token(step, places, i, strip == first, state);
-                UNROLLED (j, SPAN)
-                    store_tiles<ORDER>(state[j], own.state_of(stop), places[j]);
-            } while (stop.row >= 0);
-        }
+        for (int strip = first; strip < grid.strips; strip += warps)
+            take_strip(strip, strip == first, to, [&](State &state) INLINED {
+                incoming.take(state);
+                if (strip + warps < grid.strips)
+                    request(incoming, strip + warps);
+            });
     }
 };
 
-template <Order ORDER, class Step, class Snapshots>
-__global__ void __launch_bounds__(WARPS *WARP, 6)
+template <Order ORDER, class Step>
+__global__ void __launch_bounds__(WARPS *WARP, RESIDENT)
     batch_decode_kernel(const __grid_constant__ attention_call c,
-                        const __grid_constant__ BatchGrid grid,
-                        const __grid_constant__ Snapshots snapshots) {
+                        const __grid_constant__ BatchGrid grid) {
     pdl_trigger();
     const unsigned warp = blockIdx.x * WARPS + warp_index();
     const int head = int(warp >> grid.log2_warps);
-    const int first = int(warp & ((1U << grid.log2_warps) - 1));
-    if (head >= c.heads || block_sequence() >= c.sequences.count)
-        return;
-    if (block_sequence() < grid.first_wave) {
-        const view &pool = c.args.state_in;
-        const StateView state =
-            state_view(pool, likely_pool_row(pool, c.sequences.slots_in, block_sequence()), head,
-                       c.key_dim, 0, c.value_dim);
-        for (int n = 0; n < grid.early; n++)
-            UNROLLED (j, Step::SPAN)
-                prefetch_tiles<ORDER, Step::Rule::TILES>(
-                    state, Place::of<ORDER>(grid.log2_key_lanes,
-                                            (first + (n << grid.log2_warps)) * Step::SPAN + j));
-    }
-    after_previous_kernel(c, [&]() INLINED {
-        HeadWarp<ORDER, Step, Snapshots>(c, grid, snapshots, head).run(first);
-    });
+    if (head < c.heads && block_sequence() < c.sequences.count)
+        after_previous_kernel(c, [&]() INLINED {
+            HeadWarp<ORDER, Step>(c, grid, head).run(int(warp & ((1U << grid.log2_warps) - 1)));
+        });
 }
 
-template <class Step, class Snapshots>
-cudaError_t launch_step(const attention_call &c, Order order, const Snapshots &snapshots,
-                        cudaStream_t stream) {
+template <class Step>
+cudaError_t launch_step(const attention_call &c, cudaStream_t stream) {
     const BatchGrid grid = BatchGrid::of<Step>(c);
     const int64_t blocks = ceil_div(int64_t(c.heads) << grid.log2_warps, WARPS);
-    const int element_bytes = Cursor<Snapshots>::ENABLED || c.args.state_in.dtype == LR_F32 ? 4 : 2;
-    return launch_dependent(
-        order == ALONG_KEYS ? batch_decode_kernel<ALONG_KEYS, Step, Snapshots>
-                            : batch_decode_kernel<ALONG_COLUMNS, Step, Snapshots>,
-        grid_by_sequence(blocks, c.sequences.count), WARPS * WARP,
-        WARPS * WARP * MOST_TILES * 16 * element_bytes, stream, c, grid, snapshots);
+    const int lane_bytes = MOST_TILES * 16 * (c.args.state_in.dtype == LR_F32 ? 4 : 2);
+    return launch_dependent(order_of(c, {}) == ALONG_KEYS
+                                ? batch_decode_kernel<ALONG_KEYS, Step>
+                                : batch_decode_kernel<ALONG_COLUMNS, Step>,
+                            grid_by_sequence(blocks, c.sequences.count), WARPS * WARP,
+                            WARPS * WARP * lane_bytes, stream, c, grid);
 }
 
 } // namespace
 
-bool is_batch_decode(const attention_call *c, const snapshot_call *snapshots) {
-    if (c->args.q.dtype != LR_BF16 || c->args.z.dtype || (!c->delta_rule && c->key_dim > 128) ||
-        order_of(*c, snapshots ? snapshots->pool : view{}) == IRREGULAR)
+// A single step of an f32 pool is bound by memory in either kernel.
+bool suits_batch_decode(const attention_call *c) {
+    const attention_views &a = c->args;
+    const int64_t tokens = c->batch * c->sequences.time;
+    const bool has_runs = tokens > c->sequences.count && tokens < c->sequences.count * BREAK_EVEN;
+    if (a.q.dtype != LR_BF16 || a.out.dtype != LR_BF16 || a.z.dtype || c->remainders ||
+        c->key_dim > MOST_KEYS || tokens > INT32_MAX || order_of(*c, {}) == IRREGULAR ||
+        !(has_runs || a.state_in.dtype > LR_F32))
         return false;
     const BatchGrid grid =
         c->delta_rule ? BatchGrid::of<DeltaStep>(*c) : BatchGrid::of<SsdStep>(*c);
-    return 2 << grid.log2_warps <= grid.strips ||
-           (getenv("ONE") && 1 << grid.log2_warps <= grid.strips); // TUNE
+    return 2 << grid.log2_warps <= grid.strips;
 }
 
-cudaError_t launch_batch_decode(const attention_call *c, const snapshot_call *snapshots,
-                                cudaStream_t stream) {
-    const auto launch_with = [&](const auto &own, const view &pool) {
-        const Order order = order_of(*c, pool);
-        return c->delta_rule ? launch_step<DeltaStep>(*c, order, own, stream)
-                             : launch_step<SsdStep>(*c, order, own, stream);
-    };
-    return snapshots ? launch_with(*snapshots, snapshots->pool) : launch_with(NoSnapshots(), {});
+cudaError_t launch_batch_decode(const attention_call *c, cudaStream_t stream) {
+    return c->delta_rule ? launch_step<DeltaStep>(*c, stream) : launch_step<SsdStep>(*c, stream);
 }

@@ -259,4 +259,10 @@ inline Order order_of(int keys, int columns, Views activations, Views pools) {
                                             : IRREGULAR;
 }
 
+inline Order order_of(const attention_call &c, const view &snapshot_pool) {
+    const attention_views &a = c.args;
+    return order_of(c.key_dim, c.value_dim, {&a.q, &a.k, &a.v, &a.z, &a.a, &a.b, &a.out},
+                    {&a.state_in, &a.state_out, &snapshot_pool});
+}
+
 #endif

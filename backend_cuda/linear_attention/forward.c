@@ -117,8 +117,9 @@ static cudaError_t enqueue_decode(const attention_call *c, const snapshot_call *
                                   cudaStream_t stream) {
     if (c->keyed)
         return launch_keyed_decode(c, snapshots, stream);
-    return (is_batch_decode(c, snapshots) ? launch_batch_decode : launch_decode)(c, snapshots,
-                                                                                 stream);
+    if (!snapshots && suits_batch_decode(c))
+        return launch_batch_decode(c, stream);
+    return launch_decode(c, snapshots, stream);
 }
 
 /* The chunked kernels leave their states in the workspace, and the decode kernel takes them from

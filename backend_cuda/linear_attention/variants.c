@@ -1,4 +1,5 @@
 #include "backend_cuda/linear_attention/variants.h"
+#include <stdlib.h> // TUNE
 
 enum {
     STATIC_SHARED_BYTES = 512, /* that a state pass has besides what its launch asks for */
@@ -8,6 +9,10 @@ enum {
 
 static int dynamic_shared_bytes(const job *j) {
     return device_of(j)->block_shared_bytes - STATIC_SHARED_BYTES;
+}
+
+static bool is_invariant(const recurrence *r) {
+    return r->algorithm == LR_ALGORITHM_INVARIANT;
 }
 
 static block_cost cost_of(int64_t columns, int block_columns, float chunk_us) {
@@ -83,7 +88,8 @@ static void fit_ssd(const job *j, const recurrence *r, blocking *b) {
 /* The split reduction is that of sm_80, and keeps its sizes. */
 static void fit_ssd_sm90a(const job *j, const recurrence *r, blocking *b) {
     fit_ssd(j, r, b);
-    b->work.costs.state_pass[NARROW] = cost_of(r->value_dim, WARPGROUP_COLUMNS, 0.6F);
+    b->work.costs.state_pass[NARROW] = cost_of(r->value_dim, WARPGROUP_COLUMNS, 0.9F);
+    b->work.costs.reduction.chunk_us *= 2; /* with the pass that finds its gates */
 }
 
 void fit_keyed(const job *j, const recurrence *r, blocking *b) {
@@ -92,14 +98,16 @@ void fit_keyed(const job *j, const recurrence *r, blocking *b) {
     const keyed_needs needs = measure_keyed(&c);
     b->intra_bytes = needs.intra_bytes;
     b->columns = needs.state_pass.columns;
+    /* Where multiprocessors would be idle, twice the warps share each column's keys. */
+    const int64_t passes = j->size.of[BATCH] * r->heads * (j->backward ? 2 : 1);
+    if (j->act == LR_BF16 && c.keys == 2 * MIN_TILE_KEYS && !is_invariant(r) &&
+        !getenv("NOKS") && // TUNE
+        2 * passes * ceil_div(r->value_dim, b->columns) <= device_of(j)->multiprocessors)
+        b->columns /= 2;
     b->stages = (int32_t)min64(stages_that_fit(j, needs.state_pass), MOST_KEYED_STAGES);
 }
 
 /* ---- The variants ---- */
-
-static bool is_invariant(const recurrence *r) {
-    return r->algorithm == LR_ALGORITHM_INVARIANT;
-}
 
 /* The range check has one verdict for a whole call, through which a sequence would feel others. */
 static bool needs_tf32x3(const job *j, const recurrence *r) {

@@ -14,13 +14,21 @@ using bf16 = __nv_bfloat16;
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
 
+// A kernel without registers to spare can stop the compiler from hoisting addresses out of its
+// loops. With FRESH_LANES every read of the lane is a new value. With RELOADED_LANES it is new
+// after each barrier, and the kernel must first clear `lane_zero`.
+#ifdef RELOADED_LANES
+static __shared__ int lane_zero;
+#endif
+
 DEVICE int lane_index() {
-// Makes each read a new value, so that the compiler hoists no address out of a loop.
-#ifdef FRESH_LANES
+#if defined(FRESH_LANES)
     int lane = 0;
     asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
     __builtin_assume(lane >= 0 && lane < WARP);
     return lane;
+#elif defined(RELOADED_LANES)
+    return int((threadIdx.x + lane_zero) % WARP);
 #else
     return int(threadIdx.x % WARP);
 #endif

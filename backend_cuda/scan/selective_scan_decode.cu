@@ -13,6 +13,7 @@
 namespace {
 
 constexpr int THREADS = 128;
+constexpr int RESIDENT = 4; // blocks on a multiprocessor, roughly
 constexpr int CHANNELS = DECODE_LANE_CHANNELS;
 
 // T is the activation type. With VEC4S, A and the pools consist of aligned vec4s of f32, and B and
@@ -137,8 +138,8 @@ cudaError_t launch_scan_decode(const scan_decode_call *c, cudaStream_t stream) {
                      : scan_decode_kernel<decltype(type), false>;
     });
     const int64_t blocks = ceil_div(int64_t(c->channels) << c->lanes_shift, THREADS * CHANNELS);
-    const auto wave = int(ceil_div(c->multiprocessors * (getenv("RB") ? atoi(getenv("RB")) : 5),
-                                   blocks)); // TUNE in sequences
+    const auto wave = int(ceil_div(c->multiprocessors * RESIDENT,
+                                   blocks)); // in sequences
     return launch_dependent(kernel, grid_by_sequence(blocks, c->sequences.count), THREADS, 0,
                             stream, *c, wave);
 }

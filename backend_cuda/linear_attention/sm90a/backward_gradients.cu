@@ -4,7 +4,7 @@
 // A persistent block has two consumer warpgroups and one producer, which loads the next task's
 // first slices while the consumers finish dq and dk. The consumers fill the register file, so two
 // warps share a scheduler and cannot hide each other's stalls, which is the limit.
-#define FRESH_LANES // or addresses that all tasks share would be kept in registers
+#define RELOADED_LANES
 
 #include "backend_cuda/linear_attention/backward_gradients.cuh"
 #include "backend_cuda/primitives/wgmma.cuh"
@@ -71,7 +71,8 @@ template <class S>
 struct Memory {
     using Head = std::conditional_t<S::SLAB == 2 * PANEL, GroupSums<S>, HeadSums<S>>;
     using SpillSpace = LaneOrderedSum[Head::SPILLS_DQ ? SUMMING_WARPS * PANEL_BLOCKS : 1];
-    static constexpr int FIXED_BYTES = sizeof(typename S::Shared) + sizeof(SpillSpace) + 512;
+    static constexpr int FIXED_BYTES =
+        sizeof(typename S::Shared) + sizeof(SpillSpace) + 512 + alignof(Panel);
     static constexpr int STAGES = (SM90A_SHARED_BYTES - FIXED_BYTES) / sizeof(typename S::Stage);
 
     typename S::Stage stages[STAGES];
@@ -187,8 +188,10 @@ __global__ void __launch_bounds__(THREADS, 1)
         memory.full[threadIdx.x].init(GROUP_THREADS);
         memory.empty[threadIdx.x].init(SUMMING_THREADS);
     }
-    if (threadIdx.x == 0)
+    if (threadIdx.x == 0) {
         memory.finished.init(SUMMING_THREADS);
+        lane_zero = int(blockIdx.y); // which the compiler cannot know to be 0
+    }
     block_barrier();
     if (warp_index() < SUMMING_WARPS) {
         grow_to<spare_registers(THREADS, PRODUCER_REGISTERS) / 2>();
@@ -204,7 +207,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 cudaError_t launch_backward_gradients_sm90a(const attention_call *c, cudaStream_t stream) {
     return with_narrow_slices(*c, [&](auto shape) {
         using S = decltype(shape);
-        static_assert(sizeof(Memory<S>) <= SM90A_SHARED_BYTES);
+        static_assert(sizeof(Memory<S>) + alignof(Panel) <= SM90A_SHARED_BYTES);
         return launch(sm90a_gradients_kernel<S>, unsigned(c->work.costs.multiprocessors), THREADS,
                       sizeof(Memory<S>), stream, *c);
     });

@@ -77,6 +77,7 @@ class FusedIntra {
   public:
     static constexpr int PRODUCER_REGISTERS = 32;
     static constexpr int OWN_REGISTERS = 80;
+    static constexpr bool TAKES_TURNS = false; // there is room for only one Substitution
 
   private:
     using T = typename Consumer::T;
@@ -85,27 +86,24 @@ class FusedIntra {
 
     const int i = warp_index() % GROUP_WARPS;
 
-    static DEVICE void start_gram(Sums &row, const Keys &left, const Keys &k) {
+    static DEVICE void find_gram(Sums &row, const Keys &k) {
         UNROLLED (h, Stage::DEPTH)
-            issue_gemm<T>(row, left.panel[h], k.panel[h], h ? FROM_SUMS : FROM_ZERO);
+            issue_gemm<T>(row, k.panel[h], k.panel[h], h ? FROM_SUMS : FROM_ZERO);
+        wait_gemm<0>(row);
     }
 
-    // Stores this warp's column of P, from its row of K Q^T.
-    DEVICE void write_column(Stage &stage, const Sums &row) const {
-        const RowFactors from(stage.log2_decay + i * BLOCK);
-        const RowFactors k_norm(stage.k_norm + i * BLOCK);
-        UNROLLED (j, CHUNK_BLOCKS)
-            if (j >= i) {
-                const ColumnFactors to(stage.log2_decay + j * BLOCK);
-                const ColumnFactors q_norm(stage.q_norm + j * BLOCK);
-                Accumulator block = row[j];
-                UNROLLED (e, 8) {
-                    block.x[e] *= q_norm[e] * k_norm[e] * power_of_two(to[e] - from[e]);
-                    if (i == j && column_of(e) < row_of(e))
-                        block.x[e] = 0;
-                }
-                stage.p.store(j, i, transpose(pack<T>(block)));
-            }
+    // Stores this warp's column of P. A wgmma would wait for the warp with the longest row of L.
+    DEVICE void write_column(Stage &stage) const {
+#pragma unroll 1
+        for (int j = i; j < CHUNK_BLOCKS; j++) {
+            Accumulator block = {};
+            UNROLLED (d, Stage::DEPTH * PANEL_BLOCKS)
+                multiply<T>(block, stage.q.template load<LEFT>(j, d),
+                            stage.k.template load<RIGHT>(i, d));
+            weigh_block(block, j, i, RowFactors(stage.q_norm + j * BLOCK), stage.k_norm,
+                        stage.log2_decay);
+            stage.p.store(j, i, pack<T>(block));
+        }
     }
 
     // Stores this warp's row of L to shared memory, and returns its diagonal block.
@@ -154,8 +152,7 @@ class FusedIntra {
 
     DEVICE void invert_in_two_terms(Stage &stage) const {
         Sums row = {};
-        start_gram(row, stage.k, stage.k);
-        wait_gemm<0>(row);
+        find_gram(row, stage.k);
         Conditioning known = {};
         const Accumulator x = invert_block<true>(share_row<true>(stage, row, known));
         substitution().store<true>(i, i, x);
@@ -195,8 +192,7 @@ class FusedIntra {
         stage.arrived.wait(phase);
         fence_async_proxy();
         Sums row = {};
-        start_gram(row, stage.k, stage.k);
-        wait_gemm<0>(row);
+        find_gram(row, stage.k);
         float2 squares = {};
         UNROLLED (j, CHUNK_BLOCKS) {
             const float2 own = diagonal_of(row[j]);
@@ -207,15 +203,13 @@ class FusedIntra {
 
         Conditioning sums = {};
         const Accumulator l = share_row<false>(stage, row, sums);
-        start_gram(row, stage.k, stage.q);
         const Accumulator x = invert_block<false>(l);
         substitution().store<false>(i, i, x);
         sums = sums.over_warp();
         if (lane_index() == 0)
             substitution().rows[i] = sums;
         stage.measured.wait(phase);
-        wait_gemm<0>(row);
-        write_column(stage, row);
+        write_column(stage);
         named_barrier<GROUP_THREADS, 2>();
 
         const bool ill = substitution().is_ill_conditioned();

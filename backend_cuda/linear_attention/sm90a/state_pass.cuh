@@ -48,6 +48,8 @@ struct IntraLoader {
     using Stage = typename Consumer::Stage;
     static constexpr int PRODUCER_REGISTERS = Stage::DEPTH > 2 ? 40 : 56;
     static constexpr int OWN_REGISTERS = 0; // it needs no warpgroup of its own
+    // Whether the spare warpgroup of a narrow block computes every other chunk's results.
+    static constexpr bool TAKES_TURNS = false;
 
     // Returns the mbarrier on which q and k arrive.
     static DEVICE Mbarrier &arrival(Stage &stage) {
@@ -174,11 +176,13 @@ class StatePass {
         }
     }
 
-    DEVICE void compute_intra(const WorkTile &work_tile) {
+    DEVICE void compute_intra(const WorkTile &work_tile, int turn) {
         const IntraProducer intra;
+        const bool alone = !IntraProducer::TAKES_TURNS || helped;
 #pragma unroll 1
         for (int left = uniform(work_tile.chunks); left > 0; left--, position.advance())
-            intra.complete(c, shared.stages[position.stage], position.phase);
+            if (alone || left % 2 == turn)
+                intra.complete(c, shared.stages[position.stage], position.phase);
     }
 
     template <EpiloguePath PATH>
@@ -271,10 +275,12 @@ class StatePass {
                 for_each_work_tile<false>([&] {
                     if (helped)
                         help(shared.current.work_tile);
+                    else if constexpr (IntraProducer::TAKES_TURNS)
+                        compute_intra(shared.current.work_tile, 1);
                 });
         } else if constexpr (IntraProducer::OWN_REGISTERS > 0) {
             shrink_to<IntraProducer::OWN_REGISTERS>();
-            for_each_work_tile<false>([&] { compute_intra(shared.current.work_tile); });
+            for_each_work_tile<false>([&] { compute_intra(shared.current.work_tile, 0); });
         }
     }
 };

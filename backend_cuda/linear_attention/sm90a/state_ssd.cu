@@ -1,10 +1,9 @@
 // ssd's state pass on Hopper, fused with its intra-chunk pass. ../intra_ssd.cuh has the equations.
 //
-// A block takes 64 columns of one head. One more warpgroup computes each chunk's triangle
-// P = (C B^T o Gamma) diag(delta) in shared memory. Every head of a group repeats C B^T, which
-// costs less than reading it, since the limit is how fast L2 delivers B and C.
-#define FRESH_LANES // four warpgroups leave no registers to spare
-
+// A block takes 64 columns of one head, with one consumer. Two more warpgroups take turns to
+// compute each chunk's triangle P = (C B^T o Gamma) diag(delta) in shared memory. Every head of a
+// group repeats C B^T, which spares a launch and a fifth of the bytes. The limit is the consumer's
+// chain.
 #include "backend_cuda/linear_attention/gates.cuh"
 #include "backend_cuda/linear_attention/sm90a/forward_tiles.cuh"
 
@@ -22,6 +21,7 @@ struct SsdStage {
     float delta[CHUNK];
     float query[CHUNK];     // scale exp(G), on C S
     float key_write[CHUNK]; // exp(G_last - G) delta, on X
+    float skip;             // D, if the head has only one
     Mbarrier arrived;       // B, C and the gates have arrived
     Mbarrier full;
     Mbarrier empty;
@@ -37,6 +37,11 @@ struct SsdStage {
     }
 };
 
+// A D for each column cannot go on P's diagonal.
+DEVICE bool skips_by_column(const attention_call &c) {
+    return c.args.D.strides[1];
+}
+
 // An IntraProducer, as state_pass.cuh describes it.
 template <class T, class Stage>
 class SsdIntra {
@@ -45,6 +50,7 @@ class SsdIntra {
   public:
     static constexpr int PRODUCER_REGISTERS = 48;
     static constexpr int OWN_REGISTERS = 64;
+    static constexpr bool TAKES_TURNS = true;
 
     static DEVICE Mbarrier &arrival(Stage &stage) {
         return stage.arrived;
@@ -61,6 +67,7 @@ class SsdIntra {
         const int first = 2 * lane_index();
         const int64_t t = all.begin + int64_t(chunk) * CHUNK + first;
         const HeadRates rates(c, work_tile.head);
+        const PendingLoad skip = request_skip(c, work_tile.head, 0);
         PendingLoad dt[2];
         UNROLLED (n, 2) {
             const view &given = c.args.beta;
@@ -76,6 +83,8 @@ class SsdIntra {
         const auto store = [&](float *to, float2 pair) {
             *reinterpret_cast<float2 *>(to + first) = pair;
         };
+        if (first == 0)
+            stage.skip = skips_by_column(c) ? 0 : skip.value(c.args.D.dtype);
         store(stage.log2_decay, G);
         store(stage.delta, {even.beta, odd.beta});
         store(stage.query, {c.scale * power_of_two(G.x), c.scale * power_of_two(G.y)});
@@ -97,6 +106,9 @@ class SsdIntra {
         UNROLLED (j, CHUNK_BLOCKS)
             if (j <= i) {
                 weigh_block(row[j], i, j, {c.scale, c.scale}, stage.delta, stage.log2_decay);
+                if (j == i)
+                    UNROLLED (e, 8)
+                        row[j].x[e] += row_of(e) == column_of(e) ? stage.skip : 0;
                 stage.p.store(i, j, pack<T>(row[j]));
             }
         stage.full.arrive();
@@ -116,9 +128,11 @@ struct SsdForward {
     static constexpr EpiloguePath USUAL_PATH = DRAINED;
 
     Sums out = {};
+    const bool skips;
     RowFactors D = {0, 0};
 
-    DEVICE SsdForward(const attention_call &c, int head, int first_column) {
+    DEVICE SsdForward(const attention_call &c, int head, int first_column)
+        : skips(skips_by_column(c)) {
         UNROLLED (r, 2)
             D.of[r] = request_skip(c, head, first_column + row_of(2 * r)).value(c.args.D.dtype);
     }
@@ -152,12 +166,10 @@ struct SsdForward {
             epilogue.keep_state(h, s[h]);
         }
         wait_gemm<DEPTH>(out);
-        const Factors query(stage.query);
-        UNROLLED (i, PANEL_BLOCKS) {
-            const Accumulator own = unpack<T>(x.block[i]);
-            UNROLLED (e, 8)
-                out[i].x[e] = fmaf(out[i].x[e], query.block[i][e], D[e] * own.x[e]);
-        }
+        scale(out, Factors(stage.query));
+        if (RARELY(skips))
+            UNROLLED (i, PANEL_BLOCKS)
+                add(out[i], scaled(unpack<T>(x.block[i]), D));
         issue_gemm<T, TRANSPOSED>(out, x, stage.p);
         wait_gemm<0>(out);
         UNROLLED (h, DEPTH)

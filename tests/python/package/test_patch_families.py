@@ -271,3 +271,31 @@ def test_a_step_is_one_call_unless_its_norm_has_a_hook(family, device, ran):
         norms[0].register_forward_hook(lambda *given: ran.append("hook"))
         close(model(ids[:, 11:], **cache).logits, want[:, 11:])
     assert ran[1:] == ["causal_conv", "gated_delta", "rms_norm", "hook"]
+
+
+@pytest.mark.parametrize("trained", ["", "in_proj_z", "in_proj_b", "conv1d", "norm", "A_log"])
+def test_a_layer_trains_as_one_function_unless_its_norm_has_a_hook(trained, device):
+    model = build("qwen3_5", device).train()
+    linrec.patch_transformers(model)
+    layer = next(module for module in model.modules() if hasattr(module, "in_proj_qkv"))
+    for name, parameter in layer.named_parameters():
+        parameter.requires_grad_(name.startswith(trained))
+    leaves = [parameter for parameter in layer.parameters() if parameter.requires_grad]
+
+    def differentiate(x, **options):
+        return torch.autograd.grad(layer(x).square().sum(), leaves, **options)
+
+    inputs = torch.randn(3, 2, 19, layer.hidden_size, device=device)
+    got = [differentiate(x) for x in inputs]
+    with torch.autograd.graph.save_on_cpu():
+        got.append(differentiate(inputs[0]))
+    got.append(differentiate(inputs[1], create_graph=True))
+    with pytest.raises(linrec.UnsupportedError, match="second derivatives"):
+        sum(gradient.sum() for gradient in got[-1]).backward()
+
+    seen = []
+    layer.norm.register_full_backward_hook(lambda *given: seen.append(None))
+    for own, x in zip(got, [*inputs, *inputs[:2]], strict=True):
+        for gradient, want in zip(own, differentiate(x), strict=True):
+            close(gradient, want)
+    assert len(seen) == len(got)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _native
 from ._call import Call, time_is_last
-from ._context import host_context, named_context
+from ._context import Context, host_context, named_context
 from ._schema import BF16, BYTE, CUDA, F8_E4M3, F16, F32, HOST, I8, I32, I64, Op
 
 if TYPE_CHECKING:
-    from ._native import Values, View
+    from ._native import View
 
 DTYPES = {
     F32: torch.float32,
@@ -25,11 +26,11 @@ DTYPES = {
     F8_E4M3: torch.float8_e4m3fn,
     I8: torch.int8,
 }
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def dtype_of(op: Op, position: int, tensor: Tensor) -> int:
-    code = _CODES.get(tensor.dtype)
+    code = CODES.get(tensor.dtype)
     if code is None:
         types = (
             "float32, float16, bfloat16, int32 and int64, and for weights float8_e4m3fn and int8"
@@ -69,25 +70,51 @@ def empty_gradient(op: Op, position: int, of: Tensor) -> Tensor:
     return empty(of.shape, of.dtype, of.device, time_is_last(op, position, of.stride()))
 
 
+def context_of(tensor: Tensor) -> Context:
+    if tensor.is_cuda:
+        return named_context(f"cuda:{tensor.device.index}")
+    return host_context(torch.get_num_threads())
+
+
+def queue_of(device: torch.device) -> int:
+    # current_stream() builds an object, which takes as long as the launch.
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+class MadeCall(NamedTuple):
+    """What a call handed to the library, with tensors in the place of their views."""
+
+    op: Op
+    values: list[Any]
+    gradients: list[Any] | None
+    saved: Tensor | None
+    workspace_bytes: int
+
+
+class _Listener(threading.local):
+    calls: list[MadeCall] | None = None
+
+
+listener = _Listener()
+"""While it has a list, this thread's calls are added to that."""
+
+
 class _TorchCall(Call):
     def __init__(self, op: Op, values: list[Any]) -> None:
         self.device = values[0].device
-        if values[0].is_cuda:
-            self.memory, context = CUDA, named_context(f"cuda:{self.device.index}")
-        elif values[0].is_cpu:
-            self.memory, context = HOST, host_context(torch.get_num_threads())
-        else:
+        if not (values[0].is_cuda or values[0].is_cpu):
             raise op.refusal(0, f"is on {self.device}, but must be on the CPU or on CUDA")
-        super().__init__(op, values, context)
+        self.memory = CUDA if values[0].is_cuda else HOST
+        super().__init__(op, values, context_of(values[0]))
 
     def view(self, position: int, array: Any) -> View:
         if array.device != self.device:
             raise device_refusal(self.op, position, array, self.device)
-        dtype = _CODES.get(array.dtype) or dtype_of(self.op, position, array)
+        dtype = CODES.get(array.dtype) or dtype_of(self.op, position, array)
         return array.data_ptr(), self.memory, dtype, array.shape, array.stride()
 
     def dtype_code(self, dtype: Any) -> int | None:
-        return _CODES.get(dtype)
+        return CODES.get(dtype)
 
     def new(self, shape: tuple[int, ...], dtype: int, time_last: bool, zeroed: bool) -> Tensor:
         tensor = empty(shape, DTYPES[dtype], self.device, time_last)
@@ -102,8 +129,7 @@ class _TorchCall(Call):
         )
 
     def _queue(self) -> int | None:
-        # current_stream() builds an object, which takes as long as the launch.
-        return torch._C._cuda_getCurrentRawStream(self.device.index) if self.memory else None
+        return queue_of(self.device) if self.memory else None
 
     def summarise(self, transition: Tensor) -> None:
         handle, index, view = self.context.handle, self.op.index, self.view(0, transition)
@@ -119,14 +145,18 @@ class _TorchCall(Call):
         with self.copies([self.views, extra], written) as (views, (moved, scratch)):
             _native.summarise(handle, index, views, moved, None, scratch)
 
-    def run(self, gradients: Values | None, saved: Tensor | None, save: bool) -> Tensor | None:
+    def run(self, given: list[Any] | None, saved: Tensor | None, save: bool) -> Tensor | None:
+        gradients = None if given is None else self.views_of(given)
         if self.context.memory != self.memory:
             self.run_on_copies(gradients)
             return None
         workspace_bytes, saved_bytes = self.needs or self.query(gradients)[1:]
-        workspace = self._buffer(workspace_bytes - (0 if saved is None else saved_bytes))
+        workspace_bytes -= 0 if saved is None else saved_bytes
+        workspace = self._buffer(workspace_bytes)
         if save:
             saved = self._buffer(saved_bytes)
+        if listener.calls is not None:
+            listener.calls.append(MadeCall(self.op, self.values, given, saved, workspace_bytes))
         queue = self._queue()
         buffers = self._bytes(workspace), self._bytes(saved)
         _native.run(self.context.handle, self.op.index, self.views, gradients, queue, *buffers)
@@ -153,15 +183,19 @@ def summarise(op: Op, values: list[Any], transition: Tensor) -> None:
 
 
 def backward(
-    op: Op, values: list[Any], wanted: Sequence[int], saved: Tensor | None = None
+    op: Op,
+    values: list[Any],
+    wanted: Sequence[int],
+    saved: Tensor | None = None,
+    into: Sequence[Tensor] = (),
 ) -> list[Tensor]:
-    """The gradients of the inputs at the `wanted` positions.
+    """The gradients of the inputs at the `wanted` positions, of which the first go `into` tensors.
 
     In the place of each output, `values` holds that output's gradient.
     """
     gradients: list[Any] = [value if i in op.outputs else None for i, value in enumerate(values)]
-    for i in wanted:
-        gradients[i] = empty_gradient(op, i, values[i])
+    for n, i in enumerate(wanted):
+        gradients[i] = into[n] if n < len(into) else empty_gradient(op, i, values[i])
     call = _TorchCall(op, op.without_outputs(values))
-    call.run(call.views_of(gradients), saved, False)
+    call.run(gradients, saved, False)
     return [gradients[i] for i in wanted]

@@ -27,6 +27,16 @@ def is_traced() -> bool:
     )
 
 
+def is_watched() -> bool:
+    """Whether anything but eager autograd has to see each op."""
+    return (
+        torch.compiler.is_compiling()
+        or is_traced()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
 def no_forward_mode(op: Op) -> UnsupportedError:
     return UnsupportedError(f"{op.name}: forward-mode derivatives are not implemented")
 
@@ -39,6 +49,11 @@ def apply(op: Op, values: list[Any], with_state: bool, out_dtype: Any) -> Any:
     """The op's outputs, recorded for whichever of autograd and `torch.func` is at work."""
     function = _Transformed if torch._C._are_functorch_transforms_active() else _Forward
     return function.apply(op, with_state, out_dtype, *values)
+
+
+def apply_backward(op: Op, values: list[Any], wanted: Sequence[int], saved: Tensor | None) -> Any:
+    """As `_torch.backward`, for whatever is watching."""
+    return _Backward.apply(op, tuple(wanted), saved, *values)
 
 
 def _needs_dispatcher(op: Op, values: Sequence[Any]) -> bool:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from .._torch_prepared import prepared
 from ..compat._common import literal_floor
-from . import norms
+from . import delta_training, norms
 from .packing import PackedBatch
 from .rows import SILU, Rows, masked, one_type
 
@@ -28,10 +29,10 @@ class Projections(NamedTuple):
     key_dim: int
     value_dim: int
 
-    def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
-        """Its backward pass is one concatenation, where slices would each fill a whole tensor."""
-        keys = self.key_heads * self.key_dim
-        return qkv.split_with_sizes([keys, keys, qkv.shape[2] - 2 * keys], 2)
+
+def _split(qkv: Tensor, keys: int) -> tuple[Tensor, ...]:
+    """Its backward pass is one concatenation, where slices would each fill a whole tensor."""
+    return qkv.split_with_sizes([keys, keys, qkv.shape[2] - 2 * keys], 2)
 
 
 def _decay_by_head(layer: Any, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor) -> Projections:
@@ -83,7 +84,8 @@ def project_bailing(layer: Any, x: Tensor) -> Projections:
 
 
 def _mix_in_steps(layer: Any, norm: Any, rows: Rows, given: Projections) -> Any:
-    q, k, v = given.split(rows.convolve(layer.conv1d, given.qkv, layer.activation))
+    convolved = rows.convolve(layer.conv1d, given.qkv, layer.activation)
+    q, k, v = _split(convolved, given.key_heads * given.key_dim)
     tokens = {
         "q": q.unflatten(2, (-1, given.key_dim)),
         "k": k.unflatten(2, (-1, given.key_dim)),
@@ -95,17 +97,39 @@ def _mix_in_steps(layer: Any, norm: Any, rows: Rows, given: Projections) -> Any:
     return norm(y.reshape(-1, given.value_dim), given.z.reshape(-1, given.value_dim))
 
 
+@prepared
+def _mixer(qkv: Tensor, z: Tensor, b: Tensor, dt: Tensor, keys: Any, **rest: Any) -> tuple[Tensor]:
+    """`keys` are their heads and their width."""
+    q, k, v = _split(qkv, keys[0] * keys[1])
+    tokens = {**one_type(q=q, k=k, v=v, z=z), "b": b, **({"a": dt} if dt.dim() == 3 else {})}
+    rest.update({name: x.reshape(*q.shape[:2], keys[0], -1) for name, x in tokens.items()})
+    rest.update(conv_weight=rest["conv_weight"].squeeze(1), dt=dt if dt.dim() == 4 else None)
+    return (ops.gated_delta_mixer(**rest).to(qkv.dtype),)
+
+
 def _mix_at_once(layer: Any, norm: Any, rows: Rows, given: Projections) -> Any:
-    weight, state = layer.conv1d.weight.squeeze(1), rows.cached.recurrent_states[0]
-    q, k, v = given.split(given.qkv)
-    tokens = {**one_type(q=q, k=k, v=v, z=given.z), "b": given.beta}
-    by_key_head = (*q.shape[:2], given.key_heads, -1)
-    rest: dict[str, Any] = {name: tensor.reshape(by_key_head) for name, tensor in tokens.items()}
-    rest.update({"dt": given.dt} if given.dt.dim() == 4 else {"a": given.dt.reshape(by_key_head)})
-    rest.update(conv_weight=weight, ssm_state_in=state, ssm_state_out=state)
-    rest.update(norm_weight=norm.weight, **given.parameters, **norms.options(norm))
-    y = rows.with_history(ops.gated_delta_mixer, "conv_state", given.qkv, weight.shape[1], **rest)
-    return y.to(given.qkv.dtype)
+    weight, state = layer.conv1d.weight, rows.cached.recurrent_states[0]
+    rest: dict[str, Any] = {"qkv": given.qkv, "z": given.z, "b": given.beta, "dt": given.dt}
+    rest.update(keys=(given.key_heads, given.key_dim), ssm_state_in=state, ssm_state_out=state)
+    rest.update(conv_weight=weight, norm_weight=norm.weight)
+    rest.update(**given.parameters, **norms.options(norm))
+    return rows.with_history(_mixer, "conv_state", given.qkv, weight.shape[2], **rest)[0]
+
+
+def _mix_for_training(layer: Any, norm: Any, rows: Rows, given: Projections) -> Any:
+    tensors = {"qkv": given.qkv, "z": given.z, "dt": given.dt, "beta": given.beta}
+    rest = {**given.parameters, **norms.options(norm)}
+    parameters = {"A_log": rest.pop("A_log"), "dt_bias": rest.pop("dt_bias")}
+    parameters.update(conv_weight=layer.conv1d.weight, norm_weight=norm.weight)
+    plain = delta_training.is_plain(*tensors.values(), *parameters.values())
+    if not plain or given.z.dtype != given.qkv.dtype:
+        return _mix_in_steps(layer, norm, rows, given)
+    offsets = None
+    if rows.packed is not None:
+        tensors = {name: tensor.flatten(0, 1).unsqueeze(0) for name, tensor in tensors.items()}
+        offsets = rows.packed.offsets.to(given.qkv.device)
+    options = delta_training.Options(given.key_heads, given.key_dim, given.value_dim, **rest)
+    return delta_training.mix(options, offsets=offsets, **tensors, **parameters)
 
 
 def delta_rule(
@@ -122,8 +146,11 @@ def delta_rule(
     """Gated DeltaNet and KDA. `norm` and `output` name the layer's last two children."""
     rows, gated_norm = Rows(layer, cache, packed), getattr(layer, norm)
     usual = layer.activation in SILU and layer.conv1d.bias is None
-    fused = usual and rows.updates_in_place() and norms.can_be_fused(gated_norm)
-    mix = _mix_at_once if fused else _mix_in_steps
+    mix = _mix_in_steps
+    if usual and rows.updates_in_place() and norms.can_be_fused(gated_norm):
+        mix = _mix_at_once
+    elif usual and cache is None and torch.is_grad_enabled() and norms.can_be_fused(gated_norm):
+        mix = _mix_for_training
     y = mix(layer, gated_norm, rows, project(layer, masked(x, mask)))
     return getattr(layer, output)(y.view(*x.shape[:2], -1))
 

@@ -13,9 +13,13 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from .. import ops
+from .._torch_prepared import prepared
 from ..compat._common import literally
+from . import norms
 from .packing import PackedBatch
-from .rows import Rows, masked, one_type
+from .rows import SILU, Rows, masked, one_type
+
+_RATES = ("A", "D", "dt_bias", "dt_softplus", "dt_min", "dt_max")
 
 
 def _project_step(layer: Any, step: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -80,6 +84,27 @@ def zamba(
     return layer.out_proj(y.to(x.dtype))
 
 
+def _ssd_tokens(
+    uBC: Tensor, dt: Tensor, inner: int, heads: int, groups: int, state_dim: int
+) -> dict[str, Any]:
+    u, B, C = uBC.split([inner, groups * state_dim, groups * state_dim], 2)
+    B, C = B.unflatten(2, (groups, -1)), C.unflatten(2, (groups, -1))
+    return {"x": u.unflatten(2, (heads, -1)), "dt": dt, "B": B, "C": C}
+
+
+@prepared
+def _mamba2_step(
+    projected: Tensor, sizes: Any, state: Tensor, norm_weight: Tensor, norm: Any, **rest: Any
+) -> tuple[Tensor]:
+    """What lies between the projections, on a cache. `rest` is for the convolution and for ssd."""
+    rates = {name: rest.pop(name) for name in _RATES}
+    weight = rest.pop("weight").squeeze(1)
+    z, uBC, dt = projected.split([sizes[0], len(weight), sizes[1]], 2)
+    tokens = _ssd_tokens(ops.causal_conv(x=uBC, weight=weight, silu=True, **rest), dt, *sizes)
+    y = ops.ssd(**tokens, state_in=state, state_out=state, **rates)
+    return (norms.normalise(y.flatten(2), z, norm_weight, **dict(norm)),)
+
+
 def mamba2(
     layer: Any,
     x: Tensor,
@@ -93,27 +118,24 @@ def mamba2(
         projected = layer.in_proj(masked(x, mask) * layer.ssm_in_multiplier) * layer.mup_vector
     else:
         projected = layer.in_proj(masked(x, mask))
-    z, uBC, dt = projected.split([inner, layer.conv_dim, layer.num_heads], 2)
-    uBC = masked(rows.convolve(layer.conv1d, uBC, layer.activation), mask)
-    group_dim = layer.n_groups * layer.ssm_state_size
-    u, B, C = uBC.split([inner, group_dim, group_dim], 2)
-    tokens = {
-        "x": u.unflatten(2, (layer.num_heads, -1)),
-        "dt": dt,
-        "B": B.unflatten(2, (layer.n_groups, -1)),
-        "C": C.unflatten(2, (layer.n_groups, -1)),
-    }
-    y = rows.scan(
-        ops.ssd,
-        tokens,
-        A=-layer.A_log.float().exp(),
-        D=layer.D,
-        dt_bias=layer.dt_bias,
-        dt_softplus=True,
-        dt_min=max(layer.time_step_limit[0], 0.0),
-        dt_max=literally(layer.time_step_limit[1]),
-    ).flatten(2)
-    y = layer.norm(y, z) if getattr(layer, "mamba_rms_norm", True) else y * silu(z)
+    sizes = inner, layer.num_heads, layer.n_groups, layer.ssm_state_size
+    rates = {"A": -layer.A_log.float().exp(), "D": layer.D, "dt_bias": layer.dt_bias}
+    low, high = layer.time_step_limit
+    rates.update(dt_softplus=True, dt_min=max(low, 0.0), dt_max=literally(high))
+    norm = layer.norm if getattr(layer, "mamba_rms_norm", True) else None
+
+    usual = mask is None and layer.activation in SILU and norm is not None
+    if usual and rows.updates_in_place() and norms.can_be_fused(norm):
+        conv, uBC = layer.conv1d, projected[..., inner : inner + layer.conv_dim]
+        rest = {"projected": projected, "weight": conv.weight, "bias": conv.bias, "sizes": sizes}
+        rest.update(state=rows.cached.recurrent_states[0], norm_weight=layer.norm.weight)
+        rest.update(norm=tuple(norms.mamba2_options(norm, inner).items()), **rates)
+        (y,) = rows.with_history(_mamba2_step, "state", uBC, conv.weight.shape[2], **rest)
+    else:
+        z, uBC, dt = projected.split([inner, layer.conv_dim, layer.num_heads], 2)
+        uBC = masked(rows.convolve(layer.conv1d, uBC, layer.activation), mask)
+        y = rows.scan(ops.ssd, _ssd_tokens(uBC, dt, *sizes), **rates).flatten(2)
+        y = y * silu(z) if norm is None else norm(y, z)
     return layer.out_proj(y.to(x.dtype))
 
 

@@ -25,31 +25,39 @@ def can_be_fused(layer: Any) -> bool:
     """Whether nothing would notice if this norm were not called."""
     module = torch.nn.modules.module
     hooks = layer._forward_hooks or layer._forward_pre_hooks
+    hooks = hooks or layer._backward_hooks or layer._backward_pre_hooks
     hooks = hooks or module._global_forward_hooks or module._global_forward_pre_hooks
+    hooks = hooks or module._global_backward_hooks or module._global_backward_pre_hooks
     own = type(layer).__module__.startswith("transformers.models.")
     replaced = "forward" in vars(layer) or not hasattr(type(layer).forward, "linrec_wrapper")
     return own and not (hooks or replaced or other_gate(layer))
 
 
-def _normalise(layer: Any, x: Tensor, gate: Tensor | None, width: int, gate_first: bool) -> Tensor:
-    weight = layer.weight.view(-1, width)
+def normalise(x: Tensor, gate: Tensor | None, weight: Tensor, width: int, **rest: Any) -> Tensor:
+    weight = weight.view(-1, width)
     rows, gates = widest(x, gate)
     rows = rows.reshape(1, -1, *weight.shape)
     gates = None if gates is None else gates.reshape(rows.shape)
-    rest = {"gate_first": gate_first, **options(layer)}
     out: Tensor = ops.rms_norm(x=rows, gate=gates, weight=weight, **rest)
     return out.view(x.shape)
 
 
 def norm_then_gate(layer: Any, x: Tensor, gate: Tensor) -> Tensor:
     """The delta rule's, over one head."""
-    return _normalise(layer, x, gate, x.shape[-1], False).to(x.dtype)
+    return normalise(x, gate, layer.weight, x.shape[-1], **options(layer)).to(x.dtype)
+
+
+def mamba2_options(layer: Any, channels: int) -> dict[str, Any]:
+    """Some versions group the norm, and Falcon-H1's has an option for the other order."""
+    if hasattr(layer, "norm_before_gate"):
+        width, gate_first = channels // layer.n_groups, not layer.norm_before_gate
+    else:
+        width, gate_first = getattr(layer, "group_size", channels), True
+    return {"width": width, "gate_first": gate_first, **options(layer)}
 
 
 def gate_then_norm(layer: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
-    """Mamba-2's. Some versions group it, and Falcon-H1's has an option for the other order."""
-    if hasattr(layer, "norm_before_gate"):
-        width = x.shape[-1] // layer.n_groups
-        return _normalise(layer, x, gate, width, not layer.norm_before_gate).to(x.dtype)
-    out = _normalise(layer, x, gate, getattr(layer, "group_size", x.shape[-1]), True)
-    return out.to(torch.promote_types(x.dtype, layer.weight.dtype))
+    """Mamba-2's."""
+    out = normalise(x, gate, layer.weight, **mamba2_options(layer, x.shape[-1]))
+    keeps_type = hasattr(layer, "norm_before_gate")
+    return out.to(x.dtype if keeps_type else torch.promote_types(x.dtype, layer.weight.dtype))
