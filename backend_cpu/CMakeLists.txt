@@ -36,6 +36,7 @@ function(linrec_add_isa isa header)
     linear_attention/decode_step.c linear_attention/forward.c linear_attention/keyed_chunk.c
     linear_attention/state_panels.c
     ops/causal_conv.c ops/causal_conv_backward.c ops/causal_conv_bands.c ops/causal_conv_history.c
+    ops/causal_conv_strips.c
     ops/linear.c ops/linear_blocks.c ops/linear_dots.c ops/rms_norm.c ops/rms_norm_backward.c
     ops/shared_norm.c ops/token_shift.c
     scan/run_tiles.c scan/selective_scan.c scan/selective_scan_backward.c scan/wkv4.c

@@ -60,18 +60,9 @@ static void store_state(const conv_task *task, int64_t end) {
                  task->channels);
 }
 
-/* The rows of x and out for one token or one channel, and the distances to the next. */
-typedef struct {
-    row x;
-    row out;
-    int64_t x_pitch;
-    int64_t out_pitch;
-    bool silu;
-} rows;
-
 /* ---- Vectors along the channels, with four taps ---- */
 
-INLINE void convolve_across(int32_t dense, int taps, int tokens, slab s, rows r, int64_t first,
+INLINE void convolve_across(int32_t dense, int taps, int tokens, slab s, conv_rows r, int64_t first,
                             int64_t end) {
     for (int64_t c = first; c < end; c += LANES) {
         vec window[MAX_TAPS - 1 + AT_ONCE];
@@ -96,14 +87,14 @@ INLINE void convolve_across(int32_t dense, int taps, int tokens, slab s, rows r,
     }
 }
 
-static rows rows_across(const conv_task *task, int64_t t) {
+static conv_rows rows_across(const conv_task *task, int64_t t) {
     const lr_causal_conv_args *a = task->args;
-    return (rows){across(task, &a->x, t), across(task, &a->out, t), a->x.strides[1],
-                  a->out.strides[1], a->silu};
+    return (conv_rows){across(task, &a->x, t), across(task, &a->out, t), a->x.strides[1],
+                       a->out.strides[1], a->silu};
 }
 
 INLINE void step_across(const conv_task *task, int taps, int64_t t, int tokens) {
-    const rows r = rows_across(task, t);
+    const conv_rows r = rows_across(task, t);
     OVER_ROW(convolve_across, r.x.dtype, r.x.step == 1 && is_dense(r.out, r.x.dtype),
              task->channels, taps, tokens, task->slab, r);
 }
@@ -192,8 +183,8 @@ INLINE void finish_line(int32_t dense, row out, const float *sums, bool silu, up
         row_store(out, dense, first, end, silu ? vec_silu(vec_load(sums)) : vec_load(sums));
 }
 
-INLINE void convolve_tiles(int32_t dense, int taps, int tokens, slab s, rows r, tile_line *lines,
-                           int64_t first, int64_t last) {
+INLINE void convolve_tiles(int32_t dense, int taps, int tokens, slab s, conv_rows r,
+                           tile_line *lines, int64_t first, int64_t last) {
     for (; first < last; first += TILE_CHANNELS) {
         const int64_t end = min64(last, first + TILE_CHANNELS);
         upcoming x = next_tile(dense, r.x, r.x_pitch, tokens, end, last);
@@ -220,13 +211,12 @@ INLINE void convolve_tiles(int32_t dense, int taps, int tokens, slab s, rows r, 
 
 static void step_by_tiles(const conv_task *task, int64_t t, int tokens) {
     _Alignas(vec) tile_line lines[MAX_TAPS - 1 + TILE_TOKENS];
-    const rows r = rows_across(task, t);
+    const conv_rows r = rows_across(task, t);
     OVER_ROW(convolve_tiles, r.x.dtype, r.x.step == 1 && is_dense(r.out, r.x.dtype), task->channels,
              task->taps, tokens, task->slab, r, lines);
 }
 
-static void run_across(const conv_task *task) {
-    int64_t t = task->run.tokens.begin;
+static void run_across(const conv_task *task, int64_t t) {
     const int64_t end = task->run.tokens.end;
     if (task->taps == USUAL_TAPS) {
         for (; t + AT_ONCE <= end; t += AT_ONCE)
@@ -243,75 +233,6 @@ static void run_across(const conv_task *task) {
         step_across(task, task->taps, t, 1);
 }
 
-/* ---- Four taps, from x along time to out along the channels, as ggml calls it ----
- *
- * Squares of x are transposed in registers, which saves the pass through a band. They are taken a
- * strip of tokens and channels at a time, so that both tensors move in whole cache lines. */
-
-enum { STRIP_TOKENS = 128, STRIP_CHANNELS = 64 };
-
-INLINE void convolve_square(int32_t dense, slab s, rows r, int64_t t, int64_t c) {
-    enum { KEPT = USUAL_TAPS - 1 };
-    vec window[KEPT + LANES];
-    UNROLLED (i, KEPT)
-        window[i] = vec_load(s.history + i * s.pitch + c);
-    UNROLLED (i, LANES) {
-        const row own = row_below(r.x, dense, (c + i) * r.x_pitch);
-        row_prefetch_soon(own, dense, STRIP_CHANNELS * r.x_pitch + t);
-        window[KEPT + i] = row_load(own, dense, t, 0);
-    }
-    vec_transpose(window + KEPT);
-    UNROLLED (i, KEPT)
-        vec_store(s.history + i * s.pitch + c, window[LANES + i]);
-    UNROLLED (four, LANES / AT_ONCE) {
-        vec sum[AT_ONCE];
-        UNROLLED (i, AT_ONCE) {
-            sum[i] = vec_load(s.bias + c);
-            UNROLLED (tap, USUAL_TAPS)
-                sum[i] = vec_fma(vec_load(s.weight + tap * s.pitch + c),
-                                 window[four * AT_ONCE + i + tap], sum[i]);
-        }
-        if (r.silu)
-            vec_silu_each(sum, AT_ONCE);
-        UNROLLED (i, AT_ONCE) {
-            const row own = row_below(r.out, dense, (t + four * AT_ONCE + i) * r.out_pitch);
-            row_prefetch(own, dense, c + 2 * STRIP_CHANNELS);
-            row_store(own, dense, c, 0, sum[i]);
-        }
-    }
-}
-
-INLINE void convolve_strips(int32_t dense, const conv_task *task, int64_t tokens) {
-    const lr_causal_conv_args *a = task->args;
-    const rows r = {along(task, &a->x, 0), across(task, &a->out, task->run.tokens.begin),
-                    a->x.strides[2], a->out.strides[1], a->silu};
-    for (int64_t begin = 0; begin < tokens; begin += STRIP_TOKENS)
-        for (int64_t first = 0; first < task->channels; first += STRIP_CHANNELS)
-            for (int64_t t = begin; t < min64(begin + STRIP_TOKENS, tokens); t += LANES)
-                for (int64_t c = first; c < min64(first + STRIP_CHANNELS, task->channels);
-                     c += LANES)
-                    convolve_square(dense, task->slab, r, t, c);
-}
-
-static bool takes_strips(const conv_task *task) {
-    const lr_causal_conv_args *a = task->args;
-    return task->taps == USUAL_TAPS && task->channels % LANES == 0 && a->x.strides[1] == 1 &&
-           has_adjacent_channels(&a->out) && a->x.dtype == a->out.dtype;
-}
-
-static void run_strips(const conv_task *task) {
-    const span *run = &task->run.tokens;
-    const int64_t whole = (run->end - run->begin) / LANES * LANES;
-    if (task->args->x.dtype == LR_F32)
-        convolve_strips(LR_F32, task, whole);
-    else if (task->args->x.dtype == LR_F16)
-        convolve_strips(LR_F16, task, whole);
-    else
-        convolve_strips(LR_BF16, task, whole);
-    for (int64_t t = run->begin + whole; t < run->end; t++)
-        step_across(task, USUAL_TAPS, t, 1);
-}
-
 /* ---- Vectors along time ---- */
 
 /* One channel's filter and its inputs, which start with the history. */
@@ -321,7 +242,7 @@ typedef struct {
     float inputs[MAX_TAPS + RUN_ALONG];
 } channel;
 
-INLINE void convolve_vectors(int32_t dense, int taps, int vectors, const channel *own, rows r,
+INLINE void convolve_vectors(int32_t dense, int taps, int vectors, const channel *own, conv_rows r,
                              int64_t t, int64_t end) {
     vec sum[WIDE_AT_ONCE];
     UNROLLED (v, vectors) {
@@ -340,7 +261,7 @@ INLINE void convolve_vectors(int32_t dense, int taps, int vectors, const channel
         row_store(r.out, dense, t + v * LANES, end, sum[v]);
 }
 
-INLINE void convolve_along(int32_t dense, int taps, const channel *own, rows r, int64_t first,
+INLINE void convolve_along(int32_t dense, int taps, const channel *own, conv_rows r, int64_t first,
                            int64_t end) {
     for (; dense && first + WIDE_AT_ONCE * LANES <= end; first += WIDE_AT_ONCE * LANES)
         convolve_vectors(dense, taps, WIDE_AT_ONCE, own, r, first, end);
@@ -356,8 +277,8 @@ static void convolve_band(const conv_task *task, const band *x, const band *out)
             own.weight[tap] = task->slab.weight[tap * task->slab.pitch + c];
         for (int i = 0; i < task->taps - 1; i++)
             own.inputs[i] = task->slab.history[i * task->slab.pitch + c];
-        const rows r = {band_row(x, c), band_row(out, c), band_pitch(x), band_pitch(out),
-                        task->args->silu};
+        const conv_rows r = {band_row(x, c), band_row(out, c), band_pitch(x), band_pitch(out),
+                             task->args->silu};
         const bool dense = is_dense(r.x, r.x.dtype);
         prefetch_band(x, c, true);
         prefetch_band(out, c, false);
@@ -378,6 +299,12 @@ static void run_along(const conv_task *task) {
     }
 }
 
+static bool takes_strips(const conv_task *task) {
+    const lr_causal_conv_args *a = task->args;
+    return task->taps == USUAL_TAPS && task->channels % LANES == 0 && a->x.strides[1] == 1 &&
+           has_adjacent_channels(&a->out) && a->x.dtype == a->out.dtype;
+}
+
 static void run_task(const void *shared, int64_t index, int thread) {
     const conv_call *call = shared;
     const job *j = call->job;
@@ -389,11 +316,11 @@ static void run_task(const void *shared, int64_t index, int thread) {
         store_state(&task, sequence_span(j, call->bounds, task.run.sequence).end);
 
     if (task.along_time && takes_strips(&task))
-        run_strips(&task);
+        run_across(&task, task.run.tokens.begin + FOR_ISA(convolve_strips)(&task));
     else if (task.along_time)
         run_along(&task);
     else
-        run_across(&task);
+        run_across(&task, task.run.tokens.begin);
 }
 
 lr_status FOR_ISA(causal_conv_forward)(const job *j, const plan *p) {

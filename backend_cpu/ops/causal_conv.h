@@ -77,6 +77,18 @@ typedef struct {
     float *bands;
 } conv_task;
 
+/* The rows of x and out for one token or one channel, and the distances to the next. */
+typedef struct {
+    row x;
+    row out;
+    int64_t x_pitch;
+    int64_t out_pitch;
+    bool silu;
+} conv_rows;
+
+/* Takes a run's whole vectors of tokens, and returns how many tokens those are. */
+int64_t FOR_ISA(convolve_strips)(const conv_task *task);
+
 static inline int64_t band_floats(int64_t channels) {
     return min64(round_up(channels, LANES), BAND_CHANNELS) * BAND_PITCH;
 }

@@ -6,8 +6,8 @@
 enum {
     /* The depth of a block, in 32-bit words. */
     DEPTH = 256,
-    /* A block's panels take 192 KiB. */
-    BLOCK_OUTPUTS = 192,
+    /* A block's panels take this many KiB. Processors with 16 lanes have the larger caches. */
+    BLOCK_OUTPUTS = LANES == 16 ? 256 : 192,
     /* This is a whole number of tiles and of AMX's blocks, and enough to make packing cheap. */
     TASK_TOKENS = 576,
 };

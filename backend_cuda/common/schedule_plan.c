@@ -10,7 +10,10 @@ void allow_splits(const job *j, schedule *work, block_cost reduction) {
     if (filling < 2 || j->size.of[TIME] <= work->chunk_tokens * 2 * MIN_SEGMENT_CHUNKS)
         return;
     const int64_t chunks = j->size.of[BATCH] * ceil_div(j->size.of[TIME], work->chunk_tokens);
-    p->most_summaries = min64(filling * 3 / 2, chunks / MIN_SEGMENT_CHUNKS);
+    /* Carry propagation is serial, so many short segments would lose what they gain. */
+    enum { FEW = 8 };
+    const int64_t useful = min64(chunks / MIN_SEGMENT_CHUNKS, max64(chunks / FEW, FEW));
+    p->most_summaries = min64(filling * 3 / 2, useful);
 }
 
 split_choice choose_split(const split_costs *p, int64_t rows, int64_t chunks) {

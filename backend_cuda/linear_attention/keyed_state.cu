@@ -19,6 +19,10 @@ constexpr int PREFETCH_DISTANCE = 8; // chunks
 
 using Exchange = LaneOrderedSum[CONSUMER_WARPS][2];
 
+__host__ DEVICE int count_key_warps(int keys) {
+    return (keys + MOST_WARP_KEYS - 1) / MOST_WARP_KEYS;
+}
+
 // In bf16, the chunk's record follows, and then perhaps its low terms.
 template <class T, class Update>
 struct Stage {
@@ -109,11 +113,11 @@ DEVICE void produce(const attention_call &c, const Task &task, char *memory) {
     run_stages(task.chunks, c.stages, start, [](int, int) {});
 }
 
-template <class T, class Update, int KEY_BLOCKS, bool SHARES_KEYS, bool BACKWARD>
+template <class T, class Update, int KEY_BLOCKS, bool BACKWARD>
 DEVICE void consume(const attention_call &c, const Task &task, char *memory) {
     using Record = KeyedRecord<T, Update>;
     using Consumer = KeyedConsumer<T, Update, KEY_BLOCKS, BACKWARD>;
-    const int key_warps = SHARES_KEYS ? COLUMNS / c.columns : 1;
+    const int key_warps = KEY_BLOCKS * BLOCK < MOST_WARP_KEYS ? 1 : count_key_warps(c.keys);
     const int strip = warp_index() / key_warps;
     const int column = task.first_column + strip * BLOCK;
     Consumer warp = {key_warps, warp_index() % key_warps * KEY_BLOCKS,
@@ -176,8 +180,9 @@ __host__ DEVICE int count_directions(const attention_call &c) {
     return c.checkpoints.states ? 2 : 1;
 }
 
-template <class T, class Update, int KEY_BLOCKS, bool SHARES_KEYS>
-__global__ void __launch_bounds__(2 * ROLE_THREADS, IS_F32<T> || SHARES_KEYS ? 1 : 2)
+template <class T, class Update, int KEY_BLOCKS>
+__global__ void __launch_bounds__(2 * ROLE_THREADS,
+                                  !IS_F32<T> && KEY_BLOCKS * BLOCK < MOST_WARP_KEYS ? 2 : 1)
     state_kernel(const __grid_constant__ attention_call c) {
     extern __shared__ __align__(128) char memory[];
     const int slices = int(ceil_div(c.value_dim, c.columns));
@@ -195,9 +200,9 @@ __global__ void __launch_bounds__(2 * ROLE_THREADS, IS_F32<T> || SHARES_KEYS ? 1
     if (warp_index() >= CONSUMER_WARPS)
         produce<T, Update>(c, task, memory);
     else if (task.backward)
-        consume<T, Update, KEY_BLOCKS, SHARES_KEYS, true>(c, task, memory);
+        consume<T, Update, KEY_BLOCKS, true>(c, task, memory);
     else
-        consume<T, Update, KEY_BLOCKS, SHARES_KEYS, false>(c, task, memory);
+        consume<T, Update, KEY_BLOCKS, false>(c, task, memory);
 }
 
 } // namespace
@@ -209,8 +214,8 @@ keyed_needs measure_keyed(const attention_call *c) {
         using Record = KeyedRecord<T, Update>;
         return keyed_needs{Record::TERMS * Record::bytes(c->keys),
                            KeyedStrip<T, Update>::bytes(c->keys),
-                           {COLUMNS / int(ceil_div(c->keys, MOST_WARP_KEYS)),
-                            Stage<T, Update>::bytes(c->keys), sizeof(Exchange), 0}};
+                           {COLUMNS / count_key_warps(c->keys), Stage<T, Update>::bytes(c->keys),
+                            sizeof(Exchange), 0}};
     });
 }
 
@@ -221,13 +226,9 @@ cudaError_t launch_keyed_state_pass(const attention_call *c, cudaStream_t stream
     return with_keyed_instance(*c, [&](auto type, auto update) {
         using T = decltype(type);
         using Update = decltype(update);
-        constexpr int FEW = MIN_TILE_KEYS / BLOCK;
-        auto kernel = c->keys == MIN_TILE_KEYS
-                          ? state_kernel<T, Update, FEW, false>
-                          : state_kernel<T, Update, MOST_WARP_KEYS / BLOCK, true>;
-        if constexpr (!IS_F32<T>)
-            kernel = c->columns < needs.columns ? state_kernel<T, Update, FEW, true> : kernel;
-        return launch(kernel, grid_of(blocks), 2 * ROLE_THREADS,
+        return launch(c->keys < MOST_WARP_KEYS ? state_kernel<T, Update, MIN_TILE_KEYS / BLOCK>
+                                               : state_kernel<T, Update, MOST_WARP_KEYS / BLOCK>,
+                      grid_of(blocks), 2 * ROLE_THREADS,
                       needs.other_bytes + c->stages * needs.stage_bytes, stream, *c);
     });
 }

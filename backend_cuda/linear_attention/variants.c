@@ -1,5 +1,4 @@
 #include "backend_cuda/linear_attention/variants.h"
-#include <stdlib.h> // TUNE
 
 enum {
     STATIC_SHARED_BYTES = 512, /* that a state pass has besides what its launch asks for */
@@ -98,12 +97,6 @@ void fit_keyed(const job *j, const recurrence *r, blocking *b) {
     const keyed_needs needs = measure_keyed(&c);
     b->intra_bytes = needs.intra_bytes;
     b->columns = needs.state_pass.columns;
-    /* Where multiprocessors would be idle, twice the warps share each column's keys. */
-    const int64_t passes = j->size.of[BATCH] * r->heads * (j->backward ? 2 : 1);
-    if (j->act == LR_BF16 && c.keys == 2 * MIN_TILE_KEYS && !is_invariant(r) &&
-        !getenv("NOKS") && // TUNE
-        2 * passes * ceil_div(r->value_dim, b->columns) <= device_of(j)->multiprocessors)
-        b->columns /= 2;
     b->stages = (int32_t)min64(stages_that_fit(j, needs.state_pass), MOST_KEYED_STAGES);
 }
 

@@ -38,7 +38,7 @@ GRID = [
     ["causal_conv time=2 channels=4 width=4 drafts=2"],
     ["gated_delta time=300 key_heads=1 heads=1 key_dim=4 value_dim=4"],
     ["ssd time=300 groups=1 heads=1 head_dim=4 state_dim=4"],
-    ["ssd packed=9+140x0 groups=1 heads=8 head_dim=4 state_dim=4"],
+    ["ssd packed=9+140x0 shuffled groups=1 heads=8 head_dim=4 state_dim=4"],
     ["selective_scan time=200 channels=2 groups=1 state_dim=1"],
     ["wkv4 time=200 channels=2"],
     ["token_shift time=3 heads=1", each("head_dim", [3, 4]), OUTS],
@@ -90,6 +90,8 @@ def survey(pool, options):
     problems = [
         " ".join([op, *words]) for op, *axes in grid for words in itertools.product(types, *axes)
     ]
+    too_large = [f"_dim={keys}" for keys in KEYS if keys > options.most_keys]
+    problems = [problem for problem in problems if not problem.endswith(tuple(too_large))]
     logs = pool.map(lambda p: run([BUILD / "linrec_tests", "--words", p], **fake), problems)
     return {p: variants(log.stdout, options) for p, log in zip(problems, logs, strict=True)}
 
@@ -99,6 +101,7 @@ def main():
     parser.add_argument("--plain", action="store_true", help="for a GPU without sub-groups")
     parser.add_argument("--tiles", action="store_true", help="the kernels on matrix units")
     parser.add_argument("--whole", action="store_true", help="every combination of the options")
+    parser.add_argument("--most-keys", type=int, default=max(KEYS), help="leave out larger states")
     parser.add_argument("--logs", type=Path, help="a folder of earlier logs")
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()

@@ -42,6 +42,7 @@ const bench_case bench_cases[] = {
     {"gdn-packed-32x256", QWEN "packed=32x256", false, false},
     {"gdn-128", QWEN "packed=128 shuffled", false, false},
     {"gdn-512", QWEN "packed=512 shuffled", false, false},
+    {"gdn-tp8", QWEN "key_heads=2 heads=8 packed=4096", false, false},
     {"gdn-decode-1", QWEN "time=1 shuffled", false, true},
     {"gdn-decode-64", QWEN "batch=64 time=1 shuffled", false, true},
     {"gdn-decode-bf16", QWEN "batch=64 time=1 shuffled state=bf16 transposed", false, true},
