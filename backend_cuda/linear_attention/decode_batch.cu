@@ -5,7 +5,6 @@
 // It does that work for the first, and keeps the tokens in shared memory for the others. cp.async
 // brings each strip in during the one before.
 #include "backend_cuda/linear_attention/decode_rules.cuh"
-#include <cstdlib> // TUNE
 
 namespace {
 
@@ -95,14 +94,13 @@ struct BatchGrid {
     int strips;
     int log2_warps = 0; // of a head
 
-    // Two waves of warps are enough to even out the multiprocessors' work.
+    // A head gets as many warps as it takes to fill the device one and a half times.
     template <class Step>
     static BatchGrid of(const attention_call &c) {
         const DecodeGrid<Step::Rule::TILES> single(1, c.heads, c.key_dim, c.value_dim);
         BatchGrid grid = {single.log2_key_lanes, int(ceil_div(single.head_warps, Step::SPAN))};
-        while (c.sequences.count * c.heads << grid.log2_warps <
-               (getenv("FW") ? atoi(getenv("FW")) : 3) * c.work.costs.multiprocessors * RESIDENT /
-                   2 * WARPS) // TUNE
+        const int64_t wave = c.work.costs.multiprocessors * RESIDENT * WARPS;
+        while (c.sequences.count * c.heads << grid.log2_warps < wave * 3 / 2)
             grid.log2_warps++;
         return grid;
     }

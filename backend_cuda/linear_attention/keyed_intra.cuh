@@ -44,11 +44,11 @@ DEVICE void store_terms(Filled &tile, int row, int column, int low, const float 
     UNROLLED (i, 4)
         vec4.x[i] = T(values[i]);
     *reinterpret_cast<Vec4<T> *>(tile.at(row, column)) = vec4;
-    if (IS_F32<T> || !low)
-        return;
-    UNROLLED (i, 4)
-        vec4.x[i] = T(values[i] - float(vec4.x[i]));
-    *reinterpret_cast<Vec4<T> *>(tile.at(row, column) + low) = vec4;
+    if (!IS_F32<T> && low) {
+        UNROLLED (i, 4)
+            vec4.x[i] = T(values[i] - float(vec4.x[i]));
+        *reinterpret_cast<Vec4<T> *>(tile.at(row, column) + low) = vec4;
+    }
 }
 
 // Replaces <a, b> by T, a row to a lane, and returns whether the chunk is ill-conditioned.
