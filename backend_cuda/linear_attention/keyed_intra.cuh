@@ -51,7 +51,9 @@ DEVICE void store_terms(Filled &tile, int row, int column, int low, const float 
     }
 }
 
-// Replaces <a, b> by T, a row to a lane, and returns whether the chunk is ill-conditioned.
+// Replaces <a, b> by T, a row to a lane, and returns whether the chunk is ill-conditioned. A lane
+// later reads only its own row. If both half-warps have one chunk, each writes that row with the
+// same bits, which racecheck warns of.
 DEVICE bool invert(float (&triangle)[CHUNK][CHUNK + 4]) {
     const int i = lane_index() % CHUNK;
     const float own = triangle[i][i];

@@ -36,9 +36,12 @@ static lr_status driver_checked(CUresult result, const char *doing) {
     return checked((cudaError_t)result, doing);
 }
 
+/* Asking for the device of no context is an error, which compute-sanitizer would report. */
 static bool is_current(const device *d) {
+    CUcontext context;
     CUdevice current;
-    return cuda_driver.cuCtxGetDevice(&current) == CUDA_SUCCESS && current == d->index;
+    return cuda_driver.cuCtxGetCurrent(&context) == CUDA_SUCCESS && context &&
+           cuda_driver.cuCtxGetDevice(&current) == CUDA_SUCCESS && current == d->index;
 }
 
 lr_status cuda_enter(const device *d, device_guard *guard) {

@@ -112,6 +112,7 @@ CUresult cuCtxGetCurrent(CUcontext *context) {
 }
 
 CUresult cuCtxGetDevice(CUdevice *device) {
+    obeys(fake.contexts > 0, "only a current context is asked for its device");
     *device = fake.current_device;
     return fake.contexts ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
 }
