@@ -40,8 +40,12 @@ INLINE void convolve_square(int32_t dense, slab s, conv_rows r, int64_t t, int64
 
 INLINE void convolve_as(int32_t dense, const conv_task *task, int64_t tokens) {
     const lr_causal_conv_args *a = task->args;
-    const conv_rows r = {along(task, &a->x, 0), across(task, &a->out, task->run.tokens.begin),
-                         a->x.strides[2], a->out.strides[1], a->silu};
+    const span *run = &task->run.tokens;
+    const conv_rows r = {{element_at(&a->x, run->row, run->begin, task->first), dense, 1},
+                         {element_at(&a->out, run->row, run->begin, task->first), dense, 1},
+                         a->x.strides[2],
+                         a->out.strides[1],
+                         a->silu};
     for (int64_t begin = 0; begin < tokens; begin += STRIP_TOKENS)
         for (int64_t first = 0; first < task->channels; first += STRIP_CHANNELS)
             for (int64_t t = begin; t < min64(begin + STRIP_TOKENS, tokens); t += LANES)
