@@ -21,7 +21,7 @@ typedef struct {
     prefetcher next;
     _Alignas(vec) float gram[CHUNK][CHUNK]; /* Q K^T */
     /* These belong to one head. */
-    /* The weight of v_j in y_i, which for AMX is then packed. */
+    /* The weight of v_j in y_i. */
     _Alignas(vec) float weight[CHUNK][CHUNK];
     _Alignas(vec) float carry[CHUNK]; /* g_last,j delta_j */
     float from_start[CHUNK];          /* a_i */
@@ -58,35 +58,21 @@ static void apply_gates(const forward_task *task, int64_t head, chunk *c) {
         vec_store(c->carry + n * LANES, weights[n]);
 }
 
-/* `sum` is a tile of Q S. On AMX, y already has the chunk's own tokens' terms. */
-INLINE void finish_outputs(int64_t first, int rows, tile *sum, product_unit unit, chunk *c) {
+/* `sum` is a tile of Q S. */
+INLINE void finish_outputs(int64_t first, int rows, tile *sum, chunk *c) {
     UNROLLED (i, rows)
-        UNROLLED (n, PANEL_VECTORS) {
+        UNROLLED (n, PANEL_VECTORS)
             sum->at[i][n] = vec_fma(c->D[n], vec_load(&c->v[first + i][n * LANES]),
                                     sum->at[i][n] * c->from_start[first + i]);
-            if (is_amx(unit))
-                sum->at[i][n] += vec_load(&c->y[first + i][n * LANES]);
-        }
-    if (!is_amx(unit))
-        tile_multiply(sum, rows, c->weight[first], CHUNK, c->v[0], PANEL, first + rows,
-                      PANEL_VECTORS);
+    tile_multiply(sum, rows, c->weight[first], CHUNK, c->v[0], PANEL, first + rows, PANEL_VECTORS);
     tile_store(c->y[first], PANEL, sum, rows, PANEL_VECTORS);
 }
 
 INLINE void find_outputs(product_unit unit, const forward_task *task, const float *panel,
                          chunk *c) {
-    if (is_amx(unit)) {
-        const float *v = operand_b(unit, c->v[0], CHUNK, PANEL, task->spare);
-        multiply(product_of(unit, NULL, c->weight[0], v, PANEL, CHUNK), CHUNK, c->y[0], PANEL);
-    }
     const float *state = operand_b(unit, panel, task->keys, PANEL, task->spare);
     const product p = product_of(unit, &c->next, task->q, state, PANEL, task->keys);
-    OVER_PRODUCT(finish_outputs, p, round_up(c->tokens, TILE_ROWS), unit, c);
-}
-
-INLINE void pack_weights(product_unit unit, chunk *c) {
-    if (is_amx(unit))
-        pack_a(c->weight[0], c->weight[0], CHUNK * CHUNK);
+    OVER_PRODUCT(finish_outputs, p, round_up(c->tokens, TILE_ROWS), c);
 }
 
 /* One panel's columns of a chunk's tokens, in v, z or out. */
@@ -169,7 +155,6 @@ void FOR_ISA(chunked_ssd)(const forward_task *task) {
         WITH_CHUNK_UNIT(multiply_keys, task->unit, task, &c.next, task->q, CHUNK, c.gram);
         EACH_SLICE (s, task) {
             apply_gates(task, s->head, &c);
-            WITH_CHUNK_UNIT(pack_weights, task->unit, &c);
             for (int64_t column = 0; column < s->columns; column += PANEL)
                 run_panel(task, s, column, &c);
         }
