@@ -270,6 +270,13 @@ static inline bool is_draft_step(const job *j) {
                capped_product(j->size.of[SEQUENCES], j->size.of[SNAPSHOTS]);
 }
 
+/* Returns `view`, moved to an offset in the job's workspace. */
+static inline lr_tensor in_workspace(const job *j, int64_t offset, lr_tensor view) {
+    view.data = j->workspace.data;
+    view.offset = j->workspace.offset + (uint64_t)offset;
+    return view;
+}
+
 /* Returns the most packed sequences that one round of a backward pass takes
  * (core/training_rounds.h). */
 enum { FEWEST_ROUND_SEQUENCES = 64, ROUND_TOKENS_A_SEQUENCE = 32 };

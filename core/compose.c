@@ -73,8 +73,7 @@ static lr_status take_steps(stepper *s, const plan *p) {
     for (int i = 0; i < c->buffers; i++) {
         buffers[i] = padded_buffer(s->context, j, of_buffer[i]);
         buffers[i].shape[2] = of_buffer[i].width;
-        buffers[i].data = j->workspace.data;
-        buffers[i].offset = j->workspace.offset + (uint64_t)p->region[i];
+        buffers[i] = in_workspace(j, p->region[i], buffers[i]);
     }
     const kernel *k = &s->context->backend->kernels(j->device)[j->op->id];
     const bool fuses = s->runs && k->can_fuse && k->can_fuse(j);

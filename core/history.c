@@ -17,9 +17,7 @@ static lr_tensor lookbacks_of(const lr_context *context, const job *j, const pla
     lr_tensor lookbacks = view_dense(context->backend->memory, LR_F32, 3, shape);
     lookbacks.strides[1] = 1;
     lookbacks.strides[2] = shape[1];
-    lookbacks.data = j->workspace.data;
-    lookbacks.offset = j->workspace.offset + (uint64_t)p->region[LOOKBACKS];
-    return lookbacks;
+    return in_workspace(j, p->region[LOOKBACKS], lookbacks);
 }
 
 static lr_status plan_convolution(lr_context *context, const request *whole, request *r) {

@@ -82,9 +82,7 @@ static route choose_route(const lr_context *context, const job *j) {
 /* ---- What the rounds keep in the workspace ---- */
 
 static lr_tensor in_region(const runner *x, int region, lr_tensor view) {
-    view.data = x->whole->workspace.data;
-    view.offset = x->whole->workspace.offset + (uint64_t)x->plan->region[region];
-    return view;
+    return in_workspace(x->whole, x->plan->region[region], view);
 }
 
 static lr_tensor all_intervals(const runner *x) {

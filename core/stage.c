@@ -33,12 +33,9 @@ void stage_reserve(const job *j, plan *p, staged_offsets *offsets) {
 }
 
 void stage_views(job *j, const plan *p, const staged_offsets *offsets) {
-    EACH_STAGED (gradient, i, j, p) {
-        lr_tensor *view = operand(j, gradient, i);
-        *view = dense_copy(j, p, gradient, i);
-        view->data = j->workspace.data;
-        view->offset = j->workspace.offset + (uint64_t)offsets->of[gradient][i];
-    }
+    EACH_STAGED (gradient, i, j, p)
+        *operand(j, gradient, i) =
+            in_workspace(j, offsets->of[gradient][i], dense_copy(j, p, gradient, i));
 }
 
 lr_status stage_inputs(const lr_context *context, job *j, const plan *p,

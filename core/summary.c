@@ -22,10 +22,7 @@ typedef struct {
 } summary;
 
 static lr_tensor constant_at(const job *j, int64_t offset, int32_t dtype, int64_t count) {
-    lr_tensor view = view_dense(j->workspace.memory, dtype, 1, &count);
-    view.data = j->workspace.data;
-    view.offset = j->workspace.offset + (uint64_t)offset;
-    return view;
+    return in_workspace(j, offset, view_dense(j->workspace.memory, dtype, 1, &count));
 }
 
 static lr_status check_fields(lr_context *context, job *j, bool query) {

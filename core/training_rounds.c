@@ -27,11 +27,8 @@ static int64_t summed_floats(const job *j) {
     return floats;
 }
 
-static lr_tensor in_workspace(const job *j, int64_t offset, int32_t dtype, const lr_tensor *like) {
-    lr_tensor view = view_dense(j->workspace.memory, dtype, like->rank, like->shape);
-    view.data = j->workspace.data;
-    view.offset = j->workspace.offset + (uint64_t)offset;
-    return view;
+static lr_tensor dense_at(const job *j, int64_t offset, int32_t dtype, const lr_tensor *like) {
+    return in_workspace(j, offset, view_dense(j->workspace.memory, dtype, like->rank, like->shape));
 }
 
 /* Returns the job's gradients, with those of parameters in the workspace from `offset` on. */
@@ -39,7 +36,7 @@ static any_args summed_at(const job *j, int64_t offset) {
     any_args grads = j->grads;
     EACH_TENSOR (f, j->op) {
         if (parameter_floats(j, f))
-            *tensor_in(&grads, f) = in_workspace(j, offset, LR_F32, tensor_in(&grads, f));
+            *tensor_in(&grads, f) = dense_at(j, offset, LR_F32, tensor_in(&grads, f));
         offset += parameter_floats(j, f) * (int64_t)sizeof(float);
     }
     return grads;
@@ -128,7 +125,7 @@ static lr_status run_in_rounds(lr_context *context, const request *r) {
     TRY(b->clear_outside(j));
     EACH_TENSOR (f, j->op)
         if (f->purpose == LR_PURPOSE_SEQ_OFFSETS && b->memory != LR_MEMORY_HOST)
-            *tensor_in(&args, f) = in_workspace(j, 0, LR_I64, j->sequences.offsets);
+            *tensor_in(&args, f) = dense_at(j, 0, LR_I64, j->sequences.offsets);
 
     any_args totals = summed_at(j, sums);
     const any_args later = summed_at(j, sums + floats * (int64_t)sizeof(float));

@@ -12,8 +12,8 @@
 
 #include "core/request.h"
 
-/* Returns whether a job of either pass has so many sequences that some time would give it rounds.
- */
+/* Returns whether a job of either pass has enough sequences to run in rounds, if it had few enough
+ * tokens. */
 bool may_train_in_rounds(const lr_context *context, const job *j);
 
 /* These take such a job, with or without rounds. */

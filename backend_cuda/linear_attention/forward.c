@@ -26,7 +26,8 @@ static void reserve_chunks(const recurrence *r, const blocking *b, plan *p) {
         plan_reserve(p, r->delta_rule ? 0 : summaries.rows * r->heads, sizeof(float));
 }
 
-/* That saves the launches of a chunked form which would usually have nothing to do. */
+/* A decode step does without the chunked form's launches, which would usually have nothing to do.
+ */
 bool only_decodes(const job *j, const recurrence *r) {
     return r->algorithm == LR_ALGORITHM_AUTO && j->sequences.offsets->dtype && is_decode_step(j);
 }

@@ -129,10 +129,8 @@ lr_tensor carried_states(const job *j, const recurrence *r, int64_t offset) {
     lr_tensor like = r->args.state_in.dtype ? r->args.state_in : r->args.state_out;
     like.rank = 4;
     memcpy(like.shape + 1, (int64_t[]){r->heads, r->key_dim, r->value_dim}, 3 * sizeof(int64_t));
-    lr_tensor states = wide_pool_like(&like, j->size.of[SEQUENCES], j->workspace.memory);
-    states.data = j->workspace.data;
-    states.offset = j->workspace.offset + (uint64_t)offset;
-    return states;
+    return in_workspace(j, offset,
+                        wide_pool_like(&like, j->size.of[SEQUENCES], j->workspace.memory));
 }
 
 job forward_of(const job *j, int32_t algorithm) {

@@ -14,6 +14,7 @@ from .. import _torch
 from .._schema import OPS, Op
 from .._torch_autograd import PLAIN_TYPES, apply_backward, is_watched, strides_of
 from .._torch_prepared import prepared
+from .rows import split_qkv
 
 _CONV, _RULE, _NORM = OPS["causal_conv"], OPS["gated_delta"], OPS["rms_norm"]
 _INPUTS = ("qkv", "z", "dt", "beta", "conv_weight", "A_log", "dt_bias", "norm_weight", "offsets")
@@ -30,8 +31,7 @@ class Options(NamedTuple):
     decay_floor: float | None = None
 
     def heads_of(self, qkv: Tensor) -> list[Tensor]:
-        keys = self.key_heads * self.key_dim
-        parts = qkv.split_with_sizes([keys, keys, qkv.shape[2] - 2 * keys], 2)
+        parts = split_qkv(qkv, self.key_heads * self.key_dim)
         widths = self.key_dim, self.key_dim, self.value_dim
         return [part.unflatten(2, (-1, width)) for part, width in zip(parts, widths, strict=True)]
 

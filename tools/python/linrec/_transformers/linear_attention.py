@@ -11,7 +11,7 @@ from .._torch_prepared import prepared
 from ..compat._common import literal_floor
 from . import delta_training, norms
 from .packing import PackedBatch
-from .rows import SILU, Rows, masked, one_type
+from .rows import SILU, Rows, masked, one_type, split_qkv
 
 
 class Projections(NamedTuple):
@@ -28,11 +28,6 @@ class Projections(NamedTuple):
     key_heads: int
     key_dim: int
     value_dim: int
-
-
-def _split(qkv: Tensor, keys: int) -> tuple[Tensor, ...]:
-    """Its backward pass is one concatenation, where slices would each fill a whole tensor."""
-    return qkv.split_with_sizes([keys, keys, qkv.shape[2] - 2 * keys], 2)
 
 
 def _decay_by_head(layer: Any, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor) -> Projections:
@@ -85,7 +80,7 @@ def project_bailing(layer: Any, x: Tensor) -> Projections:
 
 def _mix_in_steps(layer: Any, norm: Any, rows: Rows, given: Projections) -> Any:
     convolved = rows.convolve(layer.conv1d, given.qkv, layer.activation)
-    q, k, v = _split(convolved, given.key_heads * given.key_dim)
+    q, k, v = split_qkv(convolved, given.key_heads * given.key_dim)
     tokens = {
         "q": q.unflatten(2, (-1, given.key_dim)),
         "k": k.unflatten(2, (-1, given.key_dim)),
@@ -100,7 +95,7 @@ def _mix_in_steps(layer: Any, norm: Any, rows: Rows, given: Projections) -> Any:
 @prepared
 def _mixer(qkv: Tensor, z: Tensor, b: Tensor, dt: Tensor, keys: Any, **rest: Any) -> tuple[Tensor]:
     """`keys` are their heads and their width."""
-    q, k, v = _split(qkv, keys[0] * keys[1])
+    q, k, v = split_qkv(qkv, keys[0] * keys[1])
     tokens = {**one_type(q=q, k=k, v=v, z=z), "b": b, **({"a": dt} if dt.dim() == 3 else {})}
     rest.update({name: x.reshape(*q.shape[:2], keys[0], -1) for name, x in tokens.items()})
     rest.update(conv_weight=rest["conv_weight"].squeeze(1), dt=dt if dt.dim() == 4 else None)

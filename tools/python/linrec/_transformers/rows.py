@@ -28,6 +28,11 @@ def one_type(**activations: Tensor) -> dict[str, Tensor]:
     return dict(zip(activations, widest(*activations.values()), strict=True))
 
 
+def split_qkv(qkv: Tensor, keys: int) -> tuple[Tensor, ...]:
+    """Its backward pass is one concatenation, where slices would each fill a whole tensor."""
+    return qkv.split_with_sizes([keys, keys, qkv.shape[2] - 2 * keys], 2)
+
+
 @functools.lru_cache(64)
 def _ones(count: int, device: torch.device) -> Tensor:
     """A copy from the host has ended when it returns, so any stream may read this."""
