@@ -270,11 +270,11 @@ static inline bool is_draft_step(const job *j) {
                capped_product(j->size.of[SEQUENCES], j->size.of[SNAPSHOTS]);
 }
 
-/* Returns `view`, moved to an offset in the job's workspace. */
-static inline lr_tensor in_workspace(const job *j, int64_t offset, lr_tensor view) {
-    view.data = j->workspace.data;
-    view.offset = j->workspace.offset + (uint64_t)offset;
-    return view;
+/* Returns `tensor`, moved to an offset in the job's workspace. */
+static inline lr_tensor in_workspace(const job *j, int64_t offset, lr_tensor tensor) {
+    tensor.data = j->workspace.data;
+    tensor.offset = j->workspace.offset + (uint64_t)offset;
+    return tensor;
 }
 
 /* Returns the most packed sequences that one round of a backward pass takes
