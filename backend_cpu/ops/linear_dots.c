@@ -59,6 +59,28 @@ INLINE void add_codes(dot_sums sums, int tokens, const float *x, int64_t pitch,
     }
 }
 
+/* Adds a cache line of each row. FP8 is staged as f16, since converting that from memory spares the
+ * shuffles that would take half of a register. */
+INLINE void add_line(dot_sums sums, int tokens, const float *x, int64_t pitch,
+                     const int8_t *const *rows, int32_t dtype, int64_t at) {
+    if (dtype == LR_I8) {
+#pragma GCC unroll 1
+        for (int i = 0; i < CACHE_LINE; i += CODES)
+            add_codes(sums, tokens, x, pitch, rows, dtype, at + i, CODES);
+        return;
+    }
+    f16_pair staged[DOT_OUTPUTS][CACHE_LINE / CODES];
+    const void *lines[DOT_OUTPUTS];
+    UNROLLED (o, DOT_OUTPUTS) {
+        UNROLLED (i, CACHE_LINE / CODES)
+            staged[o][i] = vec_load_e4m3_as_f16(rows[o] + at + i * CODES);
+        lines[o] = staged[o];
+    }
+#pragma GCC unroll 2
+    for (int i = 0; i < CACHE_LINE; i += LANES)
+        add_products(false, sums, tokens, x + at, pitch, lines, LR_F16, i, LANES);
+}
+
 INLINE void sum_codes(dot_sums sums, const dots_call *d, int32_t dtype, const float *x, int tokens,
                       int64_t output) {
     const linear_call *c = &d->call;
@@ -76,9 +98,7 @@ INLINE void sum_codes(dot_sums sums, const dots_call *d, int32_t dtype, const fl
         for (; at + CACHE_LINE <= end; at += CACHE_LINE) {
             UNROLLED (o, DOT_OUTPUTS)
                 __builtin_prefetch(rows[o] + next_rows + at, 0, 2);
-#pragma GCC unroll 1
-            for (int i = 0; i < CACHE_LINE; i += CODES)
-                add_codes(part, tokens, x, d->pitch, rows, dtype, at + i, CODES);
+            add_line(part, tokens, x, d->pitch, rows, dtype, at);
         }
         for (; at < end; at = min64(at + CODES, end))
             add_codes(part, tokens, x, d->pitch, rows, dtype, at, end - at);

@@ -31,19 +31,26 @@ INLINE float code_unit(int32_t dtype) {
     return dtype == LR_I8 ? 1 : 256;
 }
 
+typedef union {
+    uint16_t __attribute__((vector_size(sizeof(vec)))) both;
+    vec_u16 half[2];
+} f16_pair;
+
 /* An E4M3 code that is sign-extended and shifted by 7 is an f16, except that it has its sign in the
  * exponent's top bit too. Adding 1 to the code flips that bit only for a NaN, so the exclusive or
  * clears it in a number, and sets it in a NaN. No f32 denormal arises, which would be slow. */
+INLINE f16_pair vec_load_e4m3_as_f16(const int8_t *from) {
+    f16_pair f16;
+    f16.both = (__typeof__(f16.both))vec_load_bytes_as_i16(from) << 7;
+    f16.both ^= (f16.both + 0x80) & 0x4000;
+    return f16;
+}
+
 INLINE vec_pair vec_load_codes(const int8_t *from, int32_t dtype) {
     if (dtype == LR_I8)
         return (vec_pair){{__builtin_convertvector(vec_load_bytes_as_i32(from), vec),
                            __builtin_convertvector(vec_load_bytes_as_i32(from + LANES), vec)}};
-    typedef uint16_t halves __attribute__((vector_size(sizeof(vec))));
-    const halves shifted = (halves)vec_load_bytes_as_i16(from) << 7;
-    const union {
-        halves both;
-        vec_u16 half[2];
-    } f16 = {shifted ^ ((shifted + 0x80) & 0x4000)};
+    const f16_pair f16 = vec_load_e4m3_as_f16(from);
     return (vec_pair){{vec_from_f16(f16.half[0]), vec_from_f16(f16.half[1])}};
 }
 
