@@ -56,7 +56,6 @@ lr_status sum_token_parts(const job *j, const sequences_layout *s, const lr_tens
 }
 
 lr_status opencl_add_floats(const job *j, int64_t offset, int64_t count) {
-    const int64_t first = region_floats(j, &(plan){.region = {offset}}, 0);
-    const lr_tensor sums = workspace_tensor(j, first, LR_F32, 1, &count);
-    return sum_parameter_parts(j, &sums, first, 2, count);
+    const lr_tensor sums = in_workspace(j, offset, view_dense(LR_MEMORY_OPENCL, LR_F32, 1, &count));
+    return sum_parameter_parts(j, &sums, (int64_t)(sums.offset / sizeof(float)), 2, count);
 }
