@@ -59,8 +59,8 @@ INLINE void add_codes(dot_sums sums, int tokens, const float *x, int64_t pitch,
     }
 }
 
-/* Adds a cache line of each row. FP8 is staged as f16, since converting that from memory spares the
- * shuffles that would take half of a register. */
+/* Adds a cache line of each row. FP8 is first stored as f16. Converting that from memory needs no
+ * shuffle to extract the upper half of a register. */
 INLINE void add_line(dot_sums sums, int tokens, const float *x, int64_t pitch,
                      const int8_t *const *rows, int32_t dtype, int64_t at) {
     if (dtype == LR_I8) {
