@@ -13,11 +13,12 @@ CODE_TYPES = [torch.float8_e4m3fn, torch.int8]
 @pytest.mark.parametrize("code_type", CODE_TYPES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("tokens", [1, 16, 80])
-def test_every_code_in_every_place(code_type, dtype, tokens, device):
-    codes = torch.zeros(256, 16, 16, dtype=torch.uint8)
+@pytest.mark.parametrize("inputs", [16, 64])  # the CPU takes a whole cache line in another way
+def test_every_code_in_every_place(code_type, dtype, tokens, inputs, device):
+    codes = torch.zeros(256, inputs, inputs, dtype=torch.uint8)
     codes.diagonal(dim1=1, dim2=2).copy_(torch.arange(256).unsqueeze(1))
     weight = codes.view(code_type).flatten(0, 1)
-    x = torch.ones(1, tokens, 16, dtype=dtype, device=device)
+    x = torch.ones(1, tokens, inputs, dtype=dtype, device=device)
     got = linrec.linear(x=x, weight=weight.to(device), out_dtype=torch.float32)
     want = weight.float().sum(1).expand_as(got)
     assert want.isnan().any() == code_type.is_floating_point
