@@ -174,7 +174,8 @@ static bool is_fused_faster(const job *j, const schedule *fused, const schedule 
     const float stored_d_states = 1.4F; /* the backward state pass's time over the forward one's */
     const int64_t rows = j->size.of[BATCH];
     const int64_t chunks = ceil_div(j->size.of[TIME], TILE_CHUNK);
-    const int64_t waves = ceil_div(rows * chunks * apart->costs.heads, apart->costs.multiprocessors);
+    const int64_t waves =
+        ceil_div(rows * chunks * apart->costs.heads, apart->costs.multiprocessors);
     return choose_split(&fused->costs, rows, chunks).us <
            stored_d_states * choose_split(&apart->costs, rows, chunks).us +
                gradients_us * (float)waves;

@@ -316,7 +316,8 @@ class SummingWarp : Head {
         named_barrier<SUMMING_THREADS>();
         close_head(stage.gates, head == task.first_head);
         named_barrier<SUMMING_THREADS>();
-        write_terms<S::DELTA_RULE>(shared.parts, stage.gates, threadIdx.x, terms_of(c, task.chunk, head)[task.slab]);
+        write_terms<S::DELTA_RULE>(shared.parts, stage.gates, threadIdx.x,
+                                   terms_of(c, task.chunk, head)[task.slab]);
     }
 
     // Writes dq and dk. `last` must still hold the task's last slice.

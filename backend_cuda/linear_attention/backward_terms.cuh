@@ -1,5 +1,5 @@
-// How the warps that find dq and dk add up the terms of the gates' gradients. Each has 16 tokens and
-// half of the keys.
+// How the warps that find dq and dk add up the terms of the gates' gradients. Each has 16 tokens
+// and half of the keys.
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_BACKWARD_TERMS_CUH
 #define BACKEND_CUDA_LINEAR_ATTENTION_BACKWARD_TERMS_CUH
 
@@ -29,7 +29,8 @@ struct RowSums {
     }
 };
 
-// Of two lanes that are `distance` apart, the lower gets their sum of `low`, and the other of `high`.
+// Of two lanes that are `distance` apart, the lower gets their sum of `low`, and the other of
+// `high`.
 DEVICE float trade_and_add(float low, float high, int distance) {
     const bool upper = lane_index() & distance;
     return (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, distance);
@@ -54,7 +55,8 @@ struct alignas(8) TermParts {
 // Writes the chunk's GateTerms. The sum over j < t <= i equals the row sums minus the column sums,
 // both from t on. The trace <S, dS> belongs to every decay.
 template <bool DELTA_RULE>
-DEVICE void write_terms(const TermParts &parts, const Gates &gates, unsigned thread, GateTerms &to) {
+DEVICE void write_terms(const TermParts &parts, const Gates &gates, unsigned thread,
+                        GateTerms &to) {
     const int kind = int(thread / CHUNK);
     const int token = int(thread % CHUNK);
     if (kind >= GateTerms::KINDS)

@@ -33,7 +33,7 @@ enum {
        columns of the state in 128 registers. */
     MIN_TILE_KEYS = 64,
     MAX_TILE_KEYS = 256,
-    SM90A_BACKWARD_KEYS = 128, /* Hopper's backward state pass is built for this size alone */
+    SM90A_BACKWARD_KEYS = 128,    /* Hopper's backward state pass is built for this size alone */
     FUSED_BACKWARD_COLUMNS = 128, /* and for these columns when it is fused with the gradients */
     /* A chunk is long enough to keep the tensor cores busy, and short enough for one warp to invert
        its triangle. */

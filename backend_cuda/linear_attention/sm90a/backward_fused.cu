@@ -31,7 +31,7 @@ struct LoadedIntra {
 };
 
 struct Memory {
-    FusedStage stages[STAGES];
+    GradientStage stages[STAGES];
     Exchange exchange;
     Checkpoint checkpoint;
     LoadedIntra intra;
@@ -126,7 +126,7 @@ class FusedPass {
                 key_head};
     }
 
-    DEVICE void load_gates_and_places(int chunk, FusedStage &to) const {
+    DEVICE void load_gates_and_places(int chunk, GradientStage &to) const {
         to.full.expect_bytes(sizeof to.gates);
         tma_load_bytes(&to.gates, &gates_of(c, work_tile.first_chunk + chunk, work_tile.head),
                        sizeof to.gates, to.full);
@@ -142,7 +142,7 @@ class FusedPass {
     }
 
     // The first warp is busy with the rows, so each of the others issues some of these copies.
-    DEVICE void load_rest(int chunk, FusedStage &stage, const PipelineState<STAGES> &at) const {
+    DEVICE void load_rest(int chunk, GradientStage &stage, const PipelineState<STAGES> &at) const {
         if (threadIdx.x == 3 * WARP)
             load_gates_and_places(chunk, stage);
         __syncwarp();
@@ -165,7 +165,7 @@ class FusedPass {
         PipelineState<STAGES> next = position;
 #pragma unroll 1
         for (int chunk = chunks - 1; chunk >= -STAGES; chunk--, next.advance()) {
-            FusedStage &stage = memory.stages[next.stage];
+            GradientStage &stage = memory.stages[next.stage];
             const int finished = chunk + STAGES < chunks ? chunk + STAGES : -1;
             if (chunk == -1)
                 position = next;
@@ -182,7 +182,7 @@ class FusedPass {
         load_state(state.blocks, memory.current.from, uniform(0), uniform(strip) * BLOCK);
 #pragma unroll 1
         for (int left = uniform(work_tile.chunks); left > 0; left--, position.advance()) {
-            FusedStage &stage = memory.stages[position.stage];
+            GradientStage &stage = memory.stages[position.stage];
             LoadedIntra &intra = memory.intra;
             const StepInputs inputs = {stage.q,     stage.k, stage.values,
                                        intra.solve, intra.p, intra.diagonals};
@@ -194,8 +194,7 @@ class FusedPass {
             fence_async_proxy();
             named_barrier<SUMMING_THREADS>();
 
-            ChunkGradients(c, stage, memory.checkpoint, memory.exchange, strip)
-                .run();
+            ChunkGradients(c, stage, memory.checkpoint, memory.exchange, strip).run();
             consumer_release(stage.empty);
         }
         store_state(state.blocks, memory.current.to, uniform(0), uniform(strip) * BLOCK);

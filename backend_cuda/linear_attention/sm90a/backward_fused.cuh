@@ -44,7 +44,7 @@ struct ChunkPlaces {
 };
 
 // The part of a chunk that is needed until its end, and so has two pipeline stages.
-struct FusedStage {
+struct GradientStage {
     static constexpr int DEPTH = HALVES;
     Panels<HALVES> q;
     Panels<HALVES> k;
@@ -98,7 +98,7 @@ class ChunkGradients {
     };
 
     const attention_call &c;
-    FusedStage &stage;
+    GradientStage &stage;
     Checkpoint &checkpoint;
     Exchange &exchange;
     const int warp;
@@ -125,8 +125,8 @@ class ChunkGradients {
     DEVICE void request_earlier(int which, Sums &to) const {
         const KeySums *earlier = places.earlier;
         UNROLLED (n, 2 * PANEL_BLOCKS) {
-            const Vec4<float> four =
-                load_vec4_if(earlier, &earlier->of[which][warp][n / 2].of_lane[n % 2][lane_index()].x);
+            const Vec4<float> four = load_vec4_if(
+                earlier, &earlier->of[which][warp][n / 2].of_lane[n % 2][lane_index()].x);
             UNROLLED (e, 4)
                 to[n / 2].x[n % 2 * 4 + e] = four.x[e];
         }
@@ -307,8 +307,8 @@ class ChunkGradients {
             }
         }
         const span tokens = {places.tokens.row, places.tokens.begin + i * BLOCK, places.tokens.end};
-        BlockWriter<T, 1, PANEL_BLOCKS>(c.key_parts[which], tokens, places.key_head,
-                                        half * PANEL, c.key_dim)
+        BlockWriter<T, 1, PANEL_BLOCKS>(c.key_parts[which], tokens, places.key_head, half * PANEL,
+                                        c.key_dim)
             .store_next(blocks);
     }
 
@@ -332,7 +332,7 @@ class ChunkGradients {
     }
 
   public:
-    DEVICE ChunkGradients(const attention_call &call, FusedStage &own, Checkpoint &before,
+    DEVICE ChunkGradients(const attention_call &call, GradientStage &own, Checkpoint &before,
                           Exchange &shared, int strip)
         : c(call), stage(own), checkpoint(before), exchange(shared), warp(strip) {}
 
@@ -384,8 +384,7 @@ class ChunkGradients {
         UNROLLED (d, PANEL_BLOCKS)
             add(d_k[d], earlier[d]);
         finish(d_q, d_k);
-        write_terms<true>(exchange.parts, gates, warp * WARP + lane_index(),
-                          *places.terms);
+        write_terms<true>(exchange.parts, gates, warp * WARP + lane_index(), *places.terms);
     }
 };
 
