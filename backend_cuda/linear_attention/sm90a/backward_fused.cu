@@ -145,10 +145,10 @@ class FusedPass {
     DEVICE void load_rest(int chunk, GradientStage &stage, const PipelineState<STAGES> &at) const {
         if (threadIdx.x == 3 * WARP)
             load_gates_and_places(chunk, stage);
+        producer_commit(stage.full);
         __syncwarp();
         if (threadIdx.x >= 3 * WARP)
             prefetch(stage.places);
-        producer_commit(stage.full);
         if (threadIdx.x == WARP) {
             producer_acquire(memory.intra.empty, single(at));
             load_intra(work_tile.first_chunk + chunk);
