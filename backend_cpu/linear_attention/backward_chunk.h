@@ -45,16 +45,8 @@ static inline void start_chunk(chunk *c, const back_task *task, int64_t begin, i
 static inline void load_keys(const chunk *c, const lr_tensor *view, float scale, float *rows,
                              float *transposed, float *left) {
     const back_task *task = c->task;
-    for (int64_t i = 0; i < c->tokens; i++) {
-        float *own = rows + i * task->keys;
-        const int64_t t = c->begin + i;
-        const float factor =
-            scale * load_key_row(task->r, view, task->tokens.row, t, task->key_head, own);
-        for (int64_t at = 0; at < task->keys && factor != 1; at += LANES)
-            vec_store(own + at, vec_load(own + at) * factor);
-    }
-    memset(rows + c->tokens * task->keys, 0,
-           (size_t)((CHUNK - c->tokens) * task->keys) * sizeof *rows);
+    const span tokens = {task->tokens.row, c->begin, c->begin + c->tokens};
+    load_key_rows(task->r, view, tokens, CHUNK, task->key_head, scale, rows);
     transpose_rows(transposed, rows, CHUNK, task->keys);
     if (is_packed(task->unit)) {
         pack_a(rows, rows, CHUNK * task->keys);

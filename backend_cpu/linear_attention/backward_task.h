@@ -3,8 +3,7 @@
 #ifndef BACKEND_CPU_LINEAR_ATTENTION_BACKWARD_TASK_H
 #define BACKEND_CPU_LINEAR_ATTENTION_BACKWARD_TASK_H
 
-#include "backend_cpu/linear_attention/state_panels.h"
-#include "core/families/recurrence.h"
+#include "backend_cpu/linear_attention/key_rows.h"
 
 /* Tokens are the columns of some products, so a chunk must fill whole panels. */
 enum { BACK_CHUNK = PANEL > 16 ? PANEL : 16 };
@@ -72,26 +71,6 @@ static inline int64_t sums_per_head(const recurrence *r) {
 
 static inline bool needs_checkpoints(const recurrence *r) {
     return r->wants_keys || r->wants_gates || r->grads.z.dtype;
-}
-
-INLINE float dot_rows(const float *a, const float *b, int64_t count) {
-    vec sums[2] = {{0}};
-    int64_t i = 0;
-    for (; i + 2 * LANES <= count; i += 2 * LANES)
-        UNROLLED (v, 2)
-            sums[v] = vec_fma(vec_load(a + i + v * LANES), vec_load(b + i + v * LANES), sums[v]);
-    if (i < count)
-        sums[0] = vec_fma(vec_load(a + i), vec_load(b + i), sums[0]);
-    return vec_sum(sums[0] + sums[1]);
-}
-
-/* Loads a token's q or k as f32. Returns the factor that normalises it, or 1 if the call does not
- * ask for that. */
-INLINE float load_key_row(const recurrence *r, const lr_tensor *view, int64_t row, int64_t t,
-                          int64_t key_head, float *to) {
-    const int64_t keys = round_up(r->key_dim, KEY_MULTIPLE);
-    load_row(to, element_at(view, row, t, key_head), view->dtype, r->key_dim, keys);
-    return r->l2norm ? 1 / __builtin_sqrtf(dot_rows(to, to, keys) + 1e-6F) : 1;
 }
 
 #endif

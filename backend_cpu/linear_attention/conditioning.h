@@ -3,10 +3,8 @@
 #ifndef BACKEND_CPU_LINEAR_ATTENTION_CONDITIONING_H
 #define BACKEND_CPU_LINEAR_ATTENTION_CONDITIONING_H
 
-#include "backend_cpu/primitives/simd/simd.h"
+#include "backend_cpu/linear_attention/state_panels.h"
 #include "core/families/conditioning.h"
-
-enum { MOST_CHUNK_TOKENS = 32 };
 
 /* What the test needs of the Gram matrix K K^T. All heads with the same keys share it. */
 typedef struct {

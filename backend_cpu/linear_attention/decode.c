@@ -27,8 +27,8 @@ static void step_by_head(const forward_task *task, const slice *s, int64_t t, co
     const gates own = is_first ? *first : load_gates(task, s->head, t, 1, false);
     const float decay = own.decay[is_first ? lane : 0];
     if (task->tokens.end - task->tokens.begin > 1 || has_new_keys(task, s)) {
-        load_key(task, &r->args.k, s, t, 1, task->k);
-        load_key(task, &r->args.q, s, t, r->scale, task->q);
+        load_key(r, &r->args.k, task->tokens.row, t, s->key_head, 1, task->k);
+        load_key(r, &r->args.q, task->tokens.row, t, s->key_head, r->scale, task->q);
     }
     for (int64_t key = 0; key < task->keys; key += LANES)
         vec_store(task->k_t + key, vec_splat(decay));

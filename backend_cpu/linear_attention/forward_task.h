@@ -4,9 +4,8 @@
 #define BACKEND_CPU_LINEAR_ATTENTION_FORWARD_TASK_H
 
 #include "backend_cpu/linear_attention/gates.h"
+#include "backend_cpu/linear_attention/key_rows.h"
 #include "backend_cpu/linear_attention/keyed_chunk.h"
-
-#include <math.h>
 
 enum {
     /* At 128 keys, the products among a chunk's tokens cost CHUNK / 128 of the rest for the delta
@@ -99,33 +98,14 @@ INLINE char *column_at(const forward_task *task, const lr_tensor *view, const sl
            (s->first_column + column) * float_bytes(view->dtype);
 }
 
-/* Loads a token's q or k as f32, normalises it if the call asks, and multiplies it by `factor`. */
-static inline void load_key(const forward_task *task, const lr_tensor *view, const slice *s,
-                            int64_t t, float factor, float *row) {
-    load_row(row, element_at(view, task->tokens.row, t, s->key_head), view->dtype, view->shape[3],
-             task->keys);
-    if (task->r->l2norm) {
-        vec squares = {0};
-        for (int64_t i = 0; i < task->keys; i += LANES)
-            squares = vec_fma(vec_load(row + i), vec_load(row + i), squares);
-        factor /= sqrtf(vec_sum(squares) + 1e-6F);
-    }
-    if (factor != 1)
-        for (int64_t i = 0; i < task->keys; i += LANES)
-            vec_store(row + i, vec_load(row + i) * factor);
-}
-
 /* Fills k, q and k_t with `tokens` tokens from `begin` on. The rest of the chunk gets zeros. */
 static inline void load_chunk_keys(const forward_task *task, const slice *s, int64_t begin,
                                    int64_t tokens) {
-    const int64_t keys = task->keys;
-    for (int64_t i = 0; i < tokens; i++) {
-        load_key(task, &task->r->args.k, s, begin + i, 1, task->k + i * keys);
-        load_key(task, &task->r->args.q, s, begin + i, task->r->scale, task->q + i * keys);
-    }
-    memset(task->k + tokens * keys, 0, (size_t)((CHUNK - tokens) * keys) * sizeof(float));
-    memset(task->q + tokens * keys, 0, (size_t)((CHUNK - tokens) * keys) * sizeof(float));
-    transpose_rows(task->k_t, task->k, CHUNK, keys);
+    const recurrence *r = task->r;
+    const span own = {task->tokens.row, begin, begin + tokens};
+    load_key_rows(r, &r->args.k, own, CHUNK, s->key_head, 1, task->k);
+    load_key_rows(r, &r->args.q, own, CHUNK, s->key_head, r->scale, task->q);
+    transpose_rows(task->k_t, task->k, CHUNK, task->keys);
 }
 
 /* Multiplies `count` rows of k and q, from `rows` on, by K^T. Each CHUNK rows of the result are

@@ -4,23 +4,9 @@
 #include "backend_cpu/linear_attention/keyed_chunk.h"
 
 #include "backend_cpu/linear_attention/gates.h"
-
-#include <math.h>
+#include "backend_cpu/linear_attention/key_rows.h"
 
 /* ---- Tokens ---- */
-
-static void load_activation(const recurrence *r, const lr_tensor *view, int64_t row, int64_t t,
-                            int64_t head, float factor, float *to) {
-    const int64_t keys = round_up(r->key_dim, KEY_MULTIPLE);
-    load_row(to, view->dtype ? element_at(view, row, t, head) : NULL, view->dtype,
-             view->dtype ? r->key_dim : 0, keys);
-    vec squares = {0};
-    for (int64_t i = 0; i < keys && r->l2norm; i += LANES)
-        squares = vec_fma(vec_load(to + i), vec_load(to + i), squares);
-    factor /= r->l2norm ? sqrtf(vec_sum(squares) + 1e-6F) : 1;
-    for (int64_t i = 0; i < keys && factor != 1; i += LANES)
-        vec_store(to + i, vec_load(to + i) * factor);
-}
 
 static float load_scalar(const lr_tensor *view, int64_t a, int64_t b, int64_t c) {
     return view->dtype ? load_float(element_at(view, a, b, c), view->dtype, 0) : 0;
@@ -48,15 +34,15 @@ token_beta FOR_ISA(load_keyed_token)(const recurrence *r, int64_t row, int64_t t
                                      bool trains, float *rows) {
     const int64_t keys = round_up(r->key_dim, KEY_MULTIPLE);
     const gates g = with_beta(r, (gates){0}, vec_splat(load_scalar(&r->args.beta, row, t, head)));
-    load_activation(r, &r->args.q, row, t, head / r->group, r->scale, rows + Q_ROW * keys);
-    load_activation(r, &r->args.k, row, t, head / r->group, 1, rows + K_ROW * keys);
+    load_key(r, &r->args.q, row, t, head / r->group, r->scale, rows + Q_ROW * keys);
+    load_key(r, &r->args.k, row, t, head / r->group, 1, rows + K_ROW * keys);
     if (trains)
         load_decays(true, r, row, t, head, rows);
     else
         load_decays(false, r, row, t, head, rows);
     if (!r->delta_rule) {
-        load_activation(r, &r->args.a, row, t, head, 1, rows + READER_A * keys);
-        load_activation(r, &r->args.b, row, t, head, 1, rows + WRITER_B * keys);
+        load_key(r, &r->args.a, row, t, head, 1, rows + READER_A * keys);
+        load_key(r, &r->args.b, row, t, head, 1, rows + WRITER_B * keys);
     }
     for (float *at = rows; at < rows + keys; at += LANES) {
         const vec w = vec_load(at + DECAY_ROW * keys);

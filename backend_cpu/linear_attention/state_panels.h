@@ -6,7 +6,7 @@
 #include "backend_cpu/primitives/product.h"
 #include "core/families/recurrence.h"
 
-enum { KEY_MULTIPLE = LANES > TILE_ROWS ? LANES : TILE_ROWS };
+enum { KEY_MULTIPLE = LANES > TILE_ROWS ? LANES : TILE_ROWS, MOST_CHUNK_TOKENS = 32 };
 
 /* Returns the unit for a call's chunks. The keyed form multiplies in f32, and AMX takes the keys in
  * whole blocks. */
