@@ -148,7 +148,7 @@ void FOR_ISA(start_keyed_chunk)(keyed_chunk *c, span tokens, int64_t head, bool 
         float *transposed = operand(c, KEYED_OPERANDS + side);
         c->readers[side] = has_keyed_operand(c->r, reader) ? operand(c, reader) : NULL;
         c->writers[side] = has_keyed_operand(c->r, writer) ? transposed : NULL;
-        if (c->writers[side])
+        if (has_keyed_operand(c->r, writer))
             transpose_rows(transposed, operand(c, writer), c->length, c->keys);
     }
 }
