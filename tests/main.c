@@ -25,7 +25,8 @@ const target targets[] = {
     {"reference", "reference", NULL, NULL, false, NULL},
     {"cpu", "cpu", NULL, NULL, true, NULL},
 #if defined(__x86_64__)
-    {"cpu-dots", "cpu", "LINREC_CPU_ISA", "avx512-bf16", false, "gated_delta gated_linear ssd"},
+    {"cpu-dots", "cpu", "LINREC_CPU_ISA", "avx512-bf16", false,
+     "gated_delta gated_linear ssd linear"},
     {"cpu-avx2", "cpu", "LINREC_CPU_ISA", "avx2", false, NULL},
 #endif
     {"cpu-generic", "cpu", "LINREC_CPU_ISA", "generic", false, NULL},

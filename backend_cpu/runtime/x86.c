@@ -28,9 +28,10 @@ static bool has_avx512_bf16(void) {
     return has_avx512() && (EMULATES || __builtin_cpu_supports("avx512bf16"));
 }
 
-/* On Intel's processors, bf16 dot products are no faster than FMAs. */
+/* On Intel's processors, bf16 dot products are no faster than FMAs. FP8 needs VBMI beside them. */
 bool has_fast_bf16_dots(void) {
-    return has_avx512_bf16() && (EMULATES || __builtin_cpu_is("amd"));
+    return has_avx512_bf16() &&
+           (EMULATES || (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vbmi")));
 }
 
 static bool has_amx(void) {

@@ -26,6 +26,7 @@ static const test_case cases[] = {
     {"int8-by-row",     TINY, INT8 SMALL "time=67 scale_rows=1 out=f32 weight_scale=f16", 0},
     {"fp8-unscaled",    TINY, "bf16 weight=f8_e4m3 " SMALL "time=27 time-fastest", 0},
     {"fp8-subnormal",   TINY, "bf16 " FP8 "time=2 inputs=32 outputs=8 weight=1e-4:2e-4", 0},
+    {"fp8-odd-lines",   TINY, "bf16 " FP8 "time=4 inputs=217 outputs=6 scale_columns=131", 0},
     {"int8-no-tokens",  TINY, "f32 " INT8 SMALL "time=0", 0},
     /* Here a code times its scale is outside f16's range, though x and out are within it. */
     {"fp8-tiny-scales", TINY, "f16 " FP8 "time=67 inputs=32 outputs=8 scale_rows=1 x=-4e4:4e4 "
