@@ -37,6 +37,7 @@ set_source_files_properties(linear_attention/range_judge.cu linear_attention/ran
 if(LINREC_SERVES_HOPPER)
   linrec_add_part(
     linrec_sm90a
+    linear_attention/sm90a/backward_fused.cu
     linear_attention/sm90a/backward_gradients.cu linear_attention/sm90a/backward_state.cu
     linear_attention/sm90a/state_delta.cu linear_attention/sm90a/state_delta_256.cu
     linear_attention/sm90a/state_delta_fused.cu linear_attention/sm90a/state_ssd.cu)

@@ -26,23 +26,30 @@ typedef struct backward_variant {
     attention_launcher *intra;
     attention_launcher *reduce;
     attention_launcher *state_pass;
-    attention_launcher *gradients;
+    attention_launcher *gradients; /* null if the state pass is fused with them */
+    bool sm90a_state_pass;
 } backward_variant;
+
+/* clang-format off */
+static const backward_variant fused_variant =
+    {"chunked, fused on sm_90a", launch_backward_intra, launch_backward_reduce_sm90a,
+     launch_backward_fused_sm90a, NULL, true};
+/* clang-format on */
 
 static const backward_variant *choose_variant(const job *j, const recurrence *r) {
     enum { TF32X3, SM80, SM90A_GRADIENTS, SM90A_SSD, SM90A_DELTA };
     /* clang-format off */
     static const backward_variant variants[] = {
         [TF32X3] = {"chunked, at f32 accuracy", launch_backward_tf32x3_intra, NULL,
-                    launch_backward_tf32x3_state_pass, launch_backward_gradients},
+                    launch_backward_tf32x3_state_pass, launch_backward_gradients, false},
         [SM80] = {"chunked", launch_backward_intra, launch_backward_reduce,
-                  launch_backward_state_pass, launch_backward_gradients},
+                  launch_backward_state_pass, launch_backward_gradients, false},
         [SM90A_GRADIENTS] = {"chunked, on sm_90a", launch_backward_intra, launch_backward_reduce,
-                             launch_backward_state_pass, launch_backward_gradients_sm90a},
+                             launch_backward_state_pass, launch_backward_gradients_sm90a, false},
         [SM90A_SSD] = {"chunked, on sm_90a", launch_backward_intra, launch_backward_reduce,
-                       launch_backward_state_pass_sm90a, launch_backward_gradients_sm90a},
+                       launch_backward_state_pass_sm90a, launch_backward_gradients_sm90a, true},
         [SM90A_DELTA] = {"chunked, on sm_90a", launch_backward_intra, launch_backward_reduce_sm90a,
-                         launch_backward_state_pass_sm90a, launch_backward_gradients_sm90a},
+                         launch_backward_state_pass_sm90a, launch_backward_gradients_sm90a, true},
     };
     /* clang-format on */
     if (is_tf32x3_backward(j, r))
@@ -139,6 +146,41 @@ static int32_t summary_columns(const recurrence *r) {
     return (int32_t)round_up(r->value_dim, BACKWARD_STATE_PASS_COLUMNS);
 }
 
+static bool has_bf16_pieces(const lr_tensor *tensor) {
+    return tensor->dtype == LR_BF16 && make_view(tensor).alignment == 16;
+}
+
+static bool can_fuse(const job *j, const recurrence *r, const backward_plan *b) {
+    return r->delta_rule && b->variant->sm90a_state_pass && b->work.chunk_bound &&
+           j->act == LR_BF16 && r->value_dim == FUSED_BACKWARD_COLUMNS && r->wants_keys &&
+           has_bf16_pieces(&r->args.v) && (!r->grads.v.dtype || has_bf16_pieces(&r->grads.v));
+}
+
+/* A block of the fused kernel takes all the heads of a group, so the schedule counts groups. */
+static schedule fused_schedule(const job *j, const recurrence *r, schedule work) {
+    const float head_us = 7.5F;
+    const block_cost reduction = {work.costs.reduction.slices * r->group,
+                                  work.costs.reduction.chunk_us};
+    work.costs.heads = r->heads / r->group;
+    work.costs.state_pass[NARROW].slices = 0;
+    work.costs.state_pass[WIDE] = (block_cost){1, head_us * (float)r->group};
+    allow_splits(j, &work, reduction);
+    return work;
+}
+
+/* A packed call is costed as its worst case, which is one sequence of all the tokens. */
+static bool is_fused_faster(const job *j, const schedule *fused, const schedule *apart) {
+    const float gradients_us = 9;       /* for a chunk of a head */
+    const float stored_d_states = 1.4F; /* the backward state pass's time over the forward one's */
+    const int64_t rows = j->size.of[BATCH];
+    const int64_t chunks = ceil_div(j->size.of[TIME], TILE_CHUNK);
+    const int64_t waves =
+        ceil_div(rows * chunks * apart->costs.heads, apart->costs.multiprocessors);
+    return choose_split(&fused->costs, rows, chunks).us <
+           stored_d_states * choose_split(&apart->costs, rows, chunks).us +
+               gradients_us * (float)waves;
+}
+
 static void reserve_arrays(const job *j, const recurrence *r, const backward_plan *b, plan *p) {
     const bool tf32x3 = is_tf32x3_backward(j, r);
     const checkpoint_sizes size = measure_checkpoints(j, r);
@@ -175,11 +217,22 @@ backward_plan plan_backward(const job *j, plan *p) {
     };
     const int64_t blocks = capped_product(b.work.chunk_bound, (int64_t)r.heads / r.group * b.slabs);
     b.shares = blocks ? count_shares(blocks, r.group, device_of(j)->multiprocessors) : 1;
-    p->name = b.variant->name;
+    /* The fused schedule has more summaries, and a smaller call may take it. */
+    const schedule apart = b.work;
+    const bool may_fuse = can_fuse(j, &r, &b);
+    if (may_fuse)
+        b.work = fused_schedule(j, &r, apart);
     p->skips_empty = !j->sequences.offsets->dtype;
     plan_dense_rows(j, forward.act, p);
     plan_schedule(j, &b.work, p);
     reserve_arrays(j, &r, &b, p);
+    if (may_fuse && is_fused_faster(j, &b.work, &apart)) {
+        b.variant = &fused_variant;
+        b.shares = 1;
+    } else {
+        b.work = apart;
+    }
+    p->name = b.variant->name;
     split_rows(j, &b.work);
 
     /* The forward pass runs first, so it shares the room of those arrays. What it writes for the
@@ -231,7 +284,7 @@ static attention_call describe_backward_call(const job *j, const backward_plan *
     attention_call c = describe_call(j, r);
     c.work = b->work;
     c.sequences = place_schedule(j, b->region, &c.work);
-    c.sm90a_state_pass = b->variant->state_pass == launch_backward_state_pass_sm90a;
+    c.sm90a_state_pass = b->variant->sm90a_state_pass;
     c.summary_columns = summary_columns(r);
     c.shared_bytes = device_of(j)->block_shared_bytes;
     c.slabs = b->slabs;
@@ -284,7 +337,7 @@ static cudaError_t enqueue_chunks(const job *j, const backward_plan *b, const re
         CUDA_TRY(enqueue_split(&c, v->reduce, j->queue));
         CUDA_TRY(v->state_pass(&c, j->queue));
     }
-    if (needs_checkpoints(r))
+    if (needs_checkpoints(r) && v->gradients)
         CUDA_TRY(v->gradients(&c, j->queue));
     if (r->wants_keys && c.in_parts)
         CUDA_TRY(launch_finish_keys(&c, j->queue));

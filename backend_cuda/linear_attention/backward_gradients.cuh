@@ -16,63 +16,6 @@
 #include "backend_cuda/linear_attention/epilogue.cuh"
 #include "backend_cuda/primitives/lanes.cuh"
 
-// A value for each of this lane's two rows of a block.
-struct RowSums {
-    float of[2] = {};
-
-    DEVICE void add_products(const Accumulator &a, const Accumulator &b) {
-        UNROLLED (e, 8)
-            of[e / 2 % 2] = fmaf(a.x[e], b.x[e], of[e / 2 % 2]);
-    }
-
-    // Adds up the lanes of each row, and writes the block's 16 sums.
-    DEVICE void store(float *to) {
-        UNROLLED (r, 2) {
-            of[r] += __shfl_xor_sync(ALL_LANES, of[r], 1);
-            of[r] += __shfl_xor_sync(ALL_LANES, of[r], 2);
-            if (lane_index() % 4 == 0)
-                to[row_of(2 * r)] = of[r];
-        }
-    }
-};
-
-// Writes the 16 column sums of a block. Each shuffle halves the number of columns that a lane
-// holds.
-DEVICE void store_column_sums(const Accumulator &a, float *to) {
-    const auto halve = [](float low, float high, int distance) {
-        const bool upper = lane_index() & distance;
-        return (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, distance);
-    };
-    float sum = halve(halve(a.x[0] + a.x[2], a.x[4] + a.x[6], 16),
-                      halve(a.x[1] + a.x[3], a.x[5] + a.x[7], 16), 8);
-    sum += __shfl_xor_sync(ALL_LANES, sum, 4);
-    if (!(lane_index() & 4))
-        to[column_of(0) + lane_index() / 16 * 8 + lane_index() / 8 % 2] = sum;
-}
-
-// Writes the chunk's GateTerms. The sum over j < t <= i equals the row sums minus the column sums,
-// both from t on. The trace <S, dS> belongs to every decay.
-template <class S>
-DEVICE void write_terms(const typename S::Shared &shared, const Gates &gates, GateTerms &to) {
-    const int kind = int(threadIdx.x / CHUNK);
-    const int token = int(threadIdx.x % CHUNK);
-    if (kind >= GateTerms::KINDS)
-        return;
-    float columns = 0;
-    UNROLLED (half, S::TRIANGLES)
-        UNROLLED (i, CHUNK_BLOCKS)
-            columns += i >= token / BLOCK ? shared.by_column[half][i][token] : 0;
-    float sum = shared.by_row[0][kind][token] + shared.by_row[1][kind][token];
-    if (kind == GateTerms::THROUGH)
-        sum -= S::DELTA_RULE ? columns : columns * gates.beta[token];
-    if (kind == GateTerms::BETA && !S::DELTA_RULE)
-        sum += columns;
-    if (kind == GateTerms::THROUGH && token == CHUNK - 1)
-        UNROLLED (warp, SUMMING_WARPS)
-            sum = fmaf(decay_over(gates.level[token]), shared.traces[warp], sum);
-    to.of[kind][token] = sum;
-}
-
 // One warp's sums over the columns of one head.
 template <class S>
 struct HeadSums {
@@ -237,14 +180,14 @@ class SummingWarp : Head {
                 terms[GateTerms::BETA].of[e / 2 % 2] += S::DELTA_RULE ? -product : product;
         }
         shared.sums[half][lower(i, j)].store(sum);
-        store_column_sums(term, shared.by_column[half][i] + j * BLOCK);
+        store_column_sums(term, shared.parts.by_column[half][i] + j * BLOCK);
     }
 
     DEVICE void close_trace() {
         const float sum = sum_over_warp(trace);
         trace = 0;
         if (lane_index() == 0)
-            shared.traces[threadIdx.x / WARP] = sum;
+            shared.parts.traces[threadIdx.x / WARP] = sum;
     }
 
     // Computes to += weights diag(norms) keys, for block j of the keys' tokens.
@@ -269,9 +212,9 @@ class SummingWarp : Head {
         RowSums along;
         UNROLLED (d, KEY_BLOCKS)
             along.add_products(gradient[0][d], own_keys(keys, d));
-        along.store(shared.by_row[half][scratch] + i * BLOCK);
+        along.store(shared.parts.by_row[half][scratch] + i * BLOCK);
         named_barrier<SUMMING_THREADS>();
-        const RowFactors other(shared.by_row[!half][scratch] + i * BLOCK);
+        const RowFactors other(shared.parts.by_row[!half][scratch] + i * BLOCK);
         UNROLLED (r, 2)
             along.of[r] = (along.of[r] + other.of[r]) * (norm.of[r] / scale) * (norm.of[r] / scale);
         UNROLLED (d, KEY_BLOCKS) {
@@ -322,7 +265,7 @@ class SummingWarp : Head {
         }
         close_trace();
         UNROLLED (kind, GateTerms::KINDS)
-            terms[kind].store(shared.by_row[half][kind] + i * BLOCK);
+            terms[kind].store(shared.parts.by_row[half][kind] + i * BLOCK);
     }
 
     DEVICE void add_triangles(const Gates &gates) {
@@ -373,7 +316,8 @@ class SummingWarp : Head {
         named_barrier<SUMMING_THREADS>();
         close_head(stage.gates, head == task.first_head);
         named_barrier<SUMMING_THREADS>();
-        write_terms<S>(shared, stage.gates, terms_of(c, task.chunk, head)[task.slab]);
+        write_terms<S::DELTA_RULE>(shared.parts, stage.gates, threadIdx.x,
+                                   terms_of(c, task.chunk, head)[task.slab]);
     }
 
     // Writes dq and dk. `last` must still hold the task's last slice.

@@ -6,12 +6,8 @@
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_BACKWARD_TASKS_CUH
 #define BACKEND_CUDA_LINEAR_ATTENTION_BACKWARD_TASKS_CUH
 
-#include "backend_cuda/linear_attention/backward_gates.cuh"
-#include "backend_cuda/linear_attention/intra_triangles.cuh"
+#include "backend_cuda/linear_attention/backward_terms.cuh"
 #include "backend_cuda/primitives/stored.cuh"
-
-constexpr int SUMMING_WARPS = 2 * CHUNK_BLOCKS;
-constexpr int SUMMING_THREADS = SUMMING_WARPS * WARP;
 
 template <class T_, int SLAB_, bool DELTA_RULE_>
 struct SliceShape {
@@ -43,10 +39,7 @@ struct SliceShape {
         TileOf<T, CHUNK, SLAB> k;
         Stored<T> grams[TRIANGLES][TRIANGLE];    // Q K^T and K K^T
         Stored<float> sums[TRIANGLES][TRIANGLE]; // of M and N
-        // Each warp's part of the GateTerms:
-        float by_row[2][GateTerms::KINDS][CHUNK];
-        float by_column[2][CHUNK_BLOCKS][CHUNK];
-        float traces[SUMMING_WARPS];
+        TermParts parts;
     };
 
     static __host__ DEVICE int slices(const attention_call &c) {

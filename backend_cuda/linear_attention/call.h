@@ -16,6 +16,8 @@
  *   gradients      all chunks at once: dq, dk and the terms of the gates' gradients
  *   finish         adds up what different blocks have found
  *
+ * On Hopper, one kernel may take the place of the state pass and the gradient kernel.
+ *
  * A keyed call has the same stages in both passes, in the kernels that keyed.cuh describes. */
 #ifndef BACKEND_CUDA_LINEAR_ATTENTION_CALL_H
 #define BACKEND_CUDA_LINEAR_ATTENTION_CALL_H
@@ -31,7 +33,8 @@ enum {
        columns of the state in 128 registers. */
     MIN_TILE_KEYS = 64,
     MAX_TILE_KEYS = 256,
-    SM90A_BACKWARD_KEYS = 128, /* Hopper's backward state pass is built for this size alone */
+    SM90A_BACKWARD_KEYS = 128,    /* Hopper's backward state pass is built for this size alone */
+    FUSED_BACKWARD_COLUMNS = 128, /* and for these columns when it is fused with the gradients */
     /* A chunk is long enough to keep the tensor cores busy, and short enough for one warp to invert
        its triangle. */
     TILE_CHUNK = 64,
@@ -236,6 +239,7 @@ attention_launcher launch_backward_reduce;
 attention_launcher launch_backward_state_pass;
 attention_launcher launch_backward_reduce_sm90a;
 attention_launcher launch_backward_state_pass_sm90a;
+attention_launcher launch_backward_fused_sm90a;
 attention_launcher launch_backward_tf32x3_intra;
 attention_launcher launch_backward_tf32x3_state_pass;
 attention_launcher launch_backward_gradients;

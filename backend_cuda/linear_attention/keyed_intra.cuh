@@ -51,9 +51,7 @@ DEVICE void store_terms(Filled &tile, int row, int column, int low, const float 
     }
 }
 
-// Replaces <a, b> by T, a row to a lane, and returns whether the chunk is ill-conditioned. A lane
-// later reads only its own row. If both half-warps have one chunk, each writes that row with the
-// same bits, which racecheck warns of.
+// Replaces <a, b> by T, a row to a lane, and returns whether the chunk is ill-conditioned.
 DEVICE bool invert(float (&triangle)[CHUNK][CHUNK + 4]) {
     const int i = lane_index() % CHUNK;
     const float own = triangle[i][i];
@@ -69,6 +67,7 @@ DEVICE bool invert(float (&triangle)[CHUNK][CHUNK + 4]) {
     __syncwarp();
     UNROLLED (j, CHUNK)
         triangle[i][j] = row[j];
+    __syncwarp();
     return is_ill_conditioned(sum_over_half_warp(below), sum_over_half_warp(own * own),
                               sum_over_half_warp(reflection_of(-own)), CHUNK);
 }

@@ -77,6 +77,11 @@ DEVICE void tma_load_bytes(void *to, const void *from, int bytes, Mbarrier &arri
                  : "memory");
 }
 
+// Has L2 fetch contiguous bytes, which must be aligned to PIECE.
+DEVICE void tma_prefetch_bytes(const void *from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 // Waits until the panels that this thread has stored may be overwritten.
 DEVICE void wait_tma_stores() {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");

@@ -175,9 +175,10 @@ DEVICE void issue_wgmma(Sums &c, const Fragment &a, uint64_t b, Start start = FR
           "r"(a.pair[2]), "r"(a.pair[3]), "l"(b), "n"(int(FORM == PLAIN)));
 }
 
-template <class T>
+template <class T, Form LEFT_FORM, Form FORM>
 DEVICE void issue_wgmma(Sums &c, uint64_t a, uint64_t b, Start start) {
-    WGMMA("%33, %34, adds, 1, 1, 0, 0", "l"(a), "l"(b));
+    WGMMA("%33, %34, adds, 1, 1, %35, %36", "l"(a), "l"(b), "n"(int(LEFT_FORM == TRANSPOSED)),
+          "n"(int(FORM == PLAIN)));
 }
 
 // Issues c += a b, or c += a b^T. Until it has been waited for, a may only be read, and c only by
@@ -193,14 +194,16 @@ DEVICE void issue_gemm(Sums &c, Packed &a, const Right &b, Start start = FROM_SU
     wgmma_commit();
 }
 
-// Issues c += a b^T with both operands in shared memory.
-template <class T>
-DEVICE void issue_gemm(Sums &c, const Panel &a, const Panel &b, Start start = FROM_SUMS) {
+// The same with both operands in shared memory, where either may be transposed. The summed axis is
+// DEPTH panels long.
+template <class T, Form LEFT_FORM, Form FORM, int DEPTH = 1, class Left, class Right>
+DEVICE void issue_shared_gemm(Sums &c, const Left &a, const Right &b, Start start = FROM_SUMS) {
+    constexpr Form AS_RIGHT = LEFT_FORM == PLAIN ? TRANSPOSED : PLAIN;
     pin(c);
     wgmma_fence();
-    UNROLLED (k, PANEL_BLOCKS)
-        issue_wgmma<T>(c, describe<TRANSPOSED>(a, k), describe<TRANSPOSED>(b, k),
-                       k ? FROM_SUMS : start);
+    UNROLLED (k, DEPTH * PANEL_BLOCKS)
+        issue_wgmma<T, LEFT_FORM, FORM>(c, describe<AS_RIGHT>(a, k), describe<FORM>(b, k),
+                                        k ? FROM_SUMS : start);
     wgmma_commit();
 }
 

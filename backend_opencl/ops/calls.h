@@ -108,9 +108,7 @@ typedef struct {
 #define DOT_ITEMS 128
 #define LINEAR_TILE_SIDE 128 /* the tokens and the outputs of a work-group on matrix units */
 
-/* The outputs of a work-group for a few tokens. With one token, codes leave the registers for twice
- * as many, which keeps as many bytes in flight as with a 16-bit weight. */
-#define OUTPUTS_AT_ONCE(streams_codes, tokens) ((streams_codes) && (tokens) == 1 ? 8 : 4)
+#define DOT_OUTPUTS 4 /* of a team of items, for a few tokens */
 #define DOT_CODES 16  /* the adjacent codes of a quantised row that an item loads at once */
 #define WIDEN_CODES 8 /* the same, when it fills a panel */
 
@@ -135,6 +133,8 @@ typedef struct {
 typedef struct {
     linear_call linear;
     scale_blocks blocks;
+    int32_t team; /* the items that share an output: a power of two, from LANES to DOT_ITEMS */
+    int32_t unused;
 } codes_call;
 
 typedef struct {

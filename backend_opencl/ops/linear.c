@@ -97,6 +97,17 @@ static void join_rows(linear_call *c) {
     c->time = c->tokens;
 }
 
+/* A small team spreads the cost of its start and of its reduction over more steps, as long as the
+ * work-groups still fill the device. */
+static int32_t choose_team(const job *j) {
+    enum { RESIDENT_GROUPS = 4 };
+    const int64_t filling = (int64_t)RESIDENT_GROUPS * DOT_ITEMS * device_of(j)->compute_units;
+    int32_t team = LANES;
+    while (team < DOT_ITEMS && ceil_div(j->size.of[OUTPUTS], DOT_OUTPUTS) * team < filling)
+        team *= 2;
+    return team;
+}
+
 typedef struct {
     recipe program;
     const char *name;
@@ -115,15 +126,17 @@ static linear_kernel describe_kernel(const job *j, const lr_linear_args *a, form
     const bool vec4s =
         chosen == STREAM || (has_vec4s(&a->x, j->act) && has_vec4s(&a->weight, weight));
     const int dot_tokens = vec4s && count_tokens(j) > 1 ? DOT_TOKENS : 1;
-    const int dot_outputs = OUTPUTS_AT_ONCE(chosen == STREAM, dot_tokens);
     const int side = chosen == LARGE_BLOCKS ? 2 * BLOCK_SIDE : BLOCK_SIDE;
     linear_kernel k = {{.sources = ops_linear_blocks_cl}, "linear_blocks", side, side, PLAIN_ITEMS};
     if (chosen == DOTS)
         k = (linear_kernel){
-            {.sources = ops_linear_dots_cl}, "linear_dots", dot_tokens, dot_outputs, DOT_ITEMS};
+            {.sources = ops_linear_dots_cl}, "linear_dots", dot_tokens, DOT_OUTPUTS, DOT_ITEMS};
     if (chosen == STREAM)
-        k = (linear_kernel){
-            {.sources = ops_linear_stream_cl}, "linear_stream", dot_tokens, dot_outputs, DOT_ITEMS};
+        k = (linear_kernel){{.sources = ops_linear_stream_cl},
+                            "linear_stream",
+                            dot_tokens,
+                            (int64_t)DOT_OUTPUTS * DOT_ITEMS / choose_team(j),
+                            DOT_ITEMS};
     if (chosen == SHUFFLES)
         k = (linear_kernel){
             {.sources = ops_linear_shuffles_cl}, "linear_shuffles", side, side, PLAIN_ITEMS};
@@ -150,6 +163,7 @@ static lr_status multiply(const job *j, const lr_linear_args *a, form chosen) {
                    .inputs = (int32_t)a->weight.shape[1],
                    .outputs = (int32_t)a->weight.shape[0]},
         .blocks = describe_blocks(a),
+        .team = choose_team(j),
     };
     linear_call *call = &both.linear;
     join_rows(call);

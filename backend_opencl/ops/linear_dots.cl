@@ -5,7 +5,7 @@
 DOT_KERNEL void linear_dots(LINEAR_PARAMETERS) {
     local reduction r;
     const int own = (int)get_local_id(0);
-    const corner first = find_corner(c, first_group);
+    const corner first = find_corner(c, first_group, DOT_ITEMS);
     row tokens[TOKENS];
     float sums[SUMS];
     UNROLLED (t, TOKENS)
@@ -23,5 +23,5 @@ DOT_KERNEL void linear_dots(LINEAR_PARAMETERS) {
                     fma(v.at[e % 4], w[e / 4].at[e % 4], sums[t * DOT_OUTPUTS + e / 4]);
         }
     }
-    reduce_and_store(&r, sums, c, first, out, bias);
+    reduce_and_store(&r, sums, c, first, DOT_ITEMS, out, bias);
 }

@@ -169,6 +169,13 @@ static const test_case cases[] = {
     {"wide-alike",      WIDE, "bf16 " QWEN STATES "batch=17 time=200 heads=8 k=cosine:0.99 beta=0:2", 0},
     {"wide-alike-64",   WIDE, "f16 " QWEN STATES "batch=40 time=130 key_dim=64 value_dim=64 k=cosine:1", 0},
     {"wide-alike-ragged", WIDE, "bf16 " QWEN STATES "packed=35x70+1+200 k=cosine:0.999 beta=1:2", 0},
+    /* Enough groups that Hopper fuses the backward state pass with the gradients. */
+    {"wide-fused",      WIDE, "bf16 " QWEN STATES "batch=44 time=130 key_heads=3 heads=9 key_dim=100 "
+                              "log_decay=-4:0 grad.q=f32", 0},
+    {"wide-fused-packed", WIDE, "bf16 " QWEN STATES RAW "packed=300+1+0+70+5+326 key_heads=64 heads=128", 0},
+    {"wide-fused-split", WIDE, "bf16 " STATES "packed=900+5 key_heads=60 heads=60 key_dim=128 value_dim=128 "
+                              "beta=0:0.1", 0},
+    {"wide-fused-alike", WIDE, "bf16 " QWEN STATES "batch=60 time=130 k=cosine:0.99 beta=0:2", 0},
     {"wide-decode",     WIDE, "bf16 " QWEN "batch=70 time=2 key_heads=8 heads=24 shuffled state=bf16 transposed", 0},
     {"wide-decode-packed", WIDE, "bf16 " QWEN "packed=90x1+30x0+20+3 heads=26 key_dim=72 value_dim=100 shuffled state=bf16", 0},
     {"wide-verify",     WIDE, "bf16 " QWEN "batch=40 time=11 heads=40 key_dim=64 value_dim=200 state=f16 shuffled", 0},

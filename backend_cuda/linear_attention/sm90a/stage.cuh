@@ -74,6 +74,14 @@ struct Panels {
     }
 };
 
+// Describes block k of the columns.
+template <Form FORM, int COUNT>
+DEVICE uint64_t describe(const Panels<COUNT> &panels, int k) {
+    static_assert(FORM == TRANSPOSED);
+    return describe<FORM>(panels.panel[0], k % PANEL_BLOCKS) +
+           k / PANEL_BLOCKS * sizeof(Panel) / PIECE;
+}
+
 // A triangular matrix as the right operand of a wgmma. Its blocks above the diagonal are cleared
 // once.
 template <Form FORM>

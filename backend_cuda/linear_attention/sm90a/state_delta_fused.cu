@@ -88,7 +88,8 @@ class FusedIntra {
 
     static DEVICE void find_gram(Sums &row, const Keys &k) {
         UNROLLED (h, Stage::DEPTH)
-            issue_gemm<T>(row, k.panel[h], k.panel[h], h ? FROM_SUMS : FROM_ZERO);
+            issue_shared_gemm<T, PLAIN, TRANSPOSED>(row, k.panel[h], k.panel[h],
+                                                    h ? FROM_SUMS : FROM_ZERO);
         wait_gemm<0>(row);
     }
 

@@ -101,7 +101,8 @@ class SsdIntra {
         fence_async_proxy();
         Sums row = {};
         UNROLLED (h, Stage::DEPTH)
-            issue_gemm<T>(row, stage.q.panel[h], stage.k.panel[h], h ? FROM_SUMS : FROM_ZERO);
+            issue_shared_gemm<T, PLAIN, TRANSPOSED>(row, stage.q.panel[h], stage.k.panel[h],
+                                                    h ? FROM_SUMS : FROM_ZERO);
         wait_gemm<0>(row);
         UNROLLED (j, CHUNK_BLOCKS)
             if (j <= i) {
