@@ -173,10 +173,15 @@ DEVICE split_choice choose_split(const split_costs &costs, int64_t chunks, int64
             __shfl_sync(ALL_LANES, own.segment_chunks, best)};
 }
 
-// Numbers the chunks, and returns the split that suits them.
+struct Lengths {
+    int64_t chunks;
+    int64_t longest;
+};
+
+// Numbers the chunks, and returns how many are to be costed.
 template <bool CHAINS>
-DEVICE split_choice list_chunks(const sequences &s, const schedule &work,
-                                const device_tables &snapshots) {
+DEVICE Lengths list_chunks(const sequences &s, const schedule &work,
+                           const device_tables &snapshots) {
     Sum chunks;
     Maximum longest;
     int64_t uncosted = 0;
@@ -199,7 +204,7 @@ DEVICE split_choice list_chunks(const sequences &s, const schedule &work,
         work.chunks[chunk] = find_chunk<CHAINS>({s, work, snapshots, sequence}, work,
                                                 chunk - work.first_chunk[sequence]);
     }
-    return choose_split(work.costs, chunks.total - uncosted, longest.total);
+    return {chunks.total - uncosted, longest.total};
 }
 
 DEVICE void list_chains(const sequences &s, const schedule &work, const device_tables &snapshots,
@@ -228,11 +233,11 @@ DEVICE void list_chains(const sequences &s, const schedule &work, const device_t
         }
     }
     if (threadIdx.x == 0)
-        *work.counts = {chains.total, 0, 0, chosen.shape, 0};
+        *work.counts = {chains.total, 0, 0, chosen.shape, 0, 0};
 }
 
 DEVICE void list_segments(const sequences &s, const schedule &work, const device_tables &snapshots,
-                          const split_choice &chosen) {
+                          const split_choice &chosen, bool filled) {
     Sum segments;
     Sum summaries;
     Sum split_sequences;
@@ -257,7 +262,8 @@ DEVICE void list_segments(const sequences &s, const schedule &work, const device
         }
     }
     if (threadIdx.x == 0)
-        *work.counts = {segments.total, summaries.total, split_sequences.total, chosen.shape, 0};
+        *work.counts = {segments.total, summaries.total, split_sequences.total, chosen.shape, 0,
+                        filled};
 }
 
 // It runs once, so its time is that of fetching its instructions. Chains therefore have an instance
@@ -275,11 +281,13 @@ __global__ void __launch_bounds__(THREADS)
     bound_offsets(s, cuts.ends);
     if (!work.chunk_tokens)
         return;
-    const split_choice chosen = list_chunks<CHAINS>(s, work, cuts.snapshots);
+    const auto [chunks, longest] = list_chunks<CHAINS>(s, work, cuts.snapshots);
+    const split_choice chosen = choose_split(work.costs, chunks, longest);
     if constexpr (CHAINS)
         list_chains(s, work, cuts.snapshots, chosen);
     else
-        list_segments(s, work, cuts.snapshots, chosen);
+        list_segments(s, work, cuts.snapshots, chosen,
+                      groups_fill_device(&work.costs, work.groups, chunks, longest));
 }
 
 } // namespace

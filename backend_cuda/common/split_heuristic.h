@@ -54,6 +54,16 @@ ANYWHERE int64_t side_by_side(const split_costs *p, int shape) {
     return p->multiprocessors / (p->heads * slices);
 }
 
+/* Returns whether blocks that each take a whole sequence for one of `groups` keep four fifths of
+ * the device busy. Ragged lengths are costed as in split_candidate. */
+ANYWHERE bool groups_fill_device(const split_costs *p, int64_t groups, int64_t chunks,
+                                 int64_t longest) {
+    if (!groups || !chunks)
+        return false;
+    const int64_t waves = ceil_div(ceil_div(chunks, longest) * groups, p->multiprocessors);
+    return 5 * chunks * groups >= 4 * waves * p->multiprocessors * longest;
+}
+
 /* Each shape is tried with as many parts as fill the device, with half as many, and so on. The host
  * takes the fastest of these candidates in a loop, and the schedule kernel gives each a lane. */
 enum { HALVINGS = 16, SPLIT_CANDIDATES = SHAPES * HALVINGS };

@@ -26,15 +26,9 @@ typedef struct backward_variant {
     attention_launcher *intra;
     attention_launcher *reduce;
     attention_launcher *state_pass;
-    attention_launcher *gradients; /* null if the state pass is fused with them */
+    attention_launcher *gradients;
     bool sm90a_state_pass;
 } backward_variant;
-
-/* clang-format off */
-static const backward_variant fused_variant =
-    {"chunked, fused on sm_90a", launch_backward_intra, launch_backward_reduce_sm90a,
-     launch_backward_fused_sm90a, NULL, true};
-/* clang-format on */
 
 static const backward_variant *choose_variant(const job *j, const recurrence *r) {
     enum { TF32X3, SM80, SM90A_GRADIENTS, SM90A_SSD, SM90A_DELTA };
@@ -151,34 +145,22 @@ static bool has_bf16_pieces(const lr_tensor *tensor) {
 }
 
 static bool can_fuse(const job *j, const recurrence *r, const backward_plan *b) {
-    return r->delta_rule && b->variant->sm90a_state_pass && b->work.chunk_bound &&
-           j->act == LR_BF16 && r->value_dim == FUSED_BACKWARD_COLUMNS && r->wants_keys &&
-           has_bf16_pieces(&r->args.v) && (!r->grads.v.dtype || has_bf16_pieces(&r->grads.v));
+    return r->delta_rule && b->variant->sm90a_state_pass && b->shares == 1 && j->act == LR_BF16 &&
+           r->value_dim == FUSED_BACKWARD_COLUMNS && r->wants_keys && has_bf16_pieces(&r->args.v) &&
+           (!r->grads.v.dtype || has_bf16_pieces(&r->grads.v));
 }
 
-/* A block of the fused kernel takes all the heads of a group, so the schedule counts groups. */
-static schedule fused_schedule(const job *j, const recurrence *r, schedule work) {
-    const float head_us = 7.5F;
-    const block_cost reduction = {work.costs.reduction.slices * r->group,
-                                  work.costs.reduction.chunk_us};
-    work.costs.heads = r->heads / r->group;
-    work.costs.state_pass[NARROW].slices = 0;
-    work.costs.state_pass[WIDE] = (block_cost){1, head_us * (float)r->group};
-    allow_splits(j, &work, reduction);
-    return work;
-}
-
-/* A packed call is costed as its worst case, which is one sequence of all the tokens. */
-static bool is_fused_faster(const job *j, const schedule *fused, const schedule *apart) {
-    const float gradients_us = 9;       /* for a chunk of a head */
-    const float stored_d_states = 1.4F; /* the backward state pass's time over the forward one's */
-    const int64_t rows = j->size.of[BATCH];
-    const int64_t chunks = ceil_div(j->size.of[TIME], TILE_CHUNK);
-    const int64_t waves =
-        ceil_div(rows * chunks * apart->costs.heads, apart->costs.multiprocessors);
-    return choose_split(&fused->costs, rows, chunks).us <
-           stored_d_states * choose_split(&apart->costs, rows, chunks).us +
-               gradients_us * (float)waves;
+/* The fused kernel saves a quarter of the time, but a block of it takes a sequence for a whole
+ * group of heads. Returns the groups if such blocks can fill the device, and otherwise 0. With
+ * packed sequences they only may, and the schedule kernel decides by the lengths. */
+static int64_t count_fused_groups(const job *j, const recurrence *r, const backward_plan *b) {
+    const int64_t groups = r->heads / r->group;
+    const int64_t count = min64(job_sequence_bound(j, 1), INT16_MAX); /* which fills any device */
+    if (!can_fuse(j, r, b))
+        return 0;
+    if (j->sequences.offsets->dtype && count * groups > b->work.costs.multiprocessors)
+        return groups;
+    return groups_fill_device(&b->work.costs, groups, count, 1) ? groups : 0;
 }
 
 static void reserve_arrays(const job *j, const recurrence *r, const backward_plan *b, plan *p) {
@@ -217,22 +199,14 @@ backward_plan plan_backward(const job *j, plan *p) {
     };
     const int64_t blocks = capped_product(b.work.chunk_bound, (int64_t)r.heads / r.group * b.slabs);
     b.shares = blocks ? count_shares(blocks, r.group, device_of(j)->multiprocessors) : 1;
-    /* The fused schedule has more summaries, and a smaller call may take it. */
-    const schedule apart = b.work;
-    const bool may_fuse = can_fuse(j, &r, &b);
-    if (may_fuse)
-        b.work = fused_schedule(j, &r, apart);
+    b.work.groups = count_fused_groups(j, &r, &b);
     p->skips_empty = !j->sequences.offsets->dtype;
     plan_dense_rows(j, forward.act, p);
     plan_schedule(j, &b.work, p);
     reserve_arrays(j, &r, &b, p);
-    if (may_fuse && is_fused_faster(j, &b.work, &apart)) {
-        b.variant = &fused_variant;
-        b.shares = 1;
-    } else {
-        b.work = apart;
-    }
-    p->name = b.variant->name;
+    p->name = !b.work.groups                ? b.variant->name
+              : j->sequences.offsets->dtype ? "chunked, on sm_90a, fused if the lengths suit"
+                                            : "chunked, fused on sm_90a";
     split_rows(j, &b.work);
 
     /* The forward pass runs first, so it shares the room of those arrays. What it writes for the
@@ -318,6 +292,21 @@ static attention_call describe_backward_call(const job *j, const backward_plan *
     return c;
 }
 
+/* The state pass and the gradients. Packed sequences that may be fused launch both ways, of which
+ * one does nothing. Only bf16 is fused, so the call has no other condition. */
+static cudaError_t enqueue_gradients(const job *j, const backward_variant *v, const recurrence *r,
+                                     attention_call c) {
+    if (c.work.groups && !c.sequences.bounds)
+        return launch_backward_fused_sm90a(&c, j->queue);
+    if (c.work.groups) {
+        c.work.condition = (condition){&c.work.counts->filled, true};
+        CUDA_TRY(launch_backward_fused_sm90a(&c, j->queue));
+        c.work.condition.wanted = false;
+    }
+    CUDA_TRY(v->state_pass(&c, j->queue));
+    return needs_checkpoints(r) ? v->gradients(&c, j->queue) : cudaSuccess;
+}
+
 /* Takes a copy of the call, since some of these kernels replace grads.out. */
 static cudaError_t enqueue_chunks(const job *j, const backward_plan *b, const recurrence *r,
                                   attention_call c) {
@@ -335,10 +324,8 @@ static cudaError_t enqueue_chunks(const job *j, const backward_plan *b, const re
     if (needs_checkpoints(r) || r->grads.v.dtype || r->grads.state_in.dtype) {
         CUDA_TRY(v->intra(&c, j->queue));
         CUDA_TRY(enqueue_split(&c, v->reduce, j->queue));
-        CUDA_TRY(v->state_pass(&c, j->queue));
+        CUDA_TRY(enqueue_gradients(j, v, r, c));
     }
-    if (needs_checkpoints(r) && v->gradients)
-        CUDA_TRY(v->gradients(&c, j->queue));
     if (r->wants_keys && c.in_parts)
         CUDA_TRY(launch_finish_keys(&c, j->queue));
     return r->wants_gates ? launch_finish_gates(&c, j->queue) : cudaSuccess;

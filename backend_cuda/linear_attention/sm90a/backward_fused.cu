@@ -4,7 +4,8 @@
 // A persistent block takes a segment for one head of q and k. It goes back through the segment once
 // for each head of that group, and the last of them writes dq and dk. For each chunk, the two
 // consumer warpgroups take the step of backward_state.cuh, with half of the columns each. They then
-// compute the gradients of backward_fused.cuh, with half of the keys each.
+// compute the gradients of backward_fused.cuh, with half of the keys each. Meanwhile the
+// producer does all that concerns v, which therefore needs no shared memory.
 //
 // There is room for only one chunk's intra-chunk results and checkpoint. The step needs the former
 // and the gradients the latter, so each is loaded while the other is in use.
@@ -19,7 +20,7 @@ using T = bf16;
 using Pass = Backward<T, DELTA>;
 
 constexpr int THREADS = SUMMING_THREADS + GROUP_THREADS;
-constexpr int PRODUCER_REGISTERS = 40;
+constexpr int PRODUCER_REGISTERS = 56;
 constexpr int STAGES = 2;
 
 struct LoadedIntra {
@@ -68,9 +69,49 @@ struct StepResults {
         exchange.w.panel[strip / GROUP_WARPS].store_strip(strip % GROUP_WARPS, w);
     }
 
-    // dv has to wait until the gradients have read dO, and is then found from w again.
+    // The producer finds dv from w.
     DEVICE void write(const StepInputs &, const Sums &) const {}
 };
+
+__host__ DEVICE PassTensors loaded_tensors(const attention_call &c) {
+    return {&c.args.q, &c.args.k, &c.grads.out, nullptr, nullptr, nullptr};
+}
+
+// Writes dv = beta w, and finds w . v. Each thread of the producer takes one piece of eight rows.
+DEVICE void take_values(const GradientStage &stage, Exchange &exchange) {
+    constexpr int PIECES = Panels<HALVES>::PIECES;
+    constexpr int ROWS_APART = GROUP_THREADS / PIECES;
+    constexpr int AT_ONCE = 4;
+    const int piece = int(threadIdx.x % PIECES);
+    const int half = piece / Panel::PIECES;
+    const auto piece_of = [=](const Rows &rows, int t) {
+        return reinterpret_cast<uint4 *>(const_cast<char *>(rows.first) + t * rows.pitch) + piece;
+    };
+#pragma unroll 1
+    for (int top = int(threadIdx.x / PIECES); top < CHUNK; top += AT_ONCE * ROWS_APART) {
+        uint4 v[AT_ONCE];
+        float sums[AT_ONCE];
+        UNROLLED (n, AT_ONCE) {
+            const int t = top + n * ROWS_APART;
+            v[n] = t < stage.places.v.count ? __ldcg(piece_of(stage.places.v, t)) : uint4{};
+        }
+        UNROLLED (n, AT_ONCE) {
+            const int t = top + n * ROWS_APART;
+            const Accumulator w = unpack<T>(from_words<LEFT>(*reinterpret_cast<const uint4 *>(
+                exchange.w.panel[half].bytes + Panel::offset(t, piece % Panel::PIECES))));
+            sums[n] = dot(w, unpack<T>(from_words<LEFT>(v[n])));
+            const Fragment d_v = pack<T>(w, stage.gates.beta[t]);
+            if (t < stage.places.d_v.count)
+                __stcs(piece_of(stage.places.d_v, t),
+                       uint4{d_v.pair[0], d_v.pair[1], d_v.pair[2], d_v.pair[3]});
+        }
+        float sum = sum_across_lanes<AT_ONCE>(sums, sums + AT_ONCE / 2);
+        sum += __shfl_xor_sync(ALL_LANES, sum, AT_ONCE);
+        if (piece % Panel::PIECES < AT_ONCE)
+            exchange.w_by_v[half][top + piece % AT_ONCE * ROWS_APART] = sum;
+    }
+    exchange.values_done.arrive();
+}
 
 class FusedPass {
     const attention_call &c;
@@ -120,10 +161,13 @@ class FusedPass {
         const span tokens = cut(work_tile.tokens, chunk, CHUNK);
         return {tokens,
                 token_rows<T>(c.args.v, tokens, work_tile.head, 0, c.value_dim),
+                c.grads.v.data ? token_rows<T>(c.grads.v, tokens, work_tile.head, 0, c.value_dim)
+                               : Rows{},
                 member ? sums : nullptr,
                 member + 1 < c.group ? sums : nullptr,
                 terms_of(c, index, work_tile.head),
-                key_head};
+                key_head,
+                {c.key_parts[0], c.key_parts[1]}};
     }
 
     DEVICE void load_gates_and_places(int chunk, GradientStage &to) const {
@@ -133,7 +177,8 @@ class FusedPass {
         to.places = find_places(chunk);
     }
 
-    // One warp brings into L2 what the consumers load straight into their registers.
+    // One warp brings into L2 what threads load straight into their registers. Any sooner than at
+    // the start of that chunk, L2 would drop it again.
     static DEVICE void prefetch(const ChunkPlaces &places) {
         for (int t = lane_index(); t < places.v.count; t += WARP)
             tma_prefetch_bytes(places.v.first + t * places.v.pitch, places.v.bytes);
@@ -141,45 +186,50 @@ class FusedPass {
             tma_prefetch_bytes(places.earlier, sizeof *places.earlier);
     }
 
-    // The first warp is busy with the rows, so each of the others issues some of these copies.
-    DEVICE void load_rest(int chunk, GradientStage &stage, const PipelineState<STAGES> &at) const {
-        if (threadIdx.x == 3 * WARP)
-            load_gates_and_places(chunk, stage);
-        producer_commit(stage.full);
-        __syncwarp();
-        if (threadIdx.x >= 3 * WARP)
-            prefetch(stage.places);
-        if (threadIdx.x == WARP) {
-            producer_acquire(memory.intra.empty, single(at));
-            load_intra(work_tile.first_chunk + chunk);
-        } else if (threadIdx.x == 2 * WARP) {
-            producer_acquire(memory.checkpoint.empty, single(at));
-            load_checkpoint(work_tile.first_chunk + chunk);
-        }
-        __syncwarp();
-    }
-
+    // Each round loads chunk `next`, as the consumers' work on the one after it makes room. The
+    // first warp is busy with the rows, so each of the others issues some of the other copies.
     DEVICE void produce() {
-        const Producer<T> producer(c, Pass::tensors(c), maps, work_tile, HALVES);
         const int chunks = uniform(work_tile.chunks);
-        PipelineState<STAGES> next = position;
 #pragma unroll 1
-        for (int chunk = chunks - 1; chunk >= -STAGES; chunk--, next.advance()) {
-            GradientStage &stage = memory.stages[next.stage];
-            const int finished = chunk + STAGES < chunks ? chunk + STAGES : -1;
-            if (chunk == -1)
-                position = next;
-            if (finished >= 0)
-                producer_acquire(stage.empty, next);
-            producer.store_and_load(stage, finished, max(chunk, -1), stage.full, sync_point, false);
-            if (chunk >= 0)
-                load_rest(chunk, stage, next);
+        for (int next = chunks - 1; next >= -1; next--) {
+            GradientStage &stage = memory.stages[position.stage];
+            const GradientStage &current = memory.stages[1 - position.stage];
+            const bool loads = next >= 0;
+            const bool has_current = next + 1 < chunks;
+            producer_acquire(stage.empty, position);
+            if (has_current && threadIdx.x >= 3 * WARP)
+                prefetch(current.places);
+            if (loads) {
+                Producer<T>(c, loaded_tensors(c), maps, work_tile, HALVES)
+                    .store_and_load(stage, -1, next, stage.full, sync_point, false);
+                if (threadIdx.x == 3 * WARP)
+                    load_gates_and_places(next, stage);
+                producer_commit(stage.full);
+            }
+            producer_acquire(memory.intra.empty, single(position));
+            if (loads && threadIdx.x == WARP)
+                load_intra(work_tile.first_chunk + next);
+            __syncwarp();
+            if (has_current)
+                take_values(current, memory.exchange);
+            if (loads && threadIdx.x == 2 * WARP) {
+                producer_acquire(memory.checkpoint.empty, single(position));
+                load_checkpoint(work_tile.first_chunk + next);
+            }
+            __syncwarp();
+            if (loads)
+                position.advance();
         }
     }
 
-    DEVICE void consume(int strip) {
+    // It is found anew after each barrier, for the same reason as the lane.
+    static DEVICE int own_strip() {
+        return uniform(int(threadIdx.x + lane_zero) / WARP) - GROUP_WARPS;
+    }
+
+    DEVICE void consume() {
         ConsumerState<HALVES> state;
-        load_state(state.blocks, memory.current.from, uniform(0), uniform(strip) * BLOCK);
+        load_state(state.blocks, memory.current.from, uniform(0), own_strip() * BLOCK);
 #pragma unroll 1
         for (int left = uniform(work_tile.chunks); left > 0; left--, position.advance()) {
             GradientStage &stage = memory.stages[position.stage];
@@ -188,16 +238,18 @@ class FusedPass {
                                        intra.solve, intra.p, intra.diagonals};
             consumer_wait(stage.full, position);
             intra.full.wait(single(position).phase);
-            Pass(c, 0, 0).step(inputs, state.panel, StepResults{memory.exchange, strip});
+            Pass(c, 0, 0).step(inputs, state.panel, StepResults{memory.exchange, own_strip()});
             consumer_release(intra.empty);
+            const int strip = own_strip();
             memory.checkpoint.full.wait(single(position).phase);
             fence_async_proxy();
             named_barrier<SUMMING_THREADS>();
 
-            ChunkGradients(c, stage, memory.checkpoint, memory.exchange, strip).run();
+            ChunkGradients(c, stage, memory.checkpoint, memory.exchange, strip)
+                .run(single(position).phase);
             consumer_release(stage.empty);
         }
-        store_state(state.blocks, memory.current.to, uniform(0), uniform(strip) * BLOCK);
+        store_state(state.blocks, memory.current.to, uniform(0), own_strip() * BLOCK);
     }
 
     template <bool FINDS, class Role>
@@ -228,11 +280,12 @@ class FusedPass {
             memory.stages[threadIdx.x].empty.init(SUMMING_THREADS);
         }
         if (threadIdx.x == 0) {
-            maps.prefetch(Pass::tensors(c));
+            maps.prefetch(loaded_tensors(c));
             memory.intra.full.init(1);
             memory.intra.empty.init(SUMMING_THREADS);
             memory.checkpoint.full.init(1);
             memory.checkpoint.empty.init(SUMMING_THREADS);
+            memory.exchange.values_done.init(GROUP_THREADS);
             memory.producer_barrier.init(GROUP_THREADS);
             lane_zero = int(blockIdx.y); // which the compiler cannot know to be 0
         }
@@ -246,13 +299,12 @@ class FusedPass {
 
     DEVICE void run() {
         open();
-        const int strip = warp_index() - GROUP_WARPS;
-        if (strip < 0) {
+        if (warp_index() < GROUP_WARPS) {
             shrink_to<PRODUCER_REGISTERS>();
             for_each_work_tile<true>([&] { produce(); });
         } else {
             grow_to<spare_registers(THREADS, PRODUCER_REGISTERS) / HALVES>();
-            for_each_work_tile<false>([&]() INLINED { consume(strip); });
+            for_each_work_tile<false>([&]() INLINED { consume(); });
         }
     }
 };
@@ -268,7 +320,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 cudaError_t launch_backward_fused_sm90a(const attention_call *c, cudaStream_t stream) {
     Maps maps = {};
-    maps.describe(*c, Pass::tensors(*c));
+    maps.describe(*c, loaded_tensors(*c));
     return launch(sm90a_backward_fused_kernel, unsigned(c->work.costs.multiprocessors), THREADS,
                   sizeof(Memory), stream, *c, maps);
 }

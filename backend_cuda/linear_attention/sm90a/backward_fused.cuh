@@ -30,17 +30,19 @@ DEVICE uint64_t describe(const Strips &strips, int k) {
 // dq and dk of a chunk, summed over the heads of a group so far. Only the thread that stored an
 // element loads it.
 struct KeySums {
-    LaneOrderedSum of[2][SUMMING_WARPS][PANEL_BLOCKS];
+    float4 of[2][SUMMING_WARPS][2 * PANEL_BLOCKS][WARP];
 };
 
-// Where a chunk's consumers load and store for themselves. The producer works this out.
+// Where a chunk's threads load and store without TMA. One of them works this out for all.
 struct ChunkPlaces {
     span tokens;
     Rows v;
+    Rows d_v;               // none if it is not wanted
     const KeySums *earlier; // null for a group's first head
     KeySums *later;         // null for its last
     GateTerms *terms;
     int key_head;
+    view key_parts[2]; // read from the call, their fields would be kept in registers throughout
 };
 
 // The part of a chunk that is needed until its end, and so has two pipeline stages.
@@ -48,7 +50,7 @@ struct GradientStage {
     static constexpr int DEPTH = HALVES;
     Panels<HALVES> q;
     Panels<HALVES> k;
-    Panels<HALVES> values; // dO, and then dv
+    Panels<HALVES> values; // dO
     Gates gates;
     ChunkPlaces places;
     Mbarrier full;
@@ -62,7 +64,7 @@ struct Checkpoint {
     Mbarrier empty;
 };
 
-// What the consumer warps pass to each other.
+// What the warps pass to each other.
 struct Exchange {
     union {
         Strips d_state;
@@ -71,6 +73,8 @@ struct Exchange {
     Panels<HALVES> w;
     TermParts parts;
     float along[2][HALVES][CHUNK]; // q . dq and k . dk
+    float w_by_v[HALVES][CHUNK];
+    Mbarrier values_done; // the producer has found w_by_v, and no longer reads w
 };
 
 // Adds up a warp's rows of a panel, given each lane's sums over its own two. Each round of shuffles
@@ -90,12 +94,6 @@ DEVICE void store_column_sums(const float (&columns)[COUNT], float *to) {
 class ChunkGradients {
     using T = bf16;
     enum { OF_Q, OF_K };
-
-    // A lane's share of two rows of v.
-    static constexpr int PIECES = Panel::PIECES / 4;
-    struct Values {
-        uint4 of[2][PIECES];
-    };
 
     const attention_call &c;
     GradientStage &stage;
@@ -121,31 +119,23 @@ class ChunkGradients {
         return unpack<T>(keys.panel[half].load<LEFT>(i, d));
     }
 
-    // Starts loading the sum over the group's earlier heads.
+    // Starts loading the sum over the group's earlier heads. The stages leave little of L1, so
+    // these sums go round it.
     DEVICE void request_earlier(int which, Sums &to) const {
         const KeySums *earlier = places.earlier;
+        const float4 *own = earlier ? earlier->of[which][warp][0] + lane_index() : nullptr;
         UNROLLED (n, 2 * PANEL_BLOCKS) {
-            const Vec4<float> four = load_vec4_if(
-                earlier, &earlier->of[which][warp][n / 2].of_lane[n % 2][lane_index()].x);
-            UNROLLED (e, 4)
-                to[n / 2].x[n % 2 * 4 + e] = four.x[e];
+            const float4 four = earlier ? __ldcg(own + n * WARP) : float4{};
+            memcpy(to[n / 2].x + n % 2 * 4, &four, sizeof four);
         }
     }
 
-    static DEVICE int own_piece(int n) {
-        return 4 * n + lane_index() % 4;
-    }
-
-    DEVICE Values request_values() const {
-        Values v;
-        UNROLLED (r, 2) {
-            const int t = i * BLOCK + row_of(2 * r);
-            const auto *row = reinterpret_cast<const uint4 *>(places.v.first + t * places.v.pitch);
-            UNROLLED (n, PIECES)
-                v.of[r][n] =
-                    t < places.v.count ? __ldg(row + half * Panel::PIECES + own_piece(n)) : uint4{};
+    DEVICE void store_for_later(int which, const Sums &sums) const {
+        float4 *own = places.later->of[which][warp][0] + lane_index();
+        UNROLLED (n, 2 * PANEL_BLOCKS) {
+            const float *x = sums[n / 2].x + n % 2 * 4;
+            __stcg(own + n * WARP, {x[0], x[1], x[2], x[3]});
         }
-        return v;
     }
 
     // <S, dS> is the trace of S^T dS, whichever way the blocks' elements are paired into rows.
@@ -258,21 +248,10 @@ class ChunkGradients {
         }
     }
 
-    // Replaces dO by dv, and finishes the terms with w . v.
-    DEVICE void close_values(const Values &v) {
+    DEVICE void store_row_terms() {
         const RowFactors beta = own_rows(gates.beta);
         UNROLLED (r, 2) {
-            float sum = -recalled.of[r];
-            UNROLLED (n, PIECES) {
-                const int at = Panel::offset(i * BLOCK + row_of(2 * r), own_piece(n));
-                const Accumulator w = unpack<T>(from_words<LEFT>(
-                    *reinterpret_cast<const uint4 *>(exchange.w.panel[half].bytes + at)));
-                sum += dot(w, unpack<T>(from_words<LEFT>(v.of[r][n])));
-                const Fragment d_v = pack<T>(w, beta.of[r]);
-                *reinterpret_cast<uint4 *>(stage.values.panel[half].bytes + at) = {
-                    d_v.pair[0], d_v.pair[1], d_v.pair[2], d_v.pair[3]};
-            }
-            terms[GateTerms::BETA].of[r] = sum;
+            terms[GateTerms::BETA].of[r] = -recalled.of[r];
             terms[GateTerms::THROUGH].of[r] -= beta.of[r] * recalled.of[r];
         }
         UNROLLED (kind, GateTerms::KINDS)
@@ -307,28 +286,35 @@ class ChunkGradients {
             }
         }
         const span tokens = {places.tokens.row, places.tokens.begin + i * BLOCK, places.tokens.end};
-        BlockWriter<T, 1, PANEL_BLOCKS>(c.key_parts[which], tokens, places.key_head, half * PANEL,
-                                        c.key_dim)
+        BlockWriter<T, 1, PANEL_BLOCKS>(places.key_parts[which], tokens, places.key_head,
+                                        half * PANEL, c.key_dim)
             .store_next(blocks);
     }
 
     DEVICE void finish(const Sums &d_q, const Sums &d_k) const {
-        KeySums *const later = places.later;
-        if (later) {
-            __builtin_assume(__isGlobal(later));
-            UNROLLED (d, PANEL_BLOCKS) {
-                later->of[OF_Q][warp][d].store(d_q[d]);
-                later->of[OF_K][warp][d].store(d_k[d]);
-            }
+        if (places.later) {
+            store_for_later(OF_Q, d_q);
+            store_for_later(OF_K, d_k);
         } else if (c.l2norm) {
             store_along(OF_Q, d_q);
             store_along(OF_K, d_k);
         }
         named_barrier<SUMMING_THREADS>();
-        if (!later) {
+        if (!places.later) {
             write_gradient(OF_Q, d_q);
             write_gradient(OF_K, d_k);
         }
+    }
+
+    // The thread that writes a token's BETA term first adds w . v to it.
+    DEVICE void finish_terms(unsigned phase) const {
+        const int thread = warp * WARP + lane_index();
+        const int t = thread % CHUNK;
+        exchange.values_done.wait(phase);
+        if (thread / CHUNK == GateTerms::BETA)
+            exchange.parts.by_row[0][GateTerms::BETA][t] +=
+                exchange.w_by_v[0][t] + exchange.w_by_v[1][t];
+        write_terms<true>(exchange.parts, gates, thread, *places.terms);
     }
 
   public:
@@ -338,7 +324,7 @@ class ChunkGradients {
 
     // Needs every warp's dS and w in the exchange. Beside dS, the registers have room for only
     // three products at a time.
-    DEVICE void run() {
+    DEVICE void run(unsigned phase) {
         Sums row, d_k, gram;
         issue_shared_gemm<T, PLAIN, PLAIN, HALVES>(row, half ? exchange.w : stage.values,
                                                    checkpoint.u, FROM_ZERO);
@@ -359,12 +345,14 @@ class ChunkGradients {
                                                    FROM_ZERO);
         issue_shared_gemm<T, PLAIN, PLAIN, HALVES>(d_q, stage.values, checkpoint.state[half],
                                                    FROM_ZERO);
-        const Values v = request_values();
         wait_gemm<1>(by_w);
         close_keys(d_k, by_w);
         wait_gemm<0>(d_q);
         consumer_release(checkpoint.empty);
         close_queries(d_q);
+        store_row_terms();
+        Sums earlier[2];
+        request_earlier(OF_Q, earlier[OF_Q]);
         named_barrier<SUMMING_THREADS>();
 
         const Panel &m = exchange.half[0].triangle;
@@ -373,18 +361,15 @@ class ChunkGradients {
         issue_shared_gemm<T, PLAIN, PLAIN>(d_k, m, stage.q.panel[half]);
         issue_shared_gemm<T, TRANSPOSED, PLAIN>(d_k, n, stage.k.panel[half]);
         issue_shared_gemm<T, PLAIN, PLAIN>(d_k, n, stage.k.panel[half]);
-        Sums earlier;
-        request_earlier(OF_Q, earlier);
-        close_values(v);
+        request_earlier(OF_K, earlier[OF_K]);
         wait_gemm<3>(d_q);
         UNROLLED (d, PANEL_BLOCKS)
-            add(d_q[d], earlier[d]);
-        request_earlier(OF_K, earlier);
+            add(d_q[d], earlier[OF_Q][d]);
         wait_gemm<0>(d_k);
         UNROLLED (d, PANEL_BLOCKS)
-            add(d_k[d], earlier[d]);
+            add(d_k[d], earlier[OF_K][d]);
         finish(d_q, d_k);
-        write_terms<true>(exchange.parts, gates, warp * WARP + lane_index(), *places.terms);
+        finish_terms(phase);
     }
 };
 

@@ -184,6 +184,8 @@ __global__ void __launch_bounds__(THREADS, 1)
     sm90a_gradients_kernel(const __grid_constant__ attention_call c) {
     extern __shared__ __align__(alignof(Panel)) char bytes[];
     auto &memory = *reinterpret_cast<Memory<S> *>(bytes);
+    if (!holds(c.work.condition))
+        return;
     if (threadIdx.x < Memory<S>::STAGES) {
         memory.full[threadIdx.x].init(GROUP_THREADS);
         memory.empty[threadIdx.x].init(SUMMING_THREADS);
