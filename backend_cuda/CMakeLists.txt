@@ -39,6 +39,7 @@ if(LINREC_SERVES_HOPPER)
     linrec_sm90a
     linear_attention/sm90a/backward_fused.cu
     linear_attention/sm90a/backward_gradients.cu linear_attention/sm90a/backward_state.cu
+    linear_attention/sm90a/keyed_state.cu
     linear_attention/sm90a/state_delta.cu linear_attention/sm90a/state_delta_256.cu
     linear_attention/sm90a/state_delta_fused.cu linear_attention/sm90a/state_ssd.cu)
   set_target_properties(linrec_sm90a PROPERTIES CUDA_ARCHITECTURES 90a-real)

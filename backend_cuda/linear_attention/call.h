@@ -249,7 +249,7 @@ attention_launcher launch_finish_keys;
 
 /* ---- The keyed form, in both passes ---- */
 
-enum { KEYED_SLAB = 32 };
+enum { KEYED_SLAB = 32, SM90A_KEYED_KEYS = 128 };
 
 typedef struct {
     int64_t intra_bytes; /* for each chunk of each head */
@@ -262,6 +262,7 @@ keyed_needs measure_keyed(const attention_call *c);
 
 attention_launcher launch_keyed_intra;
 attention_launcher launch_keyed_state_pass; /* in a backward call, in both directions */
+attention_launcher launch_keyed_state_pass_sm90a;
 attention_launcher launch_keyed_gradients;
 
 #ifdef __cplusplus

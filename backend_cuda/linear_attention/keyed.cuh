@@ -76,7 +76,7 @@ struct KeyedRecord {
     float factor[2][CHUNK]; // on q and on k: the scale and the norms
     bool is_ill_conditioned;
 
-    static __host__ DEVICE int bytes(int keys) {
+    static constexpr __host__ DEVICE int bytes(int keys) {
         return int(sizeof(KeyedRecord) + keys / SLAB * sizeof(Slab));
     }
 

@@ -51,7 +51,7 @@ lr_status plan_keyed_backward(const job *j, plan *p) {
                            .chunk_bound = checkpoints,
                            .costs.multiprocessors = device_of(j)->multiprocessors}};
     fit_keyed(j, &r, &b);
-    p->name = "chunked, by key";
+    p->name = choose_keyed(j, &r)->name;
     p->skips_empty = !j->sequences.offsets->dtype;
     plan_dense_rows(j, j->act, p);
     plan_schedule(j, &b.work, p);
@@ -136,7 +136,7 @@ cudaError_t enqueue_keyed_backward(const job *j, const plan *p) {
     CUDA_TRY(enqueue_schedule(j, &c.sequences, &c.work));
     if (c.work.chunk_bound) {
         CUDA_TRY(launch_keyed_intra(&c, j->queue));
-        CUDA_TRY(launch_keyed_state_pass(&c, j->queue));
+        CUDA_TRY(choose_keyed(j, &r)->state_pass(&c, j->queue));
         if (needs_checkpoints(&r))
             CUDA_TRY(launch_keyed_gradients(&c, j->queue));
         if (has_key_parts(&r))

@@ -68,9 +68,10 @@ DEVICE void load_decays(const attention_call &c, const span &tokens, int head, i
     for_each_decay<2 * CHUNK>(c, w, rate, [&](int i, const Decay &decay) INLINED {
         w[i] = keyed_decay_factor<bf16>(decay.log);
     });
-    if (tokens.end - tokens.begin < CHUNK)
+    const int length = int(tokens.end - tokens.begin);
+    if (length < CHUNK)
         UNROLLED (i, 2 * CHUNK)
-            w[i] = tokens.begin + i % CHUNK < tokens.end ? w[i] : 1;
+            w[i] = i % CHUNK < length ? w[i] : 1;
 }
 
 // One warp's shared memory.

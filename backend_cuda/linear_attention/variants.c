@@ -122,6 +122,12 @@ static bool can_fuse_ssd(const job *j, const recurrence *r) {
            !r->args.z.dtype;
 }
 
+/* RWKV-7's heads have 64 keys, at which the state pass is bound by memory. */
+static bool has_keyed_wgmma(const job *j, const recurrence *r) {
+    return has_wgmma(j, r) && j->act == LR_BF16 && padded_keys(r) == SM90A_KEYED_KEYS &&
+           !r->args.a.dtype;
+}
+
 static cudaError_t launch_ssd_gates_and_reduce(const attention_call *c, cudaStream_t stream) {
     CUDA_TRY(launch_ssd_intra(c, stream));
     return launch_ssd_reduce(c, stream);
@@ -153,10 +159,14 @@ static const variant ssd_variants[] = {
      TILE_CHUNK, SSD_INTRA_BYTES, SSD_GRAM_BYTES, false},
 };
 
-static const variant keyed_variant =
+static const variant keyed_variants[] = {
+    {"chunked, by key, on sm_90a", has_keyed_wgmma, fit_keyed,
+     launch_keyed_intra, NULL, launch_keyed_state_pass_sm90a,
+     KEYED_CHUNK, 0, 0, true},
     {"chunked, by key", NULL, fit_keyed,
      launch_keyed_intra, NULL, launch_keyed_state_pass,
-     KEYED_CHUNK, 0, 0, false};
+     KEYED_CHUNK, 0, 0, false},
+};
 
 static const variant fused_variant =
     {"chunked, fused on sm_90a", can_fuse_delta, fit_delta_fused,
@@ -189,11 +199,19 @@ static blocking fit_variant(const job *j, const recurrence *r, const variant *v)
     return b;
 }
 
-blocking choose_general(const job *j, const recurrence *r) {
-    const variant *v = r->keyed ? &keyed_variant : r->delta_rule ? delta_variants : ssd_variants;
+static const variant *first_that_applies(const job *j, const recurrence *r, const variant *v) {
     while (v->applies && !v->applies(j, r))
         v++;
-    return fit_variant(j, r, v);
+    return v;
+}
+
+const variant *choose_keyed(const job *j, const recurrence *r) {
+    return first_that_applies(j, r, keyed_variants);
+}
+
+blocking choose_general(const job *j, const recurrence *r) {
+    const variant *v = r->keyed ? keyed_variants : r->delta_rule ? delta_variants : ssd_variants;
+    return fit_variant(j, r, first_that_applies(j, r, v));
 }
 
 /* The fused state pass splits nothing, so a packed call is costed as its worst case, which is one

@@ -41,7 +41,8 @@ static inline int32_t padded_keys(const recurrence *r) {
 /* Returns the tensors, sizes and options of a call, without anything that a plan chooses. */
 attention_call describe_call(const job *j, const recurrence *r);
 
-/* The `fit` of the keyed variant, which the backward pass shares. */
+/* The backward pass shares the keyed variants, and their `fit`. */
+const variant *choose_keyed(const job *j, const recurrence *r);
 void fit_keyed(const job *j, const recurrence *r, blocking *b);
 
 /* Returns the first variant that applies at any length. This one sizes the workspace, which has to

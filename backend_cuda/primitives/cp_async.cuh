@@ -114,6 +114,18 @@ DEVICE void run_stages(int steps, int stages, Start start, Work work) {
     }
 }
 
+// The same loop for warps that copy nothing, in a block whose other warps call run_stages.
+template <class Work>
+DEVICE void follow_stages(int steps, int stages, Work work) {
+#pragma unroll 1
+    for (int step = 0, stage = 0; step < steps; step++, stage = next_stage(stage, stages)) {
+        block_barrier();
+        if (stages == 1)
+            block_barrier();
+        work(step, stage);
+    }
+}
+
 // Rows of adjacent elements in global memory.
 struct Rows {
     const char *first;

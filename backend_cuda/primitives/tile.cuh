@@ -124,6 +124,7 @@ struct RowFactors {
 struct ColumnFactors {
     float2 of[2];
 
+    ColumnFactors() = default;
     DEVICE explicit ColumnFactors(const float *factors)
         : of{*reinterpret_cast<const float2 *>(factors + column_of(0)),
              *reinterpret_cast<const float2 *>(factors + column_of(4))} {}
@@ -222,7 +223,6 @@ struct alignas(128) Tile {
         return from_words<SIDE>(w);
     }
 
-  protected:
     // Lanes 8 q to 8 q + 7 address the rows of quarter q, counted down or across the block. Written
     // this way, a lane keeps one address for the whole tile.
     DEVICE uint32_t quarter_row(int i, int j, bool down) const {

@@ -1,5 +1,5 @@
-// Hopper's asynchronous GEMMs (wgmma), which the four warps of a warpgroup issue together. All are
-// 64x64x64, on these types:
+// Hopper's asynchronous GEMMs (wgmma), which the four warps of a warpgroup issue together. Nearly
+// all are 64x64x64, on these types:
 //
 //   Sums    a matrix of f32 in registers, of which each warp holds 16 rows
 //   Packed  the same in f16 or bf16, as the left operand
@@ -20,6 +20,16 @@ struct Packed {
     Fragment block[PANEL_BLOCKS];
 };
 
+// Stores the transpose of a fragment as block (i, j).
+template <int ROWS, int COLUMNS>
+DEVICE void store_transposed(Tile<ROWS, COLUMNS> &tile, int i, int j, const Fragment &f) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(tile.quarter_row(i, j, false)), "r"(f.pair[0]), "r"(f.pair[1]),
+                   "r"(f.pair[2]), "r"(f.pair[3])
+                 : "memory");
+}
+
 // At this width and alignment, a Tile's swizzle is the 128-byte swizzle of wgmma and TMA.
 struct alignas(8 * PANEL * 2) Panel : Tile<PANEL, PANEL> {
     // Loads the transpose of this warp's strip of columns.
@@ -31,21 +41,16 @@ struct alignas(8 * PANEL * 2) Panel : Tile<PANEL, PANEL> {
     }
 
     DEVICE void store_strip(int strip, const Packed &rows) {
-        UNROLLED (i, PANEL_BLOCKS) {
-            const uint32_t *pair = rows.block[i].pair;
-            asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                         :
-                         : "r"(quarter_row(i, strip, false)), "r"(pair[0]), "r"(pair[1]),
-                           "r"(pair[2]), "r"(pair[3])
-                         : "memory");
-        }
+        UNROLLED (i, PANEL_BLOCKS)
+            store_transposed(*this, i, strip, rows.block[i]);
     }
 };
 
 // The compiler does not know that a wgmma goes on using its registers. Pinning them stops it from
 // moving their arithmetic past the start of a GEMM, or back before the wait for one.
-DEVICE void pin(Sums &sums) {
-    UNROLLED (i, PANEL_BLOCKS)
+template <int BLOCKS>
+DEVICE void pin(Accumulator (&sums)[BLOCKS]) {
+    UNROLLED (i, BLOCKS)
         UNROLLED (e, 8)
             asm volatile("" : "+f"(sums[i].x[e]));
 }
@@ -181,6 +186,30 @@ DEVICE void issue_wgmma(Sums &c, uint64_t a, uint64_t b, Start start) {
           "n"(int(FORM == PLAIN)));
 }
 
+// Issues one wgmma in bf16 whose result is only one block wide, or two.
+template <int BLOCKS, Form FORM>
+DEVICE void issue_narrow_wgmma(Accumulator *c, const Fragment &a, uint64_t b,
+                               Start start = FROM_SUMS) {
+#define OPERANDS_AFTER_C                                                                           \
+    "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]), "l"(b),                        \
+        "n"(int(FORM == PLAIN)), "r"(int(start == FROM_SUMS))
+    if constexpr (BLOCKS == 1)
+        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %14, 0;"
+                     "  wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16"
+                     "  {%0, %1, %2, %3, %4, %5, %6, %7},"
+                     "  {%8, %9, %10, %11}, %12, adds, 1, 1, %13; }"
+                     : BLOCK_REGISTERS(c[0])
+                     : OPERANDS_AFTER_C);
+    else
+        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %22, 0;"
+                     "  wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16"
+                     "  {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"
+                     "  {%16, %17, %18, %19}, %20, adds, 1, 1, %21; }"
+                     : BLOCK_REGISTERS(c[0]), BLOCK_REGISTERS(c[1])
+                     : OPERANDS_AFTER_C);
+#undef OPERANDS_AFTER_C
+}
+
 // Issues c += a b, or c += a b^T. Until it has been waited for, a may only be read, and c only by
 // other GEMMs.
 template <class T, Form FORM, class Right>
@@ -208,8 +237,8 @@ DEVICE void issue_shared_gemm(Sums &c, const Left &a, const Right &b, Start star
 }
 
 // Waits for the GEMM into `c`, after which LATER others were issued.
-template <int LATER>
-DEVICE void wait_gemm(Sums &c) {
+template <int LATER, int BLOCKS>
+DEVICE void wait_gemm(Accumulator (&c)[BLOCKS]) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
     pin(c);
 }

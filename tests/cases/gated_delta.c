@@ -114,6 +114,7 @@ static const test_case cases[] = {
     {"kimi-drafts",     FULL, KIMI "batch=5 time=4 drafts=4", 0},
     {"kimi-fast-decay", FULL, KIMI STATES "time=200 dt=-3:6 A_log=-1:3", 0},
     {"kimi-head-100",   FULL, KIMI STATES RAGGED "heads=6 key_dim=100 value_dim=60", 0},
+    {"kimi-f32-results", FULL, "bf16 " KIMI STATES "packed=150+3 value_dim=72 out=f32 grad.v=f32", 0},
     {"kimi-head-256",   FULL, KIMI STATES "packed=2+70 key_dim=256 value_dim=80", 0},
     {"kimi-head-512",   FULL, KIMI STATES "packed=2+70 key_dim=500 value_dim=40", 0},
     {"kimi-large",      FULL, "f16 " QWEN STATES "keyed time=200 k=9000:12000 state_in=-2e5:2e5 scale=0.001 "
@@ -172,10 +173,12 @@ static const test_case cases[] = {
     /* Enough groups that Hopper fuses the backward state pass with the gradients. */
     {"wide-fused",      WIDE, "bf16 " QWEN STATES "batch=44 time=130 key_heads=3 heads=9 key_dim=100 "
                               "log_decay=-4:0 grad.q=f32", 0},
-    {"wide-fused-packed", WIDE, "bf16 " QWEN STATES RAW "packed=300+1+0+70+5+326 key_heads=64 heads=128", 0},
-    {"wide-fused-split", WIDE, "bf16 " STATES "packed=900+5 key_heads=60 heads=60 key_dim=128 value_dim=128 "
-                              "beta=0:0.1", 0},
+    {"wide-fused-packed", WIDE, "bf16 " QWEN STATES RAW "packed=190+1+0+130+5+192+150+129+70 key_heads=22 heads=44", 0},
+    {"wide-fused-alone", WIDE, "bf16 " STATES "packed=88x70 key_heads=3 heads=3 key_dim=128 value_dim=128 "
+                              "beta=0:0.1 grad.v=none", 0},
     {"wide-fused-alike", WIDE, "bf16 " QWEN STATES "batch=60 time=130 k=cosine:0.99 beta=0:2", 0},
+    /* As many groups, but one long sequence keeps them from filling the device. */
+    {"wide-fused-not",  WIDE, "bf16 " QWEN STATES "packed=500+60x2 key_heads=4 heads=4", 0},
     {"wide-decode",     WIDE, "bf16 " QWEN "batch=70 time=2 key_heads=8 heads=24 shuffled state=bf16 transposed", 0},
     {"wide-decode-packed", WIDE, "bf16 " QWEN "packed=90x1+30x0+20+3 heads=26 key_dim=72 value_dim=100 shuffled state=bf16", 0},
     {"wide-verify",     WIDE, "bf16 " QWEN "batch=40 time=11 heads=40 key_dim=64 value_dim=200 state=f16 shuffled", 0},

@@ -42,6 +42,7 @@ static const test_case cases[] = {
     {"gla-fast-decay",  FULL, LARGE STATES "keyed time=200 log_decay=-12:0 log_decay=bf16", 0},
     {"gla-256",         FULL, LARGE STATES GLA "packed=2+70 key_dim=256 value_dim=80", 0},
     {"rwkv6-model",     FULL, RWKV STATES RWKV6 RAGGED, 0},
+    {"rwkv6-128",       FULL, "bf16 " RWKV STATES RWKV6 "packed=2+150 key_dim=128 value_dim=67", 0},
     {"rwkv7-model",     FULL, RWKV STATES RWKV7 "batch=2 time=200 dt=bf16", 0},
     {"rwkv7-pool",      FULL, RWKV RWKV7 RAGGED "shuffled transposed", 0},
     {"rwkv7-128",       FULL, RWKV STATES RWKV7 "packed=2+70 key_dim=100 value_dim=128", 0},
