@@ -142,10 +142,14 @@ DEVICE float operand_of(const attention_call &c, const KeyInputs &x, int operand
     return operand == READER_A ? x.a : operand == WRITER_B ? x.b : x.k;
 }
 
-// Returns one key's element of a parameter [heads, key_dim].
+// Starts loading one key's element of a parameter [heads, key_dim].
+DEVICE PendingLoad request_by_key(const attention_call &c, const view &parameter, int head,
+                                  int key) {
+    return request_if(key < c.key_dim, element_at(parameter, head, key, 0), parameter.dtype);
+}
+
 DEVICE float load_by_key(const attention_call &c, const view &parameter, int head, int key) {
-    return request_if(key < c.key_dim, element_at(parameter, head, key, 0), parameter.dtype)
-        .value(parameter.dtype);
+    return request_by_key(c, parameter, head, key).value(parameter.dtype);
 }
 
 // One key of one head of a tensor [batch, time, heads, key_dim], over a chunk's tokens. Each branch

@@ -49,9 +49,9 @@ DEVICE void request_words(const attention_call &c, const view &v, const span &to
 DEVICE void load_decays(const attention_call &c, const span &tokens, int head, int key,
                         float (&w)[2 * CHUNK]) {
     const view &v = c.args.log_decay;
-    const float rate = negated_rate(load_float(element_at(c.args.A, head, 0, 0), c.args.A.dtype));
-    const float bias[2] = {load_by_key(c, c.args.dt_bias, head, key),
-                           load_by_key(c, c.args.dt_bias, head, key + 1)};
+    const PendingLoad A_log = request_if(true, element_at(c.args.A, head, 0, 0), c.args.A.dtype);
+    const PendingLoad bias[2] = {request_by_key(c, c.args.dt_bias, head, key),
+                                 request_by_key(c, c.args.dt_bias, head, key + 1)};
     Words bits[2];
     if (has_words(c, v)) {
         KeyLine(c, v, tokens, head, key).request<4>(bits[0]);
@@ -64,7 +64,8 @@ DEVICE void load_decays(const attention_call &c, const span &tokens, int head, i
             KeyLine(c, v, tokens, head, key).widen(bits[which], w + which * CHUNK);
     }
     UNROLLED (i, 2 * CHUNK)
-        w[i] += bias[i / CHUNK];
+        w[i] += bias[i / CHUNK].value(c.args.dt_bias.dtype);
+    const float rate = negated_rate(A_log.value(c.args.A.dtype));
     for_each_decay<2 * CHUNK>(c, w, rate, [&](int i, const Decay &decay) INLINED {
         w[i] = keyed_decay_factor<bf16>(decay.log);
     });
@@ -80,6 +81,10 @@ struct Shared {
     // The readers and the writers in their slots, and then what meets a token's own writers.
     Tile<CHUNK, PASS_KEYS> rows[Update::OPERANDS + 1];
     IntraScratch<Update> scratch;
+    // Were these in registers, every tensor's address would be hoisted out of the loop, and
+    // spilled.
+    span tokens;
+    int head;
 };
 
 template <class Update>
@@ -90,8 +95,8 @@ struct Chunk {
 
     const attention_call &c;
     Shared<Update> &shared;
-    const span tokens;
-    const int head;
+    const span &tokens = shared.tokens;
+    const int &head = shared.head;
     Accumulator triangle[READERS][WRITERS] = {};
     float w[2 * CHUNK];
     Words operand[Update::OPERANDS];
@@ -260,8 +265,13 @@ __global__ void __launch_bounds__(INTRA_THREADS, Update::WRITERS == 1 ? 3 : 2)
     const span tokens = keyed_chunk_at(c, chunk);
     if (tokens.begin >= tokens.end)
         return;
-    Chunk<Update> work = {c, reinterpret_cast<Shared<Update> *>(memory)[warp_index()], tokens,
-                          head};
+    Shared<Update> &shared = reinterpret_cast<Shared<Update> *>(memory)[warp_index()];
+    if (lane_index() == 0) {
+        shared.tokens = tokens;
+        shared.head = head;
+    }
+    __syncwarp();
+    Chunk<Update> work = {c, shared};
     work.run(*KeyedRecord<bf16, Update>::of(c, chunk, head));
 }
 

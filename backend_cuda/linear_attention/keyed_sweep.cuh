@@ -111,6 +111,7 @@ class KeySweep {
             shared.slopes[t][lane_index()] =
                 t < length ? float2{own.by_dt, own.by_A_log} : float2{};
         });
+        __syncwarp(); // or the compiler would keep the slopes in registers too
         UNROLLED (n, 2 * WRITERS)
             widen(bits[1 + n], n == 0 ? q : n == 1 ? k : n == 2 ? a : b);
         UNROLLED (t, CHUNK) {
