@@ -41,7 +41,7 @@ struct Stage {
 
 // A position in the ring, with its stage's address. That takes too long to find at every step.
 template <class Update>
-struct Cursor {
+struct RingPosition {
     Stage<Update> *stage;
     PipelineState<STAGES> position = {};
 
@@ -53,7 +53,7 @@ struct Cursor {
 
 // Each warp has TMA load one slab, and the first also what comes before it.
 template <class Update>
-DEVICE void produce(const attention_call &c, const KeyedTask &task, Cursor<Update> at) {
+DEVICE void produce(const attention_call &c, const KeyedTask &task, RingPosition<Update> at) {
     using Record = KeyedRecord<T, Update>;
     constexpr int SLAB_BYTES = sizeof(KeyedSlab<T, Update>);
     const int slab = warp_index() % GROUP_WARPS;
@@ -92,7 +92,7 @@ struct StepInputs {
     bool is_ill_conditioned;
 
     template <class Update>
-    DEVICE void load(const Cursor<Update> &at, bool exists) {
+    DEVICE void load(const RingPosition<Update> &at, bool exists) {
         if (exists)
             at.stage->full.wait(at.position.phase);
         const Term<Update> &high = at.stage->terms[0];
@@ -103,7 +103,7 @@ struct StepInputs {
 };
 
 template <class Update, bool BACKWARD>
-struct GroupConsumer : KeyedConsumer<T, Update, KEY_BLOCKS, BACKWARD> {
+struct WarpgroupConsumer : KeyedConsumer<T, Update, KEY_BLOCKS, BACKWARD> {
     using Base = KeyedConsumer<T, Update, KEY_BLOCKS, BACKWARD>;
     using Slab = AlignedSlab<Update>;
     using Base::e, Base::out, Base::READ, Base::state, Base::WRITE;
@@ -179,12 +179,12 @@ DEVICE void store_elements(const attention_call &c, const KeyedTask &task, int s
 }
 
 template <class Update, bool BACKWARD>
-DEVICE void consume(const attention_call &c, const KeyedTask &task, Cursor<Update> at) {
+DEVICE void consume(const attention_call &c, const KeyedTask &task, RingPosition<Update> at) {
     const int strip = warp_index();
     const int column = task.first_column + strip * BLOCK;
     const bool by_elements = task.results(c).data && !PieceStream::has_pieces(c, task.results(c));
     const StripWriter<T, Update, BACKWARD> kept(c, task, column, 0);
-    GroupConsumer<Update, BACKWARD> warp = {};
+    WarpgroupConsumer<Update, BACKWARD> warp = {};
     load_state(warp.state, task.first_state(c, column), 0, 0);
     if (task.chunks)
         kept.keep_state(0, warp.state[0]);
