@@ -54,12 +54,14 @@ struct WarpShare {
     DEVICE explicit WarpShare(int keys)
         : key_warps(KEY_BLOCKS * BLOCK < MOST_WARP_KEYS ? 1 : count_key_warps(keys)) {}
 
+    // The producers meet this barrier too. After a named one, racecheck would lose the order that
+    // the block's barriers give.
     DEVICE void add_readings(Shared &shared, Accumulator &residual, Accumulator &out) const {
         if (key_warps == 1)
             return;
         shared.readings[warp][WITH_E].store(residual);
         shared.readings[warp][WITH_V].store(out);
-        named_barrier<ROLE_THREADS>();
+        block_barrier();
         residual = out = {};
 #pragma unroll 1
         for (int other = strip * key_warps; other < (strip + 1) * key_warps; other++) {
@@ -95,15 +97,19 @@ DEVICE void produce(const attention_call &c, const KeyedTask &task, Shared &shar
                                 task.first_column + share.strip * BLOCK,
                                 share.first_block ? 0 : c.value_dim);
     writer.skip(task.chunk_of(0) * CHUNK);
-    const auto write_previous = [&](int step, int) {
+    const auto write_previous = [&](int step) {
         if (step == 0)
             return;
         writer.store_next({{shared.out[~step & 1][share.warp].transposed_values()}});
         writer.skip(task.backward ? -2 * CHUNK : 0);
     };
-    run_stages(task.chunks, c.stages, start, write_previous);
+    run_stages(task.chunks, c.stages, start, [&](int step, int) {
+        if (share.key_warps > 1)
+            block_barrier(); // that of add_readings
+        write_previous(step);
+    });
     block_barrier();
-    write_previous(task.chunks, 0);
+    write_previous(task.chunks);
 }
 
 template <class T, class Update, int KEY_BLOCKS, bool BACKWARD>
