@@ -100,7 +100,7 @@ static void join_rows(linear_call *c) {
 /* A small team spreads the cost of its start and of its reduction over more steps, as long as the
  * work-groups still fill the device. */
 static int32_t choose_team(const job *j) {
-    enum { RESIDENT_GROUPS = 4 };
+    enum { RESIDENT_GROUPS = 8 };
     const int64_t filling = (int64_t)RESIDENT_GROUPS * DOT_ITEMS * device_of(j)->compute_units;
     int32_t team = LANES;
     while (team < DOT_ITEMS && ceil_div(j->size.of[OUTPUTS], DOT_OUTPUTS) * team < filling)
