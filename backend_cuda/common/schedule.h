@@ -46,7 +46,7 @@ typedef struct {
     int64_t split_sequences;
     int32_t shape;
     unsigned taken; /* work tiles that have been handed out so far */
-    int32_t filled; /* what groups_fill_device says of the schedule's `groups` */
+    int32_t filled; /* groups_fill_device holds for these lengths and the schedule's `groups` */
 } schedule_counts;
 
 /* The decode steps that cost about as much as one chunk. */
@@ -67,7 +67,7 @@ typedef struct {
     unsigned first_follower;
     unsigned most_followers; /* 0 if there are no chains */
     split_costs costs;
-    int64_t groups;      /* 0 unless a kernel is chosen by `filled` */
+    int64_t groups;      /* of heads, if `filled` chooses between kernels; otherwise 0 */
     condition condition; /* if it fails, there are no chunks and no segments */
 
     /* Without offsets, the host fills in these: */

@@ -186,8 +186,8 @@ class FusedPass {
             tma_prefetch_bytes(places.earlier, sizeof *places.earlier);
     }
 
-    // Each round loads chunk `next`, as the consumers' work on the one after it makes room. The
-    // first warp is busy with the rows, so each of the others issues some of the other copies.
+    // An iteration loads chunk `next` as the consumers release each buffer, and finds dv for their
+    // current chunk. The first warp is busy with the rows, so the others issue the other copies.
     DEVICE void produce() {
         const int chunks = uniform(work_tile.chunks);
 #pragma unroll 1
@@ -222,7 +222,7 @@ class FusedPass {
         }
     }
 
-    // It is found anew after each barrier, for the same reason as the lane.
+    // Reading `lane_zero` stops the compiler from hoisting what depends on the strip, which spills.
     static DEVICE int own_strip() {
         return uniform(int(threadIdx.x + lane_zero) / WARP) - GROUP_WARPS;
     }
