@@ -38,7 +38,7 @@ def selective_scan_fn(
     x, dt, B, C, gate = widest(u, delta, B, C, z)
     B, C = _by_token("B", B, batch, time), _by_token("C", C, batch, time)
     if B.shape[2] != C.shape[2]:
-        B, C = (m.repeat_interleave(channels // m.shape[2], 2) for m in (B, C))
+        B, C = (m.repeat_interleave(int(channels // m.shape[2]), 2) for m in (B, C))
     result: Any = ops.selective_scan(
         x=x.mT,
         dt=dt.mT,

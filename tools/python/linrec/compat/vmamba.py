@@ -53,7 +53,8 @@ def _for_each_channel(name: str, shared: Tensor, axis: int, channels: int) -> Te
         return shared
     if not rows or channels % rows:
         raise ArgumentError(f"{name} has {rows} channels, which must divide u's {channels}")
-    return shared.repeat_interleave(channels // rows, axis)
+    # Under torch.jit.trace a size is a tensor on the CPU, which would be taken for the counts.
+    return shared.repeat_interleave(int(channels // rows), axis)
 
 
 def _scan(
