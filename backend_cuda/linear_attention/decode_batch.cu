@@ -2,9 +2,10 @@
 //
 // There a warp spends most of its instructions on finding its state and on the gates, which is the
 // limit with a 16-bit pool or with several tokens. Here it takes several strips of a head in turn.
-// It does that work for the first, and keeps the tokens in shared memory for the others. cp.async
-// brings each strip in during the one before.
+// It does that work once, while the first strip arrives, and keeps the tokens in shared memory.
+// cp.async brings each later strip in during the one before, and v is loaded a token ahead.
 #include "backend_cuda/linear_attention/decode_rules.cuh"
+#include "backend_cuda/primitives/vec4.cuh"
 
 namespace {
 
@@ -106,7 +107,7 @@ struct BatchGrid {
     }
 };
 
-// The first tokens' SharedInputs, as one warp keeps them.
+// The SharedInputs of some consecutive tokens, as one warp keeps them.
 template <class Rule>
 struct KeptTokens {
     struct alignas(PIECE) Pair {
@@ -120,12 +121,10 @@ struct KeptTokens {
         return of_warp[threadIdx.x / WARP];
     }
 
-    // One of the lanes that have the same keys stores them.
     DEVICE void store(int token, const Place &place, const SharedInputs<Rule> &in) {
-        if (lane_index() == place.key_lane * place.spacing)
-            UNROLLED (n, Rule::TILES)
-                pairs[token][place.first_key(n) / 4] = {in.q[n], in.k[n]};
-        if (lane_index() == 0)
+        UNROLLED (n, Rule::TILES)
+            pairs[token][place.first_key(n) / 4] = {in.q[n], in.k[n]};
+        if (place.key_lane == 0)
             factors[token] = in.factors;
     }
 
@@ -192,12 +191,15 @@ class HeadWarp {
     static constexpr int SPAN = Step::SPAN;
     using State = RegisterTile[SPAN][Rule::TILES];
     using Places = Place[SPAN];
+    using Values = Words<T>[SPAN];
 
     const attention_call &c;
     const BatchGrid &grid;
     const int head;
     const span tokens = sequence_span(c.sequences, block_sequence());
     const int count = int(tokens.end - tokens.begin);
+    const int warps = 1 << grid.log2_warps;
+    Values upcoming; // of the next token to be taken, which may be the next strip's first
 
     DEVICE StateView in_pool(const view &pool, const index_view &slots) const {
         return state_view(pool, pool_row(pool, slots, block_sequence()), head, c.key_dim, 0,
@@ -215,19 +217,40 @@ class HeadWarp {
         incoming.request(places);
     }
 
-    DEVICE void find_inputs(const Place &place, int token, SharedInputs<Rule> &in) const {
-        const span rest = {tokens.row, tokens.begin + token, tokens.end};
-        const T *q = element_at<T>(c.args.q, rest.row, rest.begin, head / c.group);
-        const T *k = element_at<T>(c.args.k, rest.row, rest.begin, head / c.group);
-        UNROLLED (n, Rule::TILES) {
-            const int key = place.first_key(n);
-            in.q[n] = load_vec4_if(key < c.key_dim, q + key);
-            in.k[n] = load_vec4_if(key < c.key_dim, k + key);
-        }
-        in.factors = Step::factors(c, place, in, rest, head);
+    DEVICE void request_values(int strip, int token) {
+        Places places;
+        find_places(strip, places);
+        const T *v = element_at<T>(c.args.v, tokens.row, tokens.begin + token, head);
+        UNROLLED (j, SPAN)
+            upcoming[j] = Words<T>::load_if(token < count && places[j].column < c.value_dim,
+                                            v + places[j].column);
     }
 
-    // The loads of the kept tokens then find them in L2.
+    // Keeps the tokens from `first` on. The lanes that have the same keys take different tokens.
+    DEVICE void keep_tokens(int first) const {
+        const Place place = Place::of<ORDER>(grid.log2_key_lanes, 0);
+        const int kept = min(count - first, KEPT_TOKENS);
+        __syncwarp();
+#pragma unroll 1
+        for (int done = 0; done < kept; done += WARP >> grid.log2_key_lanes) {
+            const int token = done + place.column / 4;
+            const span rest = {tokens.row, tokens.begin + first + token, tokens.end};
+            const T *q = element_at<T>(c.args.q, rest.row, rest.begin, head / c.group);
+            const T *k = element_at<T>(c.args.k, rest.row, rest.begin, head / c.group);
+            SharedInputs<Rule> in;
+            UNROLLED (n, Rule::TILES) {
+                const int key = place.first_key(n);
+                in.q[n] = load_vec4_if(token < kept && key < c.key_dim, q + key);
+                in.k[n] = load_vec4_if(token < kept && key < c.key_dim, k + key);
+            }
+            in.factors = Step::factors(c, place, in, rest, head);
+            if (token < kept)
+                KeptTokens<Rule>::own().store(token, place, in);
+        }
+        __syncwarp();
+    }
+
+    // The later loads of the first tokens then find them in L2.
     DEVICE void prefetch_tokens() const {
         constexpr int ROW_LANES = WARP / KEPT_TOKENS;
         const int token = lane_index() / ROW_LANES;
@@ -241,66 +264,61 @@ class HeadWarp {
         prefetch(c.args.v, head, c.value_dim);
     }
 
-    // Takes one strip through the tokens. `load(state)` comes after the first values' loads.
-    template <class Load>
-    DEVICE void take_strip(int strip, bool is_first, const StateView &to, Load load) const {
-        Places places;
-        find_places(strip, places);
-        const T *v = element_at<T>(c.args.v, tokens.row, tokens.begin, head);
-        char *out = element_at(c.args.out, tokens.row, tokens.begin, head);
-        Vec4<T> values[SPAN];
-        const auto request_values = [&](bool exist) {
-            UNROLLED (j, SPAN)
-                values[j] =
-                    load_vec4_if(exist && places[j].column < c.value_dim, v + places[j].column);
-            v += c.args.v.strides[1];
-        };
-        request_values(count > 0);
-        const Step step(c, places, head);
-        State state;
-        load(state);
+    // Takes one strip through the kept tokens, which are those from `first` on.
+    DEVICE void take_tokens(int strip, const Places &places, const Step &step, int first,
+                            State &state) {
+        T *out = element_at<T>(c.args.out, tokens.row, tokens.begin + first, head);
 #pragma unroll 1
-        for (int token = 0; token < count; token++) {
+        for (int token = first; token < min(first + KEPT_TOKENS, count); token++) {
+            Vec4<T> values[SPAN];
+            memcpy(static_cast<void *>(values), upcoming, sizeof values);
+            const bool is_last = token + 1 == count;
+            request_values(is_last ? strip + warps : strip, is_last ? 0 : token + 1);
             SharedInputs<Rule> in;
-            if (!is_first && token < KEPT_TOKENS) {
-                KeptTokens<Rule>::own().load(token, places[0], in);
-            } else {
-                find_inputs(places[0], token, in);
-                if (token < KEPT_TOKENS)
-                    KeptTokens<Rule>::own().store(token, places[0], in);
-            }
+            KeptTokens<Rule>::own().load(token - first, places[0], in);
             float y[SPAN][4];
             step.take(c, places[0], in, values, state, y);
-            request_values(token + 1 < count);
             UNROLLED (j, SPAN)
-                store_activation<ORDER>(reinterpret_cast<T *>(out) + places[j].column,
+                store_activation<ORDER>(out + places[j].column,
                                         places[j].key_lane ? 0 : c.value_dim - places[j].column,
                                         y[j]);
-            out += c.args.out.strides[1] * sizeof(T);
+            out += c.args.out.strides[1];
         }
-        UNROLLED (j, SPAN)
-            store_tiles<ORDER>(state[j], to, places[j]);
     }
 
   public:
     DEVICE HeadWarp(const attention_call &call, const BatchGrid &shares, int own_head)
         : c(call), grid(shares), head(own_head) {}
 
-    DEVICE void run(int first) const {
+    DEVICE void run(int first_strip) {
         const Incoming<ORDER, Step> incoming(in_pool(c.args.state_in, c.sequences.slots_in));
         const StateView to = in_pool(c.args.state_out, c.sequences.slots_out);
         if (count >= c.work.shortest)
             return;
-        const int warps = 1 << grid.log2_warps;
-        request(incoming, first);
-        prefetch_tokens();
+        request(incoming, first_strip);
+        request_values(first_strip, 0);
+        if (count > 1)
+            prefetch_tokens();
 #pragma unroll 1
-        for (int strip = first; strip < grid.strips; strip += warps)
-            take_strip(strip, strip == first, to, [&](State &state) INLINED {
-                incoming.take(state);
-                if (strip + warps < grid.strips)
-                    request(incoming, strip + warps);
-            });
+        for (int strip = first_strip; strip < grid.strips; strip += warps) {
+            Places places;
+            find_places(strip, places);
+            const Step step(c, places, head);
+            if (strip == first_strip || count > KEPT_TOKENS)
+                keep_tokens(0);
+            State state;
+            incoming.take(state);
+            if (strip + warps < grid.strips)
+                request(incoming, strip + warps);
+#pragma unroll 1
+            for (int first = 0; first < count; first += KEPT_TOKENS) {
+                if (RARELY(first))
+                    keep_tokens(first);
+                take_tokens(strip, places, step, first, state);
+            }
+            UNROLLED (j, SPAN)
+                store_tiles<ORDER>(state[j], to, places[j]);
+        }
     }
 };
 
