@@ -62,6 +62,9 @@ static const test_case cases[] = {
      * and more sequences than a CUDA grid's axis. */
     {"wide",            HUGE, "bf16 " MAMBA STATES "batch=5 time=210 channels=4096 state_dim=2", 0},
     {"windows",         HUGE, "f32 " SMALL STATES "packed=65530+20+0+70000 A=-0.1:-0.01", 0},
+    /* Enough sequences that a warp of CUDA's decode kernel takes several. */
+    {"wide-decode",     WIDE, "bf16 " MAMBA "batch=131 time=2 channels=2048 groups=4 shuffled", 0},
+    {"wide-decode-packed", WIDE, "f16 " MAMBA "packed=200x1+90x0+5+1 channels=1500 groups=3 shuffled state=bf16", 0},
     {"grid",            HUGE, "f32 " SMALL STATES "batch=66000 time=1 groups=1", 0},
     {"broad",           HUGE, BROAD, 0},
     {"longest",         VAST, "f32 " SLIM "time=4200000 A=-0.1:-0.01", 0},
