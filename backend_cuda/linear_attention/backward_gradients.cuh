@@ -87,6 +87,29 @@ struct HeadSums {
     }
 };
 
+// Has a warp write strip m of a slice's part of D's gradient, which is the diagonal of dO^T V.
+template <class S>
+DEVICE void write_skips(const attention_call &c, const Task &task, int head, int slice, int m,
+                        const typename S::Stage &stage) {
+    if (!c.sums_skips || task.slab || m >= S::STRIPS)
+        return;
+    Accumulator sum = {};
+    UNROLLED (j, CHUNK_BLOCKS)
+        multiply<typename S::T>(sum, stage.d_out.template load_transposed<LEFT>(j, m),
+                                stage.v.template load_transposed<RIGHT>(j, m));
+    const int first = slice * S::SLICE + m * BLOCK;
+    float *to = skips_of(c, task.chunk, head) + first;
+    for_own_diagonal(diagonal_of(sum), [&](int row, float skip) {
+        if (first + row < c.value_dim)
+            to[row] = skip;
+    });
+}
+
+// Returns the task's tokens from block i on, in `key_parts`.
+DEVICE span key_part_tokens(const attention_call &c, const Task &task, int i) {
+    return {task.share * c.batch + task.tokens.row, task.tokens.begin + i * BLOCK, task.tokens.end};
+}
+
 template <class S, class Head = HeadSums<S>>
 class SummingWarp : Head {
     using Head::by_out, Head::by_u, Head::by_w, Head::row, Head::trace, Head::w_by_v;
@@ -241,20 +264,6 @@ class SummingWarp : Head {
         }
     }
 
-    // Writes this chunk's part of D's gradient, which is the diagonal of dO^T V.
-    DEVICE void write_skips(const Stage &stage, float *to, int columns) const {
-        if (!half || i >= S::STRIPS)
-            return;
-        Accumulator sum = {};
-        UNROLLED (j, CHUNK_BLOCKS)
-            multiply<T>(sum, stage.d_out.template load_transposed<LEFT>(j, i),
-                        stage.v.template load_transposed<RIGHT>(j, i));
-        for_own_diagonal(diagonal_of(sum), [&](int row, float skip) {
-            if (i * BLOCK + row < columns)
-                to[i * BLOCK + row] = skip;
-        });
-    }
-
     DEVICE void close_head(const Gates &gates, bool first) {
         RowSums terms[GateTerms::KINDS];
         close_states(gates, first, terms);
@@ -288,8 +297,7 @@ class SummingWarp : Head {
 
     DEVICE void write_keys(const Gates &gates) {
         const bool whole_rows = S::DELTA_RULE && c.l2norm && !c.in_parts;
-        const span tokens = {task.share * c.batch + task.tokens.row, task.tokens.begin + i * BLOCK,
-                             task.tokens.end};
+        const span tokens = key_part_tokens(c, task, i);
         const int key = task.slab * S::SLAB + first_block * BLOCK;
         undo_norm(d_q, shared.q, gates.q_norm, c.scale, whole_rows, 0);
         BlockWriter<T, 1, KEY_BLOCKS>(c.key_parts[0], tokens, task.key_head, key, c.key_dim)
@@ -307,8 +315,8 @@ class SummingWarp : Head {
     // Processes one slice. Only a head's last slice needs q and k.
     DEVICE void take(int head, int slice, const Stage &stage) {
         Head::add_slice(stage, task.slab == 0);
-        if (const int column = slice * S::SLICE; !S::DELTA_RULE && c.sums_skips && task.slab == 0)
-            write_skips(stage, skips_of(c, task.chunk, head) + column, c.value_dim - column);
+        if (!S::DELTA_RULE && half)
+            write_skips<S>(c, task, head, slice, i, stage);
         if (slice + 1 < S::slices(c))
             return;
         if (head == task.first_head)

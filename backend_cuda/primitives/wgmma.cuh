@@ -186,28 +186,35 @@ DEVICE void issue_wgmma(Sums &c, uint64_t a, uint64_t b, Start start) {
           "n"(int(FORM == PLAIN)));
 }
 
-// Issues one wgmma in bf16 whose result is only one block wide, or two.
-template <int BLOCKS, Form FORM>
-DEVICE void issue_narrow_wgmma(Accumulator *c, const Fragment &a, uint64_t b,
-                               Start start = FROM_SUMS) {
 #define OPERANDS_AFTER_C                                                                           \
     "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]), "l"(b),                        \
         "n"(int(FORM == PLAIN)), "r"(int(start == FROM_SUMS))
-    if constexpr (BLOCKS == 1)
-        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %14, 0;"
-                     "  wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16"
-                     "  {%0, %1, %2, %3, %4, %5, %6, %7},"
-                     "  {%8, %9, %10, %11}, %12, adds, 1, 1, %13; }"
-                     : BLOCK_REGISTERS(c[0])
-                     : OPERANDS_AFTER_C);
-    else
-        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %22, 0;"
-                     "  wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16"
-                     "  {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"
-                     "  {%16, %17, %18, %19}, %20, adds, 1, 1, %21; }"
-                     : BLOCK_REGISTERS(c[0]), BLOCK_REGISTERS(c[1])
-                     : OPERANDS_AFTER_C);
-#undef OPERANDS_AFTER_C
+
+#define NARROW_WGMMA(types)                                                                        \
+    if constexpr (BLOCKS == 1)                                                                     \
+        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %14, 0;"                                \
+                     "  wgmma.mma_async.sync.aligned.m64n16k16.f32." types                         \
+                     "  {%0, %1, %2, %3, %4, %5, %6, %7},"                                         \
+                     "  {%8, %9, %10, %11}, %12, adds, 1, 1, %13; }"                               \
+                     : BLOCK_REGISTERS(c[0])                                                       \
+                     : OPERANDS_AFTER_C);                                                          \
+    else                                                                                           \
+        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %22, 0;"                                \
+                     "  wgmma.mma_async.sync.aligned.m64n32k16.f32." types                         \
+                     "  {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"   \
+                     "  {%16, %17, %18, %19}, %20, adds, 1, 1, %21; }"                             \
+                     : BLOCK_REGISTERS(c[0]), BLOCK_REGISTERS(c[1])                                \
+                     : OPERANDS_AFTER_C)
+
+// Issues one wgmma whose result is only one block wide, or two.
+template <class T, int BLOCKS, Form FORM>
+DEVICE void issue_narrow_wgmma(Accumulator *c, const Fragment &a, uint64_t b,
+                               Start start = FROM_SUMS) {
+    if constexpr (std::is_same_v<T, f16>) {
+        NARROW_WGMMA("f16.f16");
+    } else {
+        NARROW_WGMMA("bf16.bf16");
+    }
 }
 
 // Issues c += a b, or c += a b^T. Until it has been waited for, a may only be read, and c only by

@@ -1,33 +1,31 @@
 // The gradient kernel on Hopper. ../backward_tasks.cuh describes the tasks, and
-// ../backward_gradients.cuh the arithmetic.
+// ../backward_gradients.cuh and backward_gradients_ssd.cuh the arithmetic.
 //
 // A persistent block has two consumer warpgroups and one producer, which loads the next task's
 // first slices while the consumers finish dq and dk. The consumers fill the register file, so two
 // warps share a scheduler and cannot hide each other's stalls, which is the limit.
 #define RELOADED_LANES
 
-#include "backend_cuda/linear_attention/backward_gradients.cuh"
-#include "backend_cuda/primitives/wgmma.cuh"
+#include "backend_cuda/linear_attention/sm90a/backward_gradients_ssd.cuh"
 
 namespace {
 
 constexpr int THREADS = SUMMING_THREADS + GROUP_THREADS;
 constexpr int PRODUCER_REGISTERS = 40;
 
-// With a whole slab of 128 keys, each half's sums are the accumulators of one warpgroup's wgmma.
+// The delta rule with a whole slab. Each half's sums are the accumulators of one warpgroup's wgmma.
 template <class S>
 struct GroupSums : HeadSums<S> {
     using Base = HeadSums<S>;
     using T = typename S::T;
     using Base::by_out, Base::by_u, Base::by_w, Base::first_block, Base::i, Base::row;
-    static constexpr bool SPILLS_DQ = S::DELTA_RULE;
+    static constexpr bool SPILLS_DQ = true;
 
     DEVICE void pin_sums() {
         pin(by_out[0]);
         pin(by_u[0]);
         pin(row);
-        if (S::DELTA_RULE)
-            pin(by_w[0]);
+        pin(by_w[0]);
     }
 
     DEVICE void add_slice(const typename S::Stage &stage, bool first_slab) {
@@ -41,7 +39,7 @@ struct GroupSums : HeadSums<S> {
             w[m] = Base::load_w(stage, m);
         }
         UNROLLED (m, S::STRIPS) {
-            left[m] = S::DELTA_RULE && Base::half ? w[m] : d_out[m];
+            left[m] = Base::half ? w[m] : d_out[m];
             pin(left[m]);
         }
         pin_sums();
@@ -49,15 +47,8 @@ struct GroupSums : HeadSums<S> {
         UNROLLED (m, S::STRIPS) {
             issue_wgmma<T, PLAIN>(by_out[0], d_out[m], describe(stage.state[m][first_block]));
             issue_wgmma<T, PLAIN>(by_u[0], u[m], describe(stage.d_state[m][first_block]));
-            if constexpr (S::DELTA_RULE) {
-                issue_wgmma<T, PLAIN>(by_w[0], w[m], describe(stage.state[m][first_block]));
-                issue_wgmma<T, PLAIN>(row, left[m], describe(stage.u[m][0]));
-            } else {
-                constexpr int EIGHT_ROWS = 8 * S::SLICE * sizeof(T);
-                issue_wgmma<T, TRANSPOSED>(row, left[m],
-                                           describe(stage.v.bytes + m * BLOCK * sizeof(T),
-                                                    IN_64_BYTES, EIGHT_ROWS, EIGHT_ROWS));
-            }
+            issue_wgmma<T, PLAIN>(by_w[0], w[m], describe(stage.state[m][first_block]));
+            issue_wgmma<T, PLAIN>(row, left[m], describe(stage.u[m][0]));
         }
         wgmma_commit();
         UNROLLED (m, S::STRIPS)
@@ -67,17 +58,41 @@ struct GroupSums : HeadSums<S> {
     }
 };
 
+// Chooses a shape's summing warps, and the shared memory that they need for themselves.
+template <class S, bool WHOLE_SLAB = S::SLAB == 2 * PANEL, bool DELTA_RULE = S::DELTA_RULE>
+struct Summing {
+    DEVICE auto begin(const attention_call &c, const Task &task, typename S::Shared &shared) {
+        return SummingWarp<S>(c, task, shared);
+    }
+};
+
+template <class S>
+struct Summing<S, true, true> {
+    LaneOrderedSum spilled[SUMMING_WARPS][PANEL_BLOCKS];
+
+    DEVICE auto begin(const attention_call &c, const Task &task, typename S::Shared &shared) {
+        return SummingWarp<S, GroupSums<S>>(c, task, shared, spilled[warp_index()]);
+    }
+};
+
+template <class S>
+struct Summing<S, true, false> {
+    TermParts parts;
+
+    DEVICE auto begin(const attention_call &c, const Task &task, typename S::Shared &shared) {
+        return SsdSummingWarp<S>(c, task, shared, parts);
+    }
+};
+
 template <class S>
 struct Memory {
-    using Head = std::conditional_t<S::SLAB == 2 * PANEL, GroupSums<S>, HeadSums<S>>;
-    using SpillSpace = LaneOrderedSum[Head::SPILLS_DQ ? SUMMING_WARPS * PANEL_BLOCKS : 1];
     static constexpr int FIXED_BYTES =
-        sizeof(typename S::Shared) + sizeof(SpillSpace) + 512 + alignof(Panel);
+        sizeof(typename S::Shared) + sizeof(Summing<S>) + 512 + alignof(Panel);
     static constexpr int STAGES = (SM90A_SHARED_BYTES - FIXED_BYTES) / sizeof(typename S::Stage);
 
     typename S::Stage stages[STAGES];
     typename S::Shared shared;
-    SpillSpace spilled;
+    Summing<S> summing;
     Task tasks[2]; // this one and the next, kept here so that they take no registers
     Mbarrier full[STAGES];
     Mbarrier empty[STAGES];
@@ -86,8 +101,6 @@ struct Memory {
 
 template <class S>
 class Pipeline {
-    using Head = typename Memory<S>::Head;
-
     const attention_call &c;
     Memory<S> &memory;
     PipelineState<Memory<S>::STAGES> position;
@@ -162,9 +175,7 @@ class Pipeline {
             const Task &task = memory.tasks[parity];
             if (task.tokens.begin == task.tokens.end)
                 return;
-            SummingWarp<S, Head> warp(c, task, memory.shared,
-                                      memory.spilled +
-                                          Head::SPILLS_DQ * warp_index() * PANEL_BLOCKS);
+            auto warp = memory.summing.begin(c, task, memory.shared);
             for_each_slice(task, [&](int head, int slice, bool is_last) {
                 consumer_wait(memory.full[position.stage], position);
                 warp.take(head, slice, memory.stages[position.stage]);

@@ -124,8 +124,8 @@ struct WarpgroupConsumer : KeyedConsumer<T, Update, KEY_BLOCKS, BACKWARD> {
         const uint64_t first = describe_operand(slabs[0], FIRST_READER);
         UNROLLED (d, KEY_BLOCKS) {
             const int bytes = d / SLAB_BLOCKS * sizeof(Slab) + d % SLAB_BLOCKS * BLOCK * sizeof(T);
-            issue_narrow_wgmma<READERS, TRANSPOSED>(sums, own[d], first + bytes / PIECE,
-                                                    d ? FROM_SUMS : FROM_ZERO);
+            issue_narrow_wgmma<bf16, READERS, TRANSPOSED>(sums, own[d], first + bytes / PIECE,
+                                                          d ? FROM_SUMS : FROM_ZERO);
         }
         wgmma_commit();
     }
@@ -135,8 +135,8 @@ struct WarpgroupConsumer : KeyedConsumer<T, Update, KEY_BLOCKS, BACKWARD> {
         wgmma_fence();
         const uint64_t first = describe_operand(slabs[0], Update::slot(WRITE + with));
         UNROLLED (s, SLABS)
-            issue_narrow_wgmma<SLAB_BLOCKS, PLAIN>(state[0] + s * SLAB_BLOCKS, tokens,
-                                                   first + s * sizeof(Slab) / PIECE);
+            issue_narrow_wgmma<bf16, SLAB_BLOCKS, PLAIN>(state[0] + s * SLAB_BLOCKS, tokens,
+                                                         first + s * sizeof(Slab) / PIECE);
         wgmma_commit();
     }
 
