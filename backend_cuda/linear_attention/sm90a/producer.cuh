@@ -129,13 +129,21 @@ class Producer {
         if (threadIdx.x == 0 && tma_chunks) {
             fence_async_proxy();
             const bool loads = next_chunk >= 0 && next_chunk < tma_chunks;
+            // Whatever is awaited first starts first: q and k if they have their own barrier, and
+            // otherwise the values, which have to wait for the results to leave.
+            const bool keys_first = &keys != &stage.full;
+            const auto load_q = [&] {
+                maps.q.load(stage.q.panel, Stage::DEPTH, corner(next_chunk, key_head, 0), keys);
+            };
             if (loads)
                 maps.k.load(stage.k.panel, Stage::DEPTH, corner(next_chunk, key_head, 0), keys);
+            if (loads && tensors.q && keys_first)
+                load_q();
             if (drains && finished < tma_chunks)
                 maps.results.store(stage.values.panel, panels,
                                    corner(finished, first.head, first.column));
-            if (loads && tensors.q)
-                maps.q.load(stage.q.panel, Stage::DEPTH, corner(next_chunk, key_head, 0), keys);
+            if (loads && tensors.q && !keys_first)
+                load_q();
             wait_tma_stores();
             if (loads)
                 maps.values.load(stage.values.panel, panels,

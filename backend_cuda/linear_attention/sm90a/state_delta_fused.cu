@@ -168,8 +168,10 @@ class FusedIntra {
 
     // The producer warpgroup calls this. Its first warp is busy issuing TMA, so others load the
     // gates.
+    template <class Acquire>
     static DEVICE void begin(const attention_call &c, const WorkTile &work_tile, int chunk,
-                             Stage &stage) {
+                             Stage &stage, Acquire acquire) {
+        acquire();
         const span tokens = cut(work_tile.tokens, chunk, CHUNK);
         if (warp_index() == 1)
             reinterpret_cast<float2 *>(stage.beta)[lane_index()] =

@@ -56,10 +56,12 @@ struct IntraLoader {
         return stage.full;
     }
 
-    // The producer warpgroup calls this before it loads the rows. Its first warp is busy with
-    // those, so the others issue these copies.
+    // The producer warpgroup calls this before it loads the rows, and may use the stage once it has
+    // called `acquire`. Its first warp is busy with the rows, so the others issue these copies.
+    template <class Acquire>
     static DEVICE void begin(const attention_call &c, const WorkTile &work_tile, int chunk,
-                             Stage &stage) {
+                             Stage &stage, Acquire acquire) {
+        acquire();
         if (threadIdx.x % WARP || threadIdx.x == 0)
             return;
         const IntraParts parts = Consumer::parts(c, work_tile.first_chunk + chunk, work_tile.head);
@@ -148,10 +150,14 @@ class StatePass {
             Stage &stage = shared.stages[next.stage];
             if (step == chunks)
                 position = next;
-            if (step >= STAGES)
-                producer_acquire(stage.empty, next);
+            const auto acquire = [&] {
+                if (step >= STAGES)
+                    producer_acquire(stage.empty, next);
+            };
             if (step < chunks)
-                IntraProducer::begin(c, work_tile, chunk_of(chunks, step), stage);
+                IntraProducer::begin(c, work_tile, chunk_of(chunks, step), stage, acquire);
+            else
+                acquire();
             producer.store_and_load(stage, chunk_of(chunks, step - STAGES), chunk_of(chunks, step),
                                     IntraProducer::arrival(stage), sync_point, helped);
             if (step < chunks) {

@@ -2,8 +2,8 @@
 //
 // A block takes 64 columns of one head, with one consumer. Two more warpgroups take turns to
 // compute each chunk's triangle P = (C B^T o Gamma) diag(delta) in shared memory. Every head of a
-// group repeats C B^T, which spares a launch and a fifth of the bytes. The limit is the consumer's
-// chain.
+// group repeats C B^T, which spares a launch and a fifth of the bytes. The limit is the time that a
+// chunk spends in its pipeline stage, of which only four fit.
 #include "backend_cuda/linear_attention/gates.cuh"
 #include "backend_cuda/linear_attention/sm90a/forward_tiles.cuh"
 
@@ -57,12 +57,13 @@ class SsdIntra {
     }
 
     // The producer's first warp is busy issuing TMA. The others take the chunks' gates in turn,
-    // since loading them lasts longer than a step.
+    // since that lasts longer than a step, and find them while the stage is still in use.
+    template <class Acquire>
     static DEVICE void begin(const attention_call &c, const WorkTile &work_tile, int chunk,
-                             Stage &stage) {
+                             Stage &stage, Acquire acquire) {
         constexpr int TURNS = GROUP_WARPS - 1;
         if (warp_index() != 1 + chunk % TURNS)
-            return;
+            return acquire();
         const span &all = work_tile.tokens;
         const int first = 2 * lane_index();
         const int64_t t = all.begin + int64_t(chunk) * CHUNK + first;
@@ -83,6 +84,7 @@ class SsdIntra {
         const auto store = [&](float *to, float2 pair) {
             *reinterpret_cast<float2 *>(to + first) = pair;
         };
+        acquire();
         if (first == 0)
             stage.skip = skips_by_column(c) ? 0 : skip.value(c.args.D.dtype);
         store(stage.log2_decay, G);
