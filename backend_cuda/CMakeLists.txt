@@ -14,6 +14,7 @@ linrec_add_part(
   linear_attention/keyed_state.cu linear_attention/mixer.c
   linear_attention/mixer_conv.cu linear_attention/mixer_step.cu linear_attention/passes.c
   linear_attention/range_judge.cu linear_attention/range_measure.cu
+  linear_attention/small_delta.cu
   linear_attention/split_carry_delta.cu linear_attention/split_carry_ssd.cu
   linear_attention/split_reduce_delta.cu linear_attention/split_reduce_ssd.cu
   linear_attention/state_delta.cu linear_attention/state_ssd.cu linear_attention/tf32x3_backward.cu

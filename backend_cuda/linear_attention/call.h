@@ -1,9 +1,10 @@
 /* What the host passes to every kernel of linear attention. The names are those of
  * core/families/recurrence.h, and docs/algorithms.md describes the stages.
  *
- * The forward pass has three forms:
+ * The forward pass has four forms:
  *
  *   decode    a token at a time, in any type, for decoding and short sequences
+ *   small     the delta rule on a few short prompts in bf16, in one launch
  *   chunked   f16 and bf16 with up to 256 keys, on tensor cores
  *   3xTF32    the chunked form for everything else, at f32 accuracy
  *
@@ -195,6 +196,10 @@ cudaError_t launch_keyed_decode(const attention_call *c, const snapshot_call *sn
 /* Does the same as launch_decode, without snapshots, for the calls that suit it. */
 bool suits_batch_decode(const attention_call *c);
 attention_launcher launch_batch_decode;
+
+/* Needs no schedule, and takes sequences of every length. A block has SMALL_COLUMNS of a head. */
+enum { SMALL_COLUMNS = 64, MOST_SMALL_SEQUENCES = 31 };
+attention_launcher launch_small_delta;
 
 attention_launcher launch_delta_intra;
 attention_launcher launch_delta_reduce;

@@ -156,6 +156,10 @@ cudaError_t enqueue_forward(const job *j, const forward_plan *f, range_check che
     attention_call c = describe_call(j, &r);
     c.work = f->blocks.work;
     c.sequences = place_schedule(j, f->region, &c.work);
+    if (v == &small_variant) {
+        place_chunks(j, &r, f, &c);
+        return v->state_pass(&c, j->queue);
+    }
     c.work.lists_short = v && c.sequences.bounds && j->saved.dtype;
     if (c.work.lists_short)
         c.work.chunk_bound = chunks_with_saved(j);

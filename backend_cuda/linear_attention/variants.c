@@ -63,6 +63,11 @@ static void fit_delta_fused(const job *j, const recurrence *r, blocking *b) {
     cost_consumers(r, b, 2.6F, 2.9F);
 }
 
+static void fit_small_delta(const job *j, const recurrence *r, blocking *b) {
+    (void)r;
+    b->shared_bytes = dynamic_shared_bytes(j);
+}
+
 static void fit_ssd_stages(const job *j, const recurrence *r, blocking *b, int columns) {
     b->columns = columns;
     for (b->stages = MAX_STAGES;; b->stages--) {
@@ -115,6 +120,19 @@ static bool has_wgmma(const job *j, const recurrence *r) {
 static bool can_fuse_delta(const job *j, const recurrence *r) {
     return r->delta_rule && !r->keyed && has_wgmma(j, r) && !needs_tf32x3(j, r) &&
            !is_invariant(r) && padded_keys(r) < MAX_TILE_KEYS && !r->snapshot_pool.dtype;
+}
+
+/* With more tokens or a second wave of blocks, the other kernels make up for their launches. The
+ * host cannot see a packed call's lengths, so all its tokens count. */
+static bool is_small_delta(const job *j, const recurrence *r) {
+    enum { MOST_TOKENS = 512 };
+    const int64_t count = j->size.of[SEQUENCES];
+    const bool is_round = j->round.ends.dtype || j->round.continues;
+    return r->delta_rule && !r->keyed && j->act == LR_BF16 && padded_keys(r) < MAX_TILE_KEYS &&
+           !is_invariant(r) && !r->snapshot_pool.dtype && !is_round &&
+           j->size.of[TIME] <= MOST_TOKENS && count <= MOST_SMALL_SEQUENCES &&
+           count * r->heads * ceil_div(r->value_dim, SMALL_COLUMNS) <=
+               device_of(j)->multiprocessors;
 }
 
 static bool can_fuse_ssd(const job *j, const recurrence *r) {
@@ -172,6 +190,11 @@ static const variant fused_variant =
     {"chunked, fused on sm_90a", can_fuse_delta, fit_delta_fused,
      NULL, NULL, launch_delta_fused_sm90a,
      TILE_CHUNK, 0, 0, true};
+
+const variant small_variant =
+    {"chunked, in one launch", is_small_delta, fit_small_delta,
+     NULL, NULL, launch_small_delta,
+     TILE_CHUNK, 0, 0, false};
 /* clang-format on */
 
 static blocking fit_variant(const job *j, const recurrence *r, const variant *v) {
@@ -227,6 +250,8 @@ static float expected_us(const job *j, const blocking *b) {
 }
 
 blocking fuse_if_faster(const job *j, const recurrence *r, const blocking *general) {
+    if (general->variant && small_variant.applies(j, r))
+        return fit_variant(j, r, &small_variant);
     if (!general->variant || !fused_variant.applies(j, r))
         return *general;
     const blocking fused = fit_variant(j, r, &fused_variant);

@@ -22,6 +22,9 @@ typedef struct {
     bool sm90a;
 } variant;
 
+/* The delta rule in one launch, which has no schedule and leaves nothing to the decode kernel. */
+extern const variant small_variant;
+
 /* A variant with its sizes for one job. The fields are those of attention_call. */
 struct blocking {
     const variant *variant; /* null if no sequence is long enough for chunks */
@@ -49,8 +52,8 @@ void fit_keyed(const job *j, const recurrence *r, blocking *b);
  * serve smaller calls too. */
 blocking choose_general(const job *j, const recurrence *r);
 
-/* Returns the delta rule's fused variant if it applies and is expected to be faster, and otherwise
- * `general`. */
+/* Returns one of the delta rule's fused variants if it applies and is expected to be faster, and
+ * otherwise `general`. */
 blocking fuse_if_faster(const job *j, const recurrence *r, const blocking *general);
 
 #endif
