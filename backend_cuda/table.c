@@ -92,7 +92,7 @@ static lr_status add_floats(const job *j, int64_t offset, int64_t count) {
         matrix_partials((view){(char *)arrays, {0, 1}, .dtype = LR_F32}, 1, count, arrays, 2);
     device_guard guard;
     TRY(cuda_enter(j->device, &guard));
-    return cuda_leave(&guard, launch_partial_sums(&sums, j->queue), "launch a kernel");
+    return cuda_leave(&guard, launch_partial_sums(&sums, 1, j->queue), "launch a kernel");
 }
 
 static lr_status upload(device *d, void *queue, const lr_tensor *to, const lr_tensor *from) {

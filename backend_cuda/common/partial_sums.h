@@ -36,8 +36,10 @@ partial_sums parameter_partials(const lr_tensor *gradient, float *parts, int64_t
 /* Describes the sum into a parameter [rows, columns], from parts [count][rows][columns]. */
 partial_sums matrix_partials(view to, int64_t rows, int64_t columns, float *parts, int64_t count);
 
-/* Does nothing if the gradient is absent. It may overwrite the parts. */
-cudaError_t launch_partial_sums(const partial_sums *f, cudaStream_t stream);
+/* Launches up to MOST_PARTIAL_SUMS together, so none may read what another writes. It skips those
+ * whose gradient is absent, and may overwrite the parts. */
+enum { MOST_PARTIAL_SUMS = 5 };
+cudaError_t launch_partial_sums(const partial_sums *list, int count, cudaStream_t stream);
 
 #ifdef __cplusplus
 }

@@ -345,13 +345,13 @@ static cudaError_t sum_parameters(const recurrence *r, const attention_call *c,
         matrix_partials(shared ? (view){(char *)by_column, {1, c->heads}, .dtype = LR_F32}
                                : c->grads.D,
                         c->heads, c->value_dim, c->skip_sums, chunks),
-        parameter_partials(&r->grads.D, by_column, c->value_dim, c->heads),
     };
-    for (int i = 0; i < COUNT_OF(sums) - !shared; i++) {
+    for (int i = 0; i < COUNT_OF(sums); i++)
         sums[i].condition = c->work.condition;
-        CUDA_TRY(launch_partial_sums(&sums[i], stream));
-    }
-    return cudaSuccess;
+    CUDA_TRY(launch_partial_sums(sums, COUNT_OF(sums), stream));
+    partial_sums over_columns = parameter_partials(&r->grads.D, by_column, c->value_dim, c->heads);
+    over_columns.condition = c->work.condition;
+    return shared ? launch_partial_sums(&over_columns, 1, stream) : cudaSuccess;
 }
 
 cudaError_t enqueue_backward(const job *j, const backward_plan *b, range_check check) {

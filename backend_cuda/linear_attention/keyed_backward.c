@@ -111,7 +111,7 @@ static cudaError_t add_partial_sums(const recurrence *r, const attention_call *c
     const summed_gradients to = list_sums(r);
     const int64_t tokens = c->batch * c->sequences.time;
     const int64_t checkpoints = c->work.chunk_bound;
-    partial_sums sums[5] = {0};
+    partial_sums sums[MOST_PARTIAL_SUMS] = {0};
     if (to.by_token) {
         sums[0] = token_partials(&c->sequences, tokens, make_view(to.by_token), c->sums.by_token,
                                  c->slabs, tokens);
@@ -125,9 +125,7 @@ static cudaError_t add_partial_sums(const recurrence *r, const attention_call *c
             sums[3 + n] = matrix_partials(make_view(to.by_key[n]), c->heads, c->key_dim,
                                           c->sums.by_key[n], checkpoints);
     }
-    for (int n = 0; n < COUNT_OF(sums); n++)
-        CUDA_TRY(launch_partial_sums(&sums[n], stream));
-    return cudaSuccess;
+    return launch_partial_sums(sums, COUNT_OF(sums), stream);
 }
 
 cudaError_t enqueue_keyed_backward(const job *j, const plan *p) {

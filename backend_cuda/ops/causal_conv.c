@@ -94,12 +94,12 @@ cudaError_t enqueue_causal_conv_backward(const job *j, const plan *p) {
                                  : launch_conv_backward_by_channel)(&c, &grads, j->queue));
     if (!parts)
         return cudaSuccess;
-    const partial_sums weight =
-        parameter_partials(&g->weight, parts, c.split.ids, filter_floats(j));
-    const partial_sums bias = parameter_partials(&g->bias, parts + (int64_t)c.width * c.channels,
-                                                 c.split.ids, filter_floats(j));
-    CUDA_TRY(launch_partial_sums(&weight, j->queue));
-    return launch_partial_sums(&bias, j->queue);
+    float *bias_parts = parts + (int64_t)c.width * c.channels;
+    const partial_sums sums[] = {
+        parameter_partials(&g->weight, parts, c.split.ids, filter_floats(j)),
+        parameter_partials(&g->bias, bias_parts, c.split.ids, filter_floats(j)),
+    };
+    return launch_partial_sums(sums, COUNT_OF(sums), j->queue);
 }
 
 cudaError_t enqueue_causal_conv_history(const job *j, const lr_tensor *lookbacks) {

@@ -60,8 +60,8 @@ cudaError_t enqueue_rms_norm_backward(const job *j, const plan *p) {
         shared ? (view){(char *)sums, {c.width, 1}, .dtype = LR_F32} : make_view(&g->weight),
         c.groups, c.width, parts, count_runs(j));
     const partial_sums over_groups = parameter_partials(&g->weight, sums, c.groups, c.width);
-    CUDA_TRY(launch_partial_sums(&over_runs, j->queue));
-    return shared ? launch_partial_sums(&over_groups, j->queue) : cudaSuccess;
+    CUDA_TRY(launch_partial_sums(&over_runs, 1, j->queue));
+    return shared ? launch_partial_sums(&over_groups, 1, j->queue) : cudaSuccess;
 }
 
 cudaError_t enqueue_rescale(const job *j, const lr_tensor *norm_input) {

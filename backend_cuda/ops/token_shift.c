@@ -71,9 +71,10 @@ cudaError_t enqueue_token_shift_backward(const job *j, const plan *p) {
     if (c.slices == 1)
         return launch_token_shift(&c, true, j->queue);
     float *parts = job_region(j, p, PARTIALS);
-    const partial_sums prev = through_parts(j, &c, &c.grads.prev_weight, parts);
-    const partial_sums curr = through_parts(j, &c, &c.grads.curr_weight, parts + partial_floats(j));
+    const partial_sums sums[] = {
+        through_parts(j, &c, &c.grads.prev_weight, parts),
+        through_parts(j, &c, &c.grads.curr_weight, parts + partial_floats(j)),
+    };
     CUDA_TRY(launch_token_shift(&c, true, j->queue));
-    CUDA_TRY(launch_partial_sums(&prev, j->queue));
-    return launch_partial_sums(&curr, j->queue);
+    return launch_partial_sums(sums, COUNT_OF(sums), j->queue);
 }

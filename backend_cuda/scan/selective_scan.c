@@ -224,21 +224,18 @@ cudaError_t enqueue_selective_scan_forward(const job *j, const plan *p) {
     return cudaSuccess;
 }
 
-static cudaError_t sum_projection(const scan_call *c, const lr_tensor *gradient, int which,
-                                  cudaStream_t stream) {
+static partial_sums sum_projection(const scan_call *c, const lr_tensor *gradient, int which) {
     const int64_t each = c->tokens * c->states;
     partial_sums f = token_partials(&c->sequences, c->tokens, make_view(gradient),
                                     c->projections + which * each, c->group_slices, 2 * each);
     f.groups = c->slices / c->group_slices;
     f.rows = c->states;
-    return launch_partial_sums(&f, stream);
+    return f;
 }
 
-static cudaError_t sum_parameter(const scan_call *c, const lr_tensor *gradient, int64_t row,
-                                 cudaStream_t stream) {
-    const partial_sums f = parameter_partials(gradient, c->parameters + row * c->channels,
-                                              c->split.ids, (int64_t)PARTIAL_ROWS * c->channels);
-    return launch_partial_sums(&f, stream);
+static partial_sums sum_parameter(const scan_call *c, const lr_tensor *gradient, int64_t row) {
+    return parameter_partials(gradient, c->parameters + row * c->channels, c->split.ids,
+                              (int64_t)PARTIAL_ROWS * c->channels);
 }
 
 static cudaError_t backward_slab(const job *j, scan_call c, int64_t first) {
@@ -255,13 +252,15 @@ static cudaError_t backward_slab(const job *j, scan_call c, int64_t first) {
 
     const lr_tensor slabs[] = {view_slab(&g->B, first, SLAB), view_slab(&g->C, first, SLAB),
                                view_slab(&g->A, first, SLAB)};
+    partial_sums sums[MOST_PARTIAL_SUMS] = {0};
     for (int which = 0; which < 2 && c.projections; which++)
-        CUDA_TRY(sum_projection(&c, &slabs[which], which, j->queue));
-    CUDA_TRY(sum_parameter(&c, &slabs[2], 0, j->queue));
-    if (!c.last_slab)
-        return cudaSuccess;
-    CUDA_TRY(sum_parameter(&c, &g->D, PARTIAL_D, j->queue));
-    return sum_parameter(&c, &g->dt_bias, PARTIAL_BIAS, j->queue);
+        sums[which] = sum_projection(&c, &slabs[which], which);
+    sums[2] = sum_parameter(&c, &slabs[2], 0);
+    if (c.last_slab) {
+        sums[3] = sum_parameter(&c, &g->D, PARTIAL_D);
+        sums[4] = sum_parameter(&c, &g->dt_bias, PARTIAL_BIAS);
+    }
+    return launch_partial_sums(sums, COUNT_OF(sums), j->queue);
 }
 
 cudaError_t enqueue_selective_scan_backward(const job *j, const plan *p) {

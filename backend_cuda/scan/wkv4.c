@@ -74,10 +74,9 @@ cudaError_t enqueue_wkv4_backward(const job *j, const plan *p) {
     }
     CUDA_TRY(launch_wkv_backward(&c, false, j->queue));
 
-    const partial_sums log_decay =
-        parameter_partials(&g->log_decay, c.parameters, c.split.ids, width);
-    const partial_sums bonus =
-        parameter_partials(&g->bonus, c.parameters + c.channels, c.split.ids, width);
-    CUDA_TRY(launch_partial_sums(&log_decay, j->queue));
-    return launch_partial_sums(&bonus, j->queue);
+    const partial_sums sums[] = {
+        parameter_partials(&g->log_decay, c.parameters, c.split.ids, width),
+        parameter_partials(&g->bonus, c.parameters + c.channels, c.split.ids, width),
+    };
+    return launch_partial_sums(sums, COUNT_OF(sums), j->queue);
 }
