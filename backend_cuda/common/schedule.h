@@ -60,7 +60,8 @@ typedef struct {
      * writes their outputs again, and their states. */
     bool lists_short;
     /* The call wants each row's own summary. Every segment is then reduced from the identity, and
-     * row_parts counts an empty one after them. */
+     * row_parts counts an empty one after them. Backwards, it wants only the first state's
+     * gradient. The first segment is then reduced too, and no state pass follows. */
     bool summarises;
     int64_t chunk_bound;
     /* Followers are listed from an index that is never handed out to a block. */

@@ -89,6 +89,25 @@ void split_for_summaries(const job *j, schedule *work) {
     work->costs.most_summaries = max64(filling, rows);
 }
 
+/* It needs no more summaries than allow_splits has made room for. */
+bool split_for_first_states(const job *j, schedule *work) {
+    const split_costs *p = &work->costs;
+    const int64_t rows = j->size.of[BATCH];
+    if (!p->most_summaries || j->sequences.offsets->dtype)
+        return false;
+    const int64_t filling = p->multiprocessors / (p->heads * p->reduction.slices);
+    const int64_t most_parts = min64(filling, p->most_summaries) / rows;
+    if (most_parts < 2)
+        return false;
+    work->summarises = true;
+    work->row_chunks = ceil_div(j->size.of[TIME], work->chunk_tokens);
+    work->chunk_bound = rows * work->row_chunks;
+    work->row_segment_chunks = ceil_div(work->row_chunks, most_parts);
+    work->row_parts = ceil_div(work->row_chunks, work->row_segment_chunks);
+    work->known = (schedule_counts){.segments = rows * work->row_parts, .split_sequences = rows};
+    return true;
+}
+
 static index_view make_index_view(const job *j, const lr_tensor *tensor, int32_t fault_kind) {
     return (index_view){view_start(tensor), tensor->strides[0], device_of(j)->fault, tensor->dtype,
                         fault_kind};

@@ -27,6 +27,10 @@ void split_rows(const job *j, schedule *work);
  */
 void split_for_summaries(const job *j, schedule *work);
 
+/* Does the same for the gradients of the rows' first states, in the place of split_rows. Returns
+ * false, and changes nothing, if the rows are packed or fill the device as they are. */
+bool split_for_first_states(const job *j, schedule *work);
+
 /* Points a schedule at its regions, and returns the job's sequences. */
 sequences place_schedule(const job *j, const int64_t *region, schedule *work);
 

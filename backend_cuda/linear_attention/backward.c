@@ -163,6 +163,12 @@ static int64_t count_fused_groups(const job *j, const recurrence *r, const backw
     return groups_fill_device(&b->work.costs, groups, count, 1) ? groups : 0;
 }
 
+/* Context parallel asks for this. The split reduction and carry propagation then suffice. */
+static bool wants_only_first_states(const job *j, const recurrence *r) {
+    return r->delta_rule && j->act == LR_BF16 && r->grads.state_in.dtype && !r->grads.v.dtype &&
+           !needs_checkpoints(r);
+}
+
 static void reserve_arrays(const job *j, const recurrence *r, const backward_plan *b, plan *p) {
     const bool tf32x3 = is_tf32x3_backward(j, r);
     const checkpoint_sizes size = measure_checkpoints(j, r);
@@ -207,7 +213,10 @@ backward_plan plan_backward(const job *j, plan *p) {
     p->name = !b.work.groups                ? b.variant->name
               : j->sequences.offsets->dtype ? "chunked, on sm_90a, fused if the lengths suit"
                                             : "chunked, fused on sm_90a";
-    split_rows(j, &b.work);
+    if (wants_only_first_states(j, &r) && split_for_first_states(j, &b.work))
+        p->name = "split reduction";
+    else
+        split_rows(j, &b.work);
 
     /* The forward pass runs first, so it shares the room of those arrays. What it writes for the
      * backward pass comes after them. */
@@ -324,7 +333,8 @@ static cudaError_t enqueue_chunks(const job *j, const backward_plan *b, const re
     if (needs_checkpoints(r) || r->grads.v.dtype || r->grads.state_in.dtype) {
         CUDA_TRY(v->intra(&c, j->queue));
         CUDA_TRY(enqueue_split(&c, v->reduce, j->queue));
-        CUDA_TRY(enqueue_gradients(j, v, r, c));
+        if (!c.work.summarises)
+            CUDA_TRY(enqueue_gradients(j, v, r, c));
     }
     if (r->wants_keys && c.in_parts)
         CUDA_TRY(launch_finish_keys(&c, j->queue));

@@ -50,6 +50,13 @@ DEVICE StateView in_pool(const attention_call &c, const WorkTile &work_tile, con
                       work_tile.first_column, c.value_dim);
 }
 
+// Returns the summary that the split reduction writes for a segment, or -1 if it skips the segment.
+DEVICE int backward_summary(const attention_call &c, const scheduled_segment &segment) {
+    if (c.work.summarises)
+        return segment.mirror + int(segment.sequence);
+    return segment.first ? -1 : segment.mirror;
+}
+
 // Returns the work tile's part of the first `columns` columns of a summary.
 DEVICE StateView in_summary(const attention_call &c, const WorkTile &work_tile, int summary,
                             int columns) {

@@ -175,7 +175,8 @@ __global__ void __launch_bounds__(2 * THREADS, 1)
     const WorkTile work_tile = WorkTile::of<CHUNK>(segment, int(block_index() / slices % c.heads),
                                                    int(block_index() % slices) * COLUMNS);
     const Parts parts = {work_tile.first_column < c.summary_columns, c.delta_rule || !reduces};
-    if (reduces && (segment.first || (segment.last && !parts.values)))
+    const int summary = backward_summary(c, segment);
+    if (reduces && (summary < 0 || (segment.last && !parts.values)))
         return;
     if (const int column = work_tile.first_column + int(threadIdx.x); threadIdx.x < COLUMNS)
         D[threadIdx.x] = request_skip(c, work_tile.head, column).value(c.args.D.dtype);
@@ -232,11 +233,11 @@ __global__ void __launch_bounds__(2 * THREADS, 1)
 
     if (reduces || segment.first)
         store_state(warp.state,
-                    reduces ? in_summary(c, work_tile, segment.mirror, INT32_MAX)
+                    reduces ? in_summary(c, work_tile, summary, INT32_MAX)
                             : in_pool(c, work_tile, c.grads.state_in, segment.sequence),
                     uniform(0), uniform(own) * BLOCK);
     if (reduces && work_tile.first_column == 0 && threadIdx.x == 0)
-        c.summary_decays[segment.mirror * c.heads + work_tile.head] = warp.whole_decay;
+        c.summary_decays[summary * c.heads + work_tile.head] = warp.whole_decay;
 }
 
 cudaError_t launch_pass(const attention_call *c, bool reduces, cudaStream_t stream) {

@@ -1,14 +1,14 @@
-// Carry propagation for the delta rule, at f32 accuracy.
+// Carry propagation for the delta rule, with both operands in two bf16 terms.
 //
 // The split reduction has left the end state of the first segment, and M and N for each middle
 // segment. This kernel replaces each N by that segment's end state, S <- M S + N, which is where
 // the state pass looks for it. For a whole row's summary, it takes the first segment's [N | M]
-// through the others in the same way, and stores only the result.
+// through the others in the same way, and stores only the result. So it does with N alone, for the
+// gradient of a row's first state.
 //
-// A block owns 16 value columns of one head, and each warp computes 16 keys of the new state. Every
+// A block owns some strips of one head, and each warp computes 16 keys of the new state. Every
 // block reads each M of its head from L2 straight into registers, well before it is needed.
 #include "backend_cuda/linear_attention/intra_delta.cuh"
-#include "backend_cuda/primitives/tf32x3.cuh"
 
 namespace {
 
@@ -43,61 +43,77 @@ DEVICE Accumulator load_transfer_block(const float *corner, int pitch) {
     return m;
 }
 
-template <int KEYS>
-DEVICE Accumulator join(const attention_call &c, split_sequence links, int head, int column) {
+template <int KEYS, int STRIPS>
+DEVICE void join(const attention_call &c, split_sequence links, int head, int column,
+                 Accumulator (&state)[STRIPS]) {
     constexpr int KEY_BLOCKS = KEYS / BLOCK;
-    constexpr int BATCH =
-        // The blocks of M in a batch. Two batches fit the registers.
-        KEYS == 256 ? 2 : KEY_BLOCKS;
-    __shared__ LaneOrderedSum shared[2][KEY_BLOCKS]; // S^T, before this link and before the next
+    // The blocks of M in a batch. Two batches fit the registers.
+    constexpr int BATCH = KEYS == 256 ? 2 : KEY_BLOCKS;
+    // S^T, before this link and before the next.
+    __shared__ struct {
+        LaneOrdered<LEFT> high;
+        LaneOrdered<LEFT> low;
+    } shared[2][STRIPS][KEY_BLOCKS];
     const int warp = warp_index();
 
-    // Returns this warp's keys of a link's summary, from one column on. Links past the last are
-    // clamped to it.
+    // Returns this warp's keys of a link's summary, from one column on.
     const auto columns_from = [&](int link, int first_column) {
-        return element_at<float>(c.summaries, links.first + min(link, links.count - 1), head,
-                                 warp * BLOCK) +
+        return element_at<float>(c.summaries, links.first + link, head, warp * BLOCK) +
                first_column * KEYS;
     };
+    Accumulator next_n[STRIPS] = {};
+    Accumulator next_m[BATCH] = {};
     // Loads complete in the order of their issue, so they are issued in batches, one batch ahead.
-    const auto load_batch = [&](Accumulator(&m)[BATCH], int link, int first) {
+    const auto load_batch = [&](int link, int first) {
+        if (link == links.count)
+            return;
         UNROLLED (d, BATCH)
-            m[d] = load_transfer_block(columns_from(link, c.summary_columns + (first + d) * BLOCK),
-                                       KEYS);
+            next_m[d] = load_transfer_block(
+                columns_from(link, c.summary_columns + (first + d) * BLOCK), KEYS);
+        if (first == 0 && column < c.summary_columns)
+            UNROLLED (s, STRIPS)
+                next_n[s] = load_state_block(columns_from(link, column + s * BLOCK), KEYS);
     };
 
-    Accumulator state = load_state_block(columns_from(0, column), KEYS);
-    Accumulator next_n = load_state_block(columns_from(1, column), KEYS);
-    Accumulator next_m[BATCH];
-    load_batch(next_m, 1, 0);
+    UNROLLED (s, STRIPS)
+        state[s] = load_state_block(columns_from(0, column + s * BLOCK), KEYS);
+    load_batch(1, 0);
     for (int link = 1; link < links.count; link++) {
-        shared[link % 2][warp].store(state);
-        state = column < c.summary_columns ? next_n : Accumulator{};
+        auto &before = shared[link % 2];
+        UNROLLED (s, STRIPS) {
+            const TwoTerms terms = pack_two_terms<bf16>(state[s]);
+            before[s][warp].high.store(terms.high);
+            before[s][warp].low.store(terms.low);
+            state[s] = next_n[s];
+        }
 #pragma unroll 1
         for (int first = 0; first < KEY_BLOCKS; first += BATCH) {
-            Accumulator m[BATCH];
+            TwoTerms m[BATCH];
             UNROLLED (d, BATCH)
-                m[d] = next_m[d];
-            const int next = first + BATCH;
-            load_batch(next_m, link + next / KEY_BLOCKS, next % KEY_BLOCKS);
-            next_n = load_state_block(columns_from(link + 1, column), KEYS);
+                m[d] = pack_two_terms<bf16>(next_m[d]);
+            load_batch(link + (first + BATCH) / KEY_BLOCKS, (first + BATCH) % KEY_BLOCKS);
             __syncthreads();
             UNROLLED (d, BATCH)
-                add(state, product(split(shared[link % 2][first + d].load()), split(m[d])));
+                UNROLLED (s, STRIPS) {
+                    const auto &block = before[s][first + d];
+                    Accumulator sum = {}; // so that the products do not wait for one another
+                    multiply<bf16>(sum, TwoTerms{block.high.load(), block.low.load()}, m[d]);
+                    add(state[s], sum);
+                }
         }
         if (!c.work.summarises)
-            store_state_block(columns_from(link, column), KEYS, state);
+            UNROLLED (s, STRIPS)
+                store_state_block(columns_from(link, column + s * BLOCK), KEYS, state[s]);
     }
-    return state;
 }
 
 DEVICE void store_summary(const attention_call &c, int row, int head, int column,
                           const Accumulator &block) {
     const bool is_n = column < c.summary_columns;
-    const StateView to =
-        is_n
-            ? state_view(c.args.state_out, row, head, c.key_dim, column, c.value_dim)
-            : state_view(c.transition, row, head, c.key_dim, column - c.summary_columns, c.key_dim);
+    const StateView to = is_n ? state_view(c.backward ? c.grads.state_in : c.args.state_out, row,
+                                           head, c.key_dim, column, c.value_dim)
+                              : state_view(c.transition, row, head, c.key_dim,
+                                           column - c.summary_columns, c.key_dim);
     UNROLLED (e, 8) {
         const int key = int(threadIdx.x / WARP) * BLOCK + first_key() + e % 2 * 2 + e / 4;
         if (to.holds(key, row_of(e)))
@@ -105,20 +121,24 @@ DEVICE void store_summary(const attention_call &c, int row, int head, int column
     }
 }
 
-template <int KEYS>
+template <int KEYS, int STRIPS>
 __global__ void __launch_bounds__(KEYS / BLOCK * WARP)
     carry_kernel(const __grid_constant__ attention_call c) {
     pdl_trigger();
     if (blockIdx.z >= counts_of(c.sequences, c.work).split_sequences)
         return;
-    const split_sequence links = split_sequence_at(c.sequences, c.work, int(blockIdx.z));
+    split_sequence links = split_sequence_at(c.sequences, c.work, int(blockIdx.z));
+    if (c.backward && c.work.summarises) // as backward_summary numbers them
+        links = {links.first + int(blockIdx.z), links.count + 1};
     if (links.count == 1 && !c.work.summarises)
         return;
     const int head = int(blockIdx.y);
-    const int column = int(blockIdx.x) * BLOCK;
-    const Accumulator last = join<KEYS>(c, links, head, column);
+    const int column = int(blockIdx.x) * STRIPS * BLOCK;
+    Accumulator last[STRIPS];
+    join<KEYS>(c, links, head, column, last);
     if (c.work.summarises)
-        store_summary(c, int(blockIdx.z), head, column, last);
+        UNROLLED (s, STRIPS)
+            store_summary(c, int(blockIdx.z), head, column + s * BLOCK, last[s]);
 }
 
 } // namespace
@@ -128,9 +148,14 @@ cudaError_t launch_delta_carry(const attention_call *call, cudaStream_t stream) 
     const int64_t split_sequences = call->sequences.bounds
                                         ? min64(work.costs.most_summaries, call->sequences.count)
                                         : work.known.split_sequences;
-    const int columns = call->summary_columns + (work.summarises ? call->keys : 0);
-    const dim3 grid(columns / BLOCK, call->heads, unsigned(split_sequences));
+    const int strips = (call->summary_columns + (call->transition.data ? call->keys : 0)) / BLOCK;
+    // Two strips share their loads of M, which pays once the blocks take more than one wave.
+    const bool is_wide = strips * call->heads * split_sequences > work.costs.multiprocessors;
     return with_keys(call->keys, [&](auto keys) {
-        return launch(carry_kernel<keys>, grid, keys / BLOCK * WARP, 0, stream, *call);
+        constexpr int WIDE_STRIPS = keys < MAX_TILE_KEYS ? 2 : 1;
+        const dim3 grid(strips / (is_wide ? WIDE_STRIPS : 1), call->heads,
+                        unsigned(split_sequences));
+        return launch(is_wide ? carry_kernel<keys, WIDE_STRIPS> : carry_kernel<keys, 1>, grid,
+                      keys / BLOCK * WARP, 0, stream, *call);
     });
 }

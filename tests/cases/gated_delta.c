@@ -8,6 +8,8 @@
 #define RAW "dt=-6:-2 A_log=-3:0 dt_bias beta=-3:3 beta_max=1 "
 #define KDA "keyed " RAW "qk_l2norm "
 #define KIMI KDA "key_heads=2 heads=2 key_dim=128 value_dim=128 dt=bf16 "
+#define ONLY_STATE_GRADIENT                                                                        \
+    "grad.q=none grad.k=none grad.v=none grad.log_decay=none grad.beta=none "
 /* The CPU's tasks take several heads, and part of one. */
 #define BROAD STATES "packed=1+40+0+3 key_heads=7 heads=21 key_dim=24 value_dim=136 qk_l2norm "
 
@@ -145,6 +147,12 @@ static const test_case cases[] = {
                               "beta=0:0.1", 0},
     {"long-132",        FULL, "f16 " STATES "packed=700+200 key_heads=1 heads=1 key_dim=132 value_dim=68 "
                               "beta=0:0.1", 0},
+    {"long-state-gradient", FULL, "bf16 " QWEN STATES ONLY_STATE_GRADIENT "batch=3 time=1100 beta=0:0.1 "
+                              "key_dim=100 value_dim=72", 0},
+    {"long-state-gradient-64", FULL, "bf16 " SMALL STATES ONLY_STATE_GRADIENT "time=700 beta=0:0.1 transposed", 0},
+    /* As many sequences as CUDA takes in one launch, and one more. */
+    {"short-prompts",   FULL, "bf16 " QWEN STATES "packed=70+14x2+0+130+13x13+65 heads=2", 0},
+    {"short-prompts-more", FULL, "bf16 " QWEN STATES "packed=70+15x2+0+130+13x13+65 heads=2", 0},
     {"few-prompts",     PATHS, NARROW FEW_PROMPTS(40, 8, 70), 0},
     /* More tokens than OpenCL takes in one launch. */
     {"two-windows",     PATHS, "f32 " NARROW STATES "heads=1 packed=65500+70+3", 0},
@@ -207,6 +215,8 @@ static const test_case samples[] = {
     {"kda",             TINY, NARROW STATES KDA "packed=2+18+1 key_dim=12", 0},
     {"kimi",            FULL, "bf16 " KIMI STATES "packed=3+140+1+0+70 value_dim=80", 0},
     {"model",           FULL, QWEN STATES "packed=3+140+1+0+70 value_dim=80", 0},
+    /* Too many tokens for CUDA's single launch, which takes the sample above in bf16. */
+    {"longer",          FULL, "bf16 " QWEN STATES "packed=3+500+1+0+70 value_dim=80", 0},
     {"broad",           HUGE, "f32 " BROAD, 0},
     /* Together these sequences take CUDA's kernel for large batches, but alone they do not. */
     {"crowded",         WIDE, "bf16 " QWEN STATES "packed=3+20+1+0+7 heads=200", 0},

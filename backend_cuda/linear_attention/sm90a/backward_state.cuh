@@ -41,8 +41,9 @@ struct Backward {
         const scheduled_segment segment = segment_at(c.sequences, c.work, false, index);
         const WorkTile work_tile = WorkTile::of<CHUNK>(segment, int(item / slices % c.heads),
                                                        int(item % slices) * columns);
+        const int summary = backward_summary(c, segment);
         if (REDUCES &&
-            (segment.first || (segment.last && work_tile.first_column >= c.summary_columns)))
+            (summary < 0 || (segment.last && work_tile.first_column >= c.summary_columns)))
             return true;
         current.work_tile = work_tile;
         current.from_identity = REDUCES && !segment.last;
@@ -50,7 +51,7 @@ struct Backward {
                            ? in_pool(c, work_tile, c.grads.state_out, segment.sequence)
                            : in_summary(c, work_tile, segment.mirror - 1, c.summary_columns);
         if (REDUCES)
-            current.to = in_summary(c, work_tile, segment.mirror, width);
+            current.to = in_summary(c, work_tile, summary, width);
         else if (segment.first)
             current.to = in_pool(c, work_tile, c.grads.state_in, segment.sequence);
         return true;
