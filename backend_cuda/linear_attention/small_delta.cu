@@ -303,7 +303,7 @@ cudaError_t launch_small_delta(const attention_call *c, cudaStream_t stream) {
     return with_keys(c->keys, [&](auto keys) {
         if constexpr (keys < MAX_TILE_KEYS) {
             constexpr int STAGE_BYTES = STEPS * sizeof(Step<keys>);
-            const int teams = min(c->shared_bytes / STAGE_BYTES - 1, MOST_TEAMS);
+            const auto teams = int(min64(c->shared_bytes / STAGE_BYTES - 1, MOST_TEAMS));
             allow_shared_memory(small_delta_kernel<keys>);
             CUDA_TRY(cudaGetLastError());
             return launch_dependent(small_delta_kernel<keys>, grid, count_threads(teams),

@@ -148,7 +148,7 @@ class ScanWarp {
         Vec4Ref A =
             by_channel(c.A, element_at(c.A, first_channel + owner(0), first_state, 0), 1, true);
         UNROLLED (n, CHANNELS)
-            rate[n] = widened(A.next(exists(n)).load<Wide>());
+            rate[n] = widened(A.next(exists(n)).template load<Wide>());
         skip = request_if(true, element_at(c.D, own, 0, 0), c.D.dtype);
         bias = request_if(true, element_at(c.dt_bias, own, 0, 0), c.dt_bias.dtype);
         const span spans = sequence_span(c.sequences, sequence);
@@ -163,14 +163,14 @@ class ScanWarp {
             Vec4Ref from = in_pool(c.state_in, current(rows_in));
             State h;
             UNROLLED (n, CHANNELS)
-                h[n] = widened(from.next(exists(n)).load<Wide>());
+                h[n] = widened(from.next(exists(n)).template load<Wide>());
             span rest = {current(spans.row), current(spans.begin), current(spans.end)};
 #pragma unroll 1
             for (; rest.begin < rest.end; rest.begin++)
                 take_token(rest, h);
             Vec4Ref to = in_pool(c.state_out, current(rows_out));
             UNROLLED (n, CHANNELS)
-                to.next(exists(n)).store<Wide>(h[n]);
+                to.next(exists(n)).template store<Wide>(h[n]);
         }
     }
 };
