@@ -74,16 +74,25 @@ void split_rows(const job *j, schedule *work) {
         work->costs.most_summaries = 0;
 }
 
-void split_for_summaries(const job *j, schedule *work) {
-    const split_costs *p = &work->costs;
-    const int64_t rows = j->size.of[BATCH];
-    const int64_t filling = p->multiprocessors / (p->heads * p->reduction.slices);
+/* Returns the segments that it takes for the split reduction to fill the device. */
+static int64_t reductions_side_by_side(const split_costs *p) {
+    return p->multiprocessors / (p->heads * p->reduction.slices);
+}
+
+/* Cuts each row into at most `parts` segments for the split reduction alone, and returns how many
+ * there are. */
+static int64_t cut_rows(const job *j, int64_t parts, int64_t fewest_chunks, schedule *work) {
     work->summarises = true;
     work->row_chunks = ceil_div(j->size.of[TIME], work->chunk_tokens);
-    work->chunk_bound = rows * work->row_chunks;
-    work->row_segment_chunks =
-        max64(ceil_div(work->row_chunks, max64(filling / rows, 1)), MIN_SEGMENT_CHUNKS);
-    const int64_t parts = ceil_div(work->row_chunks, work->row_segment_chunks);
+    work->chunk_bound = j->size.of[BATCH] * work->row_chunks;
+    work->row_segment_chunks = max64(ceil_div(work->row_chunks, parts), fewest_chunks);
+    return ceil_div(work->row_chunks, work->row_segment_chunks);
+}
+
+void split_for_summaries(const job *j, schedule *work) {
+    const int64_t rows = j->size.of[BATCH];
+    const int64_t filling = reductions_side_by_side(&work->costs);
+    const int64_t parts = cut_rows(j, max64(filling / rows, 1), MIN_SEGMENT_CHUNKS, work);
     work->row_parts = parts + 1;
     work->known = (schedule_counts){.summaries = rows * parts, .split_sequences = rows};
     work->costs.most_summaries = max64(filling, rows);
@@ -95,15 +104,10 @@ bool split_for_first_states(const job *j, schedule *work) {
     const int64_t rows = j->size.of[BATCH];
     if (!p->most_summaries || j->sequences.offsets->dtype)
         return false;
-    const int64_t filling = p->multiprocessors / (p->heads * p->reduction.slices);
-    const int64_t most_parts = min64(filling, p->most_summaries) / rows;
+    const int64_t most_parts = min64(reductions_side_by_side(p), p->most_summaries) / rows;
     if (most_parts < 2)
         return false;
-    work->summarises = true;
-    work->row_chunks = ceil_div(j->size.of[TIME], work->chunk_tokens);
-    work->chunk_bound = rows * work->row_chunks;
-    work->row_segment_chunks = ceil_div(work->row_chunks, most_parts);
-    work->row_parts = ceil_div(work->row_chunks, work->row_segment_chunks);
+    work->row_parts = cut_rows(j, most_parts, 1, work);
     work->known = (schedule_counts){.segments = rows * work->row_parts, .split_sequences = rows};
     return true;
 }

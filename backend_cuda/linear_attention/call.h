@@ -112,8 +112,9 @@ typedef struct {
     int32_t shape_stages[SHAPES]; /* the pipeline stages of the delta rule's state pass on sm_80 */
     int32_t stages;               /* those of its split reduction, and of the other state passes */
     int32_t columns;              /* of a block of ssd's state pass */
-    int32_t
-        shared_bytes; /* forwards, of the state pass; backwards, the most that a block may have */
+    /* Of the forward state pass. Backwards and in the small form, the most that a block may have.
+     */
+    int32_t shared_bytes;
     int64_t sequence_bound; /* the most sequences that can have chunks */
 
     /* Arrays in the workspace, or in `saved`: */

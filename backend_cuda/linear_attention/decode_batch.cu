@@ -250,7 +250,7 @@ class HeadWarp {
         __syncwarp();
     }
 
-    // The later loads of the first tokens then find them in L2.
+    // Brings the first KEPT_TOKENS into L2, since their loads come one after another.
     DEVICE void prefetch_tokens() const {
         constexpr int ROW_LANES = WARP / KEPT_TOKENS;
         const int token = lane_index() / ROW_LANES;

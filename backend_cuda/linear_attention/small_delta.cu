@@ -4,9 +4,9 @@
 //
 // A block takes 64 columns of one head through one sequence. It divides each chunk into four steps
 // of 16 tokens, so that T and P are single blocks. Four consumer warps each take a strip of the
-// state through the steps. Ahead of them, a team of four producer warps each load one step of a
-// chunk, and compute its T and P. That lasts longer, so where there is room for a third pipeline
-// stage, two teams take the chunks in turn.
+// state through the steps. Ahead of them, the four warps of a producer warpgroup each load one step
+// of a chunk, and compute its T and P. That lasts longer, so where there is room for a third
+// pipeline stage, two such warpgroups take the chunks in turn.
 #include "backend_cuda/linear_attention/epilogue.cuh"
 #include "backend_cuda/linear_attention/gates.cuh"
 #include "backend_cuda/linear_attention/intra_delta.cuh"
@@ -17,10 +17,10 @@ namespace {
 using T = bf16;
 constexpr int STEPS = CHUNK_BLOCKS;
 constexpr int STRIPS = SMALL_COLUMNS / BLOCK;
-constexpr int MOST_TEAMS = 2;
+constexpr int MOST_PRODUCER_GROUPS = 2;
 
-constexpr __host__ DEVICE int count_threads(int teams) {
-    return (STRIPS + teams * STEPS) * WARP;
+constexpr __host__ DEVICE int count_threads(int producer_groups) {
+    return (STRIPS + producer_groups * STEPS) * WARP;
 }
 
 template <int KEYS>
@@ -259,11 +259,11 @@ class Consumer {
 // All warps pass one barrier for each chunk, which hands that chunk to the consumers and the one
 // before it back to the producers.
 template <int KEYS>
-__global__ void __launch_bounds__(count_threads(MOST_TEAMS), 1)
-    small_delta_kernel(const __grid_constant__ attention_call c, int teams) {
+__global__ void __launch_bounds__(count_threads(MOST_PRODUCER_GROUPS), 1)
+    small_delta_kernel(const __grid_constant__ attention_call c, int producer_groups) {
     extern __shared__ __align__(alignof(Step<KEYS>)) char bytes[];
     const auto stage_of = [&](int chunk) -> auto & {
-        return reinterpret_cast<Step<KEYS>(*)[STEPS]>(bytes)[chunk % (teams + 1)];
+        return reinterpret_cast<Step<KEYS>(*)[STEPS]>(bytes)[chunk % (producer_groups + 1)];
     };
     pdl_trigger();
     pdl_wait();
@@ -282,12 +282,13 @@ __global__ void __launch_bounds__(count_threads(MOST_TEAMS), 1)
     }
     const int step = (warp - STRIPS) % STEPS;
 #pragma unroll 1
-    for (int chunk = (warp - STRIPS) / STEPS; chunk < chunks + teams - 1; chunk += teams) {
+    for (int chunk = (warp - STRIPS) / STEPS; chunk < chunks + producer_groups - 1;
+         chunk += producer_groups) {
         Producer<KEYS> producer(c, prompt.tokens, chunk * STEPS + step, stage_of(chunk)[step]);
         if (chunk < chunks)
             producer.start();
-        if (teams > 1 && chunk > 0)
-            block_barrier(); // for the other team's chunk
+        if (producer_groups > 1 && chunk > 0)
+            block_barrier(); // for the other warpgroup's chunk
         if (chunk < chunks) {
             producer.finish();
             block_barrier();
@@ -303,11 +304,13 @@ cudaError_t launch_small_delta(const attention_call *c, cudaStream_t stream) {
     return with_keys(c->keys, [&](auto keys) {
         if constexpr (keys < MAX_TILE_KEYS) {
             constexpr int STAGE_BYTES = STEPS * sizeof(Step<keys>);
-            const auto teams = int(min64(c->shared_bytes / STAGE_BYTES - 1, MOST_TEAMS));
+            const auto producer_groups =
+                int(min64(c->shared_bytes / STAGE_BYTES - 1, MOST_PRODUCER_GROUPS));
             allow_shared_memory(small_delta_kernel<keys>);
             CUDA_TRY(cudaGetLastError());
-            return launch_dependent(small_delta_kernel<keys>, grid, count_threads(teams),
-                                    (teams + 1) * STAGE_BYTES, stream, *c, teams);
+            return launch_dependent(small_delta_kernel<keys>, grid, count_threads(producer_groups),
+                                    (producer_groups + 1) * STAGE_BYTES, stream, *c,
+                                    producer_groups);
         } else {
             return cudaErrorInvalidValue;
         }

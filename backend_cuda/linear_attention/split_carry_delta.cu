@@ -3,8 +3,8 @@
 // The split reduction has left the end state of the first segment, and M and N for each middle
 // segment. This kernel replaces each N by that segment's end state, S <- M S + N, which is where
 // the state pass looks for it. For a whole row's summary, it takes the first segment's [N | M]
-// through the others in the same way, and stores only the result. So it does with N alone, for the
-// gradient of a row's first state.
+// through the others in the same way, and stores only the result. The gradient of a row's first
+// state is found in that way too, from N alone.
 //
 // A block owns some strips of one head, and each warp computes 16 keys of the new state. Every
 // block reads each M of its head from L2 straight into registers, well before it is needed.

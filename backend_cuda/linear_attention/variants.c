@@ -250,9 +250,11 @@ static float expected_us(const job *j, const blocking *b) {
 }
 
 blocking fuse_if_faster(const job *j, const recurrence *r, const blocking *general) {
-    if (general->variant && small_variant.applies(j, r))
+    if (!general->variant)
+        return *general;
+    if (small_variant.applies(j, r))
         return fit_variant(j, r, &small_variant);
-    if (!general->variant || !fused_variant.applies(j, r))
+    if (!fused_variant.applies(j, r))
         return *general;
     const blocking fused = fit_variant(j, r, &fused_variant);
     return fused.variant && expected_us(j, &fused) < expected_us(j, general) ? fused : *general;

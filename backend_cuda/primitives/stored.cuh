@@ -69,13 +69,15 @@ struct alignas(PIECE) Stored {
         return unpack<T>(load());
     }
 
-    // Returns this lane's share of the sum of the two blocks' elementwise products.
+    // Loads the block in one instruction, with its elements in the wrong places. Those are the same
+    // for every block, so a sum of two blocks' elementwise products is still right.
+    DEVICE Fragment load_permuted() const {
+        return from_words<LEFT>(reinterpret_cast<const uint4 *>(this)[lane_index()]);
+    }
+
+    // Returns this lane's share of such a sum.
     DEVICE float lane_dot(const Stored &other) const {
-        const auto own = [](const Stored &block) {
-            return unpack<T>(
-                from_words<LEFT>(reinterpret_cast<const uint4 *>(&block)[lane_index()]));
-        };
-        return dot(own(*this), own(other));
+        return dot(unpack<T>(load_permuted()), unpack<T>(other.load_permuted()));
     }
 
     template <Side SIDE>

@@ -224,7 +224,7 @@ cudaError_t enqueue_selective_scan_forward(const job *j, const plan *p) {
     return cudaSuccess;
 }
 
-static partial_sums sum_projection(const scan_call *c, const lr_tensor *gradient, int which) {
+static partial_sums projection_partials(const scan_call *c, const lr_tensor *gradient, int which) {
     const int64_t each = c->tokens * c->states;
     partial_sums f = token_partials(&c->sequences, c->tokens, make_view(gradient),
                                     c->projections + which * each, c->group_slices, 2 * each);
@@ -233,7 +233,7 @@ static partial_sums sum_projection(const scan_call *c, const lr_tensor *gradient
     return f;
 }
 
-static partial_sums sum_parameter(const scan_call *c, const lr_tensor *gradient, int64_t row) {
+static partial_sums row_partials(const scan_call *c, const lr_tensor *gradient, int64_t row) {
     return parameter_partials(gradient, c->parameters + row * c->channels, c->split.ids,
                               (int64_t)PARTIAL_ROWS * c->channels);
 }
@@ -254,11 +254,11 @@ static cudaError_t backward_slab(const job *j, scan_call c, int64_t first) {
                                view_slab(&g->A, first, SLAB)};
     partial_sums sums[MOST_PARTIAL_SUMS] = {0};
     for (int which = 0; which < 2 && c.projections; which++)
-        sums[which] = sum_projection(&c, &slabs[which], which);
-    sums[2] = sum_parameter(&c, &slabs[2], 0);
+        sums[which] = projection_partials(&c, &slabs[which], which);
+    sums[2] = row_partials(&c, &slabs[2], 0);
     if (c.last_slab) {
-        sums[3] = sum_parameter(&c, &g->D, PARTIAL_D);
-        sums[4] = sum_parameter(&c, &g->dt_bias, PARTIAL_BIAS);
+        sums[3] = row_partials(&c, &g->D, PARTIAL_D);
+        sums[4] = row_partials(&c, &g->dt_bias, PARTIAL_BIAS);
     }
     return launch_partial_sums(sums, COUNT_OF(sums), j->queue);
 }

@@ -6,8 +6,7 @@
 // once, such as its softplus, is found by one lane of the warp and shuffled.
 //
 // In a large batch a warp takes several sequences in turn, so that it loads the parameters once and
-// the grid is one wave. Only the first state is prefetched: with more, the reads of a call come
-// before its writes instead of beside them, which is slower.
+// the grid is one wave. Only the first state is prefetched, since prefetching all is slower.
 #include "backend_cuda/common/sequences.cuh"
 #include "backend_cuda/primitives/cp_async.cuh"
 #include "backend_cuda/primitives/functions.cuh"
@@ -134,7 +133,7 @@ class ScanWarp {
   public:
     DEVICE explicit ScanWarp(const scan_decode_call &call) : c(call) {}
 
-    // Lane n brings the n-th of the warp's sequences, here and in `run`.
+    // Here and in `run`, lane n is given the n-th of the warp's sequences as `sequence`.
     DEVICE void prefetch(int64_t first, int64_t sequence) const {
         const int64_t row = likely_pool_row(c.state_in, c.sequences.slots_in, first);
         const int channel = first_channel + (lane_index() * CHANNELS >> c.lanes_shift);
@@ -206,8 +205,8 @@ cudaError_t launch_scan_decode(const scan_decode_call *c, cudaStream_t stream) {
                               : scan_decode_kernel<decltype(type), false>;
     });
     const int64_t blocks = ceil_div(int64_t(c->channels) << c->lanes_shift, THREADS * CHANNELS);
-    const int64_t side_by_side = max64(c->multiprocessors * RESIDENT / blocks, 1);
-    const auto each = int(min64(ceil_div(c->sequences.count, side_by_side), MOST_SEQUENCES));
+    const int64_t wave_sequences = max64(c->multiprocessors * RESIDENT / blocks, 1);
+    const auto each = int(min64(ceil_div(c->sequences.count, wave_sequences), MOST_SEQUENCES));
     return launch_dependent(kernel, grid_by_sequence(blocks, ceil_div(c->sequences.count, each)),
                             THREADS, 0, stream, *c, each);
 }

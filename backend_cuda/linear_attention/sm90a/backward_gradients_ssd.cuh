@@ -20,7 +20,8 @@ class SsdSummingWarp {
     const attention_call &c;
     const Task &task;
     typename S::Shared &shared;
-    TermParts *parts = &shared.parts; // heads take turns with the two, so none has to wait
+    // Double-buffered, so that a head can write its parts while the last head's are being read.
+    TermParts *parts = &shared.parts;
     TermParts *other_parts;
 
     const bool sums_dk = warp_index() >= GROUP_WARPS;
@@ -73,15 +74,16 @@ class SsdSummingWarp {
         wgmma_commit();
     }
 
-    // Any order of the elements will do, if both states have the same.
-    DEVICE void add_trace(const Stage &stage) {
+    // Returns the block of keys that is this warp's part of <S, dS>.
+    DEVICE int trace_block() const {
         static_assert(KEY_BLOCKS == SUMMING_WARPS);
-        const auto load = [&](const Stored<T> &block) {
-            return from_words<LEFT>(reinterpret_cast<const uint4 *>(&block)[lane_index()]);
-        };
-        const int d = first_block * 2 + i;
+        return sums_dk * CHUNK_BLOCKS + i;
+    }
+
+    DEVICE void add_trace(const Stage &stage) {
         UNROLLED (n, S::STRIPS)
-            multiply<T>(trace, load(stage.state[n][d]), load(stage.d_state[n][d]));
+            multiply<T>(trace, stage.state[n][trace_block()].load_permuted(),
+                        stage.d_state[n][trace_block()].load_permuted());
     }
 
     DEVICE void open(const Gates &gates) {
@@ -156,7 +158,7 @@ class SsdSummingWarp {
         own_trace = sum_over_warp(own_trace);
         trace = {};
         if (lane_index() == 0)
-            parts->traces[first_block * 2 + i] = own_trace;
+            parts->traces[trace_block()] = own_trace;
         UNROLLED (kind, GateTerms::KINDS)
             terms[kind].store(parts->by_row[sums_dk][kind] + i * BLOCK);
     }
